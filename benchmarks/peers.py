@@ -1,0 +1,53 @@
+"""What users would run in place of torchq."""
+
+from collections.abc import Callable
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+
+def onnx_runtime_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Callable[[], object]:
+    """QuantizeLinear along axis 0, with its input and output bound beforehand."""
+    helper, types = onnx.helper, onnx.TensorProto
+    graph = helper.make_graph(
+        [helper.make_node("QuantizeLinear", ["x", "scale", "zero_point"], ["q"], axis=0)],
+        "quantize",
+        [helper.make_tensor_value_info("x", types.FLOAT, x.shape)],
+        [helper.make_tensor_value_info("q", types.INT8, x.shape)],
+        [
+            onnx.numpy_helper.from_array(scale.numpy(), "scale"),
+            onnx.numpy_helper.from_array(zero_point.to(torch.int8).numpy(), "zero_point"),
+        ],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Otherwise its idle threads slow the next contender.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x.numpy())
+    output = onnxruntime.OrtValue.ortvalue_from_numpy(torch.empty_like(x, dtype=torch.int8).numpy())
+    binding.bind_ortvalue_output("q", output)
+    return lambda: (session.run_with_iobinding(binding), output)
+
+
+def dynamic_int8_per_row(x: Tensor) -> tuple[Tensor, Tensor]:
+    x = x.float()
+    scale = x.abs().amax(-1, keepdim=True) / 127
+    return (x / scale).round().clamp(-128, 127).to(torch.int8), scale
+
+
+def dynamic_packed_int4(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    groups = x.float().unflatten(-1, (-1, group))
+    scale = groups.abs().amax(-1, keepdim=True) / 7
+    codes = (groups / scale).round().clamp(-8, 7).to(torch.int8).flatten(-2).view(torch.uint8)
+    return (codes[..., ::2] & 15) | (codes[..., 1::2] << 4), scale
+
+
+def compiled(formula: Callable[..., object], *arguments: object) -> Callable[[], object]:
+    """torch.compile of the formula, specialized to these arguments."""
+    function = torch.compile(formula, dynamic=False, fullgraph=True)
+    return lambda: function(*arguments)

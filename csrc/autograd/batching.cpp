@@ -1,0 +1,159 @@
+// vmap's rules. The batch becomes one more leading dimension of the block shape, so that a whole
+// batch is one call.
+#include <ATen/functorch/DynamicLayer.h>
+#include <ATen/functorch/PlumbingHelper.h>
+#include <torch/library.h>
+
+#include "ops/checks.h"
+
+namespace torchq::autograd {
+namespace {
+
+// The innermost vmap. While this lives, ops run beneath it.
+class Level {
+ public:
+  Level() : level_(current_level()) {}
+
+  bool batches(const OptionalTensor& t) const { return at::functorch::isBatchedAtLevel(t, level_); }
+
+  bool batches(const Call& call) const {
+    return batches(call.input) || batches(call.scale) || batches(call.zero_point);
+  }
+
+  // The batch in front; a tensor that has none gets a dimension of size 1.
+  Tensor unwrap(const Tensor& tensor) const {
+    const auto [value, dim] = at::functorch::unwrapTensorAtLevel(tensor, level_);
+    return dim ? value.movedim(*dim, 0) : value.unsqueeze(0);
+  }
+
+  Tensor wrap(const Tensor& tensor, c10::SymIntArrayRef shape) const {
+    return at::functorch::makeBatched(tensor.reshape_symint(prepend(tensor.sym_size(0), shape)), 0, level_);
+  }
+
+  static c10::SymDimVector prepend(c10::SymInt first, c10::SymIntArrayRef rest) {
+    c10::SymDimVector shape{std::move(first)};
+    shape.append(rest.begin(), rest.end());
+    return shape;
+  }
+
+ private:
+  static int64_t current_level() {
+    const auto layer = at::functorch::maybeCurrentDynamicLayer();
+    TORCH_CHECK(layer, "torchq: a batched tensor was used outside the vmap that it came from");
+    return layer->layerId();
+  }
+
+  const c10::impl::ExcludeDispatchKeyGuard beneath_{c10::DispatchKey::FuncTorchBatched};
+  const int64_t level_;
+};
+
+// One example's scheme, widened to the batch.
+struct BatchScheme {
+  BatchScheme(std::string_view qtype, const Blocks& blocks, int64_t batch_extent)
+      : qtype(qtype), extents{batch_extent} {
+    extents.append(blocks.extents().begin(), blocks.extents().end());
+  }
+
+  operator Scheme() const { return {qtype, std::nullopt, at::IntArrayRef(extents)}; }
+
+  std::string_view qtype;
+  at::DimVector extents;
+};
+
+// Runs leaf(call) once, on the operands of the whole batch.
+template <class Leaf>
+Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf leaf) {
+  const bool own_parameters = level.batches(call.scale) || level.batches(call.zero_point);
+  const Tensor& with_batch = level.batches(call.input) ? call.input
+                             : level.batches(call.scale) ? call.scale
+                                                         : *call.zero_point;
+  const c10::SymInt examples = level.unwrap(with_batch).sym_size(0);
+  c10::SymDimVector size = Level::prepend(examples, call.input.sym_sizes());
+  c10::SymDimVector grid = Level::prepend(own_parameters ? examples : 1, blocks.grid(call.input.sym_sizes()));
+  BatchScheme scheme(call.scheme.qtype, blocks, own_parameters ? 1 : Blocks::kWhole);
+  // Packing runs along the last dimension, which must not be the batch.
+  const bool needs_row = call.input.dim() == 0;
+  if (needs_row) size.emplace_back(1), grid.emplace_back(1), scheme.extents.push_back(1);
+
+  const auto on_grid = [&](const Tensor& parameter) {
+    const Tensor batch = level.unwrap(parameter);
+    c10::SymDimVector shape = grid;
+    if (is_single(parameter)) std::fill(shape.begin(), shape.end(), 1);
+    shape[0] = batch.sym_size(0);
+    return batch.reshape_symint(shape).to(call.input.device()).expand_symint(grid);
+  };
+  const Tensor batch = level.unwrap(call.input);
+  const Tensor input = (needs_row ? batch.unsqueeze(1) : batch).expand_symint(size);
+  const OptionalTensor zero_point = call.has_zero_point() ? on_grid(*call.zero_point) : OptionalTensor();
+  return leaf(Call{input, on_grid(call.scale), zero_point, scheme});
+}
+
+template <Op op>
+Tensor map(const Call& call, ScalarType dtype, bool check) {
+  const Level level;
+  const auto run = [&](const Call& operands) { return leaf::map(op, operands, dtype, check); };
+  if (!level.batches(call)) return run(call);
+  const Checked checked = check_map(op, call, dtype);
+  return level.wrap(on_batch(level, call, checked.blocks, run), call.input.sym_sizes());
+}
+
+Tensor quantize_packed(const Call& call) {
+  const Level level;
+  if (!level.batches(call)) return leaf::quantize_packed(call);
+  const QType& qtype = qtype_named(call.scheme.qtype);
+  const Checked checked = check_map(Op::Quantize, call, storage_of(qtype));
+  return level.wrap(on_batch(level, call, checked.blocks, leaf::quantize_packed),
+                    packed_shape(call.input.sym_sizes(), qtype));
+}
+
+TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric) {
+  const Level level;
+  if (!level.batches(x)) return leaf::choose_qparams(x, scheme, symmetric);
+  const Blocks blocks = check_choice(x, scheme).blocks;
+  const auto [scale, zero_point] =
+      leaf::choose_qparams(level.unwrap(x), BatchScheme(scheme.qtype, blocks, 1), symmetric);
+  const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
+  return {level.wrap(scale, shape), level.wrap(zero_point, shape)};
+}
+
+TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed) {
+  const Level level;
+  if (!level.batches(x)) return leaf::quantize_dynamic(x, scheme, symmetric, packed);
+  const auto [qtype, blocks] = check_choice(x, scheme);
+  BatchScheme of_batch(scheme.qtype, blocks, 1);
+  Tensor batch = level.unwrap(x);
+  if (x.dim() == 0) batch = batch.unsqueeze(1), of_batch.extents.push_back(1);
+  const auto [codes, scale, zero_point] = leaf::quantize_dynamic(batch, of_batch, symmetric, packed);
+  const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
+  return {packed ? level.wrap(codes, packed_shape(x.sym_sizes(), qtype)) : level.wrap(codes, x.sym_sizes()),
+          level.wrap(scale, shape), level.wrap(zero_point, shape)};
+}
+
+Tensor unpack(const Tensor& packed, std::string_view qtype, c10::SymIntArrayRef size) {
+  const Level level;
+  if (!level.batches(packed)) return leaf::unpack(packed, qtype, size);
+  check_packed(packed, qtype_named(qtype), size);
+  const Tensor batch = level.unwrap(packed);
+  c10::SymDimVector batch_size = Level::prepend(batch.sym_size(0), size);
+  if (size.empty()) batch_size.emplace_back(1);
+  return level.wrap(leaf::unpack(batch, qtype, batch_size), size);
+}
+
+Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
+  const Tensor codes = unpack(call.input, call.scheme.qtype, size);
+  return map<Op::Dequantize>({codes, call.scale, call.zero_point, call.scheme}, dtype, true);
+}
+
+TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) {
+  m.impl("_quantize", TORCHQ_FLAT(map<Op::Quantize>));
+  m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
+  m.impl("_fake_quantize", TORCHQ_FLAT(map<Op::FakeQuantize>));
+  m.impl("choose_qparams", TORCHQ_FLAT(choose_qparams));
+  m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
+  m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed));
+  m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
+  m.impl("_unpack", TORCH_FN(unpack));
+}
+
+}  // namespace
+}  // namespace torchq::autograd

@@ -1,0 +1,148 @@
+// Attaches straight-through gradients to the leaves.
+//
+// The node is written as ATen's generated ones are, because torch.func refuses
+// torch::autograd::Function.
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/library.h>
+
+#include "autograd/jacobian.h"
+#include "ops/recording.h"
+
+namespace torchq::autograd {
+namespace {
+
+using torch::autograd::SavedVariable;
+using torch::autograd::variable_list;
+
+class StraightThroughNode : public torch::autograd::TraceableFunction {
+ public:
+  StraightThroughNode(Op op, const Call& call)
+      : op_(op),
+        input_(call.input, false),
+        scale_(call.scale, false),
+        zero_point_(call.zero_point, false),
+        qtype_(qtype_named(call.scheme.qtype).name),
+        axis_(call.scheme.axis) {
+    if (call.scheme.block_size) block_size_ = call.scheme.block_size->vec();
+    set_next_edges(torch::autograd::collect_next_edges(call.input, call.scale, call.zero_point));
+  }
+
+  std::string name() const override {
+    return op_ == Op::Quantize     ? "QuantizeBackward"
+           : op_ == Op::Dequantize ? "DequantizeBackward"
+                                   : "FakeQuantizeBackward";
+  }
+
+  void release_variables() override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    input_.reset_data();
+    scale_.reset_data();
+    zero_point_.reset_data();
+  }
+
+ private:
+  variable_list apply(variable_list&& grads) override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (!grads[0].defined()) return variable_list(3);
+    const Tensor input = input_.unpack(), scale = scale_.unpack(), saved = zero_point_.unpack();
+    const OptionalTensor zero_point = saved.defined() ? OptionalTensor(saved) : std::nullopt;
+    const BlockSize block_size = block_size_ ? BlockSize(*block_size_) : std::nullopt;
+    const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
+                        task_should_compute_output(2)};
+    const auto [for_input, for_scale, for_zero_point] =
+        leaf::backward(op_, {input, scale, zero_point, {qtype_, axis_, block_size}}, grads[0], wanted);
+    return {for_input, for_scale, for_zero_point};
+  }
+
+  const Op op_;
+  SavedVariable input_, scale_, zero_point_;
+  const std::string_view qtype_;
+  const Axis axis_;
+  std::optional<std::vector<int64_t>> block_size_;
+};
+
+// Newer releases of torch hold nodes by intrusive pointer.
+template <class Pointer = decltype(torch::autograd::Edge::function)>
+Pointer make_node(Op op, const Call& call) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
+    using Node = typename Pointer::element_type;
+    return Pointer(new StraightThroughNode(op, call), [](Node* node) { deleteNode(node); });
+  } else {
+    return c10::make_intrusive<StraightThroughNode>(op, call);
+  }
+}
+
+void attach_tangent(Op op, const Call& call, const Tensor& result) {
+  const auto tangent = [](const OptionalTensor& t) { return t && t->defined() ? t->_fw_grad(0) : Tensor(); };
+  const auto primal = [](const Tensor& t) { return t._fw_grad(0).defined() ? t._fw_primal(0) : t; };
+  const Tensor input = primal(call.input), scale = primal(call.scale);
+  const OptionalTensor zero_point = call.has_zero_point() ? primal(*call.zero_point) : OptionalTensor();
+  const Call primals{input, scale, zero_point, call.scheme};
+  const Jacobian jacobian(op, primals, (op == Op::Dequantize ? result : input).scalar_type());
+  const Tensor sum = jacobian.forward(tangent(call.input), tangent(call.scale), tangent(call.zero_point));
+  result._set_fw_grad(sum.to(result.scalar_type()), 0, false);
+}
+
+template <Op op>
+Tensor map(const Call& call, ScalarType dtype, bool check) {
+  Tensor result = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return leaf::map(op, call, dtype, check);
+  }();
+  if (!at::isFloatingType(dtype)) return result;
+  if (torch::autograd::compute_requires_grad(call.input, call.scale, call.zero_point)) {
+    torch::autograd::set_history(result, make_node(op, call));
+  }
+  const auto has_tangent = [](const Tensor& t) { return t._fw_grad(0).defined(); };
+  if (has_tangent(call.input) || has_tangent(call.scale) ||
+      (call.has_zero_point() && has_tangent(*call.zero_point))) {
+    attach_tangent(op, call, result);
+  }
+  return result;
+}
+
+Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
+  if (is_recording(call)) {
+    const Tensor codes = leaf::unpack(call.input, call.scheme.qtype, size);
+    return leaf::map(Op::Dequantize, {codes, call.scale, call.zero_point, call.scheme}, dtype, true);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return leaf::dequantize_packed(call, size, dtype);
+}
+
+TensorTriple composed_backward(const Call& call, std::string_view name, const Tensor& grad, Wanted wanted) {
+  const Op op = op_named(name);
+  check_backward(op, call, grad, wanted);
+  return Jacobian(op, call, (op == Op::Dequantize ? grad : call.input).scalar_type()).backward(grad, wanted);
+}
+
+// The fused kernel has no derivative of its own, so it serves only when none is being recorded.
+TensorTriple backward(const Call& call, std::string_view name, const Tensor& grad, Wanted wanted) {
+  if (is_recording(call) || is_recording(grad)) return composed_backward(call, name, grad, wanted);
+  return leaf::fused_backward(op_named(name), call, grad, wanted);
+}
+
+TORCH_LIBRARY_IMPL(torchq, Autograd, m) {
+  m.impl("_quantize", TORCHQ_FLAT(map<Op::Quantize>));
+  m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
+  m.impl("_fake_quantize", TORCHQ_FLAT(map<Op::FakeQuantize>));
+  m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
+  for (const char* without_gradient : {"choose_qparams", "_quantize_dynamic", "_quantize_packed",
+                                       "_unpack", "_map_into", "_fused_backward"}) {
+    m.impl(without_gradient, torch::CppFunction::makeFallthrough());
+  }
+}
+
+TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) { m.impl("_backward", TORCHQ_FLAT(backward)); }
+
+TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) {
+  m.impl("_backward", TORCHQ_FLAT(composed_backward));
+}
+
+// The older vmap, behind is_grads_batched and vectorize=True.
+TORCH_LIBRARY_IMPL(torchq, Batched, m) { m.impl("_backward", TORCHQ_FLAT(composed_backward)); }
+
+}  // namespace
+}  // namespace torchq::autograd

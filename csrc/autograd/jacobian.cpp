@@ -1,0 +1,110 @@
+#include "autograd/jacobian.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+
+namespace torchq::autograd {
+namespace {
+
+// A block that is known to cover its dimension broadcasts, however large it is.
+bool is_whole(int64_t extent, const c10::SymInt& size) {
+  const auto known = size.maybe_as_int();
+  return extent == Blocks::kWhole || (known && *known > 0 && extent >= *known);
+}
+
+}  // namespace
+
+Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
+    : op_(op),
+      call_(call),
+      blocks_(call.scheme, call.input.dim()),
+      precision_(precision_of(op, values, call.scale.scalar_type())),
+      scale_(spread(call.scale, precision_)) {
+  const QType& qtype = qtype_named(call.scheme.qtype);
+  const ScalarType exact = floating_codes(precision_, qtype);
+  const double qmin = qtype.qmin(), qmax = qtype.qmax();
+  // Rounded quantities are piecewise constant, so second derivatives don't see them.
+  const Tensor zero_point = call.has_zero_point()
+                                ? spread(call.zero_point->detach(), at::kDouble).round().clamp(qmin, qmax).to(exact)
+                                : at::zeros({}, call.input.options().dtype(exact));
+  if (op == Op::Dequantize) {
+    steps_ = (call.input.to(exact) - zero_point).to(precision_);
+    return;
+  }
+  const Tensor x = call.input.to(precision_);
+  const Tensor rounded = (x.detach() / scale_.detach()).round().to(exact);
+  const Tensor steps = rounded.clamp(qmin - zero_point, qmax - zero_point);
+  inside_ = steps == rounded;
+  steps_ = steps.to(precision_);
+  // Masking first keeps an infinite x from turning second derivatives into NaN.
+  ratio_ = at::where(inside_, x, 0) / scale_;
+}
+
+Tensor Jacobian::times_input(const Tensor& vector) const {
+  if (op_ == Op::Dequantize) return vector * scale_;
+  return at::where(inside_, op_ == Op::Quantize ? vector / scale_ : vector, 0);
+}
+
+Tensor Jacobian::times_scale(const Tensor& vector) const {
+  if (op_ == Op::Quantize) return -(times_input(vector) * ratio_);
+  return vector * (op_ == Op::Dequantize ? steps_ : steps_ - ratio_);
+}
+
+Tensor Jacobian::times_zero_point(const Tensor& vector) const {
+  if (op_ == Op::Quantize) return at::where(inside_, vector, 0);
+  const Tensor share = -(vector * scale_);
+  return op_ == Op::Dequantize ? share : at::where(inside_, 0, share);
+}
+
+TensorTriple Jacobian::backward(const Tensor& grad, Wanted wanted) const {
+  const Tensor vector = grad.to(precision_);
+  return {wanted[0] ? times_input(vector).to(call_.input.scalar_type()) : Tensor(),
+          wanted[1] ? gather(times_scale(vector), call_.scale) : Tensor(),
+          wanted[2] ? gather(times_zero_point(vector), *call_.zero_point) : Tensor()};
+}
+
+Tensor Jacobian::forward(const Tensor& input, const Tensor& scale, const Tensor& zero_point) const {
+  Tensor sum = at::zeros_symint(call_.input.sym_sizes(), call_.input.options().dtype(precision_));
+  if (input.defined()) sum = sum + times_input(input.to(precision_));
+  if (scale.defined()) sum = sum + times_scale(spread(scale, precision_));
+  if (zero_point.defined()) sum = sum + times_zero_point(spread(zero_point, precision_));
+  return sum;
+}
+
+Tensor Jacobian::spread(const Tensor& parameter, ScalarType dtype) const {
+  const Tensor& input = call_.input;
+  const Tensor converted = parameter.to(input.device(), dtype);
+  if (is_single(parameter)) return converted.reshape({});
+  Tensor result = converted.reshape_symint(blocks_.grid(input.sym_sizes()));
+  for (int64_t d = 0; d < input.dim(); ++d) {
+    const int64_t extent = blocks_.extents()[d];
+    if (extent == 1 || is_whole(extent, input.sym_size(d))) continue;
+    const Tensor positions = at::arange(input.sym_size(d), input.options().dtype(at::kLong));
+    result = result.index_select(d, positions.div(extent, "floor"));
+  }
+  return result;
+}
+
+Tensor Jacobian::gather(Tensor shares, const Tensor& parameter) const {
+  if (is_single(parameter)) {
+    shares = shares.sum();
+  } else {
+    const c10::SymDimVector grid = blocks_.grid(call_.input.sym_sizes());
+    for (int64_t d = 0; d < call_.input.dim(); ++d) {
+      const int64_t extent = blocks_.extents()[d];
+      const c10::SymInt size = call_.input.sym_size(d);
+      if (is_whole(extent, size)) {
+        shares = shares.sum(d, true);
+      } else if (extent > 1) {
+        const Tensor padded = at::constant_pad_nd_symint(shares.movedim(d, -1), {0, grid[d] * extent - size});
+        shares = padded.unflatten_symint(-1, {grid[d], extent}).sum(-1).movedim(-1, d);
+      }
+    }
+  }
+  return shares.reshape_symint(parameter.sym_sizes()).to(parameter.device(), parameter.scalar_type());
+}
+
+}  // namespace torchq::autograd

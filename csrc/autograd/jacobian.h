@@ -1,0 +1,37 @@
+// The straight-through derivatives, built from ATen's ops so that they can be differentiated,
+// batched and traced again. Plain training uses the fused kernel instead.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace torchq::autograd {
+
+// The result is elementwise in the input and in each element's parameters, so all three Jacobians
+// are diagonal, and one product serves both modes.
+class Jacobian {
+ public:
+  // `values` is the dtype of x, or of dequantize's result.
+  Jacobian(Op op, const Call& call, ScalarType values);
+
+  TensorTriple backward(const Tensor& grad, Wanted wanted) const;
+
+  // Tangents that are undefined count as zero.
+  Tensor forward(const Tensor& input, const Tensor& scale, const Tensor& zero_point) const;
+
+ private:
+  Tensor times_input(const Tensor& vector) const;
+  Tensor times_scale(const Tensor& vector) const;
+  Tensor times_zero_point(const Tensor& vector) const;
+
+  // From one value a block to something that broadcasts against the input, and back.
+  Tensor spread(const Tensor& parameter, ScalarType dtype) const;
+  Tensor gather(Tensor shares, const Tensor& parameter) const;
+
+  const Op op_;
+  const Call& call_;
+  const Blocks blocks_;
+  const ScalarType precision_;
+  Tensor scale_, steps_, inside_, ratio_;
+};
+
+}  // namespace torchq::autograd

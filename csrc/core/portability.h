@@ -1,0 +1,47 @@
+// Everything in core/ is compiled for the host, for each instruction set and for the device.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+// Forced inlining leaves no out-of-line copy, so the linker can never hand code that was compiled
+// for a newer CPU to an older one.
+#ifdef __CUDACC__
+#define TORCHQ_INLINE __host__ __device__ __forceinline__
+#else
+#define TORCHQ_INLINE inline __attribute__((always_inline))
+#endif
+#define TORCHQ_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace torchq {
+
+template <class To, class From>
+TORCHQ_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+TORCHQ_INLINE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TORCHQ_INLINE T greater(T a, T b) {
+  return b > a ? b : a;
+}
+
+// For a >= 0 and b > 0. A 64-bit division costs up to 90 cycles, which shows in a small call.
+TORCHQ_INLINE int64_t floor_div(int64_t a, int64_t b) {
+  if (a < b) return 0;
+  if (b == 1) return a;
+  return (a >> 32) == 0 ? int64_t{static_cast<uint32_t>(a) / static_cast<uint32_t>(b)} : a / b;
+}
+
+TORCHQ_INLINE int64_t ceil_div(int64_t a, int64_t b) {
+  return a == 0 ? 0 : floor_div(a - 1, b) + 1;
+}
+
+}  // namespace torchq

@@ -1,0 +1,167 @@
+// The CPU's side of the leaves: allocation, and sharing each job's tasks among torch's threads.
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+
+#include "cpu/isa.h"
+#include "cpu/kernels.h"
+#include "ops/leaves.h"
+
+namespace torchq::cpu {
+namespace {
+
+// Fewer elements than this take less time than waking another thread.
+constexpr int64_t kElementsPerThread = 16384;
+
+// Runs body(begin, end) over `count` items, which hold `elements` elements in all. The loop inside
+// libtorch uses torch's own pool, so this library needs no OpenMP.
+template <class Body>
+void parallel_for(int64_t count, int64_t elements, Body body) {
+  if (count == 1 || elements < 2 * kElementsPerThread) return body(0, count);
+  const int64_t grain = std::max<int64_t>(count / (elements / kElementsPerThread), 1);
+  const auto trampoline = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<Body*>(context))(begin, end);
+  };
+  TORCH_CHECK(torch_parallel_for(0, count, grain, trampoline, &body) == AOTI_TORCH_SUCCESS,
+              "torchq: torch's thread pool failed to run a kernel");
+}
+
+template <class Job>
+void run(void (*kernel)(const Job&, int64_t, int64_t), const Job& job, int64_t count, int64_t elements) {
+  parallel_for(count, elements, [&](int64_t begin, int64_t end) { kernel(job, begin, end); });
+}
+
+// Faulting in 4 KB pages takes several times as long as filling them.
+void prefer_huge_pages([[maybe_unused]] const at::TensorBase& fresh) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (fresh.nbytes() < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
+  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + fresh.nbytes()) & -kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// Calls reject(value, index) for the first value outside the interval.
+template <class Reject>
+void check_all(const Tensor& parameter, bool float64, Interval interval, Reject reject) {
+  const Tensor values = parameter.contiguous();
+  const int64_t count = values.numel();
+  const RangeCheck check{array_of(values), float64, interval.low, interval.high};
+  const auto first_outside = kernels().first_outside;
+  std::atomic<bool> failed{false};
+  parallel_for(count, count, [&](int64_t begin, int64_t end) {
+    if (first_outside(check, begin, end) < end) failed = true;
+  });
+  if (!failed) return;
+  const int64_t index = first_outside(check, 0, count);
+  reject(only_value(values.view(-1)[index]), count > 1 ? Axis(index) : Axis());
+}
+
+template <class T>
+void add_parts(Array parts_of_sums, int64_t parts, int64_t blocks, Array sums) {
+  const T* from = static_cast<const T*>(parts_of_sums.data);
+  parallel_for(blocks, parts * blocks, [&](int64_t begin, int64_t end) {
+    std::vector<double> totals(end - begin);
+    for (int64_t part = 0; part < parts; ++part) {
+      for (int64_t b = begin; b < end; ++b) totals[b - begin] += from[part * blocks + b];
+    }
+    std::copy(totals.begin(), totals.end(), static_cast<T*>(sums.data) + begin);
+  });
+}
+
+Tensor scratch(int64_t elements, const Parameters& parameters) {
+  return at::detail::empty_cpu({elements}, parameters.float64 ? at::kDouble : at::kFloat);
+}
+
+struct Backend {
+  static Tensor empty(at::IntArrayRef size, at::IntArrayRef stride, ScalarType dtype, at::Device) {
+    Tensor tensor = at::detail::empty_strided_cpu(size, stride, dtype);
+    prefer_huge_pages(tensor);
+    return tensor;
+  }
+
+  static void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {
+    if (op != Op::Dequantize) {
+      check_all(call.scale, precision == at::kDouble, valid_scales(precision),
+                [&](double value, Axis index) { reject_scale(value, precision, index); });
+    }
+    if (!call.has_zero_point()) return;
+    const Tensor& zero_point = *call.zero_point;
+    if (qtype.bits % 8 == 0 && zero_point.scalar_type() == storage_of(qtype)) return;
+    check_all(zero_point, qtype.bits > 16, valid_zero_points(qtype, zero_point.is_floating_point()),
+              [&](double value, Axis index) { reject_zero_point(value, qtype, index); });
+  }
+
+  static Tensor total(const Tensor& sums) {
+    Tensor result = at::detail::empty_cpu({}, sums.scalar_type());
+    const auto add = sums.scalar_type() == at::kDouble ? add_parts<double> : add_parts<float>;
+    add(array_of(sums), sums.numel(), 1, array_of(result));
+    return result;
+  }
+
+  static void map(const Layout& layout, const MapArgs& args) {
+    const Tiling tiling(layout);
+    run(kernels().map, MapJob{args, tiling}, tiling.tasks(), tiling.elements);
+  }
+
+  static void choose(const Layout& layout, MapArgs args, bool symmetric) {
+    const Tiling split(layout), whole(layout, Tiling::Split::Never);
+    // Whole strips are read from memory once, but there must be enough to keep every thread busy.
+    const bool few = split.elements >= 2 * kElementsPerThread && whole.strips() < 8 * at::get_num_threads();
+    const Tiling& tiling = few ? split : whole;
+    if (symmetric) share_zero_point(args.parameters, tiling.blocks());
+
+    const Tensor partials = tiling.parts > 1 ? scratch(2 * tiling.parts * tiling.blocks(), args.parameters) : Tensor();
+    const ChooseJob job{{args, tiling}, symmetric, array_of(partials)};
+    run(kernels().choose, job, tiling.tasks(), tiling.elements);
+    if (tiling.parts == 1) return;
+    run(kernels().choose_from_partials, job, tiling.blocks(), partials.numel());
+    if (args.output.data) run(kernels().map, job.map, tiling.tasks(), tiling.elements);
+  }
+
+  static void backward(const Layout& layout, const BackwardArgs& args) {
+    const Tiling tiling(layout);
+    BackwardJob job{args, tiling};
+    if (tiling.parts == 1 || !(args.grad_scale.data || args.grad_zero_point.data)) {
+      return run(kernels().backward, job, tiling.tasks(), tiling.elements);
+    }
+    const int64_t count = tiling.parts * tiling.blocks();
+    const Tensor partials = scratch(2 * count, args.parameters);
+    if (args.grad_scale.data) job.grad_scale = array_of(partials);
+    if (args.grad_zero_point.data) job.grad_zero_point = array_of(partials) + count;
+    run(kernels().backward, job, tiling.tasks(), tiling.elements);
+    const auto add = args.parameters.float64 ? add_parts<double> : add_parts<float>;
+    if (args.grad_scale.data) add(job.grad_scale, tiling.parts, tiling.blocks(), args.grad_scale);
+    if (args.grad_zero_point.data) add(job.grad_zero_point, tiling.parts, tiling.blocks(), args.grad_zero_point);
+  }
+
+  static void unpack(const UnpackArgs& args) {
+    run(kernels().unpack, args, args.packing.codes, args.packing.codes);
+  }
+
+  // Fills in a symmetric scheme's zero points, and spares the kernels from reading them back.
+  static void share_zero_point(Parameters& parameters, int64_t blocks) {
+    const int64_t value = symmetric_zero_point(parameters.qtype);
+    const Array zero_points = std::exchange(parameters.zero_point, {});
+    parameters.shared_zero_point = value;
+    if (zero_points.dtype == Dtype::U16) {
+      std::fill_n(static_cast<uint16_t*>(zero_points.data), blocks, value);
+    } else {
+      memset(zero_points.data, value, blocks * element_size(zero_points.dtype));
+    }
+  }
+};
+
+TORCH_LIBRARY_IMPL(torchq, CPU, m) { Leaves<Backend>::register_in(m); }
+
+}  // namespace
+}  // namespace torchq::cpu

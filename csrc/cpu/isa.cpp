@@ -1,0 +1,59 @@
+#include "cpu/isa.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "cpu/kernels.h"
+
+namespace torchq::cpu {
+namespace {
+
+std::atomic<const Kernels*> chosen{nullptr};
+
+std::vector<const Kernels*> supported() {
+  std::vector<const Kernels*> sets;
+#ifdef __x86_64__
+  // Every CPU that has AVX2 and FMA has F16C.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back(&kAvx512Kernels);
+  }
+  if (avx2) sets.push_back(&kAvx2Kernels);
+#endif
+  sets.push_back(&kPortableKernels);
+  return sets;
+}
+
+const Kernels* named(const std::string& name) {
+  std::string choices;
+  for (const Kernels* set : supported()) {
+    if (name == set->name) return set;
+    choices += (choices.empty() ? "" : ", ") + std::string(set->name);
+  }
+  throw std::runtime_error("torchq: TORCHQ_ISA must be an instruction set that this CPU runs (" +
+                           choices + "), but got '" + name + "'");
+}
+
+}  // namespace
+
+const Kernels& kernels() {
+  if (!chosen) {
+    const char* forced = std::getenv("TORCHQ_ISA");
+    chosen = forced && *forced ? named(forced) : supported().front();
+  }
+  return *chosen;
+}
+
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names;
+  for (const Kernels* set : supported()) names.emplace_back(set->name);
+  return names;
+}
+
+std::string current_isa() { return kernels().name; }
+
+void use_isa(const std::string& name) { chosen = named(name); }
+
+}  // namespace torchq::cpu

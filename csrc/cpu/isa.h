@@ -1,0 +1,21 @@
+// Which instruction set's kernels run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#define TORCHQ_EXPORT __attribute__((visibility("default")))
+
+namespace torchq::cpu {
+
+struct Kernels;
+
+// The best that the CPU supports, unless TORCHQ_ISA names one. Throws if that one can't run.
+const Kernels& kernels();
+
+// Best first.
+TORCHQ_EXPORT std::vector<std::string> supported_isas();
+TORCHQ_EXPORT std::string current_isa();
+TORCHQ_EXPORT void use_isa(const std::string& name);
+
+}  // namespace torchq::cpu

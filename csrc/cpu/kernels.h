@@ -1,0 +1,51 @@
+// What each instruction set provides. A kernel runs a range of a job's tasks on raw memory: it
+// allocates nothing, starts no thread and throws nothing.
+#pragma once
+
+#include "core/args.h"
+#include "cpu/tiling.h"
+
+namespace torchq::cpu {
+
+struct MapJob : MapArgs {
+  const Tiling& tiling;
+};
+
+// When strips are split, choosing only fills `partials` with each part's lows and highs, as
+// [parts][2][blocks]. A symmetric scheme's zero points are not written.
+struct ChooseJob {
+  MapJob map;
+  bool symmetric;
+  Array partials;
+};
+
+// Here the parameters' gradients are [parts][blocks].
+struct BackwardJob : BackwardArgs {
+  const Tiling& tiling;
+};
+
+// The closed interval that values must lie in, after conversion to the given precision.
+struct RangeCheck {
+  Array values;
+  bool float64;
+  double low, high;
+};
+
+struct Kernels {
+  const char* name;
+  void (*map)(const MapJob&, int64_t first_task, int64_t end_task);
+  void (*choose)(const ChooseJob&, int64_t first_task, int64_t end_task);
+  void (*choose_from_partials)(const ChooseJob&, int64_t first_block, int64_t end_block);
+  void (*backward)(const BackwardJob&, int64_t first_task, int64_t end_task);
+  void (*unpack)(const UnpackArgs&, int64_t first_code, int64_t end_code);
+  // The index of the first value that fails, or `end`.
+  int64_t (*first_outside)(const RangeCheck&, int64_t first, int64_t end);
+};
+
+extern const Kernels kPortableKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+#endif
+
+}  // namespace torchq::cpu

@@ -1,0 +1,20 @@
+// Every kernel, for the instruction set whose simd/ header was included before this one.
+#pragma once
+
+#include "core/division.h"
+#include "core/packing.h"
+#include "cpu/kernels.h"
+#include "cpu/kernels/backward.h"
+#include "cpu/kernels/choose.h"
+#include "cpu/kernels/map.h"
+#include "cpu/kernels/range_check.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+constexpr Kernels kernels_named(const char* name) {
+  return {name, map, choose, choose_from_partials, backward, unpack, first_outside};
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

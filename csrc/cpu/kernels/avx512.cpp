@@ -1,0 +1,16 @@
+#ifdef __x86_64__
+
+// System headers come before the target changes, so that their inline functions run on any CPU.
+#include "cpu/simd/x86.h"
+
+TORCHQ_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")
+
+#include "cpu/simd/avx512.h"
+
+#include "cpu/kernels/all.h"
+
+const torchq::cpu::Kernels torchq::cpu::kAvx512Kernels = avx512::kernels_named("avx512");
+
+TORCHQ_END_TARGET
+
+#endif

@@ -1,0 +1,174 @@
+// The fused backward pass: the input's gradient and both parameters' sums from one read.
+//
+// A block's sums run in 16 lanes on every instruction set, so that they round alike.
+#pragma once
+
+#include "cpu/kernels/fold.h"
+#include "cpu/kernels/wide.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+struct Plus {
+  template <class V>
+  TORCHQ_INLINE V operator()(V a, V b) const {
+    return a + b;
+  }
+};
+
+// Rows of any dtype. The branch is predictable and hides behind the division.
+struct AnyRow {
+  Array array;
+
+  template <class Count>
+  TORCHQ_INLINE F get(int i, Count count) const {
+    return as_codes(array, [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); });
+  }
+
+  template <class Count>
+  TORCHQ_INLINE void set(int i, F value, Count count) const {
+    as_values(array, [&](auto* data) TORCHQ_INLINE_LAMBDA { store(data + i, value, count); });
+  }
+
+  TORCHQ_INLINE void fetch(int i) const { prefetch<1>((array + i).data, kPrefetchBytes); }
+};
+
+template <class T>
+struct TypedRow {
+  Array array;
+
+  template <class Count>
+  TORCHQ_INLINE F get(int i, Count count) const {
+    return load(static_cast<const T*>(array.data) + i, count);
+  }
+
+  template <class Count>
+  TORCHQ_INLINE void set(int i, F value, Count count) const {
+    store(static_cast<T*>(array.data) + i, value, count);
+  }
+
+  TORCHQ_INLINE void fetch(int i) const {
+    prefetch<1>(static_cast<const T*>(array.data) + i, kPrefetchBytes);
+  }
+};
+
+struct Sums {
+  Accumulator<float> scale, zero_point;
+
+  TORCHQ_INLINE void add(int lane, F for_scale, F for_zero_point) {
+    scale.add(lane, for_scale, Plus{});
+    zero_point.add(lane, for_zero_point, Plus{});
+  }
+};
+
+template <Op op, class RowType>
+void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, int64_t offset,
+                  int columns, Sums& sums) {
+  const RowType input{job.input + offset}, grad{job.grad + offset};
+  const RowType grad_input{job.grad_input.data ? job.grad_input + offset : Array{}};
+  const float qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
+  const auto shares = [&](int i, auto count, const Lanes& lanes) TORCHQ_INLINE_LAMBDA {
+    const F x = input.get(i, count);
+    const F operand = op == Op::Dequantize ? x - lanes.zero_point : x / lanes.scale;
+    const auto share = straight_through<op>(grad.get(i, count), operand, lanes.scale,
+                                            qmin - lanes.zero_point, qmax - lanes.zero_point);
+    if (grad_input.array.data) grad_input.set(i, share.input, count);
+    return share;
+  };
+
+  if (strip.spread) {
+    return for_each_vector(0, columns, [&](int i, auto count) TORCHQ_INLINE_LAMBDA {
+      const auto share = shares(i, count, grid.of_columns(i));
+      sums.add(i, first_lanes(share.scale, count), first_lanes(share.zero_point, count));
+    });
+  }
+  constexpr int kVectors = kWidestVector / kWidth;
+  const int size = lesser<int64_t>(strip.block, columns);
+  for (int block = 0, i = 0; i < columns; ++block) {
+    const Lanes lanes = grid.of_block(block);
+    const int end = lesser(i + size, columns);
+    F for_scale[kVectors] = {}, for_zero_point[kVectors] = {};
+    for (; i + kWidestVector <= end; i += kWidestVector) {
+      input.fetch(i);
+      grad.fetch(i);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const auto share = shares(i + v * kWidth, Whole{}, lanes);
+        for_scale[v] += share.scale;
+        for_zero_point[v] += share.zero_point;
+      }
+    }
+    const int lane = block * kWidestVector;
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) sums.add(lane + v * kWidth, for_scale[v], for_zero_point[v]);
+    for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {
+      const auto share = shares(at, count, lanes);
+      sums.add(lane + at - i, first_lanes(share.scale, count), first_lanes(share.zero_point, count));
+    });
+    i = end;
+  }
+}
+
+template <class T>
+void write_sums(const BackwardJob& job, const Task& task, const T* scale, const T* zero_point) {
+  const int64_t first = task.part * job.tiling.blocks() + task.strip.first;
+  if (job.grad_scale.data) write(scale, task.strip.blocks, job.grad_scale + first);
+  if (job.grad_zero_point.data) write(zero_point, task.strip.blocks, job.grad_zero_point + first);
+}
+
+template <Op op>
+void backward_task_wide(const BackwardJob& job, Task& task) {
+  const auto kernel = job.parameters.float64 ? backward_wide<op, double> : backward_wide<op, float>;
+  double scale[kMaxSlots], zero_point[kMaxSlots];
+  fill(scale, task.strip.blocks, 0.0);
+  fill(zero_point, task.strip.blocks, 0.0);
+  for (Tile tile; task.next(tile);) kernel(job, task.strip, tile, scale, zero_point);
+  write_sums(job, task, scale, zero_point);
+}
+
+template <Op op>
+void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
+  const auto both = [&](Dtype dtype) { return job.input.dtype == dtype && job.grad.dtype == dtype; };
+  const auto row = both(Dtype::F32)    ? backward_row<op, TypedRow<float>>
+                   : both(Dtype::BF16) ? backward_row<op, TypedRow<BFloat16>>
+                                       : backward_row<op, AnyRow>;
+  const Strip& strip = task.strip;
+  Sums sums;
+  sums.scale.clear(strip, kWidestVector);
+  sums.zero_point.clear(strip, kWidestVector);
+  for (Tile tile; task.next(tile);) {
+    for (int r = 0; r < tile.rows; ++r) {
+      row(job, grid, strip, tile.offset + r * tile.row_stride, tile.columns, sums);
+    }
+  }
+  if (job.grad_scale.data) sums.scale.fold<F>(strip, kWidestVector, Plus{});
+  if (job.grad_zero_point.data) sums.zero_point.fold<F>(strip, kWidestVector, Plus{});
+  write_sums(job, task, sums.scale.lanes, sums.zero_point.lanes);
+}
+
+template <Op op>
+void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
+  const bool wide = job.parameters.float64 || !fits_float32(job.input.dtype) ||
+                    !fits_float32(job.grad.dtype) ||
+                    (op != Op::Dequantize && job.parameters.qtype.bits > 16);
+  Grid grid;
+  for (int64_t index = first; index < end; ++index) {
+    Task task(job.tiling, index);
+    // True division needs no reciprocal, and is exact for any scale.
+    if (!wide) grid.prepare(job.parameters, task.strip, Grid::Use::Decode);
+    if (wide || !grid.ordinary()) {
+      backward_task_wide<op>(job, task);
+    } else {
+      backward_task<op>(job, grid, task);
+    }
+  }
+}
+
+void backward(const BackwardJob& job, int64_t first, int64_t end) {
+  if (job.op == Op::Quantize) return backward_of<Op::Quantize>(job, first, end);
+  if (job.op == Op::Dequantize) return backward_of<Op::Dequantize>(job, first, end);
+  backward_of<Op::FakeQuantize>(job, first, end);
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

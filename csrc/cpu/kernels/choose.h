@@ -1,0 +1,113 @@
+// choose_qparams, and quantize_dynamic, which quantizes each strip while it is still in the cache.
+#pragma once
+
+#include "cpu/kernels/map.h"
+#include "cpu/kernels/ranges.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+template <bool symmetric>
+void scan(Array input, Task task, float* low, float* high) {
+  RangeScan<symmetric> ranges(task.strip);
+  for (Tile tile; task.next(tile);) {
+    as_values(input + tile.offset, [&](const auto* values) {
+      for (int r = 0; r < tile.rows; ++r) ranges.scan_row(values + r * tile.row_stride, tile.columns);
+    });
+  }
+  ranges.finish(low, high);
+}
+
+template <bool symmetric>
+void scan(Array input, Task task, double* low, double* high) {
+  fill(low, task.strip.blocks, 0.0);
+  fill(high, task.strip.blocks, 0.0);
+  for (Tile tile; task.next(tile);) scan_wide(task.strip, tile, rows_of(input, tile), low, high);
+}
+
+// The larger of two magnitudes, or NaN if either is.
+template <class T>
+TORCHQ_INLINE T larger_or_nan(T a, T b) {
+  return b == b ? greater(a, b) : b;
+}
+
+template <class V, class T>
+void write_zero_points(const QType& qtype, const T* low, const T* scale, int count, Array to) {
+  const V qmin = qtype.qmin(), qmax = qtype.qmax();
+  V zero_point[kMaxSlots];
+  for (int i = 0; i < count; ++i) zero_point[i] = asymmetric_zero_point(low[i], scale[i], qmin, qmax);
+  write(zero_point, count, to);
+}
+
+template <class T>
+void write_parameters(const ChooseJob& job, int64_t first, int count, const T* __restrict low,
+                      const T* __restrict high) {
+  const Parameters& parameters = job.map.parameters;
+  const QType& qtype = parameters.qtype;
+  T* __restrict scale = static_cast<T*>(parameters.scale.data) + first;
+  if (job.symmetric) {
+    const T top = qtype.half_levels() - 1;
+    for (int i = 0; i < count; ++i) scale[i] = symmetric_scale(larger_or_nan(high[i], -low[i]), top);
+    return;
+  }
+  const T levels = qtype.qmax() - qtype.qmin();
+  for (int i = 0; i < count; ++i) scale[i] = asymmetric_scale(low[i], high[i], levels);
+  const auto write_as = qtype.bits > 16 ? write_zero_points<double, T> : write_zero_points<T, T>;
+  write_as(qtype, low, scale, count, parameters.zero_point + first);
+}
+
+template <class T>
+void choose_in(const ChooseJob& job, int64_t first, int64_t end) {
+  const Tiling& tiling = job.map.tiling;
+  Mapper mapper(job.map);
+  for (int64_t index = first; index < end; ++index) {
+    Task task(tiling, index);
+    const Strip& strip = task.strip;
+    alignas(64) T own_low[kMaxSlots], own_high[kMaxSlots];
+    T *low = own_low, *high = own_high;
+    if (tiling.parts > 1) {
+      low = static_cast<T*>(job.partials.data) + 2 * task.part * tiling.blocks() + strip.first;
+      high = low + tiling.blocks();
+    }
+    if (job.symmetric) {
+      scan<true>(job.map.input, task, low, high);
+    } else {
+      scan<false>(job.map.input, task, low, high);
+    }
+    if (tiling.parts > 1) continue;
+    write_parameters(job, strip.first, strip.blocks, low, high);
+    // This pass finds its input in the cache, so it fetches the next strip for the scan.
+    if (job.map.output.data) mapper.run(task, lesser<int64_t>(strip.columns, 8 * kTileElements));
+  }
+}
+
+void choose(const ChooseJob& job, int64_t first, int64_t end) {
+  (job.map.parameters.float64 ? choose_in<double> : choose_in<float>)(job, first, end);
+}
+
+template <class T>
+void merge_partials(const ChooseJob& job, int64_t first, int64_t end) {
+  const Tiling& tiling = job.map.tiling;
+  for (; first < end; first += kMaxSlots) {
+    const int count = lesser<int64_t>(end - first, kMaxSlots);
+    T low[kMaxSlots], high[kMaxSlots];
+    fill(low, count, T{});
+    fill(high, count, T{});
+    for (int64_t part = 0; part < tiling.parts; ++part) {
+      const T* lows = static_cast<const T*>(job.partials.data) + 2 * part * tiling.blocks() + first;
+      const T* highs = lows + tiling.blocks();
+      for (int i = 0; i < count; ++i) {
+        low[i] = -larger_or_nan(-low[i], -lows[i]);
+        high[i] = larger_or_nan(high[i], highs[i]);
+      }
+    }
+    write_parameters(job, first, count, low, high);
+  }
+}
+
+void choose_from_partials(const ChooseJob& job, int64_t first, int64_t end) {
+  (job.map.parameters.float64 ? merge_partials<double> : merge_partials<float>)(job, first, end);
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

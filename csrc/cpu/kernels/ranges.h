@@ -1,0 +1,93 @@
+// Finds each block's range.
+//
+// It compares the floats' bits as integers, where NaN is the largest magnitude and so can't be lost.
+// The signed maximum is the most positive value; the unsigned maximum is the most negative.
+#pragma once
+
+#include "cpu/kernels/fold.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+struct Greater {
+  template <class V>
+  TORCHQ_INLINE V operator()(V a, V b) const {
+    return greater(a, b);
+  }
+};
+
+// When symmetric, `high` is the largest magnitude and `low` is not computed.
+template <bool symmetric>
+class RangeScan {
+ public:
+  explicit RangeScan(const Strip& strip) : strip_(strip) {
+    high_.clear(strip, kWidth);
+    if (!symmetric) low_.clear(strip, kWidth);
+  }
+
+  template <class T>
+  __attribute__((noinline)) void scan_row(const T* row, int columns) {
+    if (strip_.spread) {
+      return for_each_vector(0, columns, [&](int i, auto count) TORCHQ_INLINE_LAMBDA {
+        keep(i, Extremes(load(row + i, count)));
+      });
+    }
+    const int size = lesser<int64_t>(strip_.block, columns);
+    int block = 0;
+    if (size == 2 * kWidth) {
+      for (; (block + 1) * size <= columns; ++block) keep(block * kWidth, of_pair(row + block * size));
+    }
+    for (int i = block * size; i < columns; ++block) {
+      const int end = lesser(i + size, columns);
+      Extremes extremes(F{});
+      for (; i + 4 * kWidth <= end; i += 4 * kWidth) {
+        extremes = extremes | (of_pair(row + i) | of_pair(row + i + 2 * kWidth));
+      }
+      for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {
+        extremes = extremes | Extremes(load(row + at, count));
+      });
+      keep(block * kWidth, extremes);
+      i = end;
+    }
+  }
+
+  void finish(float* __restrict low, float* __restrict high) {
+    const int blocks = strip_.blocks;
+    high_.template fold<I>(strip_, kWidth, Greater{});
+    memcpy(high, high_.lanes, blocks * sizeof(float));
+    if (symmetric) return fill(low, blocks, 0.0f);
+    low_.template fold<U>(strip_, kWidth, Greater{});
+    for (int b = 0; b < blocks; ++b) low[b] = bit_cast<float>(greater(low_.lanes[b], 0x80000000u));
+  }
+
+ private:
+  struct Extremes {
+    I high;
+    U low;
+
+    TORCHQ_INLINE explicit Extremes(F x) : high(symmetric ? I(x) & 0x7fffffff : I(x)), low(U(x)) {}
+
+    TORCHQ_INLINE Extremes operator|(Extremes other) const {
+      other.high = greater(high, other.high);
+      other.low = greater(low, other.low);
+      return other;
+    }
+  };
+
+  template <class T>
+  static TORCHQ_INLINE Extremes of_pair(const T* from) {
+    return Extremes(load(from)) | Extremes(load(from + kWidth));
+  }
+
+  TORCHQ_INLINE void keep(int lane, Extremes extremes) {
+    high_.add(lane, extremes.high, Greater{});
+    if (!symmetric) low_.add(lane, extremes.low, Greater{});
+  }
+
+  const Strip strip_;
+  Accumulator<int32_t> high_;
+  Accumulator<uint32_t> low_;
+};
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

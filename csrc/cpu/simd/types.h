@@ -1,0 +1,28 @@
+// The vector types of the instruction set being compiled. Arithmetic, comparisons and ?: are the
+// compiler's own; each instruction set's header adds the rest:
+//
+//   load_raw, store_raw    integers of 8, 16 or 32 bits, widened to lanes or truncated from them
+//   low_bytes              four vectors' low bytes, as one vector
+//   join_bytes             the low bytes of two vectors' 16-bit halves, whose high bytes are zero
+//   load_float16, store_float16
+//   nearest_int            rounds to even; the low 16 bits of NaN's result are zero
+//   bound                  clamps; NaN passes through
+//   evens, odds            alternate lanes of two vectors
+//   fused_multiply_add     only where TORCHQ_HAS_FMA is defined
+#pragma once
+
+#include "core/half.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+
+constexpr int kWidth = TORCHQ_VECTOR_BYTES / 4;
+
+typedef float F __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
+typedef int32_t I __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
+typedef uint32_t U __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
+typedef uint64_t Groups __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
+
+// In place of a count: every lane. With a count below kWidth, the other lanes load as zero.
+struct Whole {};
+
+}  // namespace torchq::cpu::TORCHQ_ISA

@@ -1,0 +1,79 @@
+// The arguments that the ops share, and typed calls to the leaves through the dispatcher.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "core/arithmetic.h"
+
+namespace torchq {
+
+using at::ScalarType;
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Axis = std::optional<int64_t>;
+using BlockSize = at::OptionalIntArrayRef;
+using TensorPair = std::tuple<Tensor, Tensor>;
+using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
+// Which of the input, the scale and the zero point need a gradient.
+using Wanted = std::array<bool, 3>;
+
+struct Scheme {
+  std::string_view qtype;
+  Axis axis;
+  BlockSize block_size;
+};
+
+// Borrows everything.
+struct Call {
+  const Tensor& input;
+  const Tensor& scale;
+  const OptionalTensor& zero_point;
+  Scheme scheme;
+
+  bool has_zero_point() const { return zero_point.has_value() && zero_point->defined(); }
+};
+
+// Adapts `Result function(Call, Rest...)` to the flat argument list of a schema.
+template <auto function>
+struct Flat;
+
+template <class Result, class... Rest, Result (*function)(const Call&, Rest...)>
+struct Flat<function> {
+  static Result call(const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
+                     std::string_view qtype, Axis axis, BlockSize block_size, Rest... rest) {
+    return function({input, scale, zero_point, {qtype, axis, block_size}}, rest...);
+  }
+};
+
+template <class Result, class... Rest, Result (*function)(const Tensor&, const Scheme&, Rest...)>
+struct Flat<function> {
+  static Result call(const Tensor& x, std::string_view qtype, Axis axis, BlockSize block_size,
+                     Rest... rest) {
+    return function(x, {qtype, axis, block_size}, rest...);
+  }
+};
+
+#define TORCHQ_FLAT(...) TORCH_FN(::torchq::Flat<&__VA_ARGS__>::call)
+
+const char* name_of(Op op);
+Op op_named(std::string_view name);
+
+namespace leaf {
+
+Tensor map(Op op, const Call& call, ScalarType dtype, bool check);
+void map_into(Op op, const Call& call, const Tensor& out);
+TensorTriple backward(Op op, const Call& call, const Tensor& grad, Wanted wanted);
+TensorTriple fused_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted);
+TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric);
+TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed);
+Tensor quantize_packed(const Call& call);
+Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype);
+Tensor unpack(const Tensor& packed, std::string_view qtype, c10::SymIntArrayRef size);
+
+}  // namespace leaf
+}  // namespace torchq

@@ -1,0 +1,46 @@
+// Checks of dtypes, shapes and devices. They read no data, so every device and Meta share them.
+#pragma once
+
+#include "ops/blocks.h"
+#include "ops/types.h"
+
+namespace torchq {
+
+// A scheme that has been found to fit its tensors.
+struct Checked {
+  const QType& qtype;
+  Blocks blocks;
+};
+
+inline bool is_single(const Tensor& tensor) { return TORCH_GUARD_OR_FALSE(tensor.sym_numel().sym_eq(1)); }
+
+void check_floating(const char* name, ScalarType dtype);
+
+Checked check_choice(const Tensor& x, const Scheme& scheme);
+
+// `dtype` is the result's.
+Checked check_map(Op op, const Call& call, ScalarType dtype);
+Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted);
+Checked check_dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype);
+
+// The shape of the bytes that hold codes of this shape. Raises for a type that isn't packed.
+c10::SymDimVector packed_shape(c10::SymIntArrayRef size, const QType& qtype);
+void check_packed(const Tensor& packed, const QType& qtype, c10::SymIntArrayRef size);
+
+// The values that parameters may have. NaN is in no interval.
+struct Interval {
+  double low, high;
+
+  bool contains(double value) const { return low <= value && value <= high; }
+};
+
+Interval valid_scales(ScalarType precision);
+Interval valid_zero_points(const QType& qtype, bool floating);
+
+// `index` is the position in the flattened tensor, if it has more than one element.
+[[noreturn]] void reject_scale(double value, ScalarType precision, Axis index = {});
+[[noreturn]] void reject_zero_point(double value, const QType& qtype, Axis index = {});
+
+void check_scale(double value, ScalarType precision);
+
+}  // namespace torchq

@@ -1,0 +1,80 @@
+// Shapes, strides and dtypes of the leaves' results, for tracing and the meta device.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include "ops/checks.h"
+
+namespace torchq {
+namespace {
+
+Tensor empty(c10::SymIntArrayRef size, ScalarType dtype, const Tensor& on) {
+  return at::empty_symint(size, on.options().dtype(dtype));
+}
+
+// A dense layout is kept; any other gives a contiguous result.
+Tensor empty_laid_out_as(const Tensor& input, ScalarType dtype) {
+  if (!input.is_non_overlapping_and_dense()) return empty(input.sym_sizes(), dtype, input);
+  return at::empty_strided_symint(input.sym_sizes(), input.sym_strides(), input.options().dtype(dtype));
+}
+
+template <Op op>
+Tensor map(const Call& call, ScalarType dtype, bool /*check*/) {
+  check_map(op, call, dtype);
+  return empty_laid_out_as(call.input, dtype);
+}
+
+TensorTriple fused_backward(const Call& call, std::string_view op, const Tensor& grad, Wanted wanted) {
+  check_backward(op_named(op), call, grad, wanted);
+  const auto like = [](const Tensor& t) { return empty(t.sym_sizes(), t.scalar_type(), t); };
+  return {wanted[0] ? empty_laid_out_as(call.input, call.input.scalar_type()) : Tensor(),
+          wanted[1] ? like(call.scale) : Tensor(), wanted[2] ? like(*call.zero_point) : Tensor()};
+}
+
+TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool /*symmetric*/) {
+  const Checked checked = check_choice(x, scheme);
+  const c10::SymDimVector shape = checked.blocks.scale_shape(x.sym_sizes());
+  return {empty(shape, chosen_scale_dtype(x), x), empty(shape, storage_of(checked.qtype), x)};
+}
+
+Tensor empty_packed(const Tensor& x, const QType& qtype) {
+  return empty(packed_shape(x.sym_sizes(), qtype), at::kByte, x);
+}
+
+TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed) {
+  const auto [scale, zero_point] = choose_qparams(x, scheme, symmetric);
+  const QType& qtype = qtype_named(scheme.qtype);
+  return {packed ? empty_packed(x, qtype) : empty_laid_out_as(x, storage_of(qtype)), scale, zero_point};
+}
+
+Tensor quantize_packed(const Call& call) {
+  const QType& qtype = qtype_named(call.scheme.qtype);
+  check_map(Op::Quantize, call, storage_of(qtype));
+  return empty_packed(call.input, qtype);
+}
+
+Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
+  check_dequantize_packed(call, size, dtype);
+  return empty(size, dtype, call.input);
+}
+
+Tensor unpack(const Tensor& packed, std::string_view name, c10::SymIntArrayRef size) {
+  const QType& qtype = qtype_named(name);
+  check_packed(packed, qtype, size);
+  return empty(size, storage_of(qtype), packed);
+}
+
+TORCH_LIBRARY_IMPL(torchq, Meta, m) {
+  m.impl("_quantize", TORCHQ_FLAT(map<Op::Quantize>));
+  m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
+  m.impl("_fake_quantize", TORCHQ_FLAT(map<Op::FakeQuantize>));
+  m.impl("_fused_backward", TORCHQ_FLAT(fused_backward));
+  m.impl("choose_qparams", TORCHQ_FLAT(choose_qparams));
+  m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
+  m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed));
+  m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
+  m.impl("_unpack", TORCH_FN(unpack));
+}
+
+}  // namespace
+}  // namespace torchq

@@ -1,0 +1,151 @@
+// The public ops. Each turns numbers into tensors, settles the result's dtype and calls a leaf.
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <torch/library.h>
+
+#include "ops/checks.h"
+#include "ops/recording.h"
+
+namespace torchq {
+namespace {
+
+using OptionalDtype = std::optional<ScalarType>;
+
+// The arguments after the zero point, as the caller gave them.
+struct Options {
+  std::optional<std::string_view> qtype;
+  Axis axis;
+  BlockSize block_size;
+  OptionalDtype dtype = {};
+
+  Scheme scheme(const Tensor& input) const {
+    return {qtype ? *qtype : qtype_held_in(input.scalar_type()).name, axis, block_size};
+  }
+};
+
+// A 0-d CPU tensor. Only tracers and subclasses need to see it being made.
+template <class T>
+Tensor number_for(const Tensor& input, T value) {
+  constexpr ScalarType dtype = c10::CppTypeToScalarType<T>::value;
+  if (at::isTensorSubclassLike(input)) return at::scalar_tensor(value, at::dtype(dtype).device(at::kCPU));
+  Tensor number = at::detail::empty_cpu({}, dtype);
+  *static_cast<T*>(number.mutable_data_ptr()) = value;
+  return number;
+}
+
+ScalarType default_dtype(Op op, const Call& call) {
+  if (op == Op::Dequantize) return call.scale.scalar_type();
+  if (op == Op::FakeQuantize) return call.input.scalar_type();
+  const QType& qtype = qtype_named(call.scheme.qtype);
+  return is_recording(call) ? floating_codes(call.input.scalar_type(), qtype) : storage_of(qtype);
+}
+
+Tensor with_tensors(Op op, const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
+                    const Options& options) {
+  const Call call{input, scale, zero_point, options.scheme(input)};
+  return leaf::map(op, call, options.dtype ? *options.dtype : default_dtype(op, call), true);
+}
+
+Tensor with_int_zero_point(Op op, const Tensor& input, const Tensor& scale, int64_t zero_point,
+                           const Options& options) {
+  if (zero_point == 0) return with_tensors(op, input, scale, {}, options);
+  const QType& qtype = qtype_named(options.scheme(input).qtype);
+  if (!valid_zero_points(qtype, false).contains(zero_point)) reject_zero_point(zero_point, qtype);
+  return with_tensors(op, input, scale, number_for(input, static_cast<int32_t>(zero_point)), options);
+}
+
+Tensor with_numbers(Op op, const Tensor& input, double scale, int64_t zero_point, const Options& options) {
+  const ScalarType values = op == Op::Dequantize ? options.dtype.value_or(at::kFloat) : input.scalar_type();
+  const ScalarType precision = precision_of(op, values, at::kFloat);
+  if (op != Op::Dequantize) check_scale(scale, precision);
+  const Tensor number = precision == at::kDouble ? number_for(input, scale)
+                                                 : number_for(input, static_cast<float>(scale));
+  return with_int_zero_point(op, input, number, zero_point, options);
+}
+
+// Only the same elements in the same places can be read and written in one pass.
+bool clobbers(const Tensor& out, const Tensor& operand, bool elementwise) {
+  if (!out.is_alias_of(operand)) return false;
+  const at::MemOverlapStatus overlap = at::get_overlap_status(out, operand);
+  const bool in_place = elementwise && overlap == at::MemOverlapStatus::Full &&
+                        out.element_size() == operand.element_size() && out.sizes() == operand.sizes();
+  return overlap != at::MemOverlapStatus::No && !in_place;
+}
+
+Tensor& into(Op op, const Call& call, OptionalDtype dtype, Tensor& out) {
+  TORCH_CHECK(!is_recording(call) && !is_recording(out), "torchq: ", name_of(op),
+              " with out= has no gradient, but an argument requires one; detach it or drop out=");
+  TORCH_CHECK(!dtype || *dtype == out.scalar_type(), "torchq: out has dtype ",
+              dtype_name(out.scalar_type()), " but dtype is ", dtype_name(*dtype));
+  TORCH_CHECK(out.device() == call.input.device(), "torchq: out is on device ", out.device(),
+              " but the input is on ", call.input.device());
+  const Tensor& zero_point = call.has_zero_point() ? *call.zero_point : call.scale;
+  const bool direct = !at::areAnyTensorSubclassLike({call.input, call.scale, zero_point, out}) &&
+                      out.sizes() == call.input.sizes() && !clobbers(out, call.input, true) &&
+                      !clobbers(out, call.scale, false) && !clobbers(out, zero_point, false);
+  if (direct) {
+    out.unsafeGetTensorImpl()->bump_version();
+    leaf::map_into(op, call, out);
+    return out;
+  }
+  const Tensor result = leaf::map(op, call, out.scalar_type(), true);
+  at::native::resize_output_symint(out, result.sym_sizes());
+  return out.copy_(result);
+}
+
+// `Tail` is the schema's arguments after the zero point, in the order of Options.
+template <Op op, class... Tail>
+struct Overloads {
+  static Tensor tensors(const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
+                        Tail... tail) {
+    return with_tensors(op, input, scale, zero_point, {tail...});
+  }
+
+  static Tensor int_zero_point(const Tensor& input, const Tensor& scale, int64_t zero_point, Tail... tail) {
+    return with_int_zero_point(op, input, scale, zero_point, {tail...});
+  }
+
+  static Tensor scalar(const Tensor& input, double scale, int64_t zero_point, Tail... tail) {
+    return with_numbers(op, input, scale, zero_point, {tail...});
+  }
+
+  static Tensor& out(const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
+                     Tail... tail, Tensor& out) {
+    const Options options{tail...};
+    return into(op, {input, scale, zero_point, options.scheme(input)}, options.dtype, out);
+  }
+
+  static void register_in(torch::Library& m) {
+    const std::string name = name_of(op);
+    m.impl(name.c_str(), TORCH_FN(tensors));
+    m.impl((name + ".int_zero_point").c_str(), TORCH_FN(int_zero_point));
+    m.impl((name + ".scalar").c_str(), TORCH_FN(scalar));
+    m.impl((name + ".out").c_str(), TORCH_FN(out));
+  }
+};
+
+TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric) {
+  if (!is_recording(x)) return leaf::quantize_dynamic(x, scheme, symmetric, false);
+  const auto [scale, zero_point] = leaf::choose_qparams(x, scheme, symmetric);
+  const ScalarType dtype = floating_codes(x.scalar_type(), qtype_named(scheme.qtype));
+  return {leaf::map(Op::Quantize, {x, scale, zero_point, scheme}, dtype, false), scale, zero_point};
+}
+
+void register_public_ops(torch::Library& m) {
+  using Name = std::string_view;
+  Overloads<Op::Quantize, Name, Axis, BlockSize, OptionalDtype>::register_in(m);
+  Overloads<Op::Dequantize, std::optional<Name>, Axis, BlockSize, OptionalDtype>::register_in(m);
+  Overloads<Op::FakeQuantize, Name, Axis, BlockSize>::register_in(m);
+  m.impl("quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
+}
+
+TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) { register_public_ops(m); }
+
+// Without this, vmap would loop over the batch instead of reaching the leaves' rules.
+TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) { register_public_ops(m); }
+
+}  // namespace
+}  // namespace torchq

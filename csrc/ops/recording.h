@@ -1,0 +1,16 @@
+// Whether autograd would attach a gradient to a call's result.
+#pragma once
+
+#include "ops/call.h"
+
+namespace torchq {
+
+// In reverse or forward mode, at this or any enclosing torch.func level.
+bool is_recording(const Tensor& tensor);
+
+inline bool is_recording(const Call& call) {
+  return is_recording(call.input) || is_recording(call.scale) ||
+         (call.has_zero_point() && is_recording(*call.zero_point));
+}
+
+}  // namespace torchq

@@ -1,0 +1,68 @@
+#include "ops/types.h"
+
+namespace torchq {
+namespace {
+
+// In the order of Dtype.
+constexpr ScalarType kScalarTypes[] = {at::kFloat, at::kDouble, at::kHalf,   at::kBFloat16, at::kChar,
+                                       at::kByte,  at::kShort,  at::kUInt16, at::kInt,      at::kLong};
+
+}  // namespace
+
+const QType& qtype_named(std::string_view name) {
+  for (const QType& qtype : kQTypes) {
+    if (name == qtype.name) return qtype;
+  }
+  TORCH_CHECK(false, "torchq: unknown qtype '", name,
+              "'; expected int2 to int8, uint2 to uint8, int16, uint16 or int32");
+}
+
+const QType& qtype_held_in(ScalarType codes) {
+  const ScalarType storage = at::isFloatingType(codes) ? at::kInt : codes;
+  for (const QType& qtype : kQTypes) {
+    if (qtype.bits % 8 == 0 && storage_of(qtype) == storage) return qtype;
+  }
+  TORCH_CHECK(false, "torchq: q must be int8, uint8, int16, uint16, int32 or floating, but got ",
+              dtype_name(codes));
+}
+
+ScalarType storage_of(const QType& qtype) { return kScalarTypes[static_cast<int>(qtype.storage())]; }
+
+bool holds_codes(ScalarType dtype, const QType& qtype) {
+  const auto within = [&](int64_t low, int64_t high) {
+    return low <= qtype.qmin() && qtype.qmax() <= high;
+  };
+  switch (dtype) {
+    case at::kBFloat16:
+      return within(-(1 << 8), 1 << 8);
+    case at::kHalf:
+      return within(-(1 << 11), 1 << 11);
+    case at::kFloat:
+      return within(-(1 << 24), 1 << 24);
+    case at::kChar:
+      return within(INT8_MIN, INT8_MAX);
+    case at::kByte:
+      return within(0, UINT8_MAX);
+    case at::kShort:
+      return within(INT16_MIN, INT16_MAX);
+    case at::kUInt16:
+      return within(0, UINT16_MAX);
+    default:
+      return dtype == at::kInt || dtype == at::kLong || dtype == at::kDouble;
+  }
+}
+
+ScalarType floating_codes(ScalarType input, const QType& qtype) {
+  return input == at::kDouble || !holds_codes(at::kFloat, qtype) ? at::kDouble : at::kFloat;
+}
+
+std::optional<Dtype> kernel_dtype(ScalarType dtype) {
+  for (size_t i = 0; i < std::size(kScalarTypes); ++i) {
+    if (dtype == kScalarTypes[i]) return static_cast<Dtype>(i);
+  }
+  return std::nullopt;
+}
+
+std::string dtype_name(ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
+
+}  // namespace torchq

@@ -1,0 +1,37 @@
+// Between torch's dtypes and qtypes.
+#pragma once
+
+#include "ops/call.h"
+
+namespace torchq {
+
+const QType& qtype_named(std::string_view name);
+
+// The widest qtype that codes of this dtype can be. Floating codes could be anything: int32.
+const QType& qtype_held_in(ScalarType codes);
+
+ScalarType storage_of(const QType& qtype);
+
+// Whether every code of the qtype is exact in the dtype.
+bool holds_codes(ScalarType dtype, const QType& qtype);
+
+// The dtype of codes while autograd is recording.
+ScalarType floating_codes(ScalarType input, const QType& qtype);
+
+// Empty for a dtype that no kernel reads.
+std::optional<Dtype> kernel_dtype(ScalarType dtype);
+
+// As it is written in Python, for messages.
+std::string dtype_name(ScalarType dtype);
+
+// `values` is the dtype of the tensor that is not codes: x, or dequantize's result.
+inline ScalarType precision_of(Op op, ScalarType values, ScalarType scale) {
+  const bool wide = values == at::kDouble || (op == Op::Dequantize && scale == at::kDouble);
+  return wide ? at::kDouble : at::kFloat;
+}
+
+inline ScalarType chosen_scale_dtype(const Tensor& x) {
+  return x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+}  // namespace torchq

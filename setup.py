@@ -1,0 +1,107 @@
+"""Builds libtorchq, which holds the ops and links libtorch alone, and the small module torchq._C.
+
+TORCHQ_WERROR=1 turns warnings into errors. TORCHQ_SANITIZE=1 adds AddressSanitizer and UBSan.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+
+OLDEST_TORCH = "2.11"
+LIBRARY = "torchq.libtorchq"
+
+# The same bits everywhere: no fused multiply-add unless it is written out. Ignoring floating-point
+# traps changes no value, and lets loops with conditions vectorize.
+EXACT_ARITHMETIC = ["-ffp-contract=off", "-fno-fast-math", "-fno-trapping-math"]
+
+
+def enabled(variable: str) -> bool:
+    return os.environ.get(variable) == "1"
+
+
+def files(*patterns: str) -> list[str]:
+    return [str(path) for pattern in patterns for path in sorted(Path("csrc").glob(pattern))]
+
+
+def extensions() -> list[Extension]:
+    from torch.utils.cpp_extension import include_paths, library_paths
+
+    sanitize = ["-fsanitize=address,undefined,float-cast-overflow"] * enabled("TORCHQ_SANITIZE")
+    flags = ["-O3", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra", *EXACT_ARITHMETIC]
+    flags += ["-Werror"] * enabled("TORCHQ_WERROR")
+    if sanitize:
+        flags += [*sanitize, "-O1", "-g1", "-fno-wrapv", "-fno-sanitize-recover=all"]
+    # As system headers, torch's are exempt from our warnings.
+    flags += [f"-isystem{path}" for path in include_paths()]
+
+    def extension(name: str, sources: list[str], **linking: Any) -> Extension:
+        return Extension(
+            name,
+            sources,
+            include_dirs=[str(Path(path).resolve()) for path in ("csrc", "csrc/compat")],
+            depends=files("**/*.h"),
+            extra_compile_args={"cxx": list(flags)},
+            language="c++",
+            **linking,
+        )
+
+    return [
+        extension(
+            LIBRARY,
+            files("cpu/kernels/*.cpp", "cpu/*.cpp", "ops/*.cpp", "autograd/*.cpp"),
+            libraries=["c10", "torch_cpu"],
+            library_dirs=library_paths(),
+            extra_link_args=["-Wl,-soname,libtorchq.so,--no-undefined", "-Wl,-rpath,$ORIGIN/../torch/lib", *sanitize],
+        ),
+        extension(
+            "torchq._C",
+            files("python/*.cpp"),
+            libraries=["torchq"],
+            extra_link_args=["-Wl,-rpath,$ORIGIN", *sanitize],
+        ),
+    ]
+
+
+def build_arguments() -> dict[str, Any]:
+    import torch
+    from torch.utils.cpp_extension import BuildExtension
+
+    if torch.__version__ < OLDEST_TORCH:
+        sys.exit(f"torchq needs torch {OLDEST_TORCH} or newer, but found {torch.__version__}")
+
+    class Build(BuildExtension):
+        def get_ext_filename(self, name: str) -> str:
+            # C++ programs link the library, so its name says nothing of Python.
+            if name.endswith("libtorchq"):
+                return os.path.join(*name.split(".")) + ".so"
+            return super().get_ext_filename(name)
+
+        def build_extension(self, extension: Extension) -> None:
+            # pip offers a new folder each time; a lasting one lets ninja rebuild only what changed.
+            flavour = f"{sys.implementation.cache_tag}-torch-{torch.__version__}"
+            flavour += "-sanitized" * enabled("TORCHQ_SANITIZE")
+            self.build_temp = str(Path("build", flavour, extension.name))
+            self.force = True
+            extension.library_dirs.append(str(Path(self.get_ext_fullpath(LIBRARY)).parent))
+            super().build_extension(extension)
+
+        def run(self) -> None:
+            super().run()
+            stamp = Path(self.get_ext_fullpath(LIBRARY)).with_name("built_with.txt")
+            stamp.write_text(str(torch.__version__))
+
+    return {
+        "ext_modules": extensions(),
+        "cmdclass": {"build_ext": Build},
+        # The binaries work with this release alone.
+        "install_requires": [f"torch=={torch.__version__.partition('+')[0]}"],
+    }
+
+
+if "sdist" in sys.argv:
+    setup(install_requires=[f"torch>={OLDEST_TORCH}"])
+else:
+    setup(**build_arguments())

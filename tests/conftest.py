@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+import torchq
+from support import DEVICES, ISAS
+
+native = torchq._library.native
+
+
+@pytest.fixture(autouse=True)
+def restore_global_state():
+    isa, threads = native.current_isa(), torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    native.use_isa(isa)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[*ISAS, *DEVICES[1:]])
+def kernels(request):
+    """Selects each set of kernels in turn, and gives its device."""
+    if request.param not in ISAS:
+        return request.param
+    native.use_isa(request.param)
+    return "cpu"

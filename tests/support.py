@@ -1,0 +1,113 @@
+"""Seeded random cases and exact comparison."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+
+import reference
+import torchq
+
+ops = torch.ops.torchq
+ISAS = torchq._library.native.supported_isas()
+DEVICES = ["cpu"]
+
+_SIZES = [1, 2, 3, 5, 7, 8, 16, 17, 31, 32, 33, 48, 64, 100, 128, 257, 1024, 1100, 4099, 20000]
+_EXTENTS = [-1, -1, 1, 1, 2, 3, 4, 8, 12, 16, 20, 32, 32, 48, 64, 100, 128, 1000, 9001]
+
+
+def assert_same_bits(actual, expected):
+    """Tells -0.0 from 0.0, and takes any NaN for any other."""
+    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    a, b = actual.double(), expected.double()
+    same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())
+    assert same.all(), f"{a[~same][:5]} != {b[~same][:5]} at {(~same).nonzero()[:5].tolist()}"
+
+
+def relaid(tensor, rng, device="cpu"):
+    """The same values with other strides: permuted, offset by one element, or with gaps."""
+    kind = rng.choice(["plain", "plain", "permuted", "permuted", "offset", "gaps"])
+    order = list(range(tensor.ndim))
+    if kind == "permuted":
+        rng.shuffle(order)
+    strides, span = [0] * tensor.ndim, 1
+    for d in reversed(order):
+        span *= rng.choice([1, 2]) if kind == "gaps" else 1
+        strides[d] = span
+        span *= max(tensor.shape[d], 1)
+    offset = int(kind == "offset")
+    memory = torch.empty(span + offset, dtype=tensor.dtype, device=device)
+    return memory.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+@dataclass
+class Case:
+    """CPU operands, with `on` to lay them out afresh on a device."""
+
+    rng: random.Random
+    x: torch.Tensor
+    scale: torch.Tensor
+    zero_point: torch.Tensor | None
+    qtype: str
+    blocks: dict
+
+    def on(self, device, *tensors):
+        tensors = tensors or (self.x, self.scale, self.zero_point)
+        return [None if t is None else relaid(t, self.rng, device) for t in tensors]
+
+    @property
+    def operands(self):
+        return self.x, self.scale, self.zero_point, self.qtype
+
+    @property
+    def leaf_scheme(self):
+        size = self.blocks.get("block_size")
+        return self.qtype, self.blocks.get("axis"), [size] if isinstance(size, int) else size
+
+
+def random_blocks(rng, rank):
+    kind = rng.choice(["tensor", "axis", "axis", "group", "group", "tile", "tile"]) if rank else ""
+    if kind == "axis":
+        return {"axis": rng.randrange(-rank, rank)}
+    if kind == "group":
+        return {"block_size": rng.choice(_EXTENTS)}
+    if kind == "tile":
+        return {"block_size": rng.choices(_EXTENTS, k=rng.randint(1, rank))}
+    return {}
+
+
+def random_case(seed, qtypes=reference.QTYPES, specials=True, largest=150_000):
+    """Values that fall on ties, beside ties and beyond both ends of the range."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    rank = rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5])
+    while math.prod(shape := rng.choices(_SIZES, k=rank)) > largest:
+        pass
+    qtype = rng.choice([*qtypes, *(name for name in qtypes if name[-1] in "48")])
+    dtype = rng.choice([torch.float32, *reference.FLOATS])
+    blocks = random_blocks(rng, rank)
+    scale_shape = reference.block_index(shape, **blocks)[0]
+    qmin, qmax = reference.limits(qtype)
+
+    scale = torch.rand(scale_shape, dtype=torch.float64) + 0.05
+    scale = (scale * min(1, 2000 / qmax)).to(rng.choice([torch.float32] * 4 + reference.FLOATS))
+    scale = scale.clamp(min=torch.finfo(scale.dtype).tiny)
+    zero_point = torch.randint(qmin, qmax + 1, rng.choice([scale_shape, scale_shape, (), (1,)]))
+    zero_point = rng.choice(
+        [
+            None,
+            zero_point,
+            zero_point.to(reference.storage(qtype)),
+            (zero_point * 1.1 + 0.3).to(rng.choice([torch.float32, torch.float64])),
+        ]
+    )
+
+    halves = ((torch.rand(shape, dtype=torch.float64) * 1.2 - 0.1) * 2 * (qmax - qmin)).round()
+    steps = halves / 2 + qmin - reference.zero_points(zero_point, qtype, shape, **blocks)
+    steps += torch.randn(shape) * (torch.rand(shape) < 0.5)
+    x = (steps * reference.spread(scale.double(), shape, **blocks)).to(dtype)
+    for special in [math.nan, math.inf, -math.inf, 1e30, -1e30, -0.0] if specials else []:
+        x[torch.rand(shape) < 0.003] = torch.tensor(special).to(dtype)
+    return Case(rng, x, scale, zero_point, qtype, blocks)

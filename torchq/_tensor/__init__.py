@@ -1,0 +1,1 @@
+"""The quantized tensor and its quantizer."""

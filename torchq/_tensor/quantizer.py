@@ -1,0 +1,44 @@
+"""A scheme with its parameters."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from torchq._qtypes import QTypeLike
+from torchq._tensor.scheme import BlockSize, Scheme
+
+if TYPE_CHECKING:
+    from torchq._tensor.qtensor import QTensor
+
+
+class Quantizer:
+    """Quantizes any number of tensors the same way. The arguments are :func:`torchq.quantize`'s.
+
+    >>> first = torchq.quantize(torch.tensor([-127.0, 3.0]))
+    >>> first.quantizer.quantize(torch.tensor([2.4, 500.0])).int_repr()
+    tensor([  2, 127], dtype=torch.int8)
+    """
+
+    def __init__(
+        self,
+        scale: Tensor | float,
+        zero_point: Tensor | int | None = None,
+        qtype: QTypeLike = "int8",
+        *,
+        axis: int | None = None,
+        block_size: BlockSize = None,
+    ) -> None:
+        self.scale = scale
+        self.zero_point = zero_point
+        self.qtype, self.axis, self.block_size = Scheme.of(qtype, axis, block_size)
+
+    def quantize(self, x: Tensor) -> "QTensor":
+        from torchq._functional import quantize
+
+        return quantize(
+            x, self.scale, self.zero_point, self.qtype, axis=self.axis, block_size=self.block_size
+        )
+
+    def __repr__(self) -> str:
+        scheme = Scheme(self.qtype, self.axis, self.block_size)
+        return f"Quantizer(scale={self.scale}, zero_point={self.zero_point}, {scheme})"

@@ -1,0 +1,29 @@
+"""A qtype and a granularity: everything about a quantization but its parameters."""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchq._qtypes import QTypeLike, find_qtype
+
+BlockSize = int | Sequence[int] | None
+
+
+class Scheme(NamedTuple):
+    """In the order of the native ops' arguments."""
+
+    qtype: str
+    axis: int | None
+    block_size: tuple[int, ...] | None
+
+    @staticmethod
+    def of(qtype: QTypeLike, axis: int | None, block_size: BlockSize) -> "Scheme":
+        if block_size is not None:
+            entries = block_size if isinstance(block_size, Sequence) else (block_size,)
+            block_size = tuple(map(operator.index, entries))
+        return Scheme(find_qtype(qtype).name, axis, block_size)
+
+    def __str__(self) -> str:
+        if self.block_size is not None:
+            return f"qtype={self.qtype}, block_size={list(self.block_size)}"
+        return f"qtype={self.qtype}" + ("" if self.axis is None else f", axis={self.axis}")
