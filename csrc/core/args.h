@@ -12,6 +12,9 @@ struct Parameters {
   Array scale;
   Array zero_point;  // null: `shared_zero_point` serves every block
   double shared_zero_point = 0;
+  // Only for devices other than the CPU:
+  double shared_scale = 0;      // serves if `scale` is null
+  bool one_zero_point = false;  // `zero_point` has one element, for every block
 };
 
 // A tensor of `codes` packed in rows of `columns`. Both are 0 if each code has its own element.

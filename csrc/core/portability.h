@@ -11,6 +11,14 @@
 #else
 #define TORCHQ_INLINE inline __attribute__((always_inline))
 #endif
+
+// Unrolling a loop that seldom runs twice costs a kernel registers.
+#ifdef __CUDA_ARCH__
+#define TORCHQ_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define TORCHQ_KEEP_LOOP
+#endif
+
 #define TORCHQ_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace torchq {

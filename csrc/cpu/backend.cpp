@@ -108,12 +108,12 @@ struct Backend {
     return result;
   }
 
-  static void map(const Layout& layout, const MapArgs& args) {
+  static void map(at::Device, const Layout& layout, const MapArgs& args) {
     const Tiling tiling(layout);
     run(kernels().map, MapJob{args, tiling}, tiling.tasks(), tiling.elements);
   }
 
-  static void choose(const Layout& layout, MapArgs args, bool symmetric) {
+  static void choose(at::Device, const Layout& layout, MapArgs args, bool symmetric) {
     const Tiling split(layout), whole(layout, Tiling::Split::Never);
     // Whole strips are read from memory once, but there must be enough to keep every thread busy.
     const bool few = split.elements >= 2 * kElementsPerThread && whole.strips() < 8 * at::get_num_threads();
@@ -128,7 +128,7 @@ struct Backend {
     if (args.output.data) run(kernels().map, job.map, tiling.tasks(), tiling.elements);
   }
 
-  static void backward(const Layout& layout, const BackwardArgs& args) {
+  static void backward(at::Device, const Layout& layout, const BackwardArgs& args) {
     const Tiling tiling(layout);
     BackwardJob job{args, tiling};
     if (tiling.parts == 1 || !(args.grad_scale.data || args.grad_zero_point.data)) {
@@ -144,7 +144,7 @@ struct Backend {
     if (args.grad_zero_point.data) add(job.grad_zero_point, tiling.parts, tiling.blocks(), args.grad_zero_point);
   }
 
-  static void unpack(const UnpackArgs& args) {
+  static void unpack(at::Device, const UnpackArgs& args) {
     run(kernels().unpack, args, args.packing.codes, args.packing.codes);
   }
 

@@ -5,11 +5,11 @@
 //   Tensor empty(size, stride, dtype, device)
 //   void check_values(const Call&, Op, const QType&, ScalarType precision)
 //   Tensor total(const Tensor&)       the 0-d sum, the same from run to run
-//   void map(const Layout&, const MapArgs&)
-//   void choose(const Layout&, const MapArgs&, bool symmetric)
+//   void map(Device, const Layout&, const MapArgs&)
+//   void choose(Device, const Layout&, const MapArgs&, bool symmetric)
 //                                     writes the parameters, and quantizes if there is an output
-//   void backward(const Layout&, const BackwardArgs&)
-//   void unpack(const UnpackArgs&)
+//   void backward(Device, const Layout&, const BackwardArgs&)
+//   void unpack(Device, const UnpackArgs&)
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -44,13 +44,19 @@ class Leaves {
     Bound(const Call& call, const Geometry& geometry, const QType& qtype, ScalarType precision)
         : scale(geometry.in_kernel_order(call.scale)),
           parameters{qtype, precision == at::kDouble, array_of(scale), {}} {
-      if (!call.has_zero_point()) return;
-      if (call.zero_point->numel() == 1) {
-        parameters.shared_zero_point = only_value(*call.zero_point);
-      } else {
-        zero_point = geometry.in_kernel_order(*call.zero_point);
-        parameters.zero_point = array_of(zero_point);
+      if (scale.is_cpu() && !call.input.is_cpu()) {
+        parameters.scale = {};
+        parameters.shared_scale = only_value(scale);
       }
+      if (!call.has_zero_point()) return;
+      const Tensor& given = *call.zero_point;
+      if (given.numel() == 1 && given.is_cpu()) {
+        parameters.shared_zero_point = only_value(given);
+        return;
+      }
+      parameters.one_zero_point = given.numel() == 1;
+      zero_point = parameters.one_zero_point ? given : geometry.in_kernel_order(given);
+      parameters.zero_point = array_of(zero_point);
     }
 
     Tensor scale, zero_point;
@@ -99,7 +105,7 @@ class Leaves {
     const Geometry geometry(values, checked.blocks);
     const Bound bound(call, geometry, checked.qtype, precision);
     const Array result = output_array_of(output);
-    Backend::map(geometry.layout(), {op, bound.parameters, array_of(input), result,
+    Backend::map(input.device(), geometry.layout(), {op, bound.parameters, array_of(input), result,
                                      packed ? packing_of(values.sizes()) : Packing{}});
   }
 
@@ -155,7 +161,7 @@ class Leaves {
     Tensor codes = empty(C10_AS_INTARRAYREF_SLOW(size), storage_of(qtype), packed);
     if (codes.numel() == 0) return codes;
     const Tensor bytes = contiguous(packed);
-    Backend::unpack({qtype, packing_of(codes.sizes()), bytes.const_data_ptr<uint8_t>(),
+    Backend::unpack(codes.device(), {qtype, packing_of(codes.sizes()), bytes.const_data_ptr<uint8_t>(),
                      static_cast<uint8_t*>(codes.mutable_data_ptr())});
     return codes;
   }
@@ -172,7 +178,7 @@ class Leaves {
     }
     const Geometry geometry(x, checked.blocks);
     const Parameters parameters{qtype, x.scalar_type() == at::kDouble, array_of(scale), array_of(zero_point)};
-    Backend::choose(geometry.layout(), {Op::Quantize, parameters, array_of(x), array_of(codes), packing}, symmetric);
+    Backend::choose(x.device(), geometry.layout(), {Op::Quantize, parameters, array_of(x), array_of(codes), packing}, symmetric);
     return {geometry.in_caller_order(std::move(scale)), geometry.in_caller_order(std::move(zero_point))};
   }
 
@@ -209,7 +215,7 @@ class Leaves {
       const Tensor aligned =
           same_layout(input, grad) ? grad : empty_laid_out_as(input, grad.scalar_type()).copy_(grad);
       const Bound bound(call, geometry, checked.qtype, precision);
-      Backend::backward(geometry.layout(),
+      Backend::backward(input.device(), geometry.layout(),
                         {op, bound.parameters, array_of(input), array_of(aligned),
                          array_of(grad_input), array_of(scale_sums), array_of(zero_point_sums)});
     }

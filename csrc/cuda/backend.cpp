@@ -1,0 +1,74 @@
+// CUDA's side of the leaves: the device, its current stream and its allocator.
+#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "cuda/kernels.h"
+#include "ops/leaves.h"
+
+namespace torchq::cuda {
+namespace {
+
+class CurrentStream final : public Queue {
+ public:
+  explicit CurrentStream(at::Device device)
+      : guard_(device), stream_(c10::cuda::getCurrentCUDAStream(device.index())) {}
+
+  cudaStream_t stream() const override { return stream_; }
+
+  // The allocator reuses freed memory only for later work on the same stream.
+  void* scratch(int64_t bytes) override {
+    return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+  }
+
+  void check_launch() const override { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
+
+ private:
+  c10::cuda::CUDAGuard guard_;
+  cudaStream_t stream_;
+  std::vector<at::DataPtr> scratch_;
+};
+
+struct Backend {
+  static Tensor empty(at::IntArrayRef size, at::IntArrayRef stride, ScalarType dtype, at::Device device) {
+    return at::detail::empty_strided_cuda(size, stride, dtype, device);
+  }
+
+  // Reading a device tensor back would stall the stream.
+  static void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {
+    if (op != Op::Dequantize && call.scale.is_cpu()) check_scale(only_value(call.scale), precision);
+    if (!call.has_zero_point() || !call.zero_point->is_cpu()) return;
+    const double zero_point = only_value(*call.zero_point);
+    if (!valid_zero_points(qtype, call.zero_point->is_floating_point()).contains(zero_point)) {
+      reject_zero_point(zero_point, qtype);
+    }
+  }
+
+  static Tensor total(const Tensor& sums) { return sums.sum(); }
+
+  static void map(at::Device device, const Layout& layout, const MapArgs& args) {
+    CurrentStream queue(device);
+    cuda::map(queue, layout, args);
+  }
+
+  static void choose(at::Device device, const Layout& layout, const MapArgs& args, bool symmetric) {
+    CurrentStream queue(device);
+    cuda::choose(queue, layout, args, symmetric);
+  }
+
+  static void backward(at::Device device, const Layout& layout, const BackwardArgs& args) {
+    CurrentStream queue(device);
+    cuda::backward(queue, layout, args);
+  }
+
+  static void unpack(at::Device device, const UnpackArgs& args) {
+    CurrentStream queue(device);
+    cuda::unpack(queue, args);
+  }
+};
+
+TORCH_LIBRARY_IMPL(torchq, CUDA, m) { Leaves<Backend>::register_in(m); }
+
+}  // namespace
+}  // namespace torchq::cuda

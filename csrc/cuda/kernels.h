@@ -1,0 +1,37 @@
+// The CUDA kernels' entry points. They take raw pointers, and their files include nothing of torch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/args.h"
+#include "core/layout.h"
+
+namespace torchq::cuda {
+
+// The stream that one call's kernels run on.
+class Queue {
+ public:
+  virtual cudaStream_t stream() const = 0;
+  // Memory for the kernels that are launched while the queue lives.
+  virtual void* scratch(int64_t bytes) = 0;
+  virtual void check_launch() const = 0;
+
+ protected:
+  ~Queue() = default;
+};
+
+// `map` and `choose` take any packing. The others need `packs_directly`.
+void map(Queue& queue, const Layout& layout, const MapArgs& args);
+void quantize(Queue& queue, const Layout& layout, const MapArgs& args);
+void dequantize(Queue& queue, const Layout& layout, const MapArgs& args);
+void choose(Queue& queue, const Layout& layout, const MapArgs& args, bool symmetric);
+void backward(Queue& queue, const Layout& layout, const BackwardArgs& args);
+void unpack(Queue& queue, const UnpackArgs& args);
+
+// Whether the packed rows form one stream without padding, which the float32 kernels can address.
+inline bool packs_directly(const MapArgs& args) {
+  const auto [codes, columns] = args.packing;
+  return !args.parameters.float64 && (codes == columns || columns * args.parameters.qtype.bits % 8 == 0);
+}
+
+}  // namespace torchq::cuda

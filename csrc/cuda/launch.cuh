@@ -1,0 +1,28 @@
+// Launching a kernel, and choosing its template arguments.
+#pragma once
+
+#include "cuda/indexing.h"
+#include "cuda/kernels.h"
+
+#define TORCHQ_DEVICE __device__ __forceinline__
+
+namespace torchq::cuda {
+
+template <class... Parameters, class... Arguments>
+void launch(Queue& queue, void (*kernel)(Parameters...), int64_t thread_blocks, int threads,
+            const Arguments&... arguments) {
+  kernel<<<static_cast<unsigned>(thread_blocks), threads, 0, queue.stream()>>>(arguments...);
+  queue.check_launch();
+}
+
+TORCHQ_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+// Calls visit(T{}) with the element type of float32, bfloat16 or float16.
+template <class Visit>
+void with_float_type(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::F32) return visit(float{});
+  if (dtype == Dtype::BF16) return visit(BFloat16{});
+  visit(Float16{});
+}
+
+}  // namespace torchq::cuda
