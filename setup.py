@@ -1,5 +1,6 @@
 """Builds libtorchq, which holds the ops and links libtorch alone, and the small module torchq._C.
 
+TORCHQ_CUDA=1 or 0 includes the CUDA kernels or leaves them out, whatever this machine has.
 TORCHQ_WERROR=1 turns warnings into errors. TORCHQ_SANITIZE=1 adds AddressSanitizer and UBSan.
 """
 
@@ -16,6 +17,8 @@ LIBRARY = "torchq.libtorchq"
 # The same bits everywhere: no fused multiply-add unless it is written out. Ignoring floating-point
 # traps changes no value, and lets loops with conditions vectorize.
 EXACT_ARITHMETIC = ["-ffp-contract=off", "-fno-fast-math", "-fno-trapping-math"]
+NVCC_FLAGS = ["-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden"]
+CUDA_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
 
 def enabled(variable: str) -> bool:
@@ -26,24 +29,47 @@ def files(*patterns: str) -> list[str]:
     return [str(path) for pattern in patterns for path in sorted(Path("csrc").glob(pattern))]
 
 
+def wants_cuda() -> bool:
+    import torch
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    choice = os.environ.get("TORCHQ_CUDA", "")
+    if choice not in ("", "0", "1"):
+        sys.exit(f"TORCHQ_CUDA must be 0 or 1, but is {choice!r}")
+    has_nvcc = CUDA_HOME is not None and Path(CUDA_HOME, "bin", "nvcc").exists()
+    has_target = torch.cuda.is_available() or bool(os.environ.get("TORCH_CUDA_ARCH_LIST"))
+    if choice != "1":
+        return not choice and torch.version.cuda is not None and has_nvcc and has_target
+    if torch.version.cuda is None:
+        sys.exit(f"TORCHQ_CUDA=1 needs a CUDA build of torch, but found {torch.__version__}")
+    if not has_nvcc:
+        sys.exit("TORCHQ_CUDA=1 needs nvcc: put it on the PATH, or set CUDA_HOME")
+    if not has_target:
+        os.environ["TORCH_CUDA_ARCH_LIST"] = CUDA_ARCHITECTURES
+    return True
+
+
 def extensions() -> list[Extension]:
     from torch.utils.cpp_extension import include_paths, library_paths
 
+    cuda = wants_cuda()
+    device = "cuda" if cuda else "cpu"
+    cuda_sources = ["cuda/*.cu", "cuda/backend.cpp"] if cuda else ["cuda/absent.cpp"]
     sanitize = ["-fsanitize=address,undefined,float-cast-overflow"] * enabled("TORCHQ_SANITIZE")
     flags = ["-O3", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra", *EXACT_ARITHMETIC]
     flags += ["-Werror"] * enabled("TORCHQ_WERROR")
     if sanitize:
         flags += [*sanitize, "-O1", "-g1", "-fno-wrapv", "-fno-sanitize-recover=all"]
     # As system headers, torch's are exempt from our warnings.
-    flags += [f"-isystem{path}" for path in include_paths()]
+    flags += [f"-isystem{path}" for path in include_paths(device)]
 
     def extension(name: str, sources: list[str], **linking: Any) -> Extension:
         return Extension(
             name,
             sources,
             include_dirs=[str(Path(path).resolve()) for path in ("csrc", "csrc/compat")],
-            depends=files("**/*.h"),
-            extra_compile_args={"cxx": list(flags)},
+            depends=files("**/*.h", "**/*.cuh"),
+            extra_compile_args={"cxx": list(flags), "nvcc": list(NVCC_FLAGS)},
             language="c++",
             **linking,
         )
@@ -51,9 +77,9 @@ def extensions() -> list[Extension]:
     return [
         extension(
             LIBRARY,
-            files("cpu/kernels/*.cpp", "cpu/*.cpp", "ops/*.cpp", "autograd/*.cpp"),
-            libraries=["c10", "torch_cpu"],
-            library_dirs=library_paths(),
+            files(*cuda_sources, "cpu/kernels/*.cpp", "cpu/*.cpp", "ops/*.cpp", "autograd/*.cpp"),
+            libraries=["c10", "torch_cpu", *["c10_cuda", "torch_cuda", "cudart"] * cuda],
+            library_dirs=library_paths(device),
             extra_link_args=["-Wl,-soname,libtorchq.so,--no-undefined", "-Wl,-rpath,$ORIGIN/../torch/lib", *sanitize],
         ),
         extension(

@@ -1,0 +1,51 @@
+# Every target sets itself up in .venv. To use an environment that already has the packages of
+# requirements-dev.txt, name its interpreter: make test PYTHON=python
+PYTHON ?= .venv/bin/python
+ifeq ($(PYTHON),.venv/bin/python)
+SETUP := .venv/installed
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
+
+.PHONY: build test lint format bench demo compile-cuda
+
+.venv/installed: requirements-dev.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+build: $(SETUP)
+	TORCHQ_WERROR=1 $(PYTHON) setup.py --quiet build_ext --inplace
+
+test: build
+	$(PYTHON) -m pytest -q -n 2
+
+# Building is part of it: the compiler's warnings are errors.
+lint: build
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	clang-format --dry-run -Werror $(NATIVE)
+
+format: $(SETUP)
+	$(PYTHON) -m ruff format .
+	$(PYTHON) -m ruff check --fix .
+	clang-format -i $(NATIVE)
+
+bench: build
+	$(PYTHON) -m benchmarks.cpu --chart docs/cpu.svg
+
+demo: build
+	$(PYTHON) -m examples.digits
+
+# Needs nvcc, but neither a GPU nor a CUDA build of torch.
+compile-cuda: $(CUDA_OBJECTS) $(SETUP)
+	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
+	  -isystem $(dir $(realpath $(shell command -v nvcc)))../include \
+	  -isystem $$($(PYTHON) -c 'import torch; print(torch.__path__[0])')/include csrc/cuda/backend.cpp
+
+build/nvcc/%.o: csrc/cuda/%.cu $(wildcard csrc/core/*.h csrc/cuda/*h)
+	@mkdir -p $(@D)
+	nvcc -std=c++17 -arch=sm_75 --fmad=false --expt-relaxed-constexpr -Werror all-warnings -Icsrc -c $< -o $@
