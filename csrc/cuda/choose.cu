@@ -92,9 +92,9 @@ constexpr int kFusedChunks = 4 / sizeof(X);
 
 template <class X, class Out>
 __global__ void __launch_bounds__(kMaxThreads)
-    choose_and_quantize(const __grid_constant__ Indexer indexer, const Chunks<kFusedWidth> chunks,
-                        const Teams teams, const Choice<float> choice, const ByteFormula formula,
-                        const Typed<X, kFusedWidth> in, const Out out) {
+    choose_and_quantize(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Chunks<kFusedWidth> chunks,
+                        TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Choice<float> choice, TORCHQ_IN_PLACE ByteFormula formula,
+                        TORCHQ_IN_PLACE Typed<X, kFusedWidth> in, TORCHQ_IN_PLACE Out out) {
   constexpr int W = kFusedWidth, kChunks = kFusedChunks<X>;
   const int64_t index = teams.task(blockIdx.x, threadIdx.x);
   const int member = teams.member(threadIdx.x);

@@ -53,15 +53,31 @@ TORCHQ_DEVICE auto with_integer_pointer(Array array, Visit visit) {
   return visit(static_cast<uint16_t*>(array.data));
 }
 
+// Loading is apart from decoding, so that a load needs few branches and nothing waits on it.
+TORCHQ_DEVICE uint64_t load_bits(Array array, int64_t index) {
+  const int size = element_size(array.dtype);
+  if (size == 4) return static_cast<const uint32_t*>(array.data)[index];
+  if (size == 1) return static_cast<const uint8_t*>(array.data)[index];
+  if (size == 2) return static_cast<const uint16_t*>(array.data)[index];
+  return static_cast<const uint64_t*>(array.data)[index];
+}
+
 template <class V>
-TORCHQ_DEVICE V read_floating(Array array, int64_t index) {
-  return with_floating_pointer(array, [&](const auto* data) { return value_of<V>(data[index]); });
+TORCHQ_DEVICE V decode_bits(Dtype dtype, uint64_t bits) {
+  if (dtype == Dtype::F32) return __uint_as_float(bits);
+  if (!is_floating(dtype)) {
+    if (dtype == Dtype::I64) return static_cast<int64_t>(bits);
+    const uint32_t sign = dtype == Dtype::I8 ? 0x80 : dtype == Dtype::I16 ? 0x8000 : 0;
+    return static_cast<int32_t>((static_cast<uint32_t>(bits) ^ sign) - sign);
+  }
+  if (dtype == Dtype::F64) return __longlong_as_double(bits);
+  const uint16_t half = bits;
+  return dtype == Dtype::BF16 ? value_of<float>(BFloat16{half}) : value_of<float>(Float16{half});
 }
 
 template <class V>
 TORCHQ_DEVICE V read(Array array, int64_t index) {
-  if (is_floating(array.dtype)) return read_floating<V>(array, index);
-  return with_integer_pointer(array, [&](const auto* data) { return value_of<V>(data[index]); });
+  return decode_bits<V>(array.dtype, load_bits(array, index));
 }
 
 // Integers go to an integer dtype, and floating values to a floating one.
@@ -81,12 +97,12 @@ TORCHQ_DEVICE void write(Array array, int64_t index, V value) {
 template <class V>
 struct Untyped {
   static constexpr int kWidth = 1;
-  using Raw = V;
+  using Raw = uint64_t;
 
   Array array;
 
-  TORCHQ_DEVICE Raw load(Span span) const { return span.count ? read<V>(array, span.start) : V{}; }
-  TORCHQ_DEVICE V get(Raw raw, int) const { return raw; }
+  TORCHQ_DEVICE Raw load(Span span) const { return span.count ? load_bits(array, span.start) : 0; }
+  TORCHQ_DEVICE V get(Raw raw, int) const { return decode_bits<V>(array.dtype, raw); }
 
   template <class Value>
   TORCHQ_DEVICE void store(Span span, const Value (&values)[1]) const {

@@ -60,7 +60,7 @@ struct ParameterReader {
         qmax(p.qtype.qmax()) {}
 
   TORCHQ_DEVICE Affine<T, V> operator[](int64_t block) const {
-    const T scale = scales.data ? read_floating<T>(scales, block) : shared.scale;
+    const T scale = scales.data ? read<T>(scales, block) : shared.scale;
     if (!zero_points.data) return {scale, shared.zero_point};
     block &= zero_point_mask;
     const V rounded = zero_points.dtype == Dtype::F64

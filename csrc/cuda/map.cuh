@@ -22,8 +22,8 @@ TORCHQ_DEVICE void shift_in(T (&values)[W], T last) {
 //     W elements each
 template <class Formula, class In, class Out>
 __global__ void __launch_bounds__(kThreads)
-    map_in_memory_order(const __grid_constant__ Indexer indexer, const Formula formula, const In in,
-                        const Out out) {
+    map_in_memory_order(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Formula formula, TORCHQ_IN_PLACE In in,
+                        TORCHQ_IN_PLACE Out out) {
   constexpr int W = In::kWidth, kChunks = kChunksPerThread<W>;
   const int lane = threadIdx.x % kWarp;
   const int64_t first = ((thread_index() - lane) * kChunks + lane) * W;
@@ -71,8 +71,8 @@ __global__ void __launch_bounds__(kThreads)
 // For channels innermost: a thread keeps W columns' parameters, and walks down the rows.
 template <class Formula, class In, class Out>
 __global__ void __launch_bounds__(kThreads)
-    map_down_columns(const __grid_constant__ Indexer indexer, const Columns<In::kWidth> columns,
-                     const Formula formula, const In in, const Out out) {
+    map_down_columns(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Columns<In::kWidth> columns,
+                     TORCHQ_IN_PLACE Formula formula, TORCHQ_IN_PLACE In in, TORCHQ_IN_PLACE Out out) {
   constexpr int W = In::kWidth, kRows = 4;
   if (thread_index() >= columns.tasks) return;
   const auto [first_block, part] = columns.task(thread_index());

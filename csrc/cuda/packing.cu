@@ -53,14 +53,14 @@ TORCHQ_DEVICE void store_bytes(uint8_t* to, int count, uint64_t word) {
   }
 }
 
-__global__ void pack_rows(const Groups groups, const uint8_t* codes, uint8_t* packed) {
+__global__ void pack_rows(TORCHQ_IN_PLACE Groups groups, const uint8_t* codes, uint8_t* packed) {
   if (thread_index() >= groups.count) return;
   const auto group = groups[thread_index()];
   const uint64_t bytes = load_bytes(codes + group.first_code, group.codes);
   store_bytes(packed + group.first_byte, group.bytes, pack_group(bytes, groups.bits));
 }
 
-__global__ void unpack_rows(const Groups groups, const uint8_t* packed, uint8_t* codes) {
+__global__ void unpack_rows(TORCHQ_IN_PLACE Groups groups, const uint8_t* packed, uint8_t* codes) {
   if (thread_index() >= groups.count) return;
   const auto group = groups[thread_index()];
   const uint64_t bytes = unpack_group(load_bytes(packed + group.first_byte, group.bytes), groups.bits);

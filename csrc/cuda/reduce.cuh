@@ -59,7 +59,7 @@ struct Results {
 };
 
 template <class Totals>
-__global__ void __launch_bounds__(kMaxThreads) merge_partials(const Teams teams, const Results<Totals> results) {
+__global__ void __launch_bounds__(kMaxThreads) merge_partials(TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Results<Totals> results) {
   const int64_t block = teams.task(blockIdx.x, threadIdx.x);
   const int member = teams.member(threadIdx.x);
   typename Results<Totals>::Partial pair{};
@@ -83,9 +83,9 @@ void merge(Queue& queue, const Results<Totals>& results, int64_t blocks) {
 // A team takes one part of one block. Parts alternate, so that memory is read in order.
 template <class Reducer>
 __global__ void __launch_bounds__(kThreads)
-    reduce_along_rows(const __grid_constant__ Indexer indexer, const Chunks<Reducer::kWidth> chunks,
-                      const Teams teams, const Divider parts, const Reducer reducer,
-                      const Results<typename Reducer::Totals> results) {
+    reduce_along_rows(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Chunks<Reducer::kWidth> chunks,
+                      TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Divider parts, TORCHQ_IN_PLACE Reducer reducer,
+                      TORCHQ_IN_PLACE Results<typename Reducer::Totals> results) {
   constexpr int kChunks = Reducer::kChunks;
   int64_t block = teams.task(blockIdx.x, threadIdx.x);
   const bool active = block < teams.tasks;
@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Reducer>
 __global__ void __launch_bounds__(kThreads)
-    reduce_down_columns(const __grid_constant__ Indexer indexer, const Columns<Reducer::kWidth> columns,
-                        const Reducer reducer, const Results<typename Reducer::Totals> results) {
+    reduce_down_columns(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Columns<Reducer::kWidth> columns,
+                        TORCHQ_IN_PLACE Reducer reducer, TORCHQ_IN_PLACE Results<typename Reducer::Totals> results) {
   constexpr int W = Reducer::kWidth, kRows = Reducer::kChunks;
   if (thread_index() >= columns.tasks) return;
   const auto [first_block, part] = columns.task(thread_index());
