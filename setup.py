@@ -85,6 +85,7 @@ def extensions() -> list[Extension]:
         extension(
             "torchq._C",
             files("python/*.cpp"),
+            define_macros=[("TORCHQ_HAS_CUDA", str(cuda).lower())],
             libraries=["torchq"],
             extra_link_args=["-Wl,-rpath,$ORIGIN", *sanitize],
         ),

@@ -3,33 +3,20 @@
 import argparse
 import platform
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import peers
 import torch
-from chart import Result, draw
-from timing import Contenders, race
 from torch import Tensor
 
 import torchq
+from benchmarks import peers
+from benchmarks.cases import Case, learnable
+from benchmarks.chart import Result, draw
+from benchmarks.timing import race
 
 ops = torch.ops.torchq
 TINY, SMALL, LARGE = (4, 256), (256, 1024), (4096, 8192)
-
-
-class Case(NamedTuple):
-    name: str
-    ours: Callable[[], object]
-    peers: Contenders
-    bytes_per_element: float
-
-
-def training_step(forward: Callable[..., Tensor], *operands: Tensor) -> Callable[[], object]:
-    leaves = [operand.detach().requires_grad_() for operand in operands]
-    grad = torch.randn_like(operands[0])
-    return lambda: torch.autograd.grad(forward(*leaves), leaves, grad)
 
 
 def cases(x: Tensor) -> Iterator[Case]:
@@ -74,14 +61,7 @@ def cases(x: Tensor) -> Iterator[Case]:
         {"torch": lambda: torch.fake_quantize_per_tensor_affine(x, 0.02, 3, -128, 127)},
         8,
     )
-    learned = (x, scales, zero_points.float())
-    learnable = torch._fake_quantize_learnable_per_channel_affine
-    yield Case(
-        "learnable, forward and backward",
-        training_step(lambda *operands: ops.fake_quantize(*operands, "int8", 0), *learned),
-        {"torch": training_step(lambda *operands: learnable(*operands, 0, -128, 127), *learned)},
-        20,
-    )
+    yield learnable("learnable, forward and backward", x, scales, zero_points.float(), 0)
     yield Case(
         "dynamic int8 per row",
         lambda: ops.quantize_dynamic(x, "int8", None, -1),

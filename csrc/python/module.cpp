@@ -11,6 +11,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("supported_isas", torchq::cpu::supported_isas);
   m.def("current_isa", torchq::cpu::current_isa);
   m.def("use_isa", torchq::cpu::use_isa);
+  m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });
   m.def("qtypes", [] {
     py::list table;
     for (const torchq::QType& qtype : torchq::kQTypes) {

@@ -1,0 +1,116 @@
+"""What CUDA adds to the contract: streams, graphs, and never waiting for the device."""
+
+import math
+
+import pytest
+import torch
+
+import reference
+import torchq
+from support import ON_CUDA, assert_same_bits, ops
+
+needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs a GPU and a CUDA build")
+GRANULARITIES = [{}, {"axis": 0}, {"axis": 1}, {"block_size": 128}, {"block_size": [48, 20]}]
+
+
+def every_kernel(x, blocks):
+    codes, scale, zero_point = ops.quantize_dynamic(x, symmetric=False, **blocks)
+    leaves = [t.detach().requires_grad_() for t in (x, scale * 0.5, zero_point.float())]
+    fake = ops.fake_quantize(*leaves, **blocks)
+    packed = torchq.quantize(x, qtype="int3", **blocks)
+    return [
+        codes,
+        ops.quantize(x, 0.1, 3),
+        ops.dequantize(codes, scale, zero_point, **blocks),
+        fake.detach(),
+        packed.dequantize(),
+        packed.int_repr(),
+        *torch.autograd.grad(fake, leaves, x),
+    ]
+
+
+def assert_all_same(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        assert_same_bits(*pair)
+
+
+def test_every_cpu_kernel_has_a_cuda_counterpart():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torchq::")]
+    on_cpu, on_cuda = (
+        {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
+        for key in ("CPU", "CUDA")
+    )
+    assert on_cpu and on_cpu == on_cuda
+
+
+@pytest.mark.skipif(torchq._library.native.has_cuda(), reason="needs a build without CUDA")
+def test_a_cpu_build_says_how_to_rebuild():
+    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    with pytest.raises(RuntimeError, match="TORCHQ_CUDA=1"):
+        ops.choose_qparams.default.redispatch(cuda, torch.ones(3))
+
+
+@needs_cuda
+@pytest.mark.parametrize("blocks", GRANULARITIES, ids=str)
+class TestEveryKernel:
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    @pytest.mark.parametrize("shape", [(3000, 4096), (70, 100_001), (100_001, 70)])
+    def test_large_tensors_match_the_cpu_and_repeat_exactly(self, blocks, shape, dtype):
+        x = torch.randn(shape).to(dtype)
+        actual, expected = every_kernel(x.cuda(), blocks), every_kernel(x, blocks)
+        assert_all_same(actual[:-2], expected[:-2])
+        for sums, cpu_sums in zip(actual[-2:], expected[-2:], strict=True):
+            bound = 1e-4 * cpu_sums.abs().max().item() + 1e-3
+            torch.testing.assert_close(sums.cpu(), cpu_sums, rtol=0, atol=bound)
+        assert_all_same(every_kernel(x.cuda(), blocks)[-2:], actual[-2:])
+
+    def test_runs_on_the_current_stream_without_waiting(self, blocks):
+        source = torch.randn(300, 1001, device="cuda")
+        x, stream = torch.zeros_like(source), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            # Loading a kernel and growing the allocator's pool may wait.
+            expected = [t.cpu() for t in every_kernel(source, blocks)]
+            torch.cuda._sleep(1_000_000_000)
+            actual = every_kernel(x.copy_(source), blocks)
+            assert not stream.query()
+        stream.synchronize()
+        assert_all_same(actual, expected)
+
+    def test_replays_in_a_graph(self, blocks):
+        x = torch.randn(300, 1001, device="cuda")
+        every_kernel(x, blocks)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = every_kernel(x, blocks)
+        x.normal_(std=3)
+        graph.replay()
+        assert_all_same(results, every_kernel(x, blocks))
+
+
+@pytest.mark.skipif(not ON_CUDA or torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_the_tensors_device():
+    x = torch.randn(300, 1001, device="cuda:0")
+    assert_all_same(every_kernel(x.to("cuda:1"), {}), every_kernel(x, {}))
+
+
+@needs_cuda
+def test_cpu_parameters_of_no_dimensions_work_and_get_gradients():
+    def results(x):
+        leaves = [torch.tensor(value, requires_grad=True) for value in (0.25, 100.0)]
+        fake = ops.fake_quantize(x, *leaves)
+        return fake, *torch.autograd.grad(fake.sum(), leaves)
+
+    x = torch.arange(-400, 400) / 16
+    assert_all_same(results(x.cuda()), results(x))
+    with pytest.raises(RuntimeError, match="scale is on device cpu"):
+        ops.quantize(x.cuda(), torch.ones(1))
+
+
+@needs_cuda
+def test_unchecked_parameters_follow_the_formula():
+    scale, zero_point = torch.tensor([0, -0.5, math.inf, math.nan]), torch.tensor([1, 300, -300, 5])
+    x = torch.randint(-9, 9, (4, 100)).float()
+    for op in ("quantize", "fake_quantize"):
+        actual = getattr(ops, op)(x.cuda(), scale.cuda(), zero_point.cuda(), axis=0)
+        assert_same_bits(actual, getattr(reference, op)(x, scale, zero_point, axis=0))
