@@ -6,10 +6,12 @@ SETUP := .venv/installed
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
+WORKERS ?= 2
+KERNEL_TESTS := $(addprefix tests/ops/test_,values.py shapes.py properties.py) -m "not huge"
 NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
-.PHONY: build test lint format bench demo compile-cuda
+.PHONY: build test lint format bench demo sanitize gpu compile-cuda
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
@@ -20,7 +22,7 @@ build: $(SETUP)
 	TORCHQ_WERROR=1 $(PYTHON) setup.py --quiet build_ext --inplace
 
 test: build
-	$(PYTHON) -m pytest -q -n 2
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadgroup
 
 # Building is part of it: the compiler's warnings are errors.
 lint: build
@@ -39,6 +41,21 @@ bench: build
 
 demo: build
 	$(PYTHON) -m examples.digits
+
+# The sanitized library goes to a copy of the package, so that the usual one stays as it is.
+sanitize: $(SETUP)
+	TORCHQ_SANITIZE=1 TORCHQ_CUDA=0 $(PYTHON) setup.py --quiet build --build-lib build/sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -m pytest -q -n $(WORKERS) --capture=sys \
+	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS)
+
+# Without torch's caching allocator, compute-sanitizer knows where each tensor ends.
+gpu: export TORCHQ_CUDA = 1
+gpu: WORKERS = 8
+gpu: test
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 TORCHQ_TEST_SEEDS=40 compute-sanitizer --error-exitcode 1 \
+	  $(PYTHON) -m pytest -q -k cuda $(KERNEL_TESTS)
+	$(PYTHON) -m benchmarks.cuda
 
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: $(CUDA_OBJECTS) $(SETUP)

@@ -37,7 +37,8 @@ Tensor Geometry::in_kernel_order(const Tensor& parameter) const {
 
 Tensor Geometry::in_caller_order(Tensor parameter) const {
   if (order_.empty()) return parameter;
-  at::DimVector permuted_grid, inverse(order_.size());
+  at::DimVector permuted_grid;
+  std::vector<int64_t> inverse(order_.size());
   for (size_t i = 0; i < order_.size(); ++i) {
     permuted_grid.push_back(grid_[order_[i]]);
     inverse[order_[i]] = i;

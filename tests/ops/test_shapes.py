@@ -73,6 +73,7 @@ def test_a_block_larger_than_its_dimension_covers_it(device, extent):
 
 
 @pytest.mark.huge
+@pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize("blocks", [{}, {"axis": 1}, {"block_size": 1000}], ids=str)
 def test_more_than_two_billion_elements(device, blocks):
     rows, columns = 2**16 + 1, 2**15
