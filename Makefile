@@ -59,9 +59,8 @@ gpu: test
 
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: $(CUDA_OBJECTS) $(SETUP)
-	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
-	  -isystem $(dir $(realpath $(shell command -v nvcc)))../include \
-	  -isystem $$($(PYTHON) -c 'import torch; print(torch.__path__[0])')/include csrc/cuda/backend.cpp
+	nvcc -std=c++20 -Xcompiler=-fsyntax-only,-Wall,-Wextra,-Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
+	  -isystem $$($(PYTHON) -c 'import torch; print(torch.__path__[0])')/include -c csrc/cuda/backend.cpp -o /dev/null
 
 build/nvcc/%.o: csrc/cuda/%.cu $(wildcard csrc/core/*.h csrc/cuda/*h)
 	@mkdir -p $(@D)

@@ -5,6 +5,8 @@ TORCHQ_WERROR=1 turns warnings into errors. TORCHQ_SANITIZE=1 adds AddressSaniti
 """
 
 import os
+import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -49,10 +51,24 @@ def wants_cuda() -> bool:
     return True
 
 
+def locate_toolkit() -> None:
+    """torch looks for CUDA beside nvcc, which is wrong if that is a link or a wrapper script."""
+    from torch.utils import cpp_extension
+
+    guess = Path(cpp_extension.CUDA_HOME or "")
+    if not (guess / "include" / "cuda_runtime.h").exists():
+        command = [str(guess / "bin" / "nvcc"), "--dryrun", "-E", "-x", "cu", os.devnull]
+        steps = subprocess.run(command, capture_output=True, text=True).stderr
+        if top := re.search(r"^#\$ TOP=(.+)", steps, re.MULTILINE):
+            cpp_extension.CUDA_HOME = os.path.normpath(top[1])
+
+
 def extensions() -> list[Extension]:
     from torch.utils.cpp_extension import include_paths, library_paths
 
     cuda = wants_cuda()
+    if cuda:
+        locate_toolkit()
     device = "cuda" if cuda else "cpu"
     cuda_sources = ["cuda/*.cu", "cuda/backend.cpp"] if cuda else ["cuda/absent.cpp"]
     sanitize = ["-fsanitize=address,undefined,float-cast-overflow"] * enabled("TORCHQ_SANITIZE")
@@ -80,7 +96,11 @@ def extensions() -> list[Extension]:
             files(*cuda_sources, "cpu/kernels/*.cpp", "cpu/*.cpp", "ops/*.cpp", "autograd/*.cpp"),
             libraries=["c10", "torch_cpu", *["c10_cuda", "torch_cuda", "cudart"] * cuda],
             library_dirs=library_paths(device),
-            extra_link_args=["-Wl,-soname,libtorchq.so,--no-undefined", "-Wl,-rpath,$ORIGIN/../torch/lib", *sanitize],
+            extra_link_args=[
+                "-Wl,-soname,libtorchq.so,--no-undefined",
+                "-Wl,-rpath,$ORIGIN/../torch/lib",
+                *sanitize,
+            ],
         ),
         extension(
             "torchq._C",

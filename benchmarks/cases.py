@@ -26,4 +26,6 @@ def learnable(name: str, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int
 
     theirs = step(torch._fake_quantize_learnable_per_channel_affine, axis, -128, 127)
     peers = {"torch": theirs} if x.dtype == torch.float32 else {}
-    return Case(name, step(torch.ops.torchq.fake_quantize, "int8", axis), peers, 5 * x.element_size())
+    return Case(
+        name, step(torch.ops.torchq.fake_quantize, "int8", axis), peers, 5 * x.element_size()
+    )

@@ -37,7 +37,9 @@ def cases(x: Tensor) -> Iterator[Case]:
         "per channel",
         lambda: ops.quantize(x, scales, zero_points, "int8", 0),
         {
-            "torch": lambda: torch.quantize_per_channel(x, double_scales, zero_points, 0, torch.qint8),
+            "torch": lambda: torch.quantize_per_channel(
+                x, double_scales, zero_points, 0, torch.qint8
+            ),
             **onnx_runtime,
         },
         5,
@@ -88,7 +90,8 @@ def measure(shape: tuple[int, int], only: str, seconds: float) -> Iterator[Resul
         rate, ceiling = case.bytes_per_element * x.numel() / ours, 2 * x.nbytes / times["copy"]
         for peer in case.peers:
             print(
-                f"{size:<10}{case.name:<35}{ours * 1e6:>10.1f}  {peer:<14}{times[peer] * 1e6:>10.1f}"
+                f"{size:<10}{case.name:<35}{ours * 1e6:>10.1f}  {peer:<14}"
+                f"{times[peer] * 1e6:>10.1f}"
                 f"{times[peer] / ours:>8.2f}x{rate / 1e9:>8.1f}{ceiling / 1e9:>11.1f}",
                 flush=True,
             )
@@ -112,9 +115,14 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
 
-    machine = f"{processor()}, {torchq.cpu_isa()}, {options.threads} threads, torch {torch.__version__}"
+    machine = (
+        f"{processor()}, {torchq.cpu_isa()}, {options.threads} threads, torch {torch.__version__}"
+    )
     print(machine)
-    print(f"{'float32':<45}{'torchq µs':>10}  {'peer':<14}{'peer µs':>10}{'ratio':>9}{'GB/s':>8}{'copy GB/s':>11}")
+    print(
+        f"{'float32':<45}{'torchq µs':>10}  {'peer':<14}{'peer µs':>10}"
+        f"{'ratio':>9}{'GB/s':>8}{'copy GB/s':>11}"
+    )
     for _ in measure(TINY, options.only, options.seconds):
         pass
     results = [r for shape in (SMALL, LARGE) for r in measure(shape, options.only, options.seconds)]

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from support import DEVICES, ISAS
 
 import torchq
-from support import DEVICES, ISAS
 
 native = torchq._library.native
 

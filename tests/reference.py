@@ -33,7 +33,9 @@ def block_index(shape, axis=None, block_size=None):
         given = [block_size] if isinstance(block_size, int) else list(block_size)
         extents = [1] * (len(shape) - len(given)) + given
     else:
-        extents = [1 if axis is not None and d == axis % len(shape) else -1 for d in range(len(shape))]
+        extents = [
+            1 if axis is not None and d == axis % len(shape) else -1 for d in range(len(shape))
+        ]
     index, grid = torch.zeros((), dtype=torch.int64), []
     for size, extent in zip(shape, extents, strict=True):
         grid.append(1 if extent == -1 else -(-size // extent))

@@ -4,9 +4,9 @@ import math
 import random
 from dataclasses import dataclass
 
+import reference
 import torch
 
-import reference
 import torchq
 
 ops = torch.ops.torchq

@@ -143,5 +143,7 @@ class _Quantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[:3]
-        grads = ops._backward.default(*ctx.saved_tensors, *ctx.scheme, "fake_quantize", grad, wanted)
+        grads = ops._backward.default(
+            *ctx.saved_tensors, *ctx.scheme, "fake_quantize", grad, wanted
+        )
         return (*grads, None, None)

@@ -27,7 +27,8 @@ class Level {
   }
 
   Tensor wrap(const Tensor& tensor, c10::SymIntArrayRef shape) const {
-    return at::functorch::makeBatched(tensor.reshape_symint(prepend(tensor.sym_size(0), shape)), 0, level_);
+    return at::functorch::makeBatched(tensor.reshape_symint(prepend(tensor.sym_size(0), shape)), 0,
+                                      level_);
   }
 
   static c10::SymDimVector prepend(c10::SymInt first, c10::SymIntArrayRef rest) {
@@ -64,12 +65,13 @@ struct BatchScheme {
 template <class Leaf>
 Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf leaf) {
   const bool own_parameters = level.batches(call.scale) || level.batches(call.zero_point);
-  const Tensor& with_batch = level.batches(call.input) ? call.input
+  const Tensor& with_batch = level.batches(call.input)   ? call.input
                              : level.batches(call.scale) ? call.scale
                                                          : *call.zero_point;
   const c10::SymInt examples = level.unwrap(with_batch).sym_size(0);
   c10::SymDimVector size = Level::prepend(examples, call.input.sym_sizes());
-  c10::SymDimVector grid = Level::prepend(own_parameters ? examples : 1, blocks.grid(call.input.sym_sizes()));
+  c10::SymDimVector grid =
+      Level::prepend(own_parameters ? examples : 1, blocks.grid(call.input.sym_sizes()));
   BatchScheme scheme(call.scheme.qtype, blocks, own_parameters ? 1 : Blocks::kWhole);
   // Packing runs along the last dimension, which must not be the batch.
   const bool needs_row = call.input.dim() == 0;
@@ -84,7 +86,8 @@ Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf
   };
   const Tensor batch = level.unwrap(call.input);
   const Tensor input = (needs_row ? batch.unsqueeze(1) : batch).expand_symint(size);
-  const OptionalTensor zero_point = call.has_zero_point() ? on_grid(*call.zero_point) : OptionalTensor();
+  const OptionalTensor zero_point =
+      call.has_zero_point() ? on_grid(*call.zero_point) : OptionalTensor();
   return leaf(Call{input, on_grid(call.scale), zero_point, scheme});
 }
 
@@ -123,9 +126,11 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
   BatchScheme of_batch(scheme.qtype, blocks, 1);
   Tensor batch = level.unwrap(x);
   if (x.dim() == 0) batch = batch.unsqueeze(1), of_batch.extents.push_back(1);
-  const auto [codes, scale, zero_point] = leaf::quantize_dynamic(batch, of_batch, symmetric, packed);
+  const auto [codes, scale, zero_point] =
+      leaf::quantize_dynamic(batch, of_batch, symmetric, packed);
   const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
-  return {packed ? level.wrap(codes, packed_shape(x.sym_sizes(), qtype)) : level.wrap(codes, x.sym_sizes()),
+  return {packed ? level.wrap(codes, packed_shape(x.sym_sizes(), qtype))
+                 : level.wrap(codes, x.sym_sizes()),
           level.wrap(scale, shape), level.wrap(zero_point, shape)};
 }
 

@@ -51,8 +51,8 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
     const BlockSize block_size = block_size_ ? BlockSize(*block_size_) : std::nullopt;
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
-    const auto [for_input, for_scale, for_zero_point] =
-        leaf::backward(op_, {input, scale, zero_point, {qtype_, axis_, block_size}}, grads[0], wanted);
+    const auto [for_input, for_scale, for_zero_point] = leaf::backward(
+        op_, {input, scale, zero_point, {qtype_, axis_, block_size}}, grads[0], wanted);
     return {for_input, for_scale, for_zero_point};
   }
 
@@ -75,13 +75,17 @@ Pointer make_node(Op op, const Call& call) {
 }
 
 void attach_tangent(Op op, const Call& call, const Tensor& result) {
-  const auto tangent = [](const OptionalTensor& t) { return t && t->defined() ? t->_fw_grad(0) : Tensor(); };
+  const auto tangent = [](const OptionalTensor& t) {
+    return t && t->defined() ? t->_fw_grad(0) : Tensor();
+  };
   const auto primal = [](const Tensor& t) { return t._fw_grad(0).defined() ? t._fw_primal(0) : t; };
   const Tensor input = primal(call.input), scale = primal(call.scale);
-  const OptionalTensor zero_point = call.has_zero_point() ? primal(*call.zero_point) : OptionalTensor();
+  const OptionalTensor zero_point =
+      call.has_zero_point() ? primal(*call.zero_point) : OptionalTensor();
   const Call primals{input, scale, zero_point, call.scheme};
   const Jacobian jacobian(op, primals, (op == Op::Dequantize ? result : input).scalar_type());
-  const Tensor sum = jacobian.forward(tangent(call.input), tangent(call.scale), tangent(call.zero_point));
+  const Tensor sum =
+      jacobian.forward(tangent(call.input), tangent(call.scale), tangent(call.zero_point));
   result._set_fw_grad(sum.to(result.scalar_type()), 0, false);
 }
 
@@ -106,16 +110,19 @@ Tensor map(const Call& call, ScalarType dtype, bool check) {
 Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
   if (is_recording(call)) {
     const Tensor codes = leaf::unpack(call.input, call.scheme.qtype, size);
-    return leaf::map(Op::Dequantize, {codes, call.scale, call.zero_point, call.scheme}, dtype, true);
+    return leaf::map(Op::Dequantize, {codes, call.scale, call.zero_point, call.scheme}, dtype,
+                     true);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   return leaf::dequantize_packed(call, size, dtype);
 }
 
-TensorTriple composed_backward(const Call& call, std::string_view name, const Tensor& grad, Wanted wanted) {
+TensorTriple composed_backward(const Call& call, std::string_view name, const Tensor& grad,
+                               Wanted wanted) {
   const Op op = op_named(name);
   check_backward(op, call, grad, wanted);
-  return Jacobian(op, call, (op == Op::Dequantize ? grad : call.input).scalar_type()).backward(grad, wanted);
+  return Jacobian(op, call, (op == Op::Dequantize ? grad : call.input).scalar_type())
+      .backward(grad, wanted);
 }
 
 // The fused kernel has no derivative of its own, so it serves only when none is being recorded.
@@ -135,7 +142,9 @@ TORCH_LIBRARY_IMPL(torchq, Autograd, m) {
   }
 }
 
-TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) { m.impl("_backward", TORCHQ_FLAT(backward)); }
+TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) {
+  m.impl("_backward", TORCHQ_FLAT(backward));
+}
 
 TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) {
   m.impl("_backward", TORCHQ_FLAT(composed_backward));

@@ -27,9 +27,10 @@ Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
   const ScalarType exact = floating_codes(precision_, qtype);
   const double qmin = qtype.qmin(), qmax = qtype.qmax();
   // Rounded quantities are piecewise constant, so second derivatives don't see them.
-  const Tensor zero_point = call.has_zero_point()
-                                ? spread(call.zero_point->detach(), at::kDouble).round().clamp(qmin, qmax).to(exact)
-                                : at::zeros({}, call.input.options().dtype(exact));
+  const Tensor zero_point =
+      call.has_zero_point()
+          ? spread(call.zero_point->detach(), at::kDouble).round().clamp(qmin, qmax).to(exact)
+          : at::zeros({}, call.input.options().dtype(exact));
   if (op == Op::Dequantize) {
     steps_ = (call.input.to(exact) - zero_point).to(precision_);
     return;
@@ -99,12 +100,14 @@ Tensor Jacobian::gather(Tensor shares, const Tensor& parameter) const {
       if (is_whole(extent, size)) {
         shares = shares.sum(d, true);
       } else if (extent > 1) {
-        const Tensor padded = at::constant_pad_nd_symint(shares.movedim(d, -1), {0, grid[d] * extent - size});
+        const Tensor padded =
+            at::constant_pad_nd_symint(shares.movedim(d, -1), {0, grid[d] * extent - size});
         shares = padded.unflatten_symint(-1, {grid[d], extent}).sum(-1).movedim(-1, d);
       }
     }
   }
-  return shares.reshape_symint(parameter.sym_sizes()).to(parameter.device(), parameter.scalar_type());
+  return shares.reshape_symint(parameter.sym_sizes())
+      .to(parameter.device(), parameter.scalar_type());
 }
 
 }  // namespace torchq::autograd

@@ -1,4 +1,5 @@
-// True division without the divider, which is several times slower than the memory it would wait on.
+// True division without the divider, which is several times slower than the memory it would wait
+// on.
 #pragma once
 
 #include "core/portability.h"

@@ -24,10 +24,10 @@ struct QType {
 
 // Commonest first: names are looked up in this order.
 inline constexpr QType kQTypes[] = {
-    {"int8", 8, true},   {"uint8", 8, false},   {"int4", 4, true},   {"uint4", 4, false},
-    {"int32", 32, true}, {"int16", 16, true},   {"uint16", 16, false}, {"int2", 2, true},
-    {"uint2", 2, false}, {"int3", 3, true},     {"uint3", 3, false}, {"int5", 5, true},
-    {"uint5", 5, false}, {"int6", 6, true},     {"uint6", 6, false}, {"int7", 7, true},
+    {"int8", 8, true},   {"uint8", 8, false}, {"int4", 4, true},     {"uint4", 4, false},
+    {"int32", 32, true}, {"int16", 16, true}, {"uint16", 16, false}, {"int2", 2, true},
+    {"uint2", 2, false}, {"int3", 3, true},   {"uint3", 3, false},   {"int5", 5, true},
+    {"uint5", 5, false}, {"int6", 6, true},   {"uint6", 6, false},   {"int7", 7, true},
     {"uint7", 7, false},
 };
 

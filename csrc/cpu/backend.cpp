@@ -35,7 +35,8 @@ void parallel_for(int64_t count, int64_t elements, Body body) {
 }
 
 template <class Job>
-void run(void (*kernel)(const Job&, int64_t, int64_t), const Job& job, int64_t count, int64_t elements) {
+void run(void (*kernel)(const Job&, int64_t, int64_t), const Job& job, int64_t count,
+         int64_t elements) {
   parallel_for(count, elements, [&](int64_t begin, int64_t end) { kernel(job, begin, end); });
 }
 
@@ -45,7 +46,8 @@ void prefer_huge_pages([[maybe_unused]] const at::TensorBase& fresh) {
   constexpr uintptr_t kHugePage = 2 << 20;
   if (fresh.nbytes() < 2 * kHugePage) return;
   const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + fresh.nbytes()) & -kHugePage;
+  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage,
+                  end = (start + fresh.nbytes()) & -kHugePage;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
@@ -116,11 +118,13 @@ struct Backend {
   static void choose(at::Device, const Layout& layout, MapArgs args, bool symmetric) {
     const Tiling split(layout), whole(layout, Tiling::Split::Never);
     // Whole strips are read from memory once, but there must be enough to keep every thread busy.
-    const bool few = split.elements >= 2 * kElementsPerThread && whole.strips() < 8 * at::get_num_threads();
+    const bool few =
+        split.elements >= 2 * kElementsPerThread && whole.strips() < 8 * at::get_num_threads();
     const Tiling& tiling = few ? split : whole;
     if (symmetric) share_zero_point(args.parameters, tiling.blocks());
 
-    const Tensor partials = tiling.parts > 1 ? scratch(2 * tiling.parts * tiling.blocks(), args.parameters) : Tensor();
+    const Tensor partials =
+        tiling.parts > 1 ? scratch(2 * tiling.parts * tiling.blocks(), args.parameters) : Tensor();
     const ChooseJob job{{args, tiling}, symmetric, array_of(partials)};
     run(kernels().choose, job, tiling.tasks(), tiling.elements);
     if (tiling.parts == 1) return;
@@ -141,7 +145,8 @@ struct Backend {
     run(kernels().backward, job, tiling.tasks(), tiling.elements);
     const auto add = args.parameters.float64 ? add_parts<double> : add_parts<float>;
     if (args.grad_scale.data) add(job.grad_scale, tiling.parts, tiling.blocks(), args.grad_scale);
-    if (args.grad_zero_point.data) add(job.grad_zero_point, tiling.parts, tiling.blocks(), args.grad_zero_point);
+    if (args.grad_zero_point.data)
+      add(job.grad_zero_point, tiling.parts, tiling.blocks(), args.grad_zero_point);
   }
 
   static void unpack(at::Device, const UnpackArgs& args) {

@@ -38,8 +38,8 @@ Tiling::Tiling(const Layout& layout, Split split) : layout(layout) {
       spread ? kMaxSlots
              : std::max(floor_div(kTileElements, planes * rows.block), kMinStripColumns);
   blocks_per_band = columns.blocks();
-  blocks_per_strip =
-      std::clamp<int64_t>(floor_div(wanted_columns, columns.block), 1, spread ? kMaxSlots : kMaxBlocks);
+  blocks_per_strip = std::clamp<int64_t>(floor_div(wanted_columns, columns.block), 1,
+                                         spread ? kMaxSlots : kMaxBlocks);
   strips_per_band = ceil_div(blocks_per_band, blocks_per_strip);
 
   const int64_t strip_columns = std::min(blocks_per_strip * columns.block, columns.size);

@@ -31,7 +31,8 @@ class CurrentStream final : public Queue {
 };
 
 struct Backend {
-  static Tensor empty(at::IntArrayRef size, at::IntArrayRef stride, ScalarType dtype, at::Device device) {
+  static Tensor empty(at::IntArrayRef size, at::IntArrayRef stride, ScalarType dtype,
+                      at::Device device) {
     return at::detail::empty_strided_cuda(size, stride, dtype, device);
   }
 

@@ -38,15 +38,17 @@ struct StraightThrough {
   TORCHQ_DEVICE Raw load(Span span) const { return {input.load(span), grad.load(span)}; }
 
   template <int N>
-  TORCHQ_DEVICE void add(Span span, const Raw& raw, const Block (&blocks)[N], Pair<V> (&sums)[N]) const {
+  TORCHQ_DEVICE void add(Span span, const Raw& raw, const Block (&blocks)[N],
+                         Pair<V> (&sums)[N]) const {
     T for_input[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const auto [scale, zero_point] = blocks[i % N];
       const V x = input.get(raw.input, i);
       const V operand = op == Op::Dequantize ? x - zero_point : static_cast<T>(x) / scale;
-      const auto share = straight_through<op, V>(grad.get(raw.grad, i), operand, scale,
-                                                 parameters.qmin - zero_point, parameters.qmax - zero_point);
+      const auto share =
+          straight_through<op, V>(grad.get(raw.grad, i), operand, scale,
+                                  parameters.qmin - zero_point, parameters.qmax - zero_point);
       for_input[i] = share.input;
       sums[i % N].first += share.scale;
       sums[i % N].second += share.zero_point;
@@ -63,7 +65,8 @@ template <Op op, class T, class V, class In, class Grad>
 void run(Queue& queue, const Indexer& indexer, const BackwardArgs& args) {
   const StraightThrough<op, T, V, In, Grad> reducer{
       ParameterReader<T, V>(args.parameters), {args.input}, {args.grad_input}, {args.grad}};
-  reduce(queue, indexer, reducer, {static_cast<T*>(args.grad_scale.data), static_cast<T*>(args.grad_zero_point.data)});
+  reduce(queue, indexer, reducer,
+         {static_cast<T*>(args.grad_scale.data), static_cast<T*>(args.grad_zero_point.data)});
 }
 
 template <Op op, class T, class V>

@@ -34,7 +34,8 @@ struct Choice {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < In::kWidth; ++i) ranges[i % N] = combine(ranges[i % N], {in.get(raw, i), in.get(raw, i)});
+      for (int i = 0; i < In::kWidth; ++i)
+        ranges[i % N] = combine(ranges[i % N], {in.get(raw, i), in.get(raw, i)});
     }
   }
 
@@ -93,7 +94,8 @@ constexpr int kFusedChunks = 4 / sizeof(X);
 template <class X, class Out>
 __global__ void __launch_bounds__(kMaxThreads)
     choose_and_quantize(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Chunks<kFusedWidth> chunks,
-                        TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Choice<float> choice, TORCHQ_IN_PLACE ByteFormula formula,
+                        TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Choice<float> choice,
+                        TORCHQ_IN_PLACE ByteFormula formula,
                         TORCHQ_IN_PLACE Typed<X, kFusedWidth> in, TORCHQ_IN_PLACE Out out) {
   constexpr int W = kFusedWidth, kChunks = kFusedChunks<X>;
   const int64_t index = teams.task(blockIdx.x, threadIdx.x);
@@ -111,7 +113,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   Pair<float> range[1]{};
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) choice.widen(in, raw[c], range);
-  const auto block = formula.derive(choice.parameters_for<float>(combine_team(range[0], teams.size, choice)));
+  const auto block =
+      formula.derive(choice.parameters_for<float>(combine_team(range[0], teams.size, choice)));
   if (active && member == 0) {
     choice.scales[index] = block.scale;
     static_cast<uint8_t*>(choice.zero_points.data)[index] = static_cast<int32_t>(block.zero_point);
@@ -144,11 +147,12 @@ bool try_fused(Queue& queue, const Indexer& indexer, const MapArgs& args, bool s
   if (threads > kMaxThreads) return false;
   const Teams teams(indexer.blocks, threads, kMaxThreads);
   const auto run = [&](auto out) {
-    launch(queue, choose_and_quantize<X, decltype(out)>, teams.thread_blocks(), teams.threads(), indexer,
-           chunks, teams, Choice<float>(args.parameters, symmetric), ByteFormula(args.parameters),
-           Typed<X, kFusedWidth>{args.input}, out);
+    launch(queue, choose_and_quantize<X, decltype(out)>, teams.thread_blocks(), teams.threads(),
+           indexer, chunks, teams, Choice<float>(args.parameters, symmetric),
+           ByteFormula(args.parameters), Typed<X, kFusedWidth>{args.input}, out);
   };
-  packed ? run(Packed<kFusedWidth>(args.output, qtype)) : run(Typed<uint8_t, kFusedWidth>{args.output});
+  packed ? run(Packed<kFusedWidth>(args.output, qtype))
+         : run(Typed<uint8_t, kFusedWidth>{args.output});
   return true;
 }
 
@@ -165,7 +169,8 @@ void choose(Queue& queue, const Layout& layout, const MapArgs& args, bool symmet
       constexpr int W = 16 / sizeof(X);
       quantized = try_fused<X>(queue, indexer, args, symmetric);
       if (quantized) return;
-      (suits_width<W>(indexer) ? scan<float, Typed<X, W>> : scan<float, Untyped<float>>)(queue, indexer, args, symmetric);
+      (suits_width<W>(indexer) ? scan<float, Typed<X, W>>
+                               : scan<float, Untyped<float>>)(queue, indexer, args, symmetric);
     });
   }
   if (args.output.data && !quantized) map(queue, layout, args);

@@ -123,7 +123,8 @@ template <class T, int W>
 struct Typed {
   static constexpr int kWidth = W, kPerWord = 4 / sizeof(T), kBits = 8 * sizeof(T);
   using Raw = Words<W / kPerWord>;
-  using Bits = std::conditional_t<kBits == 8, uint8_t, std::conditional_t<kBits == 16, uint16_t, uint32_t>>;
+  using Bits =
+      std::conditional_t<kBits == 8, uint8_t, std::conditional_t<kBits == 16, uint16_t, uint32_t>>;
   using Value = std::conditional_t<std::is_same_v<T, int32_t>, int32_t, float>;
 
   Array array;
@@ -223,21 +224,24 @@ struct Packed {
     const int base = 1 << bits;
 #pragma unroll
     for (int i = 0; i < W; i += 4) {
-      const int sum = ((codes[i + 3] * base + codes[i + 2]) * base + codes[i + 1]) * base + codes[i];
+      const int sum =
+          ((codes[i + 3] * base + codes[i + 2]) * base + codes[i + 1]) * base + codes[i];
       quads[i / 4] = (sum + signs) ^ signs;
     }
     uint8_t* to = bytes + (span.start >> 3) * bits;
     if (bits == 4 && span.count == W) {
       Words<W / kGroup> words;
 #pragma unroll
-      for (int g = 0; g < W / kGroup; ++g) words.at[g] = __byte_perm(quads[2 * g], quads[2 * g + 1], 0x5410);
+      for (int g = 0; g < W / kGroup; ++g)
+        words.at[g] = __byte_perm(quads[2 * g], quads[2 * g + 1], 0x5410);
       *reinterpret_cast<decltype(words)*>(to) = words;
       return;
     }
 #pragma unroll
     for (int g = 0; g < W / kGroup; ++g) {
       const int used = lesser(greater(span.count - g * kGroup, 0), int{kGroup}) * bits;
-      const uint64_t group = (quads[2 * g] | uint64_t{quads[2 * g + 1]} << (4 * bits)) & low_bits(used);
+      const uint64_t group =
+          (quads[2 * g] | uint64_t{quads[2 * g + 1]} << (4 * bits)) & low_bits(used);
 #pragma unroll
       for (int i = 0; i < kGroup - 1; ++i) {
         if (8 * i < used) to[g * bits + i] = group >> (8 * i);

@@ -54,8 +54,9 @@ struct ParameterReader {
       : scales(p.scale),
         zero_points(p.zero_point),
         zero_point_mask(p.one_zero_point ? 0 : -1),
-        shared{static_cast<T>(p.shared_scale),
-               static_cast<V>(steps_of<double>(p.shared_zero_point, p.qtype.qmin(), p.qtype.qmax()))},
+        shared{
+            static_cast<T>(p.shared_scale),
+            static_cast<V>(steps_of<double>(p.shared_zero_point, p.qtype.qmin(), p.qtype.qmax()))},
         qmin(p.qtype.qmin()),
         qmax(p.qtype.qmax()) {}
 
@@ -104,7 +105,8 @@ struct Encode {
 
   TORCHQ_DEVICE Result exact(T x, const Block& block) const {
     const V zero_point = block.zero_point;
-    const V steps = steps_of<V>(x / block.scale, parameters.qmin - zero_point, parameters.qmax - zero_point);
+    const V steps =
+        steps_of<V>(x / block.scale, parameters.qmin - zero_point, parameters.qmax - zero_point);
     if constexpr (form == Encoded::Integer) {
       return static_cast<int32_t>((steps == steps ? steps : V{}) + zero_point);
     } else {
@@ -117,8 +119,9 @@ struct Encode {
       return exact(x, block);
     } else {
       const float inside = lesser_or_nan(greater_or_nan(x, block.least), block.greatest);
-      const float ratio = divide_by_reciprocal(inside, block.scale, block.reciprocal,
-                                               [](float a, float b, float c) { return fmaf(a, b, c); });
+      const float ratio =
+          divide_by_reciprocal(inside, block.scale, block.reciprocal,
+                               [](float a, float b, float c) { return fmaf(a, b, c); });
       if constexpr (form == Encoded::Integer) {
         return __float2int_rn(ratio) + static_cast<int32_t>(block.zero_point);  // NaN converts to 0
       } else {
@@ -128,7 +131,8 @@ struct Encode {
   }
 
   static TORCHQ_DEVICE V floating(V steps, const Block& block) {
-    return form == Encoded::Floating ? steps + block.zero_point : static_cast<T>(steps) * block.scale;
+    return form == Encoded::Floating ? steps + block.zero_point
+                                     : static_cast<T>(steps) * block.scale;
   }
 
   ParameterReader<T, V> parameters;

@@ -31,7 +31,8 @@ void unpack(Queue& queue, const UnpackArgs& args);
 // Whether the packed rows form one stream without padding, which the float32 kernels can address.
 inline bool packs_directly(const MapArgs& args) {
   const auto [codes, columns] = args.packing;
-  return !args.parameters.float64 && (codes == columns || columns * args.parameters.qtype.bits % 8 == 0);
+  return !args.parameters.float64 &&
+         (codes == columns || columns * args.parameters.qtype.bits % 8 == 0);
 }
 
 }  // namespace torchq::cuda

@@ -6,8 +6,8 @@
 
 #define TORCHQ_DEVICE __device__ __forceinline__
 
-// For every struct that a kernel takes: it is read where it lies, in constant memory. Otherwise nvcc
-// works on a copy, and version 13.0 can loop for ever in trying to remove it.
+// For every struct that a kernel takes: it is read where it lies, in constant memory. Otherwise
+// nvcc works on a copy, and version 13.0 can loop for ever in trying to remove it.
 #define TORCHQ_IN_PLACE const __grid_constant__
 
 namespace torchq::cuda {

@@ -22,8 +22,8 @@ TORCHQ_DEVICE void shift_in(T (&values)[W], T last) {
 //     W elements each
 template <class Formula, class In, class Out>
 __global__ void __launch_bounds__(kThreads)
-    map_in_memory_order(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Formula formula, TORCHQ_IN_PLACE In in,
-                        TORCHQ_IN_PLACE Out out) {
+    map_in_memory_order(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Formula formula,
+                        TORCHQ_IN_PLACE In in, TORCHQ_IN_PLACE Out out) {
   constexpr int W = In::kWidth, kChunks = kChunksPerThread<W>;
   const int lane = threadIdx.x % kWarp;
   const int64_t first = ((thread_index() - lane) * kChunks + lane) * W;
@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(kThreads)
 template <class Formula, class In, class Out>
 __global__ void __launch_bounds__(kThreads)
     map_down_columns(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Columns<In::kWidth> columns,
-                     TORCHQ_IN_PLACE Formula formula, TORCHQ_IN_PLACE In in, TORCHQ_IN_PLACE Out out) {
+                     TORCHQ_IN_PLACE Formula formula, TORCHQ_IN_PLACE In in,
+                     TORCHQ_IN_PLACE Out out) {
   constexpr int W = In::kWidth, kRows = 4;
   if (thread_index() >= columns.tasks) return;
   const auto [first_block, part] = columns.task(thread_index());
@@ -89,7 +90,8 @@ __global__ void __launch_bounds__(kThreads)
     Span spans[kRows];
     typename In::Raw raw[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) raw[r] = in.load(spans[r] = columns.span(indexer, box, row + r * step));
+    for (int r = 0; r < kRows; ++r)
+      raw[r] = in.load(spans[r] = columns.span(indexer, box, row + r * step));
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (spans[r].count == 0) continue;
@@ -107,10 +109,12 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class Formula, class In, class Out>
-void launch_in_memory_order(Queue& queue, const Indexer& indexer, const Formula& formula, In in, Out out) {
+void launch_in_memory_order(Queue& queue, const Indexer& indexer, const Formula& formula, In in,
+                            Out out) {
   constexpr int W = In::kWidth;
   launch(queue, map_in_memory_order<Formula, In, Out>,
-         ceil_div(indexer.elements, kThreads * kChunksPerThread<W> * W), kThreads, indexer, formula, in, out);
+         ceil_div(indexer.elements, kThreads * kChunksPerThread<W> * W), kThreads, indexer, formula,
+         in, out);
 }
 
 // Stands for Packed where an element type is expected.
@@ -146,8 +150,10 @@ void launch_map(Queue& queue, const Indexer& indexer, const Formula& formula, co
 
 // For the dtypes that have no kernel of their own.
 template <class Formula>
-void launch_untyped_map(Queue& queue, const Indexer& indexer, const Formula& formula, const MapArgs& args) {
-  launch_in_memory_order(queue, indexer, formula, Untyped<double>{args.input}, Untyped<double>{args.output});
+void launch_untyped_map(Queue& queue, const Indexer& indexer, const Formula& formula,
+                        const MapArgs& args) {
+  launch_in_memory_order(queue, indexer, formula, Untyped<double>{args.input},
+                         Untyped<double>{args.output});
 }
 
 }  // namespace torchq::cuda

@@ -23,7 +23,8 @@ struct Groups {
   TORCHQ_DEVICE Group operator[](int64_t index) const {
     const int64_t group = per_row.take(index);
     const int codes = lesser<int64_t>(columns - group * kGroup, int{kGroup});
-    return {index * columns + group * kGroup, index * row_bytes + group * bits, codes, (codes * bits + 7) / 8};
+    return {index * columns + group * kGroup, index * row_bytes + group * bits, codes,
+            (codes * bits + 7) / 8};
   }
 
   Divider per_row;
@@ -33,7 +34,8 @@ struct Groups {
 };
 
 TORCHQ_DEVICE uint64_t load_bytes(const uint8_t* from, int count) {
-  if (count == 8 && reinterpret_cast<uintptr_t>(from) % 8 == 0) return *reinterpret_cast<const uint64_t*>(from);
+  if (count == 8 && reinterpret_cast<uintptr_t>(from) % 8 == 0)
+    return *reinterpret_cast<const uint64_t*>(from);
   uint64_t word = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -63,20 +65,24 @@ __global__ void pack_rows(TORCHQ_IN_PLACE Groups groups, const uint8_t* codes, u
 __global__ void unpack_rows(TORCHQ_IN_PLACE Groups groups, const uint8_t* packed, uint8_t* codes) {
   if (thread_index() >= groups.count) return;
   const auto group = groups[thread_index()];
-  const uint64_t bytes = unpack_group(load_bytes(packed + group.first_byte, group.bytes), groups.bits);
-  store_bytes(codes + group.first_code, group.codes, groups.is_signed ? extend_signs(bytes, groups.bits) : bytes);
+  const uint64_t bytes =
+      unpack_group(load_bytes(packed + group.first_byte, group.bytes), groups.bits);
+  store_bytes(codes + group.first_code, group.codes,
+              groups.is_signed ? extend_signs(bytes, groups.bits) : bytes);
 }
 
 }  // namespace
 
 void unpack(Queue& queue, const UnpackArgs& args) {
   const Groups groups(args.packing, args.qtype);
-  launch(queue, unpack_rows, ceil_div(groups.count, kThreads), kThreads, groups, args.packed, args.codes);
+  launch(queue, unpack_rows, ceil_div(groups.count, kThreads), kThreads, groups, args.packed,
+         args.codes);
 }
 
 void map(Queue& queue, const Layout& layout, const MapArgs& args) {
   const bool decodes = args.op == Op::Dequantize;
-  if (!args.packing.codes || packs_directly(args)) return (decodes ? dequantize : quantize)(queue, layout, args);
+  if (!args.packing.codes || packs_directly(args))
+    return (decodes ? dequantize : quantize)(queue, layout, args);
 
   const QType& qtype = args.parameters.qtype;
   auto* codes = static_cast<uint8_t*>(queue.scratch(args.packing.codes));

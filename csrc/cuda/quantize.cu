@@ -16,10 +16,12 @@ template <class X>
 void encode_typed(Queue& queue, const Indexer& indexer, const MapArgs& args) {
   const Parameters& parameters = args.parameters;
   if (args.op == Op::FakeQuantize) {
-    return launch_map<X, X>(queue, indexer, Encode<Encoded::Decoded, float, float>(parameters), args);
+    return launch_map<X, X>(queue, indexer, Encode<Encoded::Decoded, float, float>(parameters),
+                            args);
   }
   if (args.output.dtype == Dtype::F32) {
-    return launch_map<X, float>(queue, indexer, Encode<Encoded::Floating, float, float>(parameters), args);
+    return launch_map<X, float>(queue, indexer, Encode<Encoded::Floating, float, float>(parameters),
+                                args);
   }
   const Encode<Encoded::Integer, float, float> formula(parameters);
   if (args.packing.codes) return launch_map<X, PackedCodes>(queue, indexer, formula, args);
@@ -34,7 +36,8 @@ void quantize(Queue& queue, const Layout& layout, const MapArgs& args) {
   const bool fake = args.op == Op::FakeQuantize, floating = is_floating(args.output.dtype);
   if (steps_fit_float32(args.op, args.parameters, args.input.dtype) &&
       (fake || !floating || args.output.dtype == Dtype::F32)) {
-    return with_float_type(args.input.dtype, [&](auto x) { encode_typed<decltype(x)>(queue, indexer, args); });
+    return with_float_type(args.input.dtype,
+                           [&](auto x) { encode_typed<decltype(x)>(queue, indexer, args); });
   }
   if (fake) return encode_untyped<Encoded::Decoded>(queue, indexer, args);
   if (floating) return encode_untyped<Encoded::Floating>(queue, indexer, args);

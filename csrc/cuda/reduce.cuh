@@ -59,7 +59,8 @@ struct Results {
 };
 
 template <class Totals>
-__global__ void __launch_bounds__(kMaxThreads) merge_partials(TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Results<Totals> results) {
+__global__ void __launch_bounds__(kMaxThreads)
+    merge_partials(TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Results<Totals> results) {
   const int64_t block = teams.task(blockIdx.x, threadIdx.x);
   const int member = teams.member(threadIdx.x);
   typename Results<Totals>::Partial pair{};
@@ -83,8 +84,9 @@ void merge(Queue& queue, const Results<Totals>& results, int64_t blocks) {
 // A team takes one part of one block. Parts alternate, so that memory is read in order.
 template <class Reducer>
 __global__ void __launch_bounds__(kThreads)
-    reduce_along_rows(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Chunks<Reducer::kWidth> chunks,
-                      TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Divider parts, TORCHQ_IN_PLACE Reducer reducer,
+    reduce_along_rows(TORCHQ_IN_PLACE Indexer indexer,
+                      TORCHQ_IN_PLACE Chunks<Reducer::kWidth> chunks, TORCHQ_IN_PLACE Teams teams,
+                      TORCHQ_IN_PLACE Divider parts, TORCHQ_IN_PLACE Reducer reducer,
                       TORCHQ_IN_PLACE Results<typename Reducer::Totals> results) {
   constexpr int kChunks = Reducer::kChunks;
   int64_t block = teams.task(blockIdx.x, threadIdx.x);
@@ -95,7 +97,8 @@ __global__ void __launch_bounds__(kThreads)
   if (active) {
     const Box box = indexer.box_of(block);
     const typename Reducer::Block blocks[1]{reducer.prepare(block)};
-    for (int64_t first = part * sweep + member; first < chunks.per_block; first += parts.value() * sweep) {
+    for (int64_t first = part * sweep + member; first < chunks.per_block;
+         first += parts.value() * sweep) {
       Span spans[kChunks];
       typename Reducer::Raw raw[kChunks];
 #pragma unroll
@@ -115,8 +118,10 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Reducer>
 __global__ void __launch_bounds__(kThreads)
-    reduce_down_columns(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Columns<Reducer::kWidth> columns,
-                        TORCHQ_IN_PLACE Reducer reducer, TORCHQ_IN_PLACE Results<typename Reducer::Totals> results) {
+    reduce_down_columns(TORCHQ_IN_PLACE Indexer indexer,
+                        TORCHQ_IN_PLACE Columns<Reducer::kWidth> columns,
+                        TORCHQ_IN_PLACE Reducer reducer,
+                        TORCHQ_IN_PLACE Results<typename Reducer::Totals> results) {
   constexpr int W = Reducer::kWidth, kRows = Reducer::kChunks;
   if (thread_index() >= columns.tasks) return;
   const auto [first_block, part] = columns.task(thread_index());
@@ -130,7 +135,8 @@ __global__ void __launch_bounds__(kThreads)
     Span spans[kRows];
     typename Reducer::Raw raw[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) raw[r] = reducer.load(spans[r] = columns.span(indexer, box, row + r * step));
+    for (int r = 0; r < kRows; ++r)
+      raw[r] = reducer.load(spans[r] = columns.span(indexer, box, row + r * step));
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (spans[r].count) reducer.add(spans[r], raw[r], blocks, pairs);
@@ -148,15 +154,17 @@ bool suits_width(const Indexer& indexer) {
 
 // The thread counts are constants, and not the device's, so that sums round alike on every GPU.
 template <class Reducer>
-void reduce(Queue& queue, const Indexer& indexer, const Reducer& reducer, const typename Reducer::Totals& totals) {
+void reduce(Queue& queue, const Indexer& indexer, const Reducer& reducer,
+            const typename Reducer::Totals& totals) {
   constexpr int W = Reducer::kWidth;
   constexpr int64_t kColumnThreads = 1 << 18, kRowThreads = 1 << 21;
   if (Columns<W>::suit(indexer)) {
-    const int64_t parts = lesser(ceil_div(kColumnThreads, indexer.blocks / W), ceil_div(indexer.rows, 32));
+    const int64_t parts =
+        lesser(ceil_div(kColumnThreads, indexer.blocks / W), ceil_div(indexer.rows, 32));
     const Columns<W> columns(indexer, parts);
     const Results results(queue, totals, indexer.blocks, parts);
-    launch(queue, reduce_down_columns<Reducer>, ceil_div(columns.tasks, kThreads), kThreads, indexer,
-           columns, reducer, results);
+    launch(queue, reduce_down_columns<Reducer>, ceil_div(columns.tasks, kThreads), kThreads,
+           indexer, columns, reducer, results);
     return merge(queue, results, indexer.blocks);
   }
   const Chunks<W> chunks(indexer);

@@ -17,9 +17,10 @@ Blocks::Blocks(const Scheme& scheme, int64_t rank)
     TORCH_CHECK(missing >= 0, "torchq: block_size ", given, " has more entries than the tensor's ",
                 rank, " dimensions");
     for (size_t i = 0; i < given.size(); ++i) {
-      TORCH_CHECK(given[i] > 0 || given[i] == kWhole,
-                  "torchq: block_size entries must be positive, or -1 for a whole dimension, but got ",
-                  given);
+      TORCH_CHECK(
+          given[i] > 0 || given[i] == kWhole,
+          "torchq: block_size entries must be positive, or -1 for a whole dimension, but got ",
+          given);
       extents_[missing + i] = given[i];
     }
   }

@@ -12,7 +12,8 @@ Op op_named(std::string_view name) {
   for (const Op op : {Op::Quantize, Op::Dequantize, Op::FakeQuantize}) {
     if (name == name_of(op)) return op;
   }
-  TORCH_CHECK(false, "torchq: op must be quantize, dequantize or fake_quantize, but got '", name, "'");
+  TORCH_CHECK(false, "torchq: op must be quantize, dequantize or fake_quantize, but got '", name,
+              "'");
 }
 
 namespace leaf {

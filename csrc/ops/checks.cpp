@@ -25,7 +25,8 @@ void check_device(const char* name, const Tensor& parameter, const Tensor& input
 }
 
 std::string describe(const Scheme& scheme) {
-  return scheme.axis ? c10::str("axis=", *scheme.axis) : c10::str("block_size=", *scheme.block_size);
+  return scheme.axis ? c10::str("axis=", *scheme.axis)
+                     : c10::str("block_size=", *scheme.block_size);
 }
 
 Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
@@ -36,7 +37,8 @@ Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
   if (checked.blocks.per_tensor()) {
     TORCH_CHECK(is_single(scale),
                 "torchq: scale must have one element when neither axis nor block_size is given, "
-                "but has shape ", scale.sym_sizes());
+                "but has shape ",
+                scale.sym_sizes());
   } else {
     const c10::SymDimVector expected = checked.blocks.scale_shape(size);
     TORCH_CHECK(same_shape(scale.sym_sizes(), expected), "torchq: scale must have shape ",
@@ -47,7 +49,8 @@ Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
     const Tensor& zero_point = *call.zero_point;
     TORCH_CHECK(kernel_dtype(zero_point.scalar_type()),
                 "torchq: zero_point must be int8, uint8, int16, uint16, int32, int64 or floating, "
-                "but got ", dtype_name(zero_point.scalar_type()));
+                "but got ",
+                dtype_name(zero_point.scalar_type()));
     check_device("zero_point", zero_point, call.input);
     TORCH_CHECK(is_single(zero_point) || same_shape(zero_point.sym_sizes(), scale.sym_sizes()),
                 "torchq: zero_point must have one element or the scale's shape ", scale.sym_sizes(),
@@ -94,10 +97,11 @@ Checked check_map(Op op, const Call& call, ScalarType dtype) {
   Checked checked = check_operands(op, call);
   const QType& qtype = checked.qtype;
   if (op == Op::Quantize) {
-    TORCH_CHECK(dtype == storage_of(qtype) || (at::isFloatingType(dtype) && holds_codes(dtype, qtype)),
-                "torchq: the result's dtype must be ", dtype_name(storage_of(qtype)),
-                " or a floating dtype that holds every ", qtype.name, " code exactly, but got ",
-                dtype_name(dtype));
+    TORCH_CHECK(
+        dtype == storage_of(qtype) || (at::isFloatingType(dtype) && holds_codes(dtype, qtype)),
+        "torchq: the result's dtype must be ", dtype_name(storage_of(qtype)),
+        " or a floating dtype that holds every ", qtype.name, " code exactly, but got ",
+        dtype_name(dtype));
   } else if (op == Op::Dequantize) {
     check_floating("the result's dtype", dtype);
   } else {
@@ -110,10 +114,12 @@ Checked check_map(Op op, const Call& call, ScalarType dtype) {
 Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted) {
   Checked checked = check_operands(op, call);
   check_floating("grad", grad.scalar_type());
-  TORCH_CHECK(grad.device() == call.input.device() && same_shape(grad.sym_sizes(), call.input.sym_sizes()),
-              "torchq: grad must have the input's shape ", call.input.sym_sizes(), " on ",
-              call.input.device(), ", but has shape ", grad.sym_sizes(), " on ", grad.device());
-  TORCH_CHECK(!wanted[0] || call.input.is_floating_point(), "torchq: integer codes have no gradient");
+  TORCH_CHECK(
+      grad.device() == call.input.device() && same_shape(grad.sym_sizes(), call.input.sym_sizes()),
+      "torchq: grad must have the input's shape ", call.input.sym_sizes(), " on ",
+      call.input.device(), ", but has shape ", grad.sym_sizes(), " on ", grad.device());
+  TORCH_CHECK(!wanted[0] || call.input.is_floating_point(),
+              "torchq: integer codes have no gradient");
   TORCH_CHECK(!wanted[2] || (call.has_zero_point() && call.zero_point->is_floating_point()),
               "torchq: only a floating zero_point has a gradient");
   return checked;

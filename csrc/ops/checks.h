@@ -12,7 +12,9 @@ struct Checked {
   Blocks blocks;
 };
 
-inline bool is_single(const Tensor& tensor) { return TORCH_GUARD_OR_FALSE(tensor.sym_numel().sym_eq(1)); }
+inline bool is_single(const Tensor& tensor) {
+  return TORCH_GUARD_OR_FALSE(tensor.sym_numel().sym_eq(1));
+}
 
 void check_floating(const char* name, ScalarType dtype);
 

@@ -20,7 +20,8 @@ Geometry::Geometry(const Tensor& dense, const Blocks& blocks) {
   }
   at::DimVector order(size.size()), divided;
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return stride[a] > stride[b]; });
+  std::stable_sort(order.begin(), order.end(),
+                   [&](auto a, auto b) { return stride[a] > stride[b]; });
   for (const int64_t d : order) {
     layout_.append(dim(d));
     if (dim(d).blocks() > 1) divided.push_back(d);

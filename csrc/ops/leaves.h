@@ -105,8 +105,9 @@ class Leaves {
     const Geometry geometry(values, checked.blocks);
     const Bound bound(call, geometry, checked.qtype, precision);
     const Array result = output_array_of(output);
-    Backend::map(input.device(), geometry.layout(), {op, bound.parameters, array_of(input), result,
-                                     packed ? packing_of(values.sizes()) : Packing{}});
+    Backend::map(input.device(), geometry.layout(),
+                 {op, bound.parameters, array_of(input), result,
+                  packed ? packing_of(values.sizes()) : Packing{}});
   }
 
   static Tensor map(Op op, const Call& call, ScalarType dtype, bool check) {
@@ -135,7 +136,8 @@ class Leaves {
     TORCH_CHECK(out.sizes() == call.input.sizes() && out.device() == call.input.device(),
                 "torchq: out must have the input's shape and device");
     const Tensor input = dense(call.input);
-    const Tensor output = same_layout(input, out) ? out : empty_laid_out_as(input, out.scalar_type());
+    const Tensor output =
+        same_layout(input, out) ? out : empty_laid_out_as(input, out.scalar_type());
     run_map(op, call, checked, true, input, output);
     if (!output.is_same(out)) out.copy_(output);
   }
@@ -161,7 +163,8 @@ class Leaves {
     Tensor codes = empty(C10_AS_INTARRAYREF_SLOW(size), storage_of(qtype), packed);
     if (codes.numel() == 0) return codes;
     const Tensor bytes = contiguous(packed);
-    Backend::unpack(codes.device(), {qtype, packing_of(codes.sizes()), bytes.const_data_ptr<uint8_t>(),
+    Backend::unpack(codes.device(),
+                    {qtype, packing_of(codes.sizes()), bytes.const_data_ptr<uint8_t>(),
                      static_cast<uint8_t*>(codes.mutable_data_ptr())});
     return codes;
   }
@@ -174,12 +177,16 @@ class Leaves {
     Tensor scale = empty(c10::asIntArrayRefUnchecked(shape), chosen_scale_dtype(x), x);
     Tensor zero_point = empty_laid_out_as(scale, storage_of(qtype));
     if (x.numel() == 0) {
-      return {scale.fill_(1), zero_point.fill_(symmetric ? symmetric_zero_point(qtype) : qtype.qmin())};
+      return {scale.fill_(1),
+              zero_point.fill_(symmetric ? symmetric_zero_point(qtype) : qtype.qmin())};
     }
     const Geometry geometry(x, checked.blocks);
-    const Parameters parameters{qtype, x.scalar_type() == at::kDouble, array_of(scale), array_of(zero_point)};
-    Backend::choose(x.device(), geometry.layout(), {Op::Quantize, parameters, array_of(x), array_of(codes), packing}, symmetric);
-    return {geometry.in_caller_order(std::move(scale)), geometry.in_caller_order(std::move(zero_point))};
+    const Parameters parameters{qtype, x.scalar_type() == at::kDouble, array_of(scale),
+                                array_of(zero_point)};
+    Backend::choose(x.device(), geometry.layout(),
+                    {Op::Quantize, parameters, array_of(x), array_of(codes), packing}, symmetric);
+    return {geometry.in_caller_order(std::move(scale)),
+            geometry.in_caller_order(std::move(zero_point))};
   }
 
   static TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric) {
@@ -187,11 +194,14 @@ class Leaves {
     return run_choose(dense(x), checked, symmetric, {}, {});
   }
 
-  static TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed) {
+  static TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric,
+                                       bool packed) {
     const Checked checked = check_choice(x, scheme);
     const Tensor input = packed ? contiguous(x) : dense(x);
-    Tensor codes = packed ? empty_packed(x, checked.qtype) : empty_laid_out_as(input, storage_of(checked.qtype));
-    auto [scale, zero_point] = run_choose(input, checked, symmetric, codes, packed ? packing_of(x.sizes()) : Packing{});
+    Tensor codes = packed ? empty_packed(x, checked.qtype)
+                          : empty_laid_out_as(input, storage_of(checked.qtype));
+    auto [scale, zero_point] =
+        run_choose(input, checked, symmetric, codes, packed ? packing_of(x.sizes()) : Packing{});
     return {std::move(codes), std::move(scale), std::move(zero_point)};
   }
 
@@ -212,8 +222,9 @@ class Leaves {
     };
     const Tensor scale_sums = sums(wanted[1]), zero_point_sums = sums(wanted[2]);
     if (input.numel() > 0) {
-      const Tensor aligned =
-          same_layout(input, grad) ? grad : empty_laid_out_as(input, grad.scalar_type()).copy_(grad);
+      const Tensor aligned = same_layout(input, grad)
+                                 ? grad
+                                 : empty_laid_out_as(input, grad.scalar_type()).copy_(grad);
       const Bound bound(call, geometry, checked.qtype, precision);
       Backend::backward(input.device(), geometry.layout(),
                         {op, bound.parameters, array_of(input), array_of(aligned),

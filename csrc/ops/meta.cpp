@@ -15,7 +15,8 @@ Tensor empty(c10::SymIntArrayRef size, ScalarType dtype, const Tensor& on) {
 // A dense layout is kept; any other gives a contiguous result.
 Tensor empty_laid_out_as(const Tensor& input, ScalarType dtype) {
   if (!input.is_non_overlapping_and_dense()) return empty(input.sym_sizes(), dtype, input);
-  return at::empty_strided_symint(input.sym_sizes(), input.sym_strides(), input.options().dtype(dtype));
+  return at::empty_strided_symint(input.sym_sizes(), input.sym_strides(),
+                                  input.options().dtype(dtype));
 }
 
 template <Op op>
@@ -24,7 +25,8 @@ Tensor map(const Call& call, ScalarType dtype, bool /*check*/) {
   return empty_laid_out_as(call.input, dtype);
 }
 
-TensorTriple fused_backward(const Call& call, std::string_view op, const Tensor& grad, Wanted wanted) {
+TensorTriple fused_backward(const Call& call, std::string_view op, const Tensor& grad,
+                            Wanted wanted) {
   check_backward(op_named(op), call, grad, wanted);
   const auto like = [](const Tensor& t) { return empty(t.sym_sizes(), t.scalar_type(), t); };
   return {wanted[0] ? empty_laid_out_as(call.input, call.input.scalar_type()) : Tensor(),
@@ -44,7 +46,8 @@ Tensor empty_packed(const Tensor& x, const QType& qtype) {
 TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed) {
   const auto [scale, zero_point] = choose_qparams(x, scheme, symmetric);
   const QType& qtype = qtype_named(scheme.qtype);
-  return {packed ? empty_packed(x, qtype) : empty_laid_out_as(x, storage_of(qtype)), scale, zero_point};
+  return {packed ? empty_packed(x, qtype) : empty_laid_out_as(x, storage_of(qtype)), scale,
+          zero_point};
 }
 
 Tensor quantize_packed(const Call& call) {

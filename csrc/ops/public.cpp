@@ -30,7 +30,8 @@ struct Options {
 template <class T>
 Tensor number_for(const Tensor& input, T value) {
   constexpr ScalarType dtype = c10::CppTypeToScalarType<T>::value;
-  if (at::isTensorSubclassLike(input)) return at::scalar_tensor(value, at::dtype(dtype).device(at::kCPU));
+  if (at::isTensorSubclassLike(input))
+    return at::scalar_tensor(value, at::dtype(dtype).device(at::kCPU));
   Tensor number = at::detail::empty_cpu({}, dtype);
   *static_cast<T*>(number.mutable_data_ptr()) = value;
   return number;
@@ -43,8 +44,8 @@ ScalarType default_dtype(Op op, const Call& call) {
   return is_recording(call) ? floating_codes(call.input.scalar_type(), qtype) : storage_of(qtype);
 }
 
-Tensor with_tensors(Op op, const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
-                    const Options& options) {
+Tensor with_tensors(Op op, const Tensor& input, const Tensor& scale,
+                    const OptionalTensor& zero_point, const Options& options) {
   const Call call{input, scale, zero_point, options.scheme(input)};
   return leaf::map(op, call, options.dtype ? *options.dtype : default_dtype(op, call), true);
 }
@@ -54,11 +55,14 @@ Tensor with_int_zero_point(Op op, const Tensor& input, const Tensor& scale, int6
   if (zero_point == 0) return with_tensors(op, input, scale, {}, options);
   const QType& qtype = qtype_named(options.scheme(input).qtype);
   if (!valid_zero_points(qtype, false).contains(zero_point)) reject_zero_point(zero_point, qtype);
-  return with_tensors(op, input, scale, number_for(input, static_cast<int32_t>(zero_point)), options);
+  return with_tensors(op, input, scale, number_for(input, static_cast<int32_t>(zero_point)),
+                      options);
 }
 
-Tensor with_numbers(Op op, const Tensor& input, double scale, int64_t zero_point, const Options& options) {
-  const ScalarType values = op == Op::Dequantize ? options.dtype.value_or(at::kFloat) : input.scalar_type();
+Tensor with_numbers(Op op, const Tensor& input, double scale, int64_t zero_point,
+                    const Options& options) {
+  const ScalarType values =
+      op == Op::Dequantize ? options.dtype.value_or(at::kFloat) : input.scalar_type();
   const ScalarType precision = precision_of(op, values, at::kFloat);
   if (op != Op::Dequantize) check_scale(scale, precision);
   const Tensor number = precision == at::kDouble ? number_for(input, scale)
@@ -71,7 +75,8 @@ bool clobbers(const Tensor& out, const Tensor& operand, bool elementwise) {
   if (!out.is_alias_of(operand)) return false;
   const at::MemOverlapStatus overlap = at::get_overlap_status(out, operand);
   const bool in_place = elementwise && overlap == at::MemOverlapStatus::Full &&
-                        out.element_size() == operand.element_size() && out.sizes() == operand.sizes();
+                        out.element_size() == operand.element_size() &&
+                        out.sizes() == operand.sizes();
   return overlap != at::MemOverlapStatus::No && !in_place;
 }
 
@@ -104,7 +109,8 @@ struct Overloads {
     return with_tensors(op, input, scale, zero_point, {tail...});
   }
 
-  static Tensor int_zero_point(const Tensor& input, const Tensor& scale, int64_t zero_point, Tail... tail) {
+  static Tensor int_zero_point(const Tensor& input, const Tensor& scale, int64_t zero_point,
+                               Tail... tail) {
     return with_int_zero_point(op, input, scale, zero_point, {tail...});
   }
 

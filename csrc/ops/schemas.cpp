@@ -20,14 +20,17 @@ TORCH_LIBRARY(torchq, m) {
     const std::string tensors = "(Tensor " + input + ", Tensor scale, ";
     define(name + tensors + "Tensor? zero_point=None, " + rest + ") -> Tensor");
     define(name + ".int_zero_point" + tensors + "int zero_point, " + rest + ") -> Tensor");
-    define(name + ".scalar(Tensor " + input + ", float scale, int zero_point=0, " + rest + ") -> Tensor");
-    define(name + ".out" + tensors + "Tensor? zero_point=None, " + rest + ", *, Tensor(a!) out) -> Tensor(a!)");
+    define(name + ".scalar(Tensor " + input + ", float scale, int zero_point=0, " + rest +
+           ") -> Tensor");
+    define(name + ".out" + tensors + "Tensor? zero_point=None, " + rest +
+           ", *, Tensor(a!) out) -> Tensor(a!)");
   };
   define_overloads("quantize", "x", scheme + ", ScalarType? dtype=None");
   define_overloads("dequantize", "q", "str? qtype=None, " + blocks + ", ScalarType? dtype=None");
   define_overloads("fake_quantize", "x", scheme);
   define("choose_qparams(Tensor x, " + scheme + ", bool symmetric=True) -> (Tensor, Tensor)");
-  define("quantize_dynamic(Tensor x, " + scheme + ", bool symmetric=True) -> (Tensor, Tensor, Tensor)");
+  define("quantize_dynamic(Tensor x, " + scheme +
+         ", bool symmetric=True) -> (Tensor, Tensor, Tensor)");
 
   // `check` is false for parameters that were chosen from the data, which may be NaN.
   const std::string settled = "str qtype, int? axis, int[]? block_size";
@@ -35,7 +38,8 @@ TORCH_LIBRARY(torchq, m) {
   for (const char* name : {"_quantize", "_dequantize", "_fake_quantize"}) {
     define(name + ("(" + operands) + ", ScalarType dtype, bool check) -> Tensor");
   }
-  define("_quantize_dynamic(Tensor x, " + settled + ", bool symmetric, bool packed) -> (Tensor, Tensor, Tensor)");
+  define("_quantize_dynamic(Tensor x, " + settled +
+         ", bool symmetric, bool packed) -> (Tensor, Tensor, Tensor)");
   define("_quantize_packed(" + operands + ") -> Tensor");
   define("_dequantize_packed(" + operands + ", SymInt[] size, ScalarType dtype) -> Tensor");
   define("_unpack(Tensor packed, str qtype, SymInt[] size) -> Tensor");
@@ -43,6 +47,7 @@ TORCH_LIBRARY(torchq, m) {
   // `op` is "quantize", "dequantize" or "fake_quantize".
   m.def(("_map_into(" + operands + ", str op, Tensor(a!) out) -> ()").c_str());
   for (const char* name : {"_backward", "_fused_backward"}) {
-    define(name + ("(" + operands) + ", str op, Tensor grad, bool[3] wanted) -> (Tensor, Tensor, Tensor)");
+    define(name + ("(" + operands) +
+           ", str op, Tensor grad, bool[3] wanted) -> (Tensor, Tensor, Tensor)");
   }
 }

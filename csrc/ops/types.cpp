@@ -4,8 +4,9 @@ namespace torchq {
 namespace {
 
 // In the order of Dtype.
-constexpr ScalarType kScalarTypes[] = {at::kFloat, at::kDouble, at::kHalf,   at::kBFloat16, at::kChar,
-                                       at::kByte,  at::kShort,  at::kUInt16, at::kInt,      at::kLong};
+constexpr ScalarType kScalarTypes[] = {at::kFloat, at::kDouble, at::kHalf,  at::kBFloat16,
+                                       at::kChar,  at::kByte,   at::kShort, at::kUInt16,
+                                       at::kInt,   at::kLong};
 
 }  // namespace
 
@@ -26,7 +27,9 @@ const QType& qtype_held_in(ScalarType codes) {
               dtype_name(codes));
 }
 
-ScalarType storage_of(const QType& qtype) { return kScalarTypes[static_cast<int>(qtype.storage())]; }
+ScalarType storage_of(const QType& qtype) {
+  return kScalarTypes[static_cast<int>(qtype.storage())];
+}
 
 bool holds_codes(ScalarType dtype, const QType& qtype) {
   const auto within = [&](int64_t low, int64_t high) {

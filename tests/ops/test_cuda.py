@@ -3,11 +3,11 @@
 import math
 
 import pytest
-import torch
-
 import reference
-import torchq
+import torch
 from support import ON_CUDA, assert_same_bits, ops
+
+import torchq
 
 needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs a GPU and a CUDA build")
 GRANULARITIES = [{}, {"axis": 0}, {"axis": 1}, {"block_size": 128}, {"block_size": [48, 20]}]

@@ -3,11 +3,11 @@
 import os
 
 import pytest
-import torch
-
 import reference
-import torchq
+import torch
 from support import ISAS, assert_same_bits, ops, random_case
+
+import torchq
 
 SEEDS = range(int(os.environ.get("TORCHQ_TEST_SEEDS", "150")))
 pytestmark = pytest.mark.parametrize("seed", SEEDS)
@@ -39,7 +39,9 @@ def test_dequantize_gives_the_same_values_from_either_form(kernels, seed):
     forms = [codes, codes.double()] + [codes.float()] * (case.qtype != "int32")
     for form in forms:
         operands = case.on(kernels, form, case.scale, case.zero_point)
-        assert_same_bits(ops.dequantize(*operands, case.qtype, **case.blocks, dtype=dtype), expected)
+        assert_same_bits(
+            ops.dequantize(*operands, case.qtype, **case.blocks, dtype=dtype), expected
+        )
 
 
 def test_packed_ops(kernels, seed):
@@ -93,7 +95,9 @@ def differentiate(op, case, device, create_graph=False):
     leaves = [t.requires_grad_() for t in operands if t is not None and t.is_floating_point()]
     result = getattr(ops, op)(*operands, case.qtype, **case.blocks)
     grad = torch.randn(result.shape, generator=torch.Generator().manual_seed(0)).to(result.dtype)
-    found = iter(torch.autograd.grad(result, leaves, case.on(device, grad), create_graph=create_graph))
+    found = iter(
+        torch.autograd.grad(result, leaves, case.on(device, grad), create_graph=create_graph)
+    )
     return grad, [next(found) if t is not None and t.requires_grad else None for t in operands]
 
 

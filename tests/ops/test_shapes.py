@@ -1,11 +1,11 @@
 """Layouts, empty and enormous tensors, and arguments that don't fit."""
 
 import pytest
-import torch
-
 import reference
-import torchq
+import torch
 from support import assert_same_bits, ops
+
+import torchq
 
 VIEWS = {
     "every other row": lambda x: x[::2],

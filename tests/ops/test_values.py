@@ -3,9 +3,8 @@
 import math
 
 import pytest
-import torch
-
 import reference
+import torch
 from support import assert_same_bits, ops
 
 LENGTH = 1031

@@ -22,7 +22,8 @@ struct AnyRow {
 
   template <class Count>
   TORCHQ_INLINE F get(int i, Count count) const {
-    return as_codes(array, [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); });
+    return as_codes(array,
+                    [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); });
   }
 
   template <class Count>
@@ -103,7 +104,8 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
     for (int v = 0; v < kVectors; ++v) sums.add(lane + v * kWidth, for_scale[v], for_zero_point[v]);
     for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {
       const auto share = shares(at, count, lanes);
-      sums.add(lane + at - i, first_lanes(share.scale, count), first_lanes(share.zero_point, count));
+      sums.add(lane + at - i, first_lanes(share.scale, count),
+               first_lanes(share.zero_point, count));
     });
     i = end;
   }
@@ -128,7 +130,9 @@ void backward_task_wide(const BackwardJob& job, Task& task) {
 
 template <Op op>
 void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
-  const auto both = [&](Dtype dtype) { return job.input.dtype == dtype && job.grad.dtype == dtype; };
+  const auto both = [&](Dtype dtype) {
+    return job.input.dtype == dtype && job.grad.dtype == dtype;
+  };
   const auto row = both(Dtype::F32)    ? backward_row<op, TypedRow<float>>
                    : both(Dtype::BF16) ? backward_row<op, TypedRow<BFloat16>>
                                        : backward_row<op, AnyRow>;

@@ -12,7 +12,8 @@ void scan(Array input, Task task, float* low, float* high) {
   RangeScan<symmetric> ranges(task.strip);
   for (Tile tile; task.next(tile);) {
     as_values(input + tile.offset, [&](const auto* values) {
-      for (int r = 0; r < tile.rows; ++r) ranges.scan_row(values + r * tile.row_stride, tile.columns);
+      for (int r = 0; r < tile.rows; ++r)
+        ranges.scan_row(values + r * tile.row_stride, tile.columns);
     });
   }
   ranges.finish(low, high);
@@ -35,7 +36,8 @@ template <class V, class T>
 void write_zero_points(const QType& qtype, const T* low, const T* scale, int count, Array to) {
   const V qmin = qtype.qmin(), qmax = qtype.qmax();
   V zero_point[kMaxSlots];
-  for (int i = 0; i < count; ++i) zero_point[i] = asymmetric_zero_point(low[i], scale[i], qmin, qmax);
+  for (int i = 0; i < count; ++i)
+    zero_point[i] = asymmetric_zero_point(low[i], scale[i], qmin, qmax);
   write(zero_point, count, to);
 }
 
@@ -47,7 +49,8 @@ void write_parameters(const ChooseJob& job, int64_t first, int count, const T* _
   T* __restrict scale = static_cast<T*>(parameters.scale.data) + first;
   if (job.symmetric) {
     const T top = qtype.half_levels() - 1;
-    for (int i = 0; i < count; ++i) scale[i] = symmetric_scale(larger_or_nan(high[i], -low[i]), top);
+    for (int i = 0; i < count; ++i)
+      scale[i] = symmetric_scale(larger_or_nan(high[i], -low[i]), top);
     return;
   }
   const T levels = qtype.qmax() - qtype.qmin();

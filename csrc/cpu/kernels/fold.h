@@ -36,7 +36,8 @@ struct Accumulator {
     if (strip.spread) {
       width = strip.block;
       for (int r = 1; r < strip.repeats; ++r) {
-        for (int c = 0; c < strip.columns; ++c) lanes[c] = combine(lanes[c], lanes[r * strip.columns + c]);
+        for (int c = 0; c < strip.columns; ++c)
+          lanes[c] = combine(lanes[c], lanes[r * strip.columns + c]);
       }
       fill(lanes + strip.columns, static_cast<int>(strip.blocks * width - strip.columns), T{});
     }

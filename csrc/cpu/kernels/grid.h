@@ -68,8 +68,9 @@ class Grid {
   }
 
   TORCHQ_INLINE Lanes of_columns(int first) const {
-    return {load(scale_ + first), load(reciprocal_ + first), load(zero_point_ + first),
-            load(low_ + first),   load(high_ + first),       load_raw(integer_zero_point_ + first, Whole{})};
+    return {load(scale_ + first),      load(reciprocal_ + first),
+            load(zero_point_ + first), load(low_ + first),
+            load(high_ + first),       load_raw(integer_zero_point_ + first, Whole{})};
   }
 
  private:
@@ -108,8 +109,8 @@ class Grid {
     return all(fit);
   }
 
-  alignas(64) float scale_[kSlotCapacity], reciprocal_[kSlotCapacity], zero_point_[kSlotCapacity],
-      low_[kSlotCapacity], high_[kSlotCapacity];
+  alignas(64) float scale_[kSlotCapacity], reciprocal_[kSlotCapacity],
+      zero_point_[kSlotCapacity], low_[kSlotCapacity], high_[kSlotCapacity];
   alignas(64) int32_t integer_zero_point_[kSlotCapacity];
   int64_t prepared_ = -1;
   bool ordinary_ = false;

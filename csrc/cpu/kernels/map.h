@@ -133,7 +133,8 @@ class Mapper {
     const QType& qtype = job_.parameters.qtype;
     const Rows staged{{codes, qtype.storage()}, tile.columns};
     const bool unbroken = tile.row_stride == tile.columns;
-    const int runs = unbroken ? 1 : tile.rows, count = unbroken ? tile.rows * tile.columns : tile.columns;
+    const int runs = unbroken ? 1 : tile.rows,
+              count = unbroken ? tile.rows * tile.columns : tile.columns;
     if (job_.op == Op::Quantize) {
       map(strip, tile, rows_of(job_.input, tile), staged, lead);
       for (int r = 0; r < runs; ++r) {

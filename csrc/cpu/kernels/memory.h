@@ -46,7 +46,8 @@ template <int bytes>
 TORCHQ_INLINE void prefetch(const void* from, int64_t ahead) {
 #pragma GCC unroll 4
   for (int line = 0; line < bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead + line), 0, 2);
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead + line), 0,
+                       2);
   }
 }
 

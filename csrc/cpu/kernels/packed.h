@@ -138,7 +138,8 @@ TORCHQ_INLINE void for_each_packed_run(Packing packing, int bits, int64_t first,
     } else {
       taken = lesser(available, kGroup - begin);
       const int bytes = lesser<int64_t>(bits, row_bytes - in_row);
-      on_partial(done, offset, PartialGroup{begin, begin + taken, bytes, column + taken == columns});
+      on_partial(done, offset,
+                 PartialGroup{begin, begin + taken, bytes, column + taken == columns});
     }
     done += taken;
     column += taken;
@@ -148,8 +149,9 @@ TORCHQ_INLINE void for_each_packed_run(Packing packing, int bits, int64_t first,
 
 void pack_run(const QType& qtype, Packing packing, const uint8_t* codes, int64_t first, int count,
               uint8_t* packed) {
-  static constexpr decltype(&pack_groups<2>) kByBits[] = {
-      pack_groups<2>, pack_groups<3>, pack_groups<4>, pack_groups<5>, pack_groups<6>, pack_groups<7>};
+  static constexpr decltype(&pack_groups<2>) kByBits[] = {pack_groups<2>, pack_groups<3>,
+                                                          pack_groups<4>, pack_groups<5>,
+                                                          pack_groups<6>, pack_groups<7>};
   for_each_packed_run(
       packing, qtype.bits, first, count,
       [&](int done, int64_t offset, int groups) {
@@ -160,11 +162,11 @@ void pack_run(const QType& qtype, Packing packing, const uint8_t* codes, int64_t
       });
 }
 
-void unpack_run(const QType& qtype, Packing packing, const uint8_t* packed, int64_t first, int count,
-                uint8_t* codes) {
-  static constexpr decltype(&unpack_groups<2>) kByBits[] = {
-      unpack_groups<2>, unpack_groups<3>, unpack_groups<4>,
-      unpack_groups<5>, unpack_groups<6>, unpack_groups<7>};
+void unpack_run(const QType& qtype, Packing packing, const uint8_t* packed, int64_t first,
+                int count, uint8_t* codes) {
+  static constexpr decltype(&unpack_groups<2>) kByBits[] = {unpack_groups<2>, unpack_groups<3>,
+                                                            unpack_groups<4>, unpack_groups<5>,
+                                                            unpack_groups<6>, unpack_groups<7>};
   for_each_packed_run(
       packing, qtype.bits, first, count,
       [&](int done, int64_t offset, int groups) {

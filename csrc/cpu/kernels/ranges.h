@@ -1,7 +1,7 @@
 // Finds each block's range.
 //
-// It compares the floats' bits as integers, where NaN is the largest magnitude and so can't be lost.
-// The signed maximum is the most positive value; the unsigned maximum is the most negative.
+// It compares the floats' bits as integers, where NaN is the largest magnitude and so can't be
+// lost. The signed maximum is the most positive value; the unsigned maximum is the most negative.
 #pragma once
 
 #include "cpu/kernels/fold.h"
@@ -35,7 +35,8 @@ class RangeScan {
     const int size = lesser<int64_t>(strip_.block, columns);
     int block = 0;
     if (size == 2 * kWidth) {
-      for (; (block + 1) * size <= columns; ++block) keep(block * kWidth, of_pair(row + block * size));
+      for (; (block + 1) * size <= columns; ++block)
+        keep(block * kWidth, of_pair(row + block * size));
     }
     for (int i = block * size; i < columns; ++block) {
       const int end = lesser(i + size, columns);

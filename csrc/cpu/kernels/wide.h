@@ -28,8 +28,8 @@ TORCHQ_INLINE void for_each_run(const Strip& strip, int first_column, int count,
 
 // Calls visit(row, first column, count, scales, zero points), with parameters for each column.
 template <class T, class Visit>
-TORCHQ_INLINE void for_each_chunk(const Parameters& parameters, const Strip& strip, const Tile& tile,
-                                  Visit visit) {
+TORCHQ_INLINE void for_each_chunk(const Parameters& parameters, const Strip& strip,
+                                  const Tile& tile, Visit visit) {
   T block_scale[kMaxSlots], scale[kChunk];
   double block_zero_point[kMaxSlots], zero_point[kChunk];
   read(parameters.scale + strip.first, strip.blocks, block_scale);
@@ -51,29 +51,30 @@ void map_wide(Op op, const Parameters& parameters, const Strip& strip, const Til
               Rows output) {
   const double qmin = parameters.qtype.qmin(), qmax = parameters.qtype.qmax();
   const bool keeps_nan = is_floating(output.first.dtype);
-  for_each_chunk<T>(parameters, strip, tile, [&](int row, int column, int count, const T* scale,
-                                                 const double* zero_point) {
-    double values[kChunk];
-    read(input[row] + column, count, values);
-    if (op == Op::Dequantize) {
-      for (int i = 0; i < count; ++i) values[i] -= zero_point[i];
-    } else {
-      for (int i = 0; i < count; ++i) {
-        const double ratio = static_cast<T>(values[i]) / scale[i];
-        values[i] = steps_of(ratio, qmin - zero_point[i], qmax - zero_point[i]);
-      }
-    }
-    if (op != Op::Quantize) {
-      for (int i = 0; i < count; ++i) values[i] = static_cast<T>(values[i]) * scale[i];
-    } else if (keeps_nan) {
-      for (int i = 0; i < count; ++i) values[i] += zero_point[i];
-    } else {
-      for (int i = 0; i < count; ++i) {
-        values[i] = (values[i] == values[i] ? values[i] : 0.0) + zero_point[i];
-      }
-    }
-    write(values, count, output[row] + column);
-  });
+  for_each_chunk<T>(parameters, strip, tile,
+                    [&](int row, int column, int count, const T* scale, const double* zero_point) {
+                      double values[kChunk];
+                      read(input[row] + column, count, values);
+                      if (op == Op::Dequantize) {
+                        for (int i = 0; i < count; ++i) values[i] -= zero_point[i];
+                      } else {
+                        for (int i = 0; i < count; ++i) {
+                          const double ratio = static_cast<T>(values[i]) / scale[i];
+                          values[i] = steps_of(ratio, qmin - zero_point[i], qmax - zero_point[i]);
+                        }
+                      }
+                      if (op != Op::Quantize) {
+                        for (int i = 0; i < count; ++i)
+                          values[i] = static_cast<T>(values[i]) * scale[i];
+                      } else if (keeps_nan) {
+                        for (int i = 0; i < count; ++i) values[i] += zero_point[i];
+                      } else {
+                        for (int i = 0; i < count; ++i) {
+                          values[i] = (values[i] == values[i] ? values[i] : 0.0) + zero_point[i];
+                        }
+                      }
+                      write(values, count, output[row] + column);
+                    });
 }
 
 // Widens each block's `low` and `high`. A NaN stays in the one that has its sign.
@@ -98,29 +99,31 @@ template <Op op, class T>
 void backward_wide(const BackwardJob& job, const Strip& strip, const Tile& tile, double* scale_sums,
                    double* zero_point_sums) {
   const double qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
-  for_each_chunk<T>(job.parameters, strip, tile, [&](int row, int column, int count, const T* scale,
-                                                     const double* zero_point) {
-    const int64_t offset = tile.offset + row * tile.row_stride + column;
-    double input[kChunk], grad[kChunk], for_scale[kChunk], for_zero_point[kChunk];
-    read(job.input + offset, count, input);
-    read(job.grad + offset, count, grad);
-    for (int i = 0; i < count; ++i) {
-      const double operand =
-          op == Op::Dequantize ? input[i] - zero_point[i] : static_cast<T>(input[i]) / scale[i];
-      const auto share = straight_through<op, double>(grad[i], operand, scale[i],
-                                                      qmin - zero_point[i], qmax - zero_point[i]);
-      grad[i] = static_cast<T>(share.input);
-      for_scale[i] = share.scale;
-      for_zero_point[i] = share.zero_point;
-    }
-    if (job.grad_input.data) write(grad, count, job.grad_input + offset);
-    for_each_run(strip, column, count, [&](int block, int begin, int end) {
-      double scale_sum = 0, zero_point_sum = 0;
-      for (int i = begin; i < end; ++i) scale_sum += for_scale[i], zero_point_sum += for_zero_point[i];
-      scale_sums[block] += scale_sum;
-      zero_point_sums[block] += zero_point_sum;
-    });
-  });
+  for_each_chunk<T>(job.parameters, strip, tile,
+                    [&](int row, int column, int count, const T* scale, const double* zero_point) {
+                      const int64_t offset = tile.offset + row * tile.row_stride + column;
+                      double input[kChunk], grad[kChunk], for_scale[kChunk], for_zero_point[kChunk];
+                      read(job.input + offset, count, input);
+                      read(job.grad + offset, count, grad);
+                      for (int i = 0; i < count; ++i) {
+                        const double operand = op == Op::Dequantize
+                                                   ? input[i] - zero_point[i]
+                                                   : static_cast<T>(input[i]) / scale[i];
+                        const auto share = straight_through<op, double>(
+                            grad[i], operand, scale[i], qmin - zero_point[i], qmax - zero_point[i]);
+                        grad[i] = static_cast<T>(share.input);
+                        for_scale[i] = share.scale;
+                        for_zero_point[i] = share.zero_point;
+                      }
+                      if (job.grad_input.data) write(grad, count, job.grad_input + offset);
+                      for_each_run(strip, column, count, [&](int block, int begin, int end) {
+                        double scale_sum = 0, zero_point_sum = 0;
+                        for (int i = begin; i < end; ++i)
+                          scale_sum += for_scale[i], zero_point_sum += for_zero_point[i];
+                        scale_sums[block] += scale_sum;
+                        zero_point_sums[block] += zero_point_sum;
+                      });
+                    });
 }
 
 }  // namespace

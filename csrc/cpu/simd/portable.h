@@ -27,7 +27,8 @@ TORCHQ_INLINE I load_raw(const T* from, Whole) {
     std::conditional_t<sizeof(T) == 1, uint32_t, uint64_t> raw;
     memcpy(&raw, from, sizeof(raw));
     if constexpr (sizeof(T) == 1) {
-      value = I(TORCHQ_SHUFFLE(Bytes, Bytes(U{raw}), Bytes{}, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
+      value = I(TORCHQ_SHUFFLE(Bytes, Bytes(U{raw}), Bytes{}, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6,
+                               6, 7, 7));
     } else {
       value = I(Groups{raw});
     }
@@ -38,10 +39,13 @@ TORCHQ_INLINE I load_raw(const T* from, Whole) {
 }
 
 TORCHQ_INLINE I join_bytes(I a, I b) {
-  return I(TORCHQ_SHUFFLE(Bytes, Bytes(a), Bytes(b), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30));
+  return I(TORCHQ_SHUFFLE(Bytes, Bytes(a), Bytes(b), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24,
+                          26, 28, 30));
 }
 
-TORCHQ_INLINE I low_bytes(I a, I b, I c, I d) { return join_bytes(join_bytes(a, b), join_bytes(c, d)); }
+TORCHQ_INLINE I low_bytes(I a, I b, I c, I d) {
+  return join_bytes(join_bytes(a, b), join_bytes(c, d));
+}
 
 template <class T>
 TORCHQ_INLINE void store_raw(T* to, I value, Whole) {
