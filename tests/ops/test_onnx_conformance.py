@@ -1,0 +1,66 @@
+"""The ONNX project's own integer cases, as its package generates them."""
+
+import re
+import warnings
+
+import onnx
+import pytest
+import reference
+import torch
+from onnx.backend.test.case.node import collect_testcases
+from support import assert_same_bits, ops
+
+pytestmark = pytest.mark.xdist_group("onnx")
+TYPES = ["", "_axis", "_uint16", "_int16", "_uint4", "_int4", "_uint2", "_int2"]
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case.name: case for case in collect_testcases()}
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def as_tensor(array, device):
+    name = array.dtype.name
+    dtype = reference.storage(name) if re.fullmatch(r"u?int\d+", name) else getattr(torch, name)
+    return torch.tensor(array.tolist(), dtype=dtype, device=device)
+
+
+def unpack(case, device):
+    """The inputs, the outputs, the codes' qtype and the granularity."""
+    ((inputs, outputs),) = case.data_sets
+    inputs, outputs = list(map(as_array, inputs)), list(map(as_array, outputs))
+    (node,) = case.model.graph.node
+    codes = inputs[0] if node.op_type == "DequantizeLinear" else outputs[0]
+    attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    axis, blocks = attributes.get("axis", 1), {}
+    if size := attributes.get("block_size"):
+        blocks = {"block_size": [size if d == axis else 1 for d in range(codes.ndim)]}
+    elif len(inputs) > 1 and inputs[1].size > 1:
+        blocks = {"axis": axis}
+    inputs, outputs = ([as_tensor(a, device) for a in arrays] for arrays in (inputs, outputs))
+    return inputs, outputs, {"qtype": codes.dtype.name, **blocks}
+
+
+@pytest.mark.parametrize("suffix", [*TYPES, "_blocked_asymmetric", "_blocked_symmetric"])
+def test_quantize_linear(cases, kernels, suffix):
+    inputs, (expected,), scheme = unpack(cases[f"test_quantizelinear{suffix}"], kernels)
+    assert_same_bits(ops.quantize(*inputs, **scheme), expected)
+
+
+@pytest.mark.parametrize("suffix", [*TYPES, "_blocked"])
+def test_dequantize_linear(cases, kernels, suffix):
+    inputs, (expected,), scheme = unpack(cases[f"test_dequantizelinear{suffix}"], kernels)
+    assert_same_bits(ops.dequantize(*inputs, **scheme), expected)
+
+
+@pytest.mark.parametrize("suffix", ["", "_max_adjusted", "_min_adjusted", "_zero_input"])
+def test_dynamic_quantize_linear(cases, kernels, suffix):
+    inputs, outputs, scheme = unpack(cases[f"test_dynamicquantizelinear{suffix}"], kernels)
+    for pair in zip(ops.quantize_dynamic(*inputs, symmetric=False, **scheme), outputs, strict=True):
+        assert_same_bits(*pair)
