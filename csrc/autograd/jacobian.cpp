@@ -102,7 +102,10 @@ Tensor Jacobian::gather(Tensor shares, const Tensor& parameter) const {
       } else if (extent > 1) {
         const Tensor padded =
             at::constant_pad_nd_symint(shares.movedim(d, -1), {0, grid[d] * extent - size});
-        shares = padded.unflatten_symint(-1, {grid[d], extent}).sum(-1).movedim(-1, d);
+        // The older vmap has no rule for unflatten.
+        c10::SymDimVector divided(padded.sym_sizes().begin(), padded.sym_sizes().end() - 1);
+        divided.append({grid[d], extent});
+        shares = padded.reshape_symint(divided).sum(-1).movedim(-1, d);
       }
     }
   }
