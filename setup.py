@@ -73,9 +73,11 @@ def extensions() -> list[Extension]:
     cuda_sources = ["cuda/*.cu", "cuda/backend.cpp"] if cuda else ["cuda/absent.cpp"]
     sanitize = ["-fsanitize=address,undefined,float-cast-overflow"] * enabled("TORCHQ_SANITIZE")
     flags = ["-O3", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra", *EXACT_ARITHMETIC]
+    # Python's own flags make signed overflow wrap, which slows loops over an int.
+    flags += ["-fno-wrapv", "-fstrict-overflow"]
     flags += ["-Werror"] * enabled("TORCHQ_WERROR")
     if sanitize:
-        flags += [*sanitize, "-O1", "-g1", "-fno-wrapv", "-fno-sanitize-recover=all"]
+        flags += [*sanitize, "-O1", "-g1", "-fno-sanitize-recover=all"]
     # As system headers, torch's are exempt from our warnings.
     flags += [f"-isystem{path}" for path in include_paths(device)]
 

@@ -69,7 +69,9 @@ def test_a_converted_model_trains_and_runs_as_the_original(device, convert, reco
 
 def test_compiled_code_serves_every_size(device):
     torch.compiler.reset()
-    compiled = torch.compile(Network().to(device), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(
+        Network().to(device), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
     compiled(torch.randn(9, 6, device=device))
     with torch.compiler.set_stance("fail_on_recompile"):
         for rows in (10, 33, 64):

@@ -25,7 +25,7 @@ void read_zero_points(const Parameters& parameters, int64_t first, int count, T*
 
 // One vector's parameters. `low` and `high` are the values of the end codes.
 struct Lanes {
-  F scale, reciprocal, zero_point, low, high;
+  F scale, reciprocal, residual, zero_point, low, high;
   I integer_zero_point;
 };
 
@@ -63,14 +63,23 @@ class Grid {
   bool ordinary() const { return ordinary_; }
 
   TORCHQ_INLINE Lanes of_block(int block) const {
-    return {splat(scale_[block]), splat(reciprocal_[block]), splat(zero_point_[block]),
-            splat(low_[block]),   splat(high_[block]),       splat(integer_zero_point_[block])};
+    return {splat(scale_[block]),
+            splat(reciprocal_[block]),
+            splat(residual_[block]),
+            splat(zero_point_[block]),
+            splat(low_[block]),
+            splat(high_[block]),
+            splat(integer_zero_point_[block])};
   }
 
   TORCHQ_INLINE Lanes of_columns(int first) const {
-    return {load(scale_ + first),      load(reciprocal_ + first),
-            load(zero_point_ + first), load(low_ + first),
-            load(high_ + first),       load_raw(integer_zero_point_ + first, Whole{})};
+    return {load(scale_ + first),
+            load(reciprocal_ + first),
+            load(residual_ + first),
+            load(zero_point_ + first),
+            load(low_ + first),
+            load(high_ + first),
+            load_raw(integer_zero_point_ + first, Whole{})};
   }
 
  private:
@@ -94,6 +103,9 @@ class Grid {
       const F scale = load(scale_ + i), zero_point = load(zero_point_ + i);
       ordinary &= (scale >= kLeastOrdinaryScale) & (scale <= kGreatestOrdinaryScale);
       store(reciprocal_ + i, 1.0f / scale);
+#ifdef TORCHQ_X86
+      store(residual_ + i, reciprocal_residual<U>(scale, 1.0f / scale, fused_multiply_add));
+#endif
       store(low_ + i, (qmin - zero_point) * scale);
       store(high_ + i, (qmax - zero_point) * scale);
       store_raw(integer_zero_point_ + i, nearest_int(zero_point), Whole{});
@@ -109,7 +121,7 @@ class Grid {
     return all(fit);
   }
 
-  alignas(64) float scale_[kSlotCapacity], reciprocal_[kSlotCapacity],
+  alignas(64) float scale_[kSlotCapacity], reciprocal_[kSlotCapacity], residual_[kSlotCapacity],
       zero_point_[kSlotCapacity], low_[kSlotCapacity], high_[kSlotCapacity];
   alignas(64) int32_t integer_zero_point_[kSlotCapacity];
   int64_t prepared_ = -1;

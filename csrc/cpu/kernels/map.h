@@ -1,109 +1,12 @@
 // quantize, dequantize and fake_quantize: one pass over a tile.
 #pragma once
 
-#include "cpu/kernels/grid.h"
 #include "cpu/kernels/packed.h"
+#include "cpu/kernels/row.h"
 #include "cpu/kernels/wide.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
-
-// x / scale, within the range's steps. Clamping x to the end codes' values first gives the same
-// codes as clamping last, and keeps infinities out of the division.
-TORCHQ_INLINE F bounded_ratio(F x, const Lanes& lanes) {
-  const F bounded = bound(x, lanes.low, lanes.high);
-#ifdef TORCHQ_HAS_FMA
-  return divide_by_reciprocal(bounded, lanes.scale, lanes.reciprocal, fused_multiply_add);
-#else
-  return bounded / lanes.scale;
-#endif
-}
-
-// The result for one vector: integers if Out is an integer type, else floats.
-template <Op op, class Out>
-TORCHQ_INLINE auto apply(F input, const Lanes& lanes) {
-  if constexpr (op == Op::Dequantize) {
-    return (input - lanes.zero_point) * lanes.scale;
-  } else if constexpr (op == Op::FakeQuantize) {
-    return round_half_even(bounded_ratio(input, lanes)) * lanes.scale;
-  } else if constexpr (std::is_integral_v<Out>) {
-    return I(U(nearest_int(bounded_ratio(input, lanes))) + U(lanes.integer_zero_point));
-  } else {
-    return round_half_even(bounded_ratio(input, lanes)) + lanes.zero_point;
-  }
-}
-
-template <Op op, class In, class Out>
-struct Row {
-  static constexpr int kStep = 4 * kWidth;
-
-  const In* input;
-  Out* output;
-  int64_t ahead;  // bytes from the input being read to the input that is fetched meanwhile
-
-  template <class LanesAt>
-  TORCHQ_INLINE void step(int i, LanesAt lanes_at) const {
-    prefetch<kStep * sizeof(In)>(input + i, ahead);
-    const auto result = [&](int k) TORCHQ_INLINE_LAMBDA {
-      return apply<op, Out>(load(input + i + k * kWidth), lanes_at(k));
-    };
-    if constexpr (sizeof(Out) == 1) {
-      const I bytes = low_bytes(result(0), result(1), result(2), result(3));
-      store_raw(reinterpret_cast<int32_t*>(output + i), bytes, Whole{});
-    } else {
-#pragma GCC unroll 4
-      for (int k = 0; k < 4; ++k) put(i + k * kWidth, result(k), Whole{});
-    }
-  }
-
-  template <class LanesAt>
-  TORCHQ_INLINE void run(int i, int end, LanesAt lanes_at) const {
-    for (; i + kStep <= end; i += kStep) {
-      step(i, [&](int k) TORCHQ_INLINE_LAMBDA { return lanes_at(i + k * kWidth); });
-    }
-    for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {
-      put(at, apply<op, Out>(load(input + at, count), lanes_at(at)), count);
-    });
-  }
-
-  // Blocks of one or two vectors, several to a step. Returns how many blocks it did.
-  template <int vectors>
-  TORCHQ_INLINE int short_blocks(const Grid& grid, int columns) const {
-    int block = 0;
-    for (int i = 0; i + kStep <= columns; i += kStep, block += 4 / vectors) {
-      step(i, [&](int k) TORCHQ_INLINE_LAMBDA { return grid.of_block(block + k / vectors); });
-    }
-    return block;
-  }
-
-  template <class V, class Count>
-  TORCHQ_INLINE void put(int i, V result, Count count) const {
-    if constexpr (std::is_integral_v<Out>) {
-      store_raw(output + i, result, count);
-    } else {
-      store(output + i, result, count);
-    }
-  }
-};
-
-template <Op op, class In, class Out>
-__attribute__((noinline)) void map_row(const Row<op, In, Out> row, const Grid& grid,
-                                       const Strip& strip, int columns) {
-  if (strip.spread) {
-    return row.run(0, columns, [&](int i) TORCHQ_INLINE_LAMBDA { return grid.of_columns(i); });
-  }
-  const int size = lesser<int64_t>(strip.block, columns);
-  int block = 0;
-  if (size == 2 * kWidth) {
-    block = row.template short_blocks<2>(grid, columns);
-  } else if (size == kWidestVector && kWidth == kWidestVector) {
-    block = row.template short_blocks<1>(grid, columns);
-  }
-  for (int i = block * size; i < columns; i += size, ++block) {
-    const Lanes lanes = grid.of_block(block);
-    row.run(i, lesser(i + size, columns), [&](int) TORCHQ_INLINE_LAMBDA { return lanes; });
-  }
-}
 
 // Maps tiles, keeping their strip's parameters from one to the next.
 class Mapper {
@@ -163,7 +66,7 @@ class Mapper {
       using Out = std::decay_t<decltype(*to)>;
       for (int r = 0; r < tile.rows; ++r) {
         map_row(Row<op(), In, Out>{from + r * input.stride, to + r * output.stride, ahead}, grid_,
-                strip, tile.columns);
+                strip, tile.columns, job_.parameters.qtype);
       }
     };
     if (job_.op == Op::Dequantize) {

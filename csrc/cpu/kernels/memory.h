@@ -39,7 +39,7 @@ TORCHQ_INLINE F first_lanes(F value, int count) {
 }
 
 // Hardware prefetchers stop at the end of each 4 KB page.
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 2048;
 
 // The address may be beyond the array, hence the arithmetic on integers.
 template <int bytes>
@@ -47,7 +47,7 @@ TORCHQ_INLINE void prefetch(const void* from, int64_t ahead) {
 #pragma GCC unroll 4
   for (int line = 0; line < bytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead + line), 0,
-                       2);
+                       3);
   }
 }
 

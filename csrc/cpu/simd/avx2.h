@@ -91,7 +91,23 @@ TORCHQ_INLINE I odds(I a, I b) {
   return I(_mm256_permute4x64_pd(__m256d(_mm256_shuffle_ps(F(a), F(b), 0xdd)), 0xd8));
 }
 
-#define TORCHQ_HAS_FMA
+#define TORCHQ_X86
 TORCHQ_INLINE F fused_multiply_add(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+
+TORCHQ_INLINE Words saturated_words(I a, I b) {
+  return Words(_mm256_packs_epi32(__m256i(a), __m256i(b)));
+}
+
+TORCHQ_INLINE Bytes saturated_bytes(Words a, Words b) {
+  const __m256i bytes = _mm256_packus_epi16(__m256i(a), __m256i(b));
+  const I order = {0, 4, 1, 5, 2, 6, 3, 7};
+  return Bytes(_mm256_permutevar8x32_epi32(bytes, __m256i(order)));
+}
+
+TORCHQ_INLINE Words add_saturated(Words a, Words b) {
+  return Words(_mm256_adds_epi16(__m256i(a), __m256i(b)));
+}
+
+TORCHQ_INLINE bool any(Words condition) { return _mm256_movemask_epi8(__m256i(condition)) != 0; }
 
 }  // namespace torchq::cpu::avx2

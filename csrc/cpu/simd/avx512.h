@@ -106,7 +106,23 @@ TORCHQ_INLINE I odds(I a, I b) {
   return I(_mm512_permutex2var_epi32(__m512i(a), __m512i(order), __m512i(b)));
 }
 
-#define TORCHQ_HAS_FMA
+#define TORCHQ_X86
 TORCHQ_INLINE F fused_multiply_add(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+
+TORCHQ_INLINE Words saturated_words(I a, I b) {
+  return Words(_mm512_packs_epi32(__m512i(a), __m512i(b)));
+}
+
+TORCHQ_INLINE Bytes saturated_bytes(Words a, Words b) {
+  const __m512i bytes = _mm512_packus_epi16(__m512i(a), __m512i(b));
+  const I order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return Bytes(_mm512_permutexvar_epi32(__m512i(order), bytes));
+}
+
+TORCHQ_INLINE Words add_saturated(Words a, Words b) {
+  return Words(_mm512_adds_epi16(__m512i(a), __m512i(b)));
+}
+
+TORCHQ_INLINE bool any(Words condition) { return _mm512_movepi8_mask(__m512i(condition)) != 0; }
 
 }  // namespace torchq::cpu::avx512

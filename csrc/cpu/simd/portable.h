@@ -13,9 +13,6 @@
 
 namespace torchq::cpu::portable {
 
-typedef uint8_t Bytes __attribute__((vector_size(16)));
-typedef uint16_t Words __attribute__((vector_size(16)));
-
 template <class T>
 TORCHQ_INLINE I load_raw(const T* from, Whole) {
   I value{};

@@ -8,7 +8,13 @@
 //   nearest_int            rounds to even; the low 16 bits of NaN's result are zero
 //   bound                  clamps; NaN passes through
 //   evens, odds            alternate lanes of two vectors
-//   fused_multiply_add     only where TORCHQ_HAS_FMA is defined
+//
+// Where TORCHQ_X86 is defined, nearest_int gives INT32_MIN for NaN and on overflow, and there are:
+//
+//   fused_multiply_add
+//   saturated_words        two vectors as int16, in an order that saturated_bytes undoes
+//   saturated_bytes        two of those as uint8
+//   add_saturated, any     for Words
 #pragma once
 
 #include "core/half.h"
@@ -20,6 +26,8 @@ constexpr int kWidth = TORCHQ_VECTOR_BYTES / 4;
 typedef float F __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef int32_t I __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef uint32_t U __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
+typedef uint8_t Bytes __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
+typedef int16_t Words __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef uint64_t Groups __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 
 // In place of a count: every lane. With a count below kWidth, the other lanes load as zero.
