@@ -1,16 +1,13 @@
-// The CPU's side of the leaves: allocation, and sharing each job's tasks among torch's threads.
+// The CPU's side of the leaves: sharing each job's tasks among torch's threads.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/stable/c/shim.h>
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 #include <algorithm>
 #include <atomic>
 #include <numeric>
 
+#include "cpu/allocator.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "ops/leaves.h"
@@ -38,18 +35,6 @@ template <class Job>
 void run(void (*kernel)(const Job&, int64_t, int64_t), const Job& job, int64_t count,
          int64_t elements) {
   parallel_for(count, elements, [&](int64_t begin, int64_t end) { kernel(job, begin, end); });
-}
-
-// Faulting in 4 KB pages takes several times as long as filling them.
-void prefer_huge_pages([[maybe_unused]] const at::TensorBase& fresh) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  if (fresh.nbytes() < 2 * kHugePage) return;
-  const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage,
-                  end = (start + fresh.nbytes()) & -kHugePage;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
 }
 
 // Calls reject(value, index) for the first value outside the interval.
@@ -86,9 +71,7 @@ Tensor scratch(int64_t elements, const Parameters& parameters) {
 
 struct Backend {
   static Tensor empty(at::IntArrayRef size, at::IntArrayRef stride, ScalarType dtype, at::Device) {
-    Tensor tensor = at::detail::empty_strided_cpu(size, stride, dtype);
-    prefer_huge_pages(tensor);
-    return tensor;
+    return empty_dense(size, stride, dtype);
   }
 
   static void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {

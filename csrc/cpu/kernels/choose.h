@@ -8,19 +8,19 @@ namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 template <bool symmetric>
-void scan(Array input, Task task, float* low, float* high) {
+void scan(Array input, Task task, int64_t lead, float* low, float* high) {
   RangeScan<symmetric> ranges(task.strip);
   for (Tile tile; task.next(tile);) {
     as_values(input + tile.offset, [&](const auto* values) {
       for (int r = 0; r < tile.rows; ++r)
-        ranges.scan_row(values + r * tile.row_stride, tile.columns);
+        ranges.scan_row(values + r * tile.row_stride, tile.columns, lead);
     });
   }
   ranges.finish(low, high);
 }
 
 template <bool symmetric>
-void scan(Array input, Task task, double* low, double* high) {
+void scan(Array input, Task task, int64_t /*lead*/, double* low, double* high) {
   fill(low, task.strip.blocks, 0.0);
   fill(high, task.strip.blocks, 0.0);
   for (Tile tile; task.next(tile);) scan_wide(task.strip, tile, rows_of(input, tile), low, high);
@@ -72,15 +72,17 @@ void choose_in(const ChooseJob& job, int64_t first, int64_t end) {
       low = static_cast<T*>(job.partials.data) + 2 * task.part * tiling.blocks() + strip.first;
       high = low + tiling.blocks();
     }
+    // Both passes fetch the next strip, so that the scan finds it in the cache.
+    const bool quantizes = tiling.parts == 1 && job.map.output.data;
+    const int64_t lead = quantizes ? lesser<int64_t>(strip.columns, 8 * kTileElements) : 0;
     if (job.symmetric) {
-      scan<true>(job.map.input, task, low, high);
+      scan<true>(job.map.input, task, lead, low, high);
     } else {
-      scan<false>(job.map.input, task, low, high);
+      scan<false>(job.map.input, task, lead, low, high);
     }
     if (tiling.parts > 1) continue;
     write_parameters(job, strip.first, strip.blocks, low, high);
-    // This pass finds its input in the cache, so it fetches the next strip for the scan.
-    if (job.map.output.data) mapper.run(task, lesser<int64_t>(strip.columns, 8 * kTileElements));
+    if (quantizes) mapper.run(task, lead);
   }
 }
 

@@ -25,8 +25,9 @@ class RangeScan {
     if (!symmetric) low_.clear(strip, kWidth);
   }
 
+  // Fetches the first half of what lies `lead` elements on, so that memory is busy meanwhile.
   template <class T>
-  __attribute__((noinline)) void scan_row(const T* row, int columns) {
+  __attribute__((noinline)) void scan_row(const T* row, int columns, int64_t lead) {
     if (strip_.spread) {
       return for_each_vector(0, columns, [&](int i, auto count) TORCHQ_INLINE_LAMBDA {
         keep(i, Extremes(load(row + i, count)));
@@ -42,6 +43,7 @@ class RangeScan {
       const int end = lesser(i + size, columns);
       Extremes extremes(F{});
       for (; i + 4 * kWidth <= end; i += 4 * kWidth) {
+        prefetch<2 * kWidth * sizeof(T)>(row + (i >> 1), lead * sizeof(T));
         extremes = extremes | (of_pair(row + i) | of_pair(row + i + 2 * kWidth));
       }
       for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {

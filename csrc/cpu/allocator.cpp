@@ -1,0 +1,60 @@
+#include "cpu/allocator.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+namespace torchq::cpu {
+namespace {
+
+constexpr uintptr_t kHugePage = 2 << 20;
+
+// Below this, malloc may reuse pages that are already in memory, and alignment would hinder it.
+constexpr size_t kAlwaysFresh = 32 << 20;
+
+// Only whole huge pages can be used, so an unaligned block starts and ends with small ones.
+struct AlignedAllocator final : c10::Allocator {
+  static void release(void* data) {
+    c10::profiledCPUMemoryReporter().Delete(data);
+    free(data);
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = nullptr;
+    if (posix_memalign(&data, kHugePage, bytes) != 0)
+      return c10::GetCPUAllocator()->allocate(bytes);
+    c10::profiledCPUMemoryReporter().New(data, bytes);
+    return {data, data, release, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+void prefer_huge_pages([[maybe_unused]] const at::TensorBase& fresh) {
+#ifdef MADV_HUGEPAGE
+  const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
+  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (start + fresh.nbytes()) & -kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+at::TensorBase empty_dense(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype) {
+  // Never destroyed, because tensors can outlive this library's statics.
+  static c10::Allocator* const aligned = new AlignedAllocator;
+  const size_t bytes = at::detail::computeStorageNbytes(size, stride, c10::elementSize(dtype));
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+  if (bytes >= kAlwaysFresh && allocator == c10::GetDefaultCPUAllocator()) allocator = aligned;
+  at::TensorBase tensor = at::detail::empty_strided_generic(
+      size, stride, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  if (bytes >= 2 * kHugePage) prefer_huge_pages(tensor);
+  return tensor;
+}
+
+}  // namespace torchq::cpu
