@@ -1,0 +1,1 @@
+"""Programs that use torchq as its users would."""

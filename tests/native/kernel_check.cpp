@@ -1,0 +1,66 @@
+// Runs the CPU kernels that this processor selects against the plain formulas, and names them.
+#include <algorithm>
+#include <cmath>
+
+#include "check.h"
+#include "core/half.h"
+#include "cpu/isa.h"
+#include "cpu/kernels.h"
+
+using namespace torchq;
+using namespace torchq::cpu;
+
+void check(const Example& example, std::mt19937& random) {
+  const int64_t count = example.elements();
+  const QType& qtype = kQTypes[random() % 2 * 2];
+  std::vector<uint16_t> halves(count);
+  std::vector<float> x(count), scale(example.blocks), magnitude(example.blocks);
+  for (int64_t i = 0; i < count; ++i) {
+    halves[i] = to_float16<uint32_t>(std::normal_distribution<float>()(random));
+    x[i] = from_float16<float>(uint32_t{halves[i]});
+    magnitude[example.block_of[i]] = std::max(magnitude[example.block_of[i]], std::abs(x[i]));
+  }
+  const Array input = random() % 2 ? Array{x.data()} : Array{halves.data(), Dtype::F16};
+  std::vector<int8_t> codes(count), unpacked(count);
+  std::vector<uint8_t> packed(count);
+  std::vector<float> decoded(count), fake(count), grad(count);
+  const Tiling tiling(example.layout, Tiling::Split::Never);
+  Parameters parameters{qtype, false, {scale.data()}, {}};
+  const Array code_array{codes.data(), Dtype::I8};
+
+  kernels().choose({{{Op::Quantize, parameters, input, {}, {}}, tiling}, true, {}}, 0,
+                   tiling.tasks());
+  for (int64_t b = 0; b < example.blocks; ++b) {
+    CHECK(scale[b] == (magnitude[b] == 0 ? 1 : magnitude[b] / qtype.qmax()));
+    scale[b] *= 0.7f;
+  }
+
+  parameters.shared_zero_point = 3;
+  const auto map = [&](Op op, Array from, Array to, Packing packing) {
+    kernels().map({{op, parameters, from, to, packing}, tiling}, 0, tiling.tasks());
+  };
+  map(Op::Quantize, input, code_array, {});
+  map(Op::Dequantize, code_array, {decoded.data()}, {});
+  map(Op::FakeQuantize, {x.data()}, {fake.data()}, {});
+  kernels().backward(
+      {{Op::FakeQuantize, parameters, {x.data()}, {x.data()}, {grad.data()}, {}, {}}, tiling}, 0,
+      tiling.tasks());
+  for (int64_t i = 0; i < count; ++i) {
+    const float step = scale[example.block_of[i]], unclamped = std::nearbyint(x[i] / step) + 3;
+    const float code = std::clamp<float>(unclamped, qtype.qmin(), qtype.qmax());
+    CHECK(codes[i] == code && decoded[i] == (code - 3) * step && fake[i] == decoded[i]);
+    CHECK(grad[i] == (code == unclamped ? x[i] : 0));
+  }
+  if (qtype.bits == 8) return;
+  map(Op::Quantize, input, {packed.data(), Dtype::U8}, {count, count});
+  kernels().unpack(
+      {qtype, {count, count}, packed.data(), reinterpret_cast<uint8_t*>(unpacked.data())}, 0,
+      count);
+  CHECK(unpacked == codes);
+}
+
+int main() {
+  std::mt19937 random;
+  for (int i = 0; i < 150; ++i) check(Example(random), random);
+  puts(current_isa().c_str());
+}
