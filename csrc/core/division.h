@@ -18,20 +18,14 @@ TORCHQ_INLINE V divide_by_reciprocal(V x, V scale, V reciprocal, Fma fma) {
   return fma(fma(-estimate, scale, x), reciprocal, estimate);
 }
 
-// For codes of at most 8 bits, x * reciprocal + x * residual rounds to the same integer as the true
-// quotient does, in one operation fewer.
-//
-// Before its last rounding the sum is within 2^-46 of x / scale, relatively. That changes a code
-// only if a rounding boundary next to a half-integer lies in between. As 25 bits, such a boundary M
-// is 1 or -1 modulo 2^16, and for significands X and S the gap is (2^k X - M S) / (M S). So S must
-// be within 8 of a multiple of 2^16, and not on it. Those scales get a residual of NaN.
-template <class U, class V, class Fma>
+// What 1 / scale loses in rounding.
+template <class V, class Fma>
 TORCHQ_INLINE V reciprocal_residual(V scale, V reciprocal, Fma fma) {
-  const U low_bits = bit_cast<U>(scale) & 0xffff;
-  const auto risky = (((low_bits + 16) & 0xffff) <= 32) & (low_bits != 0);
-  return risky ? bit_cast<V>(U{} + 0x7fc00000) : fma(-reciprocal, scale, V{} + 1) / scale;
+  return fma(-reciprocal, scale, V{} + 1) / scale;
 }
 
+// One operation fewer. For a few operands the last bit is wrong, but the same check shows that none
+// of those quotients is beside a half-integer below 256. So codes of up to 8 bits are exact.
 template <class V, class Fma>
 TORCHQ_INLINE V divide_for_bytes(V x, V reciprocal, V residual, Fma fma) {
   return fma(x, reciprocal, x * residual);

@@ -20,10 +20,10 @@ uint32_t inverse_of(uint32_t odd) {
 
 int main() {
   const auto fma = [](float a, float b, float c) { return std::fma(a, b, c); };
-  int64_t tried = 0, beside_ties = 0;
+  int64_t tried = 0, misses = 0;
   for (int64_t s = 1 << 23; s < 1 << 24; ++s) {
     const float scale = s, reciprocal = 1 / scale;
-    const float residual = reciprocal_residual<uint32_t>(scale, reciprocal, fma);
+    const float residual = reciprocal_residual(scale, reciprocal, fma);
     const int twos = __builtin_ctzll(s);
     if (1 << twos > kMargin) continue;
     const uint32_t inverse = inverse_of(s >> twos), period = 1 << (24 - twos);
@@ -35,11 +35,14 @@ int main() {
         if (static_cast<int64_t>(x) != exact) continue;
         ++tried;
         CHECK(divide_by_reciprocal(x, scale, reciprocal, fma) == x / scale);
-        if (m % 65536 != 1 && m % 65536 != 65535) continue;
-        ++beside_ties;
-        CHECK(std::isnan(residual) || divide_for_bytes(x, reciprocal, residual, fma) == x / scale);
+        if (divide_for_bytes(x, reciprocal, residual, fma) == x / scale) continue;
+        ++misses;
+        // A half-integer below 256 has 9 bits, so the boundaries beside it have this form.
+        CHECK(m % 65536 != 1 && m % 65536 != 65535);
       }
     }
   }
-  CHECK(tried > 50'000'000 && beside_ties > 1000);
+  printf("%ld pairs, %ld misses\n", tried, misses);
+  // Finding the misses shows that these are the hard cases.
+  CHECK(tried > 50'000'000 && misses > 100'000);
 }

@@ -104,7 +104,7 @@ class Grid {
       ordinary &= (scale >= kLeastOrdinaryScale) & (scale <= kGreatestOrdinaryScale);
       store(reciprocal_ + i, 1.0f / scale);
 #ifdef TORCHQ_X86
-      store(residual_ + i, reciprocal_residual<U>(scale, 1.0f / scale, fused_multiply_add));
+      store(residual_ + i, reciprocal_residual(scale, 1.0f / scale, fused_multiply_add));
 #endif
       store(low_ + i, (qmin - zero_point) * scale);
       store(high_ + i, (qmax - zero_point) * scale);
