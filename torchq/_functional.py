@@ -83,7 +83,8 @@ def fake_quantize(
     parameters = _as_tensors(x, scale, zero_point)
     if scale is None:
         parameters = ops.choose_qparams.default(x, *scheme, symmetric)
-    result: Tensor = ops._fake_quantize.default(x, *parameters, *scheme, x.dtype, scale is not None)
+    check = scale is not None
+    result: Tensor = ops._fake_quantize.default(x, *parameters, *scheme, False, x.dtype, check)
     return result
 
 
@@ -144,6 +145,6 @@ class _Quantize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[:3]
         grads = ops._backward.default(
-            *ctx.saved_tensors, *ctx.scheme, "fake_quantize", grad, wanted
+            *ctx.saved_tensors, *ctx.scheme, False, "fake_quantize", grad, wanted
         )
         return (*grads, None, None)

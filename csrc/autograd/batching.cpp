@@ -50,14 +50,16 @@ class Level {
 
 // One example's scheme, widened to the batch.
 struct BatchScheme {
-  BatchScheme(std::string_view qtype, const Blocks& blocks, int64_t batch_extent)
-      : qtype(qtype), extents{batch_extent} {
+  BatchScheme(const Scheme& example, const Blocks& blocks, int64_t batch_extent)
+      : example(example), extents{batch_extent} {
     extents.append(blocks.extents().begin(), blocks.extents().end());
   }
 
-  operator Scheme() const { return {qtype, std::nullopt, at::IntArrayRef(extents)}; }
+  operator Scheme() const {
+    return {example.qtype, std::nullopt, at::IntArrayRef(extents), example.offsets};
+  }
 
-  std::string_view qtype;
+  Scheme example;
   at::DimVector extents;
 };
 
@@ -72,7 +74,7 @@ Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf
   c10::SymDimVector size = Level::prepend(examples, call.input.sym_sizes());
   c10::SymDimVector grid =
       Level::prepend(own_parameters ? examples : 1, blocks.grid(call.input.sym_sizes()));
-  BatchScheme scheme(call.scheme.qtype, blocks, own_parameters ? 1 : Blocks::kWhole);
+  BatchScheme scheme(call.scheme, blocks, own_parameters ? 1 : Blocks::kWhole);
   // Packing runs along the last dimension, which must not be the batch.
   const bool needs_row = call.input.dim() == 0;
   if (needs_row) size.emplace_back(1), grid.emplace_back(1), scheme.extents.push_back(1);
@@ -100,12 +102,13 @@ Tensor map(const Call& call, ScalarType dtype, bool check) {
   return level.wrap(on_batch(level, call, checked.blocks, run), call.input.sym_sizes());
 }
 
-Tensor quantize_packed(const Call& call) {
+Tensor quantize_packed(const Call& call, bool check) {
   const Level level;
-  if (!level.batches(call)) return leaf::quantize_packed(call);
+  const auto run = [&](const Call& operands) { return leaf::quantize_packed(operands, check); };
+  if (!level.batches(call)) return run(call);
   const QType& qtype = qtype_named(call.scheme.qtype);
   const Checked checked = check_map(Op::Quantize, call, storage_of(qtype));
-  return level.wrap(on_batch(level, call, checked.blocks, leaf::quantize_packed),
+  return level.wrap(on_batch(level, call, checked.blocks, run),
                     packed_shape(call.input.sym_sizes(), qtype));
 }
 
@@ -114,7 +117,7 @@ TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric)
   if (!level.batches(x)) return leaf::choose_qparams(x, scheme, symmetric);
   const Blocks blocks = check_choice(x, scheme).blocks;
   const auto [scale, zero_point] =
-      leaf::choose_qparams(level.unwrap(x), BatchScheme(scheme.qtype, blocks, 1), symmetric);
+      leaf::choose_qparams(level.unwrap(x), BatchScheme(scheme, blocks, 1), symmetric);
   const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
   return {level.wrap(scale, shape), level.wrap(zero_point, shape)};
 }
@@ -123,7 +126,7 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
   const Level level;
   if (!level.batches(x)) return leaf::quantize_dynamic(x, scheme, symmetric, packed);
   const auto [qtype, blocks] = check_choice(x, scheme);
-  BatchScheme of_batch(scheme.qtype, blocks, 1);
+  BatchScheme of_batch(scheme, blocks, 1);
   Tensor batch = level.unwrap(x);
   if (x.dim() == 0) batch = batch.unsqueeze(1), of_batch.extents.push_back(1);
   const auto [codes, scale, zero_point] =

@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "autograd/jacobian.h"
+#include "ops/range.h"
 #include "ops/recording.h"
 
 namespace torchq::autograd {
@@ -24,7 +25,8 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
         scale_(call.scale, false),
         zero_point_(call.zero_point, false),
         qtype_(qtype_named(call.scheme.qtype).name),
-        axis_(call.scheme.axis) {
+        axis_(call.scheme.axis),
+        offsets_(call.scheme.offsets) {
     if (call.scheme.block_size) block_size_ = call.scheme.block_size->vec();
     set_next_edges(torch::autograd::collect_next_edges(call.input, call.scale, call.zero_point));
   }
@@ -52,7 +54,7 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
     const auto [for_input, for_scale, for_zero_point] = leaf::backward(
-        op_, {input, scale, zero_point, {qtype_, axis_, block_size}}, grads[0], wanted);
+        op_, {input, scale, zero_point, {qtype_, axis_, block_size, offsets_}}, grads[0], wanted);
     return {for_input, for_scale, for_zero_point};
   }
 
@@ -60,6 +62,7 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
   SavedVariable input_, scale_, zero_point_;
   const std::string_view qtype_;
   const Axis axis_;
+  const bool offsets_;
   std::optional<std::vector<int64_t>> block_size_;
 };
 
@@ -89,13 +92,8 @@ void attach_tangent(Op op, const Call& call, const Tensor& result) {
   result._set_fw_grad(sum.to(result.scalar_type()), 0, false);
 }
 
-template <Op op>
-Tensor map(const Call& call, ScalarType dtype, bool check) {
-  Tensor result = [&] {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return leaf::map(op, call, dtype, check);
-  }();
-  if (!at::isFloatingType(dtype)) return result;
+void attach_gradients(Op op, const Call& call, const Tensor& result) {
+  if (!result.is_floating_point()) return;
   if (torch::autograd::compute_requires_grad(call.input, call.scale, call.zero_point)) {
     torch::autograd::set_history(result, make_node(op, call));
   }
@@ -104,6 +102,36 @@ Tensor map(const Call& call, ScalarType dtype, bool check) {
       (call.has_zero_point() && has_tangent(*call.zero_point))) {
     attach_tangent(op, call, result);
   }
+}
+
+void attach_gradients(Op op, const RangeCall& call, const Tensor& result) {
+  if (!call.scale) return;
+  attach_gradients(op, {call.input, *call.scale, call.offset, {call.qtype().name, {}, {}, true}},
+                   result);
+}
+
+template <class Function, class... Arguments>
+auto below_autograd(Function function, const Arguments&... arguments) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return function(arguments...);
+}
+
+template <Op op>
+Tensor map(const Call& call, ScalarType dtype, bool check) {
+  Tensor result = below_autograd(leaf::map, op, call, dtype, check);
+  attach_gradients(op, call, result);
+  return result;
+}
+
+TensorTriple quantize_range(const RangeCall& call, ScalarType dtype) {
+  TensorTriple results = below_autograd(leaf::quantize_range, call, dtype);
+  attach_gradients(Op::Quantize, call, std::get<0>(results));
+  return results;
+}
+
+Tensor dequantize_range(const RangeCall& call) {
+  Tensor result = below_autograd(leaf::dequantize_range, call);
+  attach_gradients(Op::Dequantize, call, result);
   return result;
 }
 
@@ -113,8 +141,7 @@ Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType 
     return leaf::map(Op::Dequantize, {codes, call.scale, call.zero_point, call.scheme}, dtype,
                      true);
   }
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return leaf::dequantize_packed(call, size, dtype);
+  return below_autograd(leaf::dequantize_packed, call, size, dtype);
 }
 
 TensorTriple composed_backward(const Call& call, std::string_view name, const Tensor& grad,
@@ -136,8 +163,11 @@ TORCH_LIBRARY_IMPL(torchq, Autograd, m) {
   m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
   m.impl("_fake_quantize", TORCHQ_FLAT(map<Op::FakeQuantize>));
   m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
-  for (const char* without_gradient : {"choose_qparams", "_quantize_dynamic", "_quantize_packed",
-                                       "_unpack", "_map_into", "_fused_backward"}) {
+  m.impl("_quantize_range", TORCHQ_FLAT(quantize_range));
+  m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range));
+  for (const char* without_gradient :
+       {"choose_qparams", "_quantize_dynamic", "_quantize_packed", "_requantize", "_pack",
+        "_unpack", "_map_into", "_fused_backward"}) {
     m.impl(without_gradient, torch::CppFunction::makeFallthrough());
   }
 }

@@ -27,15 +27,17 @@ Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
   const ScalarType exact = floating_codes(precision_, qtype);
   const double qmin = qtype.qmin(), qmax = qtype.qmax();
   // Rounded quantities are piecewise constant, so second derivatives don't see them.
+  const bool has_offset = call.has_zero_point() && call.scheme.offsets;
   const Tensor zero_point =
-      call.has_zero_point()
+      call.has_zero_point() && !has_offset
           ? spread(call.zero_point->detach(), at::kDouble).round().clamp(qmin, qmax).to(exact)
           : at::zeros({}, call.input.options().dtype(exact));
   if (op == Op::Dequantize) {
     steps_ = (call.input.to(exact) - zero_point).to(precision_);
     return;
   }
-  const Tensor x = call.input.to(precision_);
+  Tensor x = call.input.to(precision_);
+  if (has_offset) x = x - spread(*call.zero_point, precision_);
   const Tensor rounded = (x.detach() / scale_.detach()).round().to(exact);
   const Tensor steps = rounded.clamp(qmin - zero_point, qmax - zero_point);
   inside_ = steps == rounded;
@@ -55,8 +57,9 @@ Tensor Jacobian::times_scale(const Tensor& vector) const {
 }
 
 Tensor Jacobian::times_zero_point(const Tensor& vector) const {
-  if (op_ == Op::Quantize) return at::where(inside_, vector, 0);
-  const Tensor share = -(vector * scale_);
+  const bool offsets = call_.scheme.offsets;
+  if (op_ == Op::Quantize) return offsets ? -times_input(vector) : at::where(inside_, vector, 0);
+  const Tensor share = offsets ? vector : -(vector * scale_);
   return op_ == Op::Dequantize ? share : at::where(inside_, 0, share);
 }
 

@@ -8,13 +8,13 @@ namespace torchq {
 // A scale and a zero point for each block, in the layout's order.
 struct Parameters {
   QType qtype;
-  bool float64;  // the precision of the arithmetic
-  Array scale;
-  Array zero_point;  // null: `shared_zero_point` serves every block
-  double shared_zero_point = 0;
-  // Only for devices other than the CPU:
-  double shared_scale = 0;      // serves if `scale` is null
-  bool one_zero_point = false;  // `zero_point` has one element, for every block
+  bool float64;      // the precision of the arithmetic
+  Array scale;       // null: `shared_scale` serves every block
+  Array zero_point;  // null: `shared_zero_point` does
+  double shared_scale = 0, shared_zero_point = 0;
+  bool offsets = false;  // the zero points are real-valued offsets
+  // An array of one element that serves every block. Only for devices other than the CPU.
+  bool one_scale = false, one_zero_point = false;
 };
 
 // A tensor of `codes` packed in rows of `columns`. Both are 0 if each code has its own element.
@@ -28,6 +28,9 @@ struct MapArgs {
   Parameters parameters;
   Array input, output;
   Packing packing;
+  Parameters source{};  // decodes the input first, when integer codes are quantized
+
+  TORCHQ_INLINE bool requantizes() const { return op == Op::Quantize && !is_floating(input.dtype); }
 };
 
 // Outputs that are null are skipped. The parameters' gradients have the arithmetic's precision.
@@ -38,11 +41,11 @@ struct BackwardArgs {
   Array grad_input, grad_scale, grad_zero_point;
 };
 
-struct UnpackArgs {
+struct PackArgs {
+  bool unpacks;
   QType qtype;
   Packing packing;
-  const uint8_t* packed;
-  uint8_t* codes;
+  uint8_t *packed, *codes;
 };
 
 }  // namespace torchq

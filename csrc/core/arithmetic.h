@@ -14,6 +14,9 @@ namespace torchq {
 
 enum class Op : uint8_t { Quantize, Dequantize, FakeQuantize };
 
+// Adding this changes no value, not even the sign of a zero.
+constexpr float kNoOffset = -0.0f;
+
 // Exact below 2^22 (2^51 for double), and never -0. Larger values stay beyond every range.
 template <class V>
 TORCHQ_INLINE V round_half_even(V value) {
@@ -41,21 +44,22 @@ struct Gradients {
   V input, scale, zero_point;
 };
 
-// One element's share of each straight-through gradient. `operand` is x / scale, or for dequantize
-// the steps.
+// One element's share of each straight-through gradient. `operand` is (x - offset) / scale, or for
+// dequantize the steps. With `for_offset`, the last share is the offset's and not the zero point's.
 template <Op op, class V>
-TORCHQ_INLINE Gradients<V> straight_through(V grad, V operand, V scale, V low, V high) {
+TORCHQ_INLINE Gradients<V> straight_through(V grad, V operand, V scale, V low, V high,
+                                            bool for_offset) {
   if constexpr (op == Op::Dequantize) {
-    return {grad * scale, grad * operand, -(grad * scale)};
+    return {grad * scale, grad * operand, for_offset ? grad : -(grad * scale)};
   } else {
     const V steps = steps_of(operand, low, high);
     const auto inside = steps == round_half_even(operand);
     if constexpr (op == Op::Quantize) {
-      const V input = grad / scale;
-      return {inside ? input : V{}, inside ? -(input * operand) : V{}, inside ? grad : V{}};
+      const V input = grad / scale, shift = for_offset ? -input : grad;
+      return {inside ? input : V{}, inside ? -(input * operand) : V{}, inside ? shift : V{}};
     } else {
-      return {inside ? grad : V{}, grad * (inside ? steps - operand : steps),
-              inside ? V{} : -(grad * scale)};
+      const V shift = for_offset ? grad : -(grad * scale);
+      return {inside ? grad : V{}, grad * (inside ? steps - operand : steps), inside ? V{} : shift};
     }
   }
 }

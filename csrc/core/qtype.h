@@ -9,9 +9,10 @@ struct QType {
   const char* name;
   int bits;
   bool is_signed;
+  bool narrow = false;  // leaves out the lowest code
 
-  TORCHQ_INLINE int64_t qmin() const { return is_signed ? -half_levels() : 0; }
-  TORCHQ_INLINE int64_t qmax() const { return qmin() + 2 * half_levels() - 1; }
+  TORCHQ_INLINE int64_t qmin() const { return is_signed ? narrow - half_levels() : 0; }
+  TORCHQ_INLINE int64_t qmax() const { return (is_signed ? 1 : 2) * half_levels() - 1; }
   TORCHQ_INLINE int64_t half_levels() const { return int64_t{1} << (bits - 1); }
 
   // The smallest dtype that holds one code.
@@ -30,5 +31,8 @@ inline constexpr QType kQTypes[] = {
     {"uint5", 5, false}, {"int6", 6, true},   {"uint6", 6, false},   {"int7", 7, true},
     {"uint7", 7, false},
 };
+
+// The range ops' signed type. Only their gradients name it.
+inline constexpr QType kNarrowInt8{"_narrow_int8", 8, true, true};
 
 }  // namespace torchq

@@ -10,7 +10,7 @@
 #include "cpu/allocator.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
-#include "ops/leaves.h"
+#include "ops/leaves/all.h"
 
 namespace torchq::cpu {
 namespace {
@@ -42,7 +42,7 @@ template <class Reject>
 void check_all(const Tensor& parameter, bool float64, Interval interval, Reject reject) {
   const Tensor values = parameter.contiguous();
   const int64_t count = values.numel();
-  const RangeCheck check{array_of(values), float64, interval.low, interval.high};
+  const IntervalCheck check{array_of(values), float64, interval.low, interval.high};
   const auto first_outside = kernels().first_outside;
   std::atomic<bool> failed{false};
   parallel_for(count, count, [&](int64_t begin, int64_t end) {
@@ -81,6 +81,12 @@ struct Backend {
     }
     if (!call.has_zero_point()) return;
     const Tensor& zero_point = *call.zero_point;
+    if (call.scheme.offsets) {
+      if (op == Op::Dequantize) return;
+      return check_all(
+          zero_point, precision == at::kDouble, finite_values(precision),
+          [&](double value, Axis index) { reject_non_finite("offset", value, precision, index); });
+    }
     if (qtype.bits % 8 == 0 && zero_point.scalar_type() == storage_of(qtype)) return;
     check_all(zero_point, qtype.bits > 16, valid_zero_points(qtype, zero_point.is_floating_point()),
               [&](double value, Axis index) { reject_zero_point(value, qtype, index); });
@@ -132,8 +138,21 @@ struct Backend {
       add(job.grad_zero_point, tiling.parts, tiling.blocks(), args.grad_zero_point);
   }
 
-  static void unpack(at::Device, const UnpackArgs& args) {
-    run(kernels().unpack, args, args.packing.codes, args.packing.codes);
+  static void pack(at::Device, const PackArgs& args) {
+    run(kernels().pack, args, args.packing.codes, args.packing.codes);
+  }
+
+  static void map_range(at::Device device, const RangeArgs& args) {
+    const Range range(args.min.value, args.max.value, args.is_signed);
+    if (args.op == Op::Quantize) {
+      *args.used_min = range.min;
+      *args.used_max = range.max;
+      return run(kernels().quantize_range, args, args.count, args.count);
+    }
+    Layout layout;
+    layout.append({args.count, args.count});
+    const Parameters parameters{kNarrowInt8, false, {}, {}, range.scale, range.offset, true};
+    map(device, layout, {Op::Dequantize, parameters, args.input, args.output, {}});
   }
 
   // Fills in a symmetric scheme's zero points, and spares the kernels from reading them back.
@@ -149,7 +168,7 @@ struct Backend {
   }
 };
 
-TORCH_LIBRARY_IMPL(torchq, CPU, m) { Leaves<Backend>::register_in(m); }
+TORCH_LIBRARY_IMPL(torchq, CPU, m) { register_leaves<Backend>(m); }
 
 }  // namespace
 }  // namespace torchq::cpu

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/args.h"
+#include "core/range.h"
 #include "cpu/tiling.h"
 
 namespace torchq::cpu {
@@ -25,7 +26,7 @@ struct BackwardJob : BackwardArgs {
 };
 
 // The closed interval that values must lie in, after conversion to the given precision.
-struct RangeCheck {
+struct IntervalCheck {
   Array values;
   bool float64;
   double low, high;
@@ -37,9 +38,10 @@ struct Kernels {
   void (*choose)(const ChooseJob&, int64_t first_task, int64_t end_task);
   void (*choose_from_partials)(const ChooseJob&, int64_t first_block, int64_t end_block);
   void (*backward)(const BackwardJob&, int64_t first_task, int64_t end_task);
-  void (*unpack)(const UnpackArgs&, int64_t first_code, int64_t end_code);
+  void (*pack)(const PackArgs&, int64_t first_code, int64_t end_code);
+  void (*quantize_range)(const RangeArgs&, int64_t first_element, int64_t end_element);
   // The index of the first value that fails, or `end`.
-  int64_t (*first_outside)(const RangeCheck&, int64_t first, int64_t end);
+  int64_t (*first_outside)(const IntervalCheck&, int64_t first, int64_t end);
 };
 
 extern const Kernels kPortableKernels;

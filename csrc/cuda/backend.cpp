@@ -5,7 +5,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include "cuda/kernels.h"
-#include "ops/leaves.h"
+#include "ops/leaves/all.h"
 
 namespace torchq::cuda {
 namespace {
@@ -41,7 +41,10 @@ struct Backend {
     if (op != Op::Dequantize && call.scale.is_cpu()) check_scale(only_value(call.scale), precision);
     if (!call.has_zero_point() || !call.zero_point->is_cpu()) return;
     const double zero_point = only_value(*call.zero_point);
-    if (!valid_zero_points(qtype, call.zero_point->is_floating_point()).contains(zero_point)) {
+    if (call.scheme.offsets) {
+      if (op != Op::Dequantize) check_finite("offset", zero_point, precision);
+    } else if (!valid_zero_points(qtype, call.zero_point->is_floating_point())
+                    .contains(zero_point)) {
       reject_zero_point(zero_point, qtype);
     }
   }
@@ -63,13 +66,18 @@ struct Backend {
     cuda::backward(queue, layout, args);
   }
 
-  static void unpack(at::Device device, const UnpackArgs& args) {
+  static void pack(at::Device device, const PackArgs& args) {
     CurrentStream queue(device);
-    cuda::unpack(queue, args);
+    cuda::pack(queue, args);
+  }
+
+  static void map_range(at::Device device, const RangeArgs& args) {
+    CurrentStream queue(device);
+    cuda::map_range(queue, args);
   }
 };
 
-TORCH_LIBRARY_IMPL(torchq, CUDA, m) { Leaves<Backend>::register_in(m); }
+TORCH_LIBRARY_IMPL(torchq, CUDA, m) { register_leaves<Backend>(m); }
 
 }  // namespace
 }  // namespace torchq::cuda

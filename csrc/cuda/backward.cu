@@ -43,12 +43,13 @@ struct StraightThrough {
     T for_input[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      const auto [scale, zero_point] = blocks[i % N];
+      const auto [scale, zero_point, offset] = blocks[i % N];
       const V x = input.get(raw.input, i);
-      const V operand = op == Op::Dequantize ? x - zero_point : static_cast<T>(x) / scale;
-      const auto share =
-          straight_through<op, V>(grad.get(raw.grad, i), operand, scale,
-                                  parameters.qmin - zero_point, parameters.qmax - zero_point);
+      const V operand =
+          op == Op::Dequantize ? x - zero_point : (static_cast<T>(x) - offset) / scale;
+      const auto share = straight_through<op, V>(grad.get(raw.grad, i), operand, scale,
+                                                 parameters.qmin - zero_point,
+                                                 parameters.qmax - zero_point, parameters.offsets);
       for_input[i] = share.input;
       sums[i % N].first += share.scale;
       sums[i % N].second += share.zero_point;

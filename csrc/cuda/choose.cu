@@ -47,9 +47,9 @@ struct Choice {
   }
 
   TORCHQ_DEVICE void write(int64_t block, Pair<T> range) const {
-    const auto [scale, zero_point] = parameters_for<double>(range);
-    scales[block] = scale;
-    cuda::write(zero_points, block, static_cast<int32_t>(zero_point));
+    const auto chosen = parameters_for<double>(range);
+    scales[block] = chosen.scale;
+    cuda::write(zero_points, block, static_cast<int32_t>(chosen.zero_point));
   }
 
   T* scales;

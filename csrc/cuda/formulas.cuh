@@ -36,6 +36,7 @@ inline bool steps_fit_float32(Op op, const Parameters& parameters, Dtype input) 
   if (parameters.float64 || input == Dtype::F64 || input == Dtype::I32) return false;
   if (parameters.qtype.bits <= 16) return true;
   if (op != Op::Dequantize) return false;
+  if (parameters.offsets) return true;
   const Array zero_point = parameters.zero_point;
   if (!zero_point.data) return std::abs(parameters.shared_zero_point) < 0x1p22;
   return !is_floating(zero_point.dtype) && element_size(zero_point.dtype) <= 2;
@@ -45,6 +46,7 @@ template <class T, class V>
 struct Affine {
   T scale;
   V zero_point;
+  T offset = kNoOffset;
 };
 
 // Device tensors are not checked, so a zero point is clamped here, and a NaN moves to the scale.
@@ -53,17 +55,24 @@ struct ParameterReader {
   explicit ParameterReader(const Parameters& p)
       : scales(p.scale),
         zero_points(p.zero_point),
+        scale_mask(p.one_scale ? 0 : -1),
         zero_point_mask(p.one_zero_point ? 0 : -1),
-        shared{
-            static_cast<T>(p.shared_scale),
-            static_cast<V>(steps_of<double>(p.shared_zero_point, p.qtype.qmin(), p.qtype.qmax()))},
+        shared{static_cast<T>(p.shared_scale), 0},
         qmin(p.qtype.qmin()),
-        qmax(p.qtype.qmax()) {}
+        qmax(p.qtype.qmax()),
+        offsets(p.offsets) {
+    if (offsets) {
+      shared.offset = p.shared_zero_point;
+    } else {
+      shared.zero_point = steps_of<double>(p.shared_zero_point, qmin, qmax);
+    }
+  }
 
   TORCHQ_DEVICE Affine<T, V> operator[](int64_t block) const {
-    const T scale = scales.data ? read<T>(scales, block) : shared.scale;
-    if (!zero_points.data) return {scale, shared.zero_point};
+    const T scale = scales.data ? read<T>(scales, block & scale_mask) : shared.scale;
+    if (!zero_points.data) return {scale, shared.zero_point, shared.offset};
     block &= zero_point_mask;
+    if (offsets) return {scale, 0, read<T>(zero_points, block)};
     const V rounded = zero_points.dtype == Dtype::F64
                           ? static_cast<V>(round_half_even(read<double>(zero_points, block)))
                           : round_half_even(read<V>(zero_points, block));
@@ -72,9 +81,10 @@ struct ParameterReader {
   }
 
   Array scales, zero_points;
-  int64_t zero_point_mask;
+  int64_t scale_mask, zero_point_mask;
   Affine<T, V> shared;
   V qmin, qmax;
+  bool offsets;
 };
 
 enum class Encoded { Integer, Floating, Decoded };
@@ -93,7 +103,8 @@ struct Encode {
   TORCHQ_DEVICE Block prepare(int64_t block) const { return derive(parameters[block]); }
 
   TORCHQ_DEVICE Block derive(Affine<T, V> affine) const {
-    const auto [scale, zero_point] = affine;
+    const T scale = affine.scale;
+    const V zero_point = affine.zero_point;
     if constexpr (std::is_same_v<V, double>) {
       return {affine, 0, 0, 0, true};
     } else {
@@ -105,8 +116,8 @@ struct Encode {
 
   TORCHQ_DEVICE Result exact(T x, const Block& block) const {
     const V zero_point = block.zero_point;
-    const V steps =
-        steps_of<V>(x / block.scale, parameters.qmin - zero_point, parameters.qmax - zero_point);
+    const V steps = steps_of<V>((x - block.offset) / block.scale, parameters.qmin - zero_point,
+                                parameters.qmax - zero_point);
     if constexpr (form == Encoded::Integer) {
       return static_cast<int32_t>((steps == steps ? steps : V{}) + zero_point);
     } else {
@@ -118,7 +129,8 @@ struct Encode {
     if constexpr (std::is_same_v<V, double>) {
       return exact(x, block);
     } else {
-      const float inside = lesser_or_nan(greater_or_nan(x, block.least), block.greatest);
+      const float inside =
+          lesser_or_nan(greater_or_nan(x - block.offset, block.least), block.greatest);
       const float ratio =
           divide_by_reciprocal(inside, block.scale, block.reciprocal,
                                [](float a, float b, float c) { return fmaf(a, b, c); });
@@ -132,7 +144,7 @@ struct Encode {
 
   static TORCHQ_DEVICE V floating(V steps, const Block& block) {
     return form == Encoded::Floating ? steps + block.zero_point
-                                     : static_cast<T>(steps) * block.scale;
+                                     : static_cast<T>(steps) * block.scale + block.offset;
   }
 
   ParameterReader<T, V> parameters;
@@ -151,7 +163,7 @@ struct Decode {
   TORCHQ_DEVICE Block prepare(int64_t block) const { return {parameters[block]}; }
 
   TORCHQ_DEVICE T exact(V code, const Block& block) const {
-    return static_cast<T>(code - block.zero_point) * block.scale;
+    return static_cast<T>(code - block.zero_point) * block.scale + block.offset;
   }
 
   TORCHQ_DEVICE T fast(V code, const Block& block) const { return exact(code, block); }

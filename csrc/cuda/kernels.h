@@ -5,6 +5,7 @@
 
 #include "core/args.h"
 #include "core/layout.h"
+#include "core/range.h"
 
 namespace torchq::cuda {
 
@@ -24,9 +25,11 @@ class Queue {
 void map(Queue& queue, const Layout& layout, const MapArgs& args);
 void quantize(Queue& queue, const Layout& layout, const MapArgs& args);
 void dequantize(Queue& queue, const Layout& layout, const MapArgs& args);
+void requantize(Queue& queue, const Layout& layout, const MapArgs& args);
 void choose(Queue& queue, const Layout& layout, const MapArgs& args, bool symmetric);
 void backward(Queue& queue, const Layout& layout, const BackwardArgs& args);
-void unpack(Queue& queue, const UnpackArgs& args);
+void pack(Queue& queue, const PackArgs& args);
+void map_range(Queue& queue, const RangeArgs& args);
 
 // Whether the packed rows form one stream without padding, which the float32 kernels can address.
 inline bool packs_directly(const MapArgs& args) {

@@ -73,13 +73,16 @@ __global__ void unpack_rows(TORCHQ_IN_PLACE Groups groups, const uint8_t* packed
 
 }  // namespace
 
-void unpack(Queue& queue, const UnpackArgs& args) {
+void pack(Queue& queue, const PackArgs& args) {
   const Groups groups(args.packing, args.qtype);
-  launch(queue, unpack_rows, ceil_div(groups.count, kThreads), kThreads, groups, args.packed,
-         args.codes);
+  const int64_t thread_blocks = ceil_div(groups.count, kThreads);
+  if (args.unpacks)
+    return launch(queue, unpack_rows, thread_blocks, kThreads, groups, args.packed, args.codes);
+  launch(queue, pack_rows, thread_blocks, kThreads, groups, args.codes, args.packed);
 }
 
 void map(Queue& queue, const Layout& layout, const MapArgs& args) {
+  if (args.requantizes()) return requantize(queue, layout, args);
   const bool decodes = args.op == Op::Dequantize;
   if (!args.packing.codes || packs_directly(args))
     return (decodes ? dequantize : quantize)(queue, layout, args);
@@ -88,13 +91,11 @@ void map(Queue& queue, const Layout& layout, const MapArgs& args) {
   auto* codes = static_cast<uint8_t*>(queue.scratch(args.packing.codes));
   const Array unpacked{codes, qtype.storage()};
   if (decodes) {
-    unpack(queue, {qtype, args.packing, static_cast<const uint8_t*>(args.input.data), codes});
+    pack(queue, {true, qtype, args.packing, static_cast<uint8_t*>(args.input.data), codes});
     return dequantize(queue, layout, {args.op, args.parameters, unpacked, args.output, {}});
   }
   quantize(queue, layout, {args.op, args.parameters, args.input, unpacked, {}});
-  const Groups groups(args.packing, qtype);
-  launch(queue, pack_rows, ceil_div(groups.count, kThreads), kThreads, groups, codes,
-         static_cast<uint8_t*>(args.output.data));
+  pack(queue, {false, qtype, args.packing, static_cast<uint8_t*>(args.output.data), codes});
 }
 
 }  // namespace torchq::cuda

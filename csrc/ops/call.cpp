@@ -1,7 +1,5 @@
 #include "ops/call.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 namespace torchq {
 
 const char* name_of(Op op) {
@@ -19,21 +17,16 @@ Op op_named(std::string_view name) {
 namespace leaf {
 namespace {
 
-template <class Signature>
-auto find(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
-
 template <class Result, class... Rest>
 struct CallLeaf {
   using Signature = Result(const Tensor&, const Tensor&, const OptionalTensor&, std::string_view,
-                           Axis, BlockSize, Rest...);
+                           Axis, BlockSize, bool, Rest...);
 
   explicit CallLeaf(const char* name) : handle(find<Signature>(name)) {}
 
   Result operator()(const Call& call, Rest... rest) const {
     return handle.call(call.input, call.scale, call.zero_point, call.scheme.qtype, call.scheme.axis,
-                       call.scheme.block_size, rest...);
+                       call.scheme.block_size, call.scheme.offsets, rest...);
   }
 
   c10::TypedOperatorHandle<Signature> handle;
@@ -78,9 +71,9 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
   return leaf.call(x, scheme.qtype, scheme.axis, scheme.block_size, symmetric, packed);
 }
 
-Tensor quantize_packed(const Call& call) {
-  static const CallLeaf<Tensor> leaf("torchq::_quantize_packed");
-  return leaf(call);
+Tensor quantize_packed(const Call& call, bool check) {
+  static const CallLeaf<Tensor, bool> leaf("torchq::_quantize_packed");
+  return leaf(call, check);
 }
 
 Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {

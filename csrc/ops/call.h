@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <array>
 #include <optional>
@@ -26,6 +27,7 @@ struct Scheme {
   std::string_view qtype;
   Axis axis;
   BlockSize block_size;
+  bool offsets = false;  // the call's `zero_point` holds real-valued offsets
 };
 
 // Borrows everything.
@@ -45,8 +47,9 @@ struct Flat;
 template <class Result, class... Rest, Result (*function)(const Call&, Rest...)>
 struct Flat<function> {
   static Result call(const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
-                     std::string_view qtype, Axis axis, BlockSize block_size, Rest... rest) {
-    return function({input, scale, zero_point, {qtype, axis, block_size}}, rest...);
+                     std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
+                     Rest... rest) {
+    return function({input, scale, zero_point, {qtype, axis, block_size, offsets}}, rest...);
   }
 };
 
@@ -58,12 +61,17 @@ struct Flat<function> {
   }
 };
 
-#define TORCHQ_FLAT(...) TORCH_FN(::torchq::Flat<&__VA_ARGS__>::call)
+#define TORCHQ_FLAT(...) TORCH_FN((::torchq::Flat<&__VA_ARGS__>::call))
 
 const char* name_of(Op op);
 Op op_named(std::string_view name);
 
 namespace leaf {
+
+template <class Signature>
+auto find(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
 
 Tensor map(Op op, const Call& call, ScalarType dtype, bool check);
 void map_into(Op op, const Call& call, const Tensor& out);
@@ -71,7 +79,7 @@ TensorTriple backward(Op op, const Call& call, const Tensor& grad, Wanted wanted
 TensorTriple fused_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted);
 TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric);
 TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed);
-Tensor quantize_packed(const Call& call);
+Tensor quantize_packed(const Call& call, bool check);
 Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype);
 Tensor unpack(const Tensor& packed, std::string_view qtype, c10::SymIntArrayRef size);
 

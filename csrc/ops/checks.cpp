@@ -18,45 +18,9 @@ bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   return true;
 }
 
-void check_device(const char* name, const Tensor& parameter, const Tensor& input) {
-  TORCH_CHECK(parameter.device() == input.device() || (parameter.dim() == 0 && parameter.is_cpu()),
-              "torchq: ", name, " is on device ", parameter.device(), " but the input is on ",
-              input.device(), "; expected the same device, or a 0-d CPU tensor");
-}
-
 std::string describe(const Scheme& scheme) {
   return scheme.axis ? c10::str("axis=", *scheme.axis)
                      : c10::str("block_size=", *scheme.block_size);
-}
-
-Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
-  Checked checked{qtype_named(call.scheme.qtype), Blocks(call.scheme, size.size())};
-  const Tensor& scale = call.scale;
-  check_floating("scale", scale.scalar_type());
-  check_device("scale", scale, call.input);
-  if (checked.blocks.per_tensor()) {
-    TORCH_CHECK(is_single(scale),
-                "torchq: scale must have one element when neither axis nor block_size is given, "
-                "but has shape ",
-                scale.sym_sizes());
-  } else {
-    const c10::SymDimVector expected = checked.blocks.scale_shape(size);
-    TORCH_CHECK(same_shape(scale.sym_sizes(), expected), "torchq: scale must have shape ",
-                c10::SymIntArrayRef(expected), " for an input of shape ", size, " with ",
-                describe(call.scheme), ", but has shape ", scale.sym_sizes());
-  }
-  if (call.has_zero_point()) {
-    const Tensor& zero_point = *call.zero_point;
-    TORCH_CHECK(kernel_dtype(zero_point.scalar_type()),
-                "torchq: zero_point must be int8, uint8, int16, uint16, int32, int64 or floating, "
-                "but got ",
-                dtype_name(zero_point.scalar_type()));
-    check_device("zero_point", zero_point, call.input);
-    TORCH_CHECK(is_single(zero_point) || same_shape(zero_point.sym_sizes(), scale.sym_sizes()),
-                "torchq: zero_point must have one element or the scale's shape ", scale.sym_sizes(),
-                ", but has shape ", zero_point.sym_sizes());
-  }
-  return checked;
 }
 
 void check_codes(ScalarType codes, const QType& qtype) {
@@ -88,6 +52,52 @@ void check_floating(const char* name, ScalarType dtype) {
               " must be float32, bfloat16, float16 or float64, but got ", dtype_name(dtype));
 }
 
+void check_device(const char* name, const Tensor& parameter, const Tensor& input) {
+  TORCH_CHECK(parameter.device() == input.device() || (parameter.dim() == 0 && parameter.is_cpu()),
+              "torchq: ", name, " is on device ", parameter.device(), " but the input is on ",
+              input.device(), "; expected the same device, or a 0-d CPU tensor");
+}
+
+Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
+  Checked checked{qtype_named(call.scheme.qtype), Blocks(call.scheme, size.size())};
+  const Tensor& scale = call.scale;
+  check_floating("scale", scale.scalar_type());
+  check_device("scale", scale, call.input);
+  if (checked.blocks.per_tensor()) {
+    TORCH_CHECK(is_single(scale),
+                "torchq: scale must have one element when neither axis nor block_size is given, "
+                "but has shape ",
+                scale.sym_sizes());
+  } else {
+    const c10::SymDimVector expected = checked.blocks.scale_shape(size);
+    TORCH_CHECK(same_shape(scale.sym_sizes(), expected), "torchq: scale must have shape ",
+                c10::SymIntArrayRef(expected), " for an input of shape ", size, " with ",
+                describe(call.scheme), ", but has shape ", scale.sym_sizes());
+  }
+  if (call.has_zero_point()) {
+    const Tensor& zero_point = *call.zero_point;
+    const char* name = call.scheme.offsets ? "offset" : "zero_point";
+    if (call.scheme.offsets) check_floating(name, zero_point.scalar_type());
+    TORCH_CHECK(kernel_dtype(zero_point.scalar_type()),
+                "torchq: zero_point must be int8, uint8, int16, uint16, int32, int64 or floating, "
+                "but got ",
+                dtype_name(zero_point.scalar_type()));
+    check_device(name, zero_point, call.input);
+    TORCH_CHECK(is_single(zero_point) || same_shape(zero_point.sym_sizes(), scale.sym_sizes()),
+                "torchq: ", name, " must have one element or the scale's shape ", scale.sym_sizes(),
+                ", but has shape ", zero_point.sym_sizes());
+  }
+  return checked;
+}
+
+void check_result_codes(ScalarType dtype, const QType& qtype) {
+  TORCH_CHECK(
+      dtype == storage_of(qtype) || (at::isFloatingType(dtype) && holds_codes(dtype, qtype)),
+      "torchq: the result's dtype must be ", dtype_name(storage_of(qtype)),
+      " or a floating dtype that holds every ", qtype.name, " code exactly, but got ",
+      dtype_name(dtype));
+}
+
 Checked check_choice(const Tensor& x, const Scheme& scheme) {
   check_floating("x", x.scalar_type());
   return {qtype_named(scheme.qtype), Blocks(scheme, x.dim())};
@@ -95,13 +105,8 @@ Checked check_choice(const Tensor& x, const Scheme& scheme) {
 
 Checked check_map(Op op, const Call& call, ScalarType dtype) {
   Checked checked = check_operands(op, call);
-  const QType& qtype = checked.qtype;
   if (op == Op::Quantize) {
-    TORCH_CHECK(
-        dtype == storage_of(qtype) || (at::isFloatingType(dtype) && holds_codes(dtype, qtype)),
-        "torchq: the result's dtype must be ", dtype_name(storage_of(qtype)),
-        " or a floating dtype that holds every ", qtype.name, " code exactly, but got ",
-        dtype_name(dtype));
+    check_result_codes(dtype, checked.qtype);
   } else if (op == Op::Dequantize) {
     check_floating("the result's dtype", dtype);
   } else {
@@ -143,6 +148,12 @@ c10::SymDimVector packed_shape(c10::SymIntArrayRef size, const QType& qtype) {
   return shape;
 }
 
+c10::SymDimVector check_pack(const Tensor& codes, const QType& qtype) {
+  TORCH_CHECK(codes.scalar_type() == storage_of(qtype), "torchq: ", qtype.name, " codes must be ",
+              dtype_name(storage_of(qtype)), ", but got ", dtype_name(codes.scalar_type()));
+  return packed_shape(codes.sym_sizes(), qtype);
+}
+
 void check_packed(const Tensor& packed, const QType& qtype, c10::SymIntArrayRef size) {
   for (const c10::SymInt& extent : size) {
     TORCH_SYM_CHECK(extent.sym_ge(0), "torchq: size must not be negative, but got ", size);
@@ -159,6 +170,11 @@ Interval valid_scales(ScalarType precision) {
   return {Limits<float>::kSmallest, Limits<float>::kLargest};
 }
 
+Interval finite_values(ScalarType precision) {
+  const double largest = valid_scales(precision).high;
+  return {-largest, largest};
+}
+
 Interval valid_zero_points(const QType& qtype, bool floating) {
   if (floating) return {-INFINITY, INFINITY};
   return {static_cast<double>(qtype.qmin()), static_cast<double>(qtype.qmax())};
@@ -172,6 +188,15 @@ void reject_scale(double value, ScalarType precision, Axis index) {
 void reject_zero_point(double value, const QType& qtype, Axis index) {
   TORCH_CHECK(false, "torchq: zero_point must be in [", qtype.qmin(), ", ", qtype.qmax(), "] for ",
               qtype.name, ", but got ", value_at(value, index, 17));
+}
+
+void reject_non_finite(const char* name, double value, ScalarType precision, Axis index) {
+  TORCH_CHECK(false, "torchq: ", name, " must be finite in ", dtype_name(precision), ", but got ",
+              value_at(value, index, 7));
+}
+
+void check_finite(const char* name, double value, ScalarType precision) {
+  if (!finite_values(precision).contains(value)) reject_non_finite(name, value, precision);
 }
 
 void check_scale(double value, ScalarType precision) {

@@ -3,7 +3,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
-#include "ops/checks.h"
+#include "ops/range.h"
+#include "ops/requantize.h"
 
 namespace torchq {
 namespace {
@@ -50,7 +51,7 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
           zero_point};
 }
 
-Tensor quantize_packed(const Call& call) {
+Tensor quantize_packed(const Call& call, bool /*check*/) {
   const QType& qtype = qtype_named(call.scheme.qtype);
   check_map(Op::Quantize, call, storage_of(qtype));
   return empty_packed(call.input, qtype);
@@ -67,6 +68,25 @@ Tensor unpack(const Tensor& packed, std::string_view name, c10::SymIntArrayRef s
   return empty(size, storage_of(qtype), packed);
 }
 
+Tensor pack(const Tensor& codes, std::string_view qtype) {
+  return empty(check_pack(codes, qtype_named(qtype)), at::kByte, codes);
+}
+
+Tensor requantize(const RequantizeCall& call) {
+  return empty_laid_out_as(call.source.input, storage_of(check_requantize(call).qtype));
+}
+
+TensorTriple quantize_range(const RangeCall& call, ScalarType dtype) {
+  check_quantize_range(call, dtype);
+  const auto end = [&] { return empty({c10::SymInt(1)}, at::kFloat, call.input); };
+  return {empty_laid_out_as(call.input, dtype), end(), end()};
+}
+
+Tensor dequantize_range(const RangeCall& call) {
+  check_dequantize_range(call);
+  return empty_laid_out_as(call.input, at::kFloat);
+}
+
 TORCH_LIBRARY_IMPL(torchq, Meta, m) {
   m.impl("_quantize", TORCHQ_FLAT(map<Op::Quantize>));
   m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
@@ -76,6 +96,10 @@ TORCH_LIBRARY_IMPL(torchq, Meta, m) {
   m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
   m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed));
   m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
+  m.impl("_requantize", TORCHQ_FLAT(requantize));
+  m.impl("_quantize_range", TORCHQ_FLAT(quantize_range));
+  m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range));
+  m.impl("_pack", TORCH_FN(pack));
   m.impl("_unpack", TORCH_FN(unpack));
 }
 

@@ -1,4 +1,5 @@
-// The public ops. Each turns numbers into tensors, settles the result's dtype and calls a leaf.
+// The public ops that take a scale. Each turns numbers into tensors, settles the result's dtype and
+// calls a leaf.
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/TensorSubclassLikeUtils.h>
@@ -133,6 +134,25 @@ struct Overloads {
   }
 };
 
+template <Op op>
+Tensor with_offset(const Tensor& input, const Tensor& scale, const Tensor& offset,
+                   std::string_view qtype, Axis axis, BlockSize block_size, OptionalDtype dtype) {
+  const OptionalTensor operand = offset;
+  const Call call{input, scale, operand, {qtype, axis, block_size, true}};
+  return leaf::map(op, call, dtype ? *dtype : default_dtype(op, call), true);
+}
+
+Tensor dequantize_offset(const Tensor& q, const Tensor& scale, const Tensor& offset, Axis axis,
+                         BlockSize block_size, OptionalDtype dtype) {
+  return with_offset<Op::Dequantize>(q, scale, offset, qtype_held_in(q.scalar_type()).name, axis,
+                                     block_size, dtype);
+}
+
+Tensor fake_quantize_offset(const Tensor& x, const Tensor& scale, const Tensor& offset,
+                            std::string_view qtype, Axis axis, BlockSize block_size) {
+  return with_offset<Op::FakeQuantize>(x, scale, offset, qtype, axis, block_size, {});
+}
+
 TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric) {
   if (!is_recording(x)) return leaf::quantize_dynamic(x, scheme, symmetric, false);
   const auto [scale, zero_point] = leaf::choose_qparams(x, scheme, symmetric);
@@ -145,6 +165,9 @@ void register_public_ops(torch::Library& m) {
   Overloads<Op::Quantize, Name, Axis, BlockSize, OptionalDtype>::register_in(m);
   Overloads<Op::Dequantize, std::optional<Name>, Axis, BlockSize, OptionalDtype>::register_in(m);
   Overloads<Op::FakeQuantize, Name, Axis, BlockSize>::register_in(m);
+  m.impl("quantize_offset", TORCH_FN(with_offset<Op::Quantize>));
+  m.impl("dequantize_offset", TORCH_FN(dequantize_offset));
+  m.impl("fake_quantize_offset", TORCH_FN(fake_quantize_offset));
   m.impl("quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
 }
 

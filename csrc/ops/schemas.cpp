@@ -32,16 +32,37 @@ TORCH_LIBRARY(torchq, m) {
   define("quantize_dynamic(Tensor x, " + scheme +
          ", bool symmetric=True) -> (Tensor, Tensor, Tensor)");
 
-  // `check` is false for parameters that were chosen from the data, which may be NaN.
+  const std::string offset = ", Tensor scale, Tensor offset, ";
+  define("quantize_offset(Tensor x" + offset + scheme + ", ScalarType? dtype=None) -> Tensor");
+  define("dequantize_offset(Tensor q" + offset + blocks + ", ScalarType? dtype=None) -> Tensor");
+  define("fake_quantize_offset(Tensor x" + offset + scheme + ") -> Tensor");
+
+  const std::string source = "Tensor q, Tensor scale, Tensor? zero_point, Tensor new_scale, ";
+  define("requantize(" + source + "Tensor? new_zero_point=None, " + scheme + ") -> Tensor");
+
+  const std::string range = ", Tensor min_range, Tensor max_range, ";
+  define("quantize_range(Tensor x" + range +
+         "str qtype=\"uint8\", ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)");
+  define("dequantize_range(Tensor q" + range + "str? qtype=None) -> Tensor");
+
+  // With `offsets`, the zero points are real-valued offsets. `check` is false for parameters that
+  // were chosen from the data, which may be NaN.
   const std::string settled = "str qtype, int? axis, int[]? block_size";
-  const std::string operands = "Tensor input, Tensor scale, Tensor? zero_point, " + settled;
+  const std::string operands =
+      "Tensor input, Tensor scale, Tensor? zero_point, " + settled + ", bool offsets";
   for (const char* name : {"_quantize", "_dequantize", "_fake_quantize"}) {
     define(name + ("(" + operands) + ", ScalarType dtype, bool check) -> Tensor");
   }
   define("_quantize_dynamic(Tensor x, " + settled +
          ", bool symmetric, bool packed) -> (Tensor, Tensor, Tensor)");
-  define("_quantize_packed(" + operands + ") -> Tensor");
+  define("_quantize_packed(" + operands + ", bool check) -> Tensor");
   define("_dequantize_packed(" + operands + ", SymInt[] size, ScalarType dtype) -> Tensor");
+  define("_requantize(" + source + "Tensor? new_zero_point, " + settled + ") -> Tensor");
+  const std::string over_range =
+      "Tensor input" + range + "Tensor? scale, Tensor? offset, bool is_signed";
+  define("_quantize_range(" + over_range + ", ScalarType dtype) -> (Tensor, Tensor, Tensor)");
+  define("_dequantize_range(" + over_range + ") -> Tensor");
+  define("_pack(Tensor codes, str qtype) -> Tensor");
   define("_unpack(Tensor packed, str qtype, SymInt[] size) -> Tensor");
 
   // `op` is "quantize", "dequantize" or "fake_quantize".

@@ -14,6 +14,7 @@ const QType& qtype_named(std::string_view name) {
   for (const QType& qtype : kQTypes) {
     if (name == qtype.name) return qtype;
   }
+  if (name == kNarrowInt8.name) return kNarrowInt8;
   TORCH_CHECK(false, "torchq: unknown qtype '", name,
               "'; expected int2 to int8, uint2 to uint8, int16, uint16 or int32");
 }

@@ -53,8 +53,8 @@ void check(const Example& example, std::mt19937& random) {
   }
   if (qtype.bits == 8) return;
   map(Op::Quantize, input, {packed.data(), Dtype::U8}, {count, count});
-  kernels().unpack(
-      {qtype, {count, count}, packed.data(), reinterpret_cast<uint8_t*>(unpacked.data())}, 0,
+  kernels().pack(
+      {true, qtype, {count, count}, packed.data(), reinterpret_cast<uint8_t*>(unpacked.data())}, 0,
       count);
   CHECK(unpacked == codes);
 }

@@ -132,6 +132,6 @@ def test_opcheck_of_packed_storage(device):
     x, scheme = torch.randn(3, 11, device=device), ("int3", None, [4])
     packed, *parameters = ops._quantize_dynamic(x, *scheme, False, True)
     torch.library.opcheck(ops._quantize_dynamic, (x, *scheme, False, True))
-    torch.library.opcheck(ops._quantize_packed, (x, *parameters, *scheme))
-    torch.library.opcheck(ops._dequantize_packed, (packed, *parameters, *scheme, x.shape, x.dtype))
+    torch.library.opcheck(ops._quantize_packed, (x, *parameters, *scheme, False, True))
+    torch.library.opcheck(ops._dequantize_packed, (packed, *parameters, *scheme, False, x.shape, x.dtype))
     torch.library.opcheck(ops._unpack, (packed, "int3", x.shape))

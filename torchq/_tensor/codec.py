@@ -31,9 +31,9 @@ def encode(x: Tensor, scale: Tensor, zero_point: Tensor | None, scheme: Scheme) 
     """The parameters are copied, so that an optimizer's next step doesn't change the values."""
     qtype = find_qtype(scheme.qtype)
     if qtype.packed:
-        codes = ops._quantize_packed.default(x, scale, zero_point, *scheme)
+        codes = ops._quantize_packed.default(x, scale, zero_point, *scheme, False, True)
     else:
-        codes = ops._quantize.default(x, scale, zero_point, *scheme, qtype.storage, True)
+        codes = ops._quantize.default(x, scale, zero_point, *scheme, False, qtype.storage, True)
     if zero_point is not None:
         if zero_point.is_floating_point():
             zero_point = zero_point.double().round().clamp(qtype.qmin, qtype.qmax)
@@ -52,9 +52,9 @@ def encode_dynamic(x: Tensor, scheme: Scheme, symmetric: bool) -> Parts:
 def decode(parts: Parts, scheme: Scheme, size: Sequence[int], dtype: torch.dtype) -> Tensor:
     values: Tensor
     if find_qtype(scheme.qtype).packed:
-        values = ops._dequantize_packed.default(*parts, *scheme, size, dtype)
+        values = ops._dequantize_packed.default(*parts, *scheme, False, size, dtype)
     else:
-        values = ops._dequantize.default(*parts, *scheme, dtype, True)
+        values = ops._dequantize.default(*parts, *scheme, False, dtype, True)
     return values
 
 

@@ -6,14 +6,15 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/backward.h"
 #include "cpu/kernels/choose.h"
+#include "cpu/kernels/interval_check.h"
 #include "cpu/kernels/map.h"
-#include "cpu/kernels/range_check.h"
+#include "cpu/kernels/quantize_range.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name, map, choose, choose_from_partials, backward, unpack, first_outside};
+  return {name, map, choose, choose_from_partials, backward, pack, quantize_range, first_outside};
 }
 
 }  // namespace

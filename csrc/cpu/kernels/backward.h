@@ -62,17 +62,19 @@ struct Sums {
   }
 };
 
-template <Op op, class RowType>
-void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, int64_t offset,
+template <Op op, bool offsets, class RowType>
+void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, int64_t first,
                   int columns, Sums& sums) {
-  const RowType input{job.input + offset}, grad{job.grad + offset};
-  const RowType grad_input{job.grad_input.data ? job.grad_input + offset : Array{}};
+  const RowType input{job.input + first}, grad{job.grad + first};
+  const RowType grad_input{job.grad_input.data ? job.grad_input + first : Array{}};
   const float qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
   const auto shares = [&](int i, auto count, const Lanes& lanes) TORCHQ_INLINE_LAMBDA {
     const F x = input.get(i, count);
-    const F operand = op == Op::Dequantize ? x - lanes.zero_point : x / lanes.scale;
-    const auto share = straight_through<op>(grad.get(i, count), operand, lanes.scale,
-                                            qmin - lanes.zero_point, qmax - lanes.zero_point);
+    const F operand = op == Op::Dequantize ? x - lanes.zero_point
+                                           : (offsets ? x - lanes.offset : x) / lanes.scale;
+    const auto share =
+        straight_through<op>(grad.get(i, count), operand, lanes.scale, qmin - lanes.zero_point,
+                             qmax - lanes.zero_point, offsets);
     if (grad_input.array.data) grad_input.set(i, share.input, count);
     return share;
   };
@@ -86,7 +88,7 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
   constexpr int kVectors = kWidestVector / kWidth;
   const int size = lesser<int64_t>(strip.block, columns);
   for (int block = 0, i = 0; i < columns; ++block) {
-    const Lanes lanes = grid.of_block(block);
+    Lanes lanes = grid.of_block(block);
     const int end = lesser(i + size, columns);
     F for_scale[kVectors] = {}, for_zero_point[kVectors] = {};
     for (; i + kWidestVector <= end; i += kWidestVector) {
@@ -128,14 +130,14 @@ void backward_task_wide(const BackwardJob& job, Task& task) {
   write_sums(job, task, scale, zero_point);
 }
 
-template <Op op>
+template <Op op, bool offsets>
 void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
   const auto both = [&](Dtype dtype) {
     return job.input.dtype == dtype && job.grad.dtype == dtype;
   };
-  const auto row = both(Dtype::F32)    ? backward_row<op, TypedRow<float>>
-                   : both(Dtype::BF16) ? backward_row<op, TypedRow<BFloat16>>
-                                       : backward_row<op, AnyRow>;
+  const auto row = both(Dtype::F32)    ? backward_row<op, offsets, TypedRow<float>>
+                   : both(Dtype::BF16) ? backward_row<op, offsets, TypedRow<BFloat16>>
+                                       : backward_row<op, offsets, AnyRow>;
   const Strip& strip = task.strip;
   Sums sums;
   sums.scale.clear(strip, kWidestVector);
@@ -155,15 +157,17 @@ void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
   const bool wide = job.parameters.float64 || !fits_float32(job.input.dtype) ||
                     !fits_float32(job.grad.dtype) ||
                     (op != Op::Dequantize && job.parameters.qtype.bits > 16);
-  Grid grid;
+  // True division needs no reciprocal, and is exact for any scale.
+  Grid grid(job.parameters, nullptr, job.input.dtype, Grid::Use::Decode);
+  const auto vector_task =
+      job.parameters.offsets ? backward_task<op, true> : backward_task<op, false>;
   for (int64_t index = first; index < end; ++index) {
     Task task(job.tiling, index);
-    // True division needs no reciprocal, and is exact for any scale.
-    if (!wide) grid.prepare(job.parameters, task.strip, Grid::Use::Decode);
+    if (!wide) grid.prepare(task.strip);
     if (wide || !grid.ordinary()) {
       backward_task_wide<op>(job, task);
     } else {
-      backward_task<op>(job, grid, task);
+      vector_task(job, grid, task);
     }
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/map.h"
-#include "cpu/kernels/ranges.h"
+#include "cpu/kernels/scan.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {

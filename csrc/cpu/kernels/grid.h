@@ -10,7 +10,22 @@ namespace {
 constexpr int kSlotCapacity = kMaxSlots + 5 * kWidestVector;
 
 template <class T>
+void read_scales(const Parameters& parameters, int64_t first, int count, T* to) {
+  if (!parameters.scale.data) return fill(to, count, static_cast<T>(parameters.shared_scale));
+  read(parameters.scale + first, count, to);
+}
+
+template <class T>
+void read_offsets(const Parameters& parameters, int64_t first, int count, T* to) {
+  if (!parameters.offsets) return fill<T>(to, count, kNoOffset);
+  if (!parameters.zero_point.data)
+    return fill(to, count, static_cast<T>(parameters.shared_zero_point));
+  read(parameters.zero_point + first, count, to);
+}
+
+template <class T>
 void read_zero_points(const Parameters& parameters, int64_t first, int count, T* to) {
+  if (parameters.offsets) return fill(to, count, T{});
   if (parameters.zero_point.data && !is_floating(parameters.zero_point.dtype)) {
     return read(parameters.zero_point + first, count, to);
   }
@@ -23,9 +38,10 @@ void read_zero_points(const Parameters& parameters, int64_t first, int count, T*
   for (int i = 0; i < count; ++i) to[i] = static_cast<T>(steps_of(unrounded[i], qmin, qmax));
 }
 
-// One vector's parameters. `low` and `high` are the values of the end codes.
+// One vector's parameters. `low` and `high` are the values of the end codes. For requantize,
+// `offset` and `source_scale` are the input's zero point and scale.
 struct Lanes {
-  F scale, reciprocal, residual, zero_point, low, high;
+  F scale, reciprocal, residual, zero_point, offset, source_scale, low, high;
   I integer_zero_point;
 };
 
@@ -33,43 +49,41 @@ class Grid {
  public:
   enum class Use { Encode, Decode };
 
+  // `source` is null except for requantize.
+  Grid(const Parameters& parameters, const Parameters* source, Dtype input, Use use)
+      : parameters_(parameters),
+        source_(source),
+        use_(use),
+        // float32 rounds an int32 code, and must not round its difference again.
+        zero_point_limit_(input == Dtype::I32 ? 1 : 0x1p24f) {}
+
   // Tasks that follow one another often share their strip, and then share this work too.
-  void prepare(const Parameters& parameters, const Strip& strip, Use use) {
+  void prepare(const Strip& strip) {
     if (strip.first == prepared_) return;
     prepared_ = strip.first;
-    if (strip.spread && strip.block > 1) {
-      float blocks[kMaxSlots];
-      read(parameters.scale + strip.first, strip.blocks, blocks);
-      spread(strip, blocks, scale_);
-      read_zero_points(parameters, strip.first, strip.blocks, blocks);
-      spread(strip, blocks, zero_point_);
-    } else {
-      read(parameters.scale + strip.first, strip.blocks, scale_);
-      read_zero_points(parameters, strip.first, strip.blocks, zero_point_);
-    }
     const int slots = strip.slots();
-    if (strip.repeats > 1) {
-      for (int i = strip.columns; i < slots; ++i) {
-        scale_[i] = scale_[i - strip.columns];
-        zero_point_[i] = zero_point_[i - strip.columns];
-      }
+    lay_out(read_scales<float>, parameters_, strip, scale_, 1);
+    lay_out(read_zero_points<float>, parameters_, strip, zero_point_, 0);
+    if (source_) {
+      lay_out(read_scales<float>, *source_, strip, source_scale_, 1);
+      lay_out(read_zero_points<float>, *source_, strip, offset_, 0);
+    } else if (parameters_.offsets || slots > cleared_offsets_) {
+      lay_out(read_offsets<float>, parameters_, strip, offset_, kNoOffset);
+      cleared_offsets_ = slots;
     }
-    fill(scale_ + slots, kWidestVector, 1.0f);
-    fill(zero_point_ + slots, kWidestVector, 0.0f);
-    ordinary_ = use == Use::Encode ? derive(parameters.qtype, slots) : zero_points_fit(slots);
+    ordinary_ = use_ == Use::Decode
+                    ? fit(zero_point_, slots)
+                    : derive(parameters_.qtype, slots) && (!source_ || fit(offset_, slots));
   }
 
   // Whether the vector loops are exact for these parameters.
   bool ordinary() const { return ordinary_; }
 
   TORCHQ_INLINE Lanes of_block(int block) const {
-    return {splat(scale_[block]),
-            splat(reciprocal_[block]),
-            splat(residual_[block]),
-            splat(zero_point_[block]),
-            splat(low_[block]),
-            splat(high_[block]),
-            splat(integer_zero_point_[block])};
+    return {
+        splat(scale_[block]),      splat(reciprocal_[block]), splat(residual_[block]),
+        splat(zero_point_[block]), splat(offset_[block]),     splat(source_scale_[block]),
+        splat(low_[block]),        splat(high_[block]),       splat(integer_zero_point_[block])};
   }
 
   TORCHQ_INLINE Lanes of_columns(int first) const {
@@ -77,17 +91,32 @@ class Grid {
             load(reciprocal_ + first),
             load(residual_ + first),
             load(zero_point_ + first),
+            load(offset_ + first),
+            load(source_scale_ + first),
             load(low_ + first),
             load(high_ + first),
             load_raw(integer_zero_point_ + first, Whole{})};
   }
 
  private:
-  static void spread(const Strip& strip, const float* blocks, float* columns) {
-    const int block = strip.block;
-    for (int b = 0; b < strip.blocks; ++b) {
-      for (int i = 0; i < block; i += kWidth) store(columns + b * block + i, splat(blocks[b]));
+  // `padding` fills the vector after the last slot.
+  template <class Read>
+  static void lay_out(Read read, const Parameters& parameters, const Strip& strip, float* slots,
+                      float padding) {
+    if (strip.spread && strip.block > 1) {
+      float blocks[kMaxSlots];
+      read(parameters, strip.first, strip.blocks, blocks);
+      const int block = strip.block;
+      for (int b = 0; b < strip.blocks; ++b) {
+        for (int i = 0; i < block; i += kWidth) store(slots + b * block + i, splat(blocks[b]));
+      }
+    } else {
+      read(parameters, strip.first, strip.blocks, slots);
     }
+    if (strip.repeats > 1) {
+      for (int i = strip.columns; i < strip.slots(); ++i) slots[i] = slots[i - strip.columns];
+    }
+    fill(slots + strip.slots(), kWidestVector, padding);
   }
 
   static TORCHQ_INLINE bool all(I condition) {
@@ -113,18 +142,25 @@ class Grid {
     return all(ordinary);
   }
 
-  bool zero_points_fit(int slots) const {
+  bool fit(const float* zero_points, int slots) const {
     I fit = splat(-1);
     for (int i = 0; i < slots; i += kWidth) {
-      fit &= (load(zero_point_ + i) > -0x1p24f) & (load(zero_point_ + i) < 0x1p24f);
+      fit &= (load(zero_points + i) > -zero_point_limit_) &
+             (load(zero_points + i) < zero_point_limit_);
     }
     return all(fit);
   }
 
+  const Parameters& parameters_;
+  const Parameters* const source_;
+  const Use use_;
+  const float zero_point_limit_;
   alignas(64) float scale_[kSlotCapacity], reciprocal_[kSlotCapacity], residual_[kSlotCapacity],
-      zero_point_[kSlotCapacity], low_[kSlotCapacity], high_[kSlotCapacity];
+      zero_point_[kSlotCapacity], offset_[kSlotCapacity],
+      source_scale_[kSlotCapacity], low_[kSlotCapacity], high_[kSlotCapacity];
   alignas(64) int32_t integer_zero_point_[kSlotCapacity];
   int64_t prepared_ = -1;
+  int cleared_offsets_ = 0;
   bool ordinary_ = false;
 };
 

@@ -1,4 +1,4 @@
-// quantize, dequantize and fake_quantize: one pass over a tile.
+// quantize, dequantize, fake_quantize and requantize: one pass over a tile.
 #pragma once
 
 #include "cpu/kernels/packed.h"
@@ -11,16 +11,17 @@ namespace {
 // Maps tiles, keeping their strip's parameters from one to the next.
 class Mapper {
  public:
-  explicit Mapper(const MapJob& job) : job_(job) {
-    const bool decodes = job.op == Op::Dequantize;
-    wide_ = job.parameters.float64 || !fits_float32(job.input.dtype) ||
-            !fits_float32(job.output.dtype) || (!decodes && job.parameters.qtype.bits > 16);
-    use_ = decodes ? Grid::Use::Decode : Grid::Use::Encode;
-  }
+  explicit Mapper(const MapJob& job)
+      : job_(job),
+        wide_(job.parameters.float64 || job.input.dtype == Dtype::F64 ||
+              job.input.dtype == Dtype::I64 || !fits_float32(job.output.dtype) ||
+              (job.op != Op::Dequantize && job.parameters.qtype.bits > 16)),
+        grid_(job.parameters, job.requantizes() ? &job.source : nullptr, job.input.dtype,
+              job.op == Op::Dequantize ? Grid::Use::Decode : Grid::Use::Encode) {}
 
   // `lead` is how many elements ahead to fetch the input.
   void run(Task& task, int64_t lead) {
-    if (!wide_) grid_.prepare(job_.parameters, task.strip, use_);
+    if (!wide_) grid_.prepare(task.strip);
     for (Tile tile; task.next(tile);) {
       if (job_.packing.columns == 0) {
         map(task.strip, tile, rows_of(job_.input, tile), rows_of(job_.output, tile), lead);
@@ -53,49 +54,70 @@ class Mapper {
     }
   }
 
-  void map(const Strip& strip, const Tile& tile, Rows input, Rows output, int64_t lead) const {
-    if (wide_ || !grid_.ordinary()) {
-      const auto wide = job_.parameters.float64 ? map_wide<double> : map_wide<float>;
-      return wide(job_.op, job_.parameters, strip, tile, input, output);
+  void map_slowly(const Strip& strip, const Tile& tile, Rows input, Rows output) const {
+    const auto wide = job_.parameters.float64 ? map_wide<double> : map_wide<float>;
+    float values[kTileElements];
+    if (job_.requantizes()) {
+      const Rows decoded{{values, Dtype::F32}, tile.columns};
+      wide(Op::Dequantize, job_.source, strip, tile, input, decoded);
+      input = decoded;
     }
+    wide(job_.op, job_.parameters, strip, tile, input, output);
+  }
+
+  void map(const Strip& strip, const Tile& tile, Rows input, Rows output, int64_t lead) const {
+    if (wide_ || !grid_.ordinary()) return map_slowly(strip, tile, input, output);
     // Where a strip is narrower than its rows, what comes next is in the row below.
     const bool jumps = tile.rows > 1 && input.stride > tile.columns;
     const int64_t ahead = (jumps ? input.stride : lead) * element_size(input.first.dtype);
-    const auto rows = [&](auto op, const auto* from, auto* to) {
-      using In = std::decay_t<decltype(*from)>;
-      using Out = std::decay_t<decltype(*to)>;
+    const auto rows = [&](auto op, auto shifted, const auto* from, auto* to) {
+      using Typed =
+          Row<op(), shifted(), std::decay_t<decltype(*from)>, std::decay_t<decltype(*to)>>;
       for (int r = 0; r < tile.rows; ++r) {
-        map_row(Row<op(), In, Out>{from + r * input.stride, to + r * output.stride, ahead}, grid_,
-                strip, tile.columns, job_.parameters.qtype);
+        map_row(Typed{from + r * input.stride, to + r * output.stride, ahead}, grid_, strip,
+                tile.columns, job_.parameters.qtype);
       }
     };
+    const auto common_rows = [&](auto op, const auto* from, auto* to) {
+      if (job_.parameters.offsets) return rows(op, std::true_type{}, from, to);
+      rows(op, std::false_type{}, from, to);
+    };
+    constexpr std::true_type shifted;
+    constexpr Constant<Op::Quantize> quantize;
+    void* const to = output.first.data;
+    const bool to_bytes = element_size(output.first.dtype) == 1;
+
     if (job_.op == Op::Dequantize) {
-      as_codes(input.first, [&](auto* from) {
-        as_values(output.first, [&](auto* to) { rows(Constant<Op::Dequantize>{}, from, to); });
+      const auto decode = [&](auto* from) {
+        as_values(output.first,
+                  [&](auto* values) { rows(Constant<Op::Dequantize>{}, shifted, from, values); });
+      };
+      as_codes(input.first, decode);
+    } else if (job_.requantizes()) {
+      as_integers(input.first, [&](auto* from) {
+        if (to_bytes) return rows(quantize, shifted, from, static_cast<uint8_t*>(to));
+        rows(quantize, shifted, from, static_cast<uint16_t*>(to));
       });
-      return;
+    } else {
+      as_values(input.first, [&](auto* from) {
+        if (job_.op == Op::FakeQuantize) {
+          common_rows(Constant<Op::FakeQuantize>{}, from, static_cast<decltype(from)>(to));
+        } else if (is_floating(output.first.dtype)) {
+          as_values(output.first, [&](auto* values) { rows(quantize, shifted, from, values); });
+        } else if (to_bytes) {
+          common_rows(quantize, from, static_cast<uint8_t*>(to));
+        } else {
+          rows(quantize, shifted, from, static_cast<uint16_t*>(to));
+        }
+      });
     }
-    as_values(input.first, [&](auto* from) {
-      void* to = output.first.data;
-      constexpr Constant<Op::Quantize> quantize;
-      if (job_.op == Op::FakeQuantize) {
-        rows(Constant<Op::FakeQuantize>{}, from, static_cast<decltype(from)>(to));
-      } else if (is_floating(output.first.dtype)) {
-        as_values(output.first, [&](auto* values) { rows(quantize, from, values); });
-      } else if (element_size(output.first.dtype) == 1) {
-        rows(quantize, from, static_cast<uint8_t*>(to));
-      } else {
-        rows(quantize, from, static_cast<uint16_t*>(to));
-      }
-    });
   }
 
   template <Op op>
   using Constant = std::integral_constant<Op, op>;
 
   const MapJob& job_;
-  bool wide_;
-  Grid::Use use_;
+  const bool wide_;
   Grid grid_;
 };
 

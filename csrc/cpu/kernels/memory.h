@@ -59,8 +59,7 @@ TORCHQ_INLINE void for_each_vector(int begin, int end, Visit visit) {
   if (i < end) visit(i, end - i);
 }
 
-// Each of these calls visit with the array's data as a pointer to its real type. The first two take
-// only the dtypes that vector code handles.
+// Each of these calls visit with the array's data as a pointer to its real type.
 template <class Visit>
 TORCHQ_INLINE auto as_values(Array array, Visit visit) {
   if (array.dtype == Dtype::F32) return visit(static_cast<float*>(array.data));
@@ -69,18 +68,22 @@ TORCHQ_INLINE auto as_values(Array array, Visit visit) {
 }
 
 template <class Visit>
-TORCHQ_INLINE auto as_codes(Array array, Visit visit) {
-  if (is_floating(array.dtype)) return as_values(array, visit);
+TORCHQ_INLINE auto as_integers(Array array, Visit visit) {
   if (array.dtype == Dtype::I8) return visit(static_cast<int8_t*>(array.data));
   if (array.dtype == Dtype::U8) return visit(static_cast<uint8_t*>(array.data));
+  if (array.dtype == Dtype::I32) return visit(static_cast<int32_t*>(array.data));
   if (array.dtype == Dtype::I16) return visit(static_cast<int16_t*>(array.data));
   return visit(static_cast<uint16_t*>(array.data));
 }
 
 template <class Visit>
+TORCHQ_INLINE auto as_codes(Array array, Visit visit) {
+  return is_floating(array.dtype) ? as_values(array, visit) : as_integers(array, visit);
+}
+
+template <class Visit>
 TORCHQ_INLINE auto as_any(Array array, Visit visit) {
   if (array.dtype == Dtype::F64) return visit(static_cast<double*>(array.data));
-  if (array.dtype == Dtype::I32) return visit(static_cast<int32_t*>(array.data));
   if (array.dtype == Dtype::I64) return visit(static_cast<int64_t*>(array.data));
   return as_codes(array, visit);
 }

@@ -177,10 +177,14 @@ void unpack_run(const QType& qtype, Packing packing, const uint8_t* packed, int6
       });
 }
 
-void unpack(const UnpackArgs& job, int64_t first, int64_t end) {
+void pack(const PackArgs& job, int64_t first, int64_t end) {
   for (; first < end; first += kTileElements) {
     const int count = lesser<int64_t>(end - first, kTileElements);
-    unpack_run(job.qtype, job.packing, job.packed, first, count, job.codes + first);
+    if (job.unpacks) {
+      unpack_run(job.qtype, job.packing, job.packed, first, count, job.codes + first);
+    } else {
+      pack_run(job.qtype, job.packing, job.codes + first, first, count, job.packed);
+    }
   }
 }
 

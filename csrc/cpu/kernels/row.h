@@ -17,37 +17,49 @@ TORCHQ_INLINE F bounded_ratio(F x, const Lanes& lanes) {
 #endif
 }
 
-// The result for one vector: integers if Out is an integer type, else floats.
-template <Op op, class Out>
-TORCHQ_INLINE auto apply(F input, const Lanes& lanes) {
-  if constexpr (op == Op::Dequantize) {
-    return (input - lanes.zero_point) * lanes.scale;
-  } else if constexpr (op == Op::FakeQuantize) {
-    return round_half_even(bounded_ratio(input, lanes)) * lanes.scale;
-  } else if constexpr (std::is_integral_v<Out>) {
-    return I(U(nearest_int(bounded_ratio(input, lanes))) + U(lanes.integer_zero_point));
-  } else {
-    return round_half_even(bounded_ratio(input, lanes)) + lanes.zero_point;
-  }
-}
-
-template <Op op, class In, class Out>
+// `shifted` is false to spare the commonest loops an offset that changes nothing.
+template <Op op, bool shifted, class In, class Out>
 struct Row {
   const In* input;
   Out* output;
   int64_t ahead;  // bytes from the input being read to the input that is fetched meanwhile
 
+  // What gets divided by the scale.
+  template <class Count>
+  TORCHQ_INLINE F dividend(int i, Count count, const Lanes& lanes) const {
+    const F x = shifted ? load(input + i, count) - lanes.offset : load(input + i, count);
+    return std::is_integral_v<In> ? x * lanes.source_scale : x;
+  }
+
+  // Integers if Out is an integer type, else floats.
+  template <class Count>
+  TORCHQ_INLINE auto result(int i, Count count, const Lanes& lanes) const {
+    if constexpr (op == Op::Dequantize) {
+      return (load(input + i, count) - lanes.zero_point) * lanes.scale + lanes.offset;
+    } else {
+      const F ratio = bounded_ratio(dividend(i, count, lanes), lanes);
+      if constexpr (op == Op::FakeQuantize) {
+        const F value = round_half_even(ratio) * lanes.scale;
+        return shifted ? value + lanes.offset : value;
+      } else if constexpr (std::is_integral_v<Out>) {
+        return I(U(nearest_int(ratio)) + U(lanes.integer_zero_point));
+      } else {
+        return round_half_even(ratio) + lanes.zero_point;
+      }
+    }
+  }
+
   template <class LanesAt>
   TORCHQ_INLINE void step(int i, LanesAt lanes_at) const {
-    const auto result = [&](int k) TORCHQ_INLINE_LAMBDA {
-      return apply<op, Out>(load(input + i + k * kWidth), lanes_at(k));
+    const auto vector = [&](int k) TORCHQ_INLINE_LAMBDA {
+      return result(i + k * kWidth, Whole{}, lanes_at(k));
     };
     if constexpr (sizeof(Out) == 1) {
-      const I bytes = low_bytes(result(0), result(1), result(2), result(3));
+      const I bytes = low_bytes(vector(0), vector(1), vector(2), vector(3));
       store_raw(reinterpret_cast<int32_t*>(output + i), bytes, Whole{});
     } else {
 #pragma GCC unroll 4
-      for (int k = 0; k < 4; ++k) put(i + k * kWidth, result(k), Whole{});
+      for (int k = 0; k < 4; ++k) put(i + k * kWidth, vector(k), Whole{});
     }
   }
 
@@ -62,41 +74,55 @@ struct Row {
 };
 
 #ifdef TORCHQ_X86
-// Quantizes to bytes without bounding x: narrowing saturates instead. That is wrong for NaN and for
-// huge values, which all narrow to the lowest word, so a row that has one is done again.
-template <class In>
-struct HopefulRow : Row<Op::Quantize, In, uint8_t> {
-  int16_t qmin;
-  uint8_t levels;
-  Words lowest{};
+// Clamps steps by narrowing them, so that x needs no bounds. That is wrong for NaN and for huge
+// values, which all narrow to the lowest word: the caller then does its run again.
+class ByteNarrower {
+ public:
+  TORCHQ_INLINE ByteNarrower(int qmin, int qmax) : qmin_(qmin), levels_(qmax - qmin) {}
+
+  // Both functions give the k-th of four vectors.
+  template <class Steps, class ZeroPoints>
+  TORCHQ_INLINE void store(uint8_t* to, Steps steps, ZeroPoints zero_points) {
+    const Words front = saturated_words(steps(0), steps(1)),
+                back = saturated_words(steps(2), steps(3));
+    lowest_ = lesser(lowest_, lesser(front, back));
+    const Bytes above_qmin = saturated_bytes(
+        add_saturated(front, saturated_words(zero_points(0), zero_points(1)) - qmin_),
+        add_saturated(back, saturated_words(zero_points(2), zero_points(3)) - qmin_));
+    const Bytes codes = lesser(above_qmin, Bytes{} + levels_) + static_cast<uint8_t>(qmin_);
+    store_raw(reinterpret_cast<int32_t*>(to), I(codes), Whole{});
+  }
+
+  TORCHQ_INLINE bool failed() const { return any(lowest_ == INT16_MIN); }
+
+ private:
+  int16_t qmin_;
+  uint8_t levels_;
+  Words lowest_{};
+};
+
+template <class Careful>
+struct HopefulRow : Careful {
+  ByteNarrower narrower;
 
   template <class LanesAt>
   TORCHQ_INLINE void step(int i, LanesAt lanes_at) {
-    const auto rounded = [&](int k) TORCHQ_INLINE_LAMBDA {
+    const auto steps = [&](int k) TORCHQ_INLINE_LAMBDA {
       const Lanes& lanes = lanes_at(k);
-      return nearest_int(divide_for_bytes(load(this->input + i + k * kWidth), lanes.reciprocal,
-                                          lanes.residual, fused_multiply_add));
+      return nearest_int(divide_for_bytes(this->dividend(i + k * kWidth, Whole{}, lanes),
+                                          lanes.reciprocal, lanes.residual, fused_multiply_add));
     };
-    const auto above_qmin = [&](Words steps, int k) TORCHQ_INLINE_LAMBDA {
-      const Words zero_points =
-          saturated_words(lanes_at(k).integer_zero_point, lanes_at(k + 1).integer_zero_point);
-      return add_saturated(steps, zero_points - qmin);
-    };
-    const Words front = saturated_words(rounded(0), rounded(1));
-    const Words back = saturated_words(rounded(2), rounded(3));
-    lowest = lesser(lowest, lesser(front, back));
-    const Bytes bytes = saturated_bytes(above_qmin(front, 0), above_qmin(back, 2));
-    const Bytes codes = lesser(bytes, Bytes{} + levels) + static_cast<uint8_t>(qmin);
-    store_raw(reinterpret_cast<int32_t*>(this->output + i), I(codes), Whole{});
+    narrower.store(this->output + i, steps,
+                   [&](int k) TORCHQ_INLINE_LAMBDA { return lanes_at(k).integer_zero_point; });
   }
 };
 #endif
 
-template <Op op, class In, class Out, class AnyRow>
+template <class AnyRow>
 TORCHQ_INLINE void walk(AnyRow& row, const Grid& grid, const Strip& strip, int columns) {
   constexpr int kStep = 4 * kWidth;
   const auto step = [&](int i, auto lanes_at) TORCHQ_INLINE_LAMBDA {
-    prefetch<kStep * sizeof(In)>(row.input + i, row.ahead);
+    prefetch<kStep * sizeof(*row.input)>(row.input + i, row.ahead);
     row.step(i, lanes_at);
   };
   const auto run = [&](int i, int end, auto lanes_at) TORCHQ_INLINE_LAMBDA {
@@ -105,7 +131,7 @@ TORCHQ_INLINE void walk(AnyRow& row, const Grid& grid, const Strip& strip, int c
            [&](int k) TORCHQ_INLINE_LAMBDA -> decltype(auto) { return lanes_at(i + k * kWidth); });
     }
     for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {
-      row.put(at, apply<op, Out>(load(row.input + at, count), lanes_at(at)), count);
+      row.put(at, row.result(at, count, lanes_at(at)), count);
     });
   };
   if (strip.spread) {
@@ -133,19 +159,17 @@ TORCHQ_INLINE void walk(AnyRow& row, const Grid& grid, const Strip& strip, int c
   }
 }
 
-template <Op op, class In, class Out>
-__attribute__((noinline)) void map_row(const Row<op, In, Out> row, const Grid& grid,
-                                       const Strip& strip, int columns,
-                                       [[maybe_unused]] const QType& qtype) {
+template <class AnyRow>
+__attribute__((noinline)) void map_row(const AnyRow row, const Grid& grid, const Strip& strip,
+                                       int columns, [[maybe_unused]] const QType& qtype) {
 #ifdef TORCHQ_X86
-  if constexpr (sizeof(Out) == 1) {
-    HopefulRow<In> hopeful{row, static_cast<int16_t>(qtype.qmin()),
-                           static_cast<uint8_t>(qtype.qmax() - qtype.qmin())};
-    walk<op, In, Out>(hopeful, grid, strip, columns);
-    if (!any(hopeful.lowest == INT16_MIN)) return;
+  if constexpr (sizeof(*row.output) == 1) {
+    HopefulRow<AnyRow> hopeful{row, ByteNarrower(qtype.qmin(), qtype.qmax())};
+    walk(hopeful, grid, strip, columns);
+    if (!hopeful.narrower.failed()) return;
   }
 #endif
-  walk<op, In, Out>(row, grid, strip, columns);
+  walk(row, grid, strip, columns);
 }
 
 }  // namespace

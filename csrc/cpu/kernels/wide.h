@@ -26,23 +26,38 @@ TORCHQ_INLINE void for_each_run(const Strip& strip, int first_column, int count,
   }
 }
 
-// Calls visit(row, first column, count, scales, zero points), with parameters for each column.
+// Parameters for each of `count` columns.
+template <class T>
+struct Chunk {
+  int column, count;
+  T scale[kChunk], offset[kChunk];
+  double zero_point[kChunk];
+
+  TORCHQ_INLINE double ratio(double x, int i) const {
+    return (static_cast<T>(x) - offset[i]) / scale[i];
+  }
+};
+
+// Calls visit(row, chunk).
 template <class T, class Visit>
 TORCHQ_INLINE void for_each_chunk(const Parameters& parameters, const Strip& strip,
                                   const Tile& tile, Visit visit) {
-  T block_scale[kMaxSlots], scale[kChunk];
-  double block_zero_point[kMaxSlots], zero_point[kChunk];
-  read(parameters.scale + strip.first, strip.blocks, block_scale);
-  read_zero_points(parameters, strip.first, strip.blocks, block_zero_point);
-  for (int column = 0; column < tile.columns; column += kChunk) {
-    const int count = lesser(tile.columns - column, kChunk);
-    if (column == 0 || strip.blocks > 1) {
-      for_each_run(strip, column, count, [&](int block, int begin, int end) {
-        fill(scale + begin, end - begin, block_scale[block]);
-        fill(zero_point + begin, end - begin, block_zero_point[block]);
+  T scale[kMaxSlots], offset[kMaxSlots];
+  double zero_point[kMaxSlots];
+  read_scales(parameters, strip.first, strip.blocks, scale);
+  read_offsets(parameters, strip.first, strip.blocks, offset);
+  read_zero_points(parameters, strip.first, strip.blocks, zero_point);
+  Chunk<T> chunk;
+  for (chunk.column = 0; chunk.column < tile.columns; chunk.column += kChunk) {
+    chunk.count = lesser(tile.columns - chunk.column, kChunk);
+    if (chunk.column == 0 || strip.blocks > 1) {
+      for_each_run(strip, chunk.column, chunk.count, [&](int block, int begin, int end) {
+        fill(chunk.scale + begin, end - begin, scale[block]);
+        fill(chunk.offset + begin, end - begin, offset[block]);
+        fill(chunk.zero_point + begin, end - begin, zero_point[block]);
       });
     }
-    for (int row = 0; row < tile.rows; ++row) visit(row, column, count, scale, zero_point);
+    for (int row = 0; row < tile.rows; ++row) visit(row, chunk);
   }
 }
 
@@ -51,30 +66,31 @@ void map_wide(Op op, const Parameters& parameters, const Strip& strip, const Til
               Rows output) {
   const double qmin = parameters.qtype.qmin(), qmax = parameters.qtype.qmax();
   const bool keeps_nan = is_floating(output.first.dtype);
-  for_each_chunk<T>(parameters, strip, tile,
-                    [&](int row, int column, int count, const T* scale, const double* zero_point) {
-                      double values[kChunk];
-                      read(input[row] + column, count, values);
-                      if (op == Op::Dequantize) {
-                        for (int i = 0; i < count; ++i) values[i] -= zero_point[i];
-                      } else {
-                        for (int i = 0; i < count; ++i) {
-                          const double ratio = static_cast<T>(values[i]) / scale[i];
-                          values[i] = steps_of(ratio, qmin - zero_point[i], qmax - zero_point[i]);
-                        }
-                      }
-                      if (op != Op::Quantize) {
-                        for (int i = 0; i < count; ++i)
-                          values[i] = static_cast<T>(values[i]) * scale[i];
-                      } else if (keeps_nan) {
-                        for (int i = 0; i < count; ++i) values[i] += zero_point[i];
-                      } else {
-                        for (int i = 0; i < count; ++i) {
-                          values[i] = (values[i] == values[i] ? values[i] : 0.0) + zero_point[i];
-                        }
-                      }
-                      write(values, count, output[row] + column);
-                    });
+  for_each_chunk<T>(parameters, strip, tile, [&](int row, const Chunk<T>& chunk) {
+    const int count = chunk.count;
+    const double* zero_point = chunk.zero_point;
+    double values[kChunk];
+    read(input[row] + chunk.column, count, values);
+    if (op == Op::Dequantize) {
+      for (int i = 0; i < count; ++i) values[i] -= zero_point[i];
+    } else {
+      for (int i = 0; i < count; ++i) {
+        values[i] = steps_of(chunk.ratio(values[i], i), qmin - zero_point[i], qmax - zero_point[i]);
+      }
+    }
+    if (op != Op::Quantize) {
+      for (int i = 0; i < count; ++i) {
+        values[i] = static_cast<T>(values[i]) * chunk.scale[i] + chunk.offset[i];
+      }
+    } else if (keeps_nan) {
+      for (int i = 0; i < count; ++i) values[i] += zero_point[i];
+    } else {
+      for (int i = 0; i < count; ++i) {
+        values[i] = (values[i] == values[i] ? values[i] : 0.0) + zero_point[i];
+      }
+    }
+    write(values, count, output[row] + chunk.column);
+  });
 }
 
 // Widens each block's `low` and `high`. A NaN stays in the one that has its sign.
@@ -82,7 +98,7 @@ void scan_wide(const Strip& strip, const Tile& tile, Rows input, double* low, do
   for (int row = 0; row < tile.rows; ++row) {
     const auto* values = static_cast<const double*>(input[row].data);
     for_each_run(strip, 0, tile.columns, [&](int block, int begin, int end) {
-      // On the bits, as in ranges.h: the compiler will not vectorize a floating maximum.
+      // On the bits, as in scan.h: the compiler will not vectorize a floating maximum.
       int64_t positive = bit_cast<int64_t>(high[block]);
       uint64_t negative = bit_cast<uint64_t>(low[block]) | uint64_t{1} << 63;
       for (int i = begin; i < end; ++i) {
@@ -99,31 +115,34 @@ template <Op op, class T>
 void backward_wide(const BackwardJob& job, const Strip& strip, const Tile& tile, double* scale_sums,
                    double* zero_point_sums) {
   const double qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
-  for_each_chunk<T>(job.parameters, strip, tile,
-                    [&](int row, int column, int count, const T* scale, const double* zero_point) {
-                      const int64_t offset = tile.offset + row * tile.row_stride + column;
-                      double input[kChunk], grad[kChunk], for_scale[kChunk], for_zero_point[kChunk];
-                      read(job.input + offset, count, input);
-                      read(job.grad + offset, count, grad);
-                      for (int i = 0; i < count; ++i) {
-                        const double operand = op == Op::Dequantize
-                                                   ? input[i] - zero_point[i]
-                                                   : static_cast<T>(input[i]) / scale[i];
-                        const auto share = straight_through<op, double>(
-                            grad[i], operand, scale[i], qmin - zero_point[i], qmax - zero_point[i]);
-                        grad[i] = static_cast<T>(share.input);
-                        for_scale[i] = share.scale;
-                        for_zero_point[i] = share.zero_point;
-                      }
-                      if (job.grad_input.data) write(grad, count, job.grad_input + offset);
-                      for_each_run(strip, column, count, [&](int block, int begin, int end) {
-                        double scale_sum = 0, zero_point_sum = 0;
-                        for (int i = begin; i < end; ++i)
-                          scale_sum += for_scale[i], zero_point_sum += for_zero_point[i];
-                        scale_sums[block] += scale_sum;
-                        zero_point_sums[block] += zero_point_sum;
-                      });
-                    });
+  for_each_chunk<T>(job.parameters, strip, tile, [&](int row, const Chunk<T>& chunk) {
+    const int count = chunk.count;
+    const int64_t first = tile.offset + row * tile.row_stride + chunk.column;
+    double input[kChunk], grad[kChunk], for_scale[kChunk], for_zero_point[kChunk];
+    read(job.input + first, count, input);
+    read(job.grad + first, count, grad);
+    for (int i = 0; i < count; ++i) {
+      const double zero_point = chunk.zero_point[i];
+      const double operand =
+          op == Op::Dequantize ? input[i] - zero_point : chunk.ratio(input[i], i);
+      const auto share =
+          straight_through<op, double>(grad[i], operand, chunk.scale[i], qmin - zero_point,
+                                       qmax - zero_point, job.parameters.offsets);
+      grad[i] = static_cast<T>(share.input);
+      for_scale[i] = share.scale;
+      for_zero_point[i] = share.zero_point;
+    }
+    if (job.grad_input.data) write(grad, count, job.grad_input + first);
+    for_each_run(strip, chunk.column, count, [&](int block, int begin, int end) {
+      double scale_sum = 0, zero_point_sum = 0;
+      for (int i = begin; i < end; ++i) {
+        scale_sum += for_scale[i];
+        zero_point_sum += for_zero_point[i];
+      }
+      scale_sums[block] += scale_sum;
+      zero_point_sums[block] += zero_point_sum;
+    });
+  });
 }
 
 }  // namespace

@@ -94,6 +94,8 @@ TORCHQ_INLINE I odds(I a, I b) {
 #define TORCHQ_X86
 TORCHQ_INLINE F fused_multiply_add(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 
+TORCHQ_INLINE I truncated_int(F value) { return I(_mm256_cvttps_epi32(value)); }
+
 TORCHQ_INLINE Words saturated_words(I a, I b) {
   return Words(_mm256_packs_epi32(__m256i(a), __m256i(b)));
 }

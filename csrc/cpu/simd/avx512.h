@@ -109,6 +109,8 @@ TORCHQ_INLINE I odds(I a, I b) {
 #define TORCHQ_X86
 TORCHQ_INLINE F fused_multiply_add(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 
+TORCHQ_INLINE I truncated_int(F value) { return I(_mm512_cvttps_epi32(value)); }
+
 TORCHQ_INLINE Words saturated_words(I a, I b) {
   return Words(_mm512_packs_epi32(__m512i(a), __m512i(b)));
 }

@@ -12,6 +12,7 @@
 // Where TORCHQ_X86 is defined, nearest_int gives INT32_MIN for NaN and on overflow, and there are:
 //
 //   fused_multiply_add
+//   truncated_int          as nearest_int, but toward zero
 //   saturated_words        two vectors as int16, in an order that saturated_bytes undoes
 //   saturated_bytes        two of those as uint8
 //   add_saturated, any     for Words

@@ -7,7 +7,7 @@ namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 template <class T>
-int64_t first_outside_in(const RangeCheck& check, int64_t first, int64_t end) {
+int64_t first_outside_in(const IntervalCheck& check, int64_t first, int64_t end) {
   const T low = check.low, high = check.high;
   for (; first < end; first += kMaxSlots) {
     const int count = lesser<int64_t>(end - first, kMaxSlots);
@@ -24,7 +24,7 @@ int64_t first_outside_in(const RangeCheck& check, int64_t first, int64_t end) {
   return end;
 }
 
-int64_t first_outside(const RangeCheck& check, int64_t first, int64_t end) {
+int64_t first_outside(const IntervalCheck& check, int64_t first, int64_t end) {
   return (check.float64 ? first_outside_in<double> : first_outside_in<float>)(check, first, end);
 }
 

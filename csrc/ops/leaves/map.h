@@ -1,0 +1,84 @@
+// The leaves that map each element by given parameters.
+#pragma once
+
+#include "ops/leaves/operands.h"
+#include "ops/requantize.h"
+
+namespace torchq::leaves {
+
+// Of `input` and `output`, the one that isn't packed gives the geometry.
+template <class Backend>
+void run_map(Op op, const Call& call, const Checked& checked, bool check, const Tensor& input,
+             const Tensor& output, bool packed = false) {
+  const Tensor& values = op == Op::Dequantize ? output : input;
+  const ScalarType precision = precision_of(op, values.scalar_type(), call.scale.scalar_type());
+  if (check) Backend::check_values(call, op, checked.qtype, precision);
+  if (values.numel() == 0) return;
+  const Geometry geometry(values, checked.blocks);
+  const Bound bound(call, geometry, checked.qtype, precision);
+  const Array result = output_array_of(output);
+  Backend::map(input.device(), geometry.layout(),
+               {op, bound.parameters, array_of(input), result,
+                packed ? packing_of(values.sizes()) : Packing{}});
+}
+
+template <class Backend, Op op>
+Tensor map(const Call& call, ScalarType dtype, bool check) {
+  const Checked checked = check_map(op, call, dtype);
+  const Tensor input = dense<Backend>(call.input);
+  Tensor output = empty_laid_out_as<Backend>(input, dtype);
+  run_map<Backend>(op, call, checked, check, input, output);
+  return output;
+}
+
+template <class Backend>
+void map_into(const Call& call, std::string_view name, const Tensor& out) {
+  const Op op = op_named(name);
+  const Checked checked = check_map(op, call, out.scalar_type());
+  TORCH_CHECK(out.sizes() == call.input.sizes() && out.device() == call.input.device(),
+              "torchq: out must have the input's shape and device");
+  const Tensor input = dense<Backend>(call.input);
+  const Tensor output =
+      same_layout(input, out) ? out : empty_laid_out_as<Backend>(input, out.scalar_type());
+  run_map<Backend>(op, call, checked, true, input, output);
+  if (!output.is_same(out)) out.copy_(output);
+}
+
+template <class Backend>
+Tensor quantize_packed(const Call& call, bool check) {
+  const QType& qtype = qtype_named(call.scheme.qtype);
+  const Checked checked = check_map(Op::Quantize, call, storage_of(qtype));
+  Tensor output = empty_packed<Backend>(call.input, qtype);
+  run_map<Backend>(Op::Quantize, call, checked, check, contiguous<Backend>(call.input), output,
+                   true);
+  return output;
+}
+
+template <class Backend>
+Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
+  const Checked checked = check_dequantize_packed(call, size, dtype);
+  Tensor output = empty<Backend>(C10_AS_INTARRAYREF_SLOW(size), dtype, call.input);
+  run_map<Backend>(Op::Dequantize, call, checked, true, contiguous<Backend>(call.input), output,
+                   true);
+  return output;
+}
+
+template <class Backend>
+Tensor requantize(const RequantizeCall& call) {
+  const Checked checked = check_requantize(call);
+  const QType& source_type = qtype_named(call.source.scheme.qtype);
+  Backend::check_values(call.source, Op::Dequantize, source_type, at::kFloat);
+  Backend::check_values(call.target, Op::Quantize, checked.qtype, at::kFloat);
+  const Tensor input = dense<Backend>(call.source.input);
+  Tensor output = empty_laid_out_as<Backend>(input, storage_of(checked.qtype));
+  if (input.numel() == 0) return output;
+  const Geometry geometry(input, checked.blocks);
+  const Bound source(call.source, geometry, source_type, at::kFloat);
+  const Bound target(call.target, geometry, checked.qtype, at::kFloat);
+  Backend::map(
+      input.device(), geometry.layout(),
+      {Op::Quantize, target.parameters, array_of(input), array_of(output), {}, source.parameters});
+  return output;
+}
+
+}  // namespace torchq::leaves
