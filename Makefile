@@ -7,7 +7,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
 WORKERS ?= 2
-KERNEL_TESTS := $(addprefix tests/ops/test_,values.py shapes.py properties.py) -m "not huge"
+KERNEL_TESTS := $(addprefix tests/ops/test_,$(addsuffix .py,values shapes properties offsets range requantize))
+KERNEL_TESTS += -m "not huge"
 NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 

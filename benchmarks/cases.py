@@ -1,6 +1,7 @@
 """What the CPU's and the GPU's benchmarks share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -29,3 +30,17 @@ def learnable(name: str, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int
     return Case(
         name, step(torch.ops.torchq.fake_quantize, "int8", axis), peers, 5 * x.element_size()
     )
+
+
+def relatives_of_quantize(x: Tensor) -> Iterator[Case]:
+    """Ops that no other library has. Their peer is our plain op that moves the same bytes."""
+    ops = torch.ops.torchq
+    scale, low, high = (x.new_tensor(value) for value in (0.02, -3, 3))
+    codes, sums, step = ops.quantize(x, scale), (x * 20000).int(), scale / 400
+    quantize = {"quantize": partial(ops.quantize, x, scale)}
+    yield Case("requantize int32", partial(ops.requantize, sums, step, None, scale), quantize, 5)
+    for qtype in ("uint8", "int8"):
+        over_range = partial(ops.quantize_range, x, low, high, qtype)
+        yield Case(f"quantize_range {qtype}", over_range, quantize, 5)
+    dequantize = {"dequantize": partial(ops.dequantize, codes, scale)}
+    yield Case("dequantize_range", partial(ops.dequantize_range, codes, low, high), dequantize, 5)

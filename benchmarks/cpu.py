@@ -3,7 +3,7 @@
 import argparse
 import platform
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torchq
 from benchmarks import peers
-from benchmarks.cases import Case, learnable
+from benchmarks.cases import Case, learnable, relatives_of_quantize
 from benchmarks.chart import Result, draw
 from benchmarks.timing import race
 
@@ -78,7 +78,9 @@ def cases(x: Tensor) -> Iterator[Case]:
     )
 
 
-def measure(shape: tuple[int, int], only: str, seconds: float) -> Iterator[Result]:
+def measure(
+    cases: Callable[[Tensor], Iterator[Case]], shape: tuple[int, int], only: str, seconds: float
+) -> Iterator[Result]:
     x = torch.randn(shape)
     copy = torch.empty_like(x)
     size = "x".join(map(str, shape))
@@ -123,9 +125,13 @@ def main() -> None:
         f"{'float32':<45}{'torchq µs':>10}  {'peer':<14}{'peer µs':>10}"
         f"{'ratio':>9}{'GB/s':>8}{'copy GB/s':>11}"
     )
-    for _ in measure(TINY, options.only, options.seconds):
-        pass
-    results = [r for shape in (SMALL, LARGE) for r in measure(shape, options.only, options.seconds)]
+
+    def run(cases: Callable[[Tensor], Iterator[Case]], *shapes: tuple[int, int]) -> list[Result]:
+        return [r for shape in shapes for r in measure(cases, shape, options.only, options.seconds)]
+
+    run(cases, TINY)
+    results = run(cases, SMALL, LARGE)
+    run(relatives_of_quantize, SMALL, LARGE)
     if options.chart:
         draw(results, machine, options.chart)
 

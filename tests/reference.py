@@ -142,3 +142,32 @@ def pack(codes, qtype):
     stream = ((rows[..., None] >> torch.arange(bits)) & 1).flatten(-2)
     stream = torch.nn.functional.pad(stream, (0, -stream.shape[-1] % 8))
     return (stream.unflatten(-1, (stream.shape[-1] // 8, 8)) << torch.arange(8)).sum(-1).byte()
+
+
+def offset_codes(x, scale, offset, qtype, **blocks):
+    """Floating, so that NaN stays NaN."""
+    dtype = precision(x.dtype)
+    shifted = x.to(dtype) - spread(offset.to(dtype), x.shape, **blocks)
+    return floating_codes(shifted, scale, None, qtype, **blocks)
+
+
+def offset_values(q, scale, offset, dtype, **blocks):
+    wide = precision(dtype, scale.dtype)
+    product = dequantize(q, scale, dtype=wide, **blocks)
+    return (product + spread(offset.to(wide), q.shape, **blocks)).to(dtype)
+
+
+def range_codes(x, low, high, qtype):
+    """MXNet's formulas, saturated. The ends are float32 tensors."""
+    x = x.float()
+    if qtype == "uint8":
+        steps = (x - low) * (torch.tensor(255.0) / (high - low))
+        return (steps.double() + 0.5).clamp(0, 255).trunc().nan_to_num().byte()
+    steps = x.abs() * (torch.tensor(127.0) / torch.maximum(low.abs(), high.abs()))
+    return (x.sign() * (steps + 0.5).clamp(max=127).trunc()).nan_to_num().char()
+
+
+def range_values(q, low, high):
+    if q.dtype == torch.uint8:
+        return q.float() * ((high - low) / 255) + low
+    return q.float() * (torch.maximum(low.abs(), high.abs()) / 127)

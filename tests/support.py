@@ -1,6 +1,7 @@
 """Seeded random cases and exact comparison."""
 
 import math
+import os
 import random
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ ops = torch.ops.torchq
 ISAS = torchq._library.native.supported_isas()
 ON_CUDA = torch.cuda.is_available() and torchq._library.native.has_cuda()
 DEVICES = ["cpu", *["cuda"] * ON_CUDA]
+SEEDS = range(int(os.environ.get("TORCHQ_TEST_SEEDS", "150")))
 
 _SIZES = [1, 2, 3, 5, 7, 8, 16, 17, 31, 32, 33, 48, 64, 100, 128, 257, 1024, 1100, 4099, 20000]
 _EXTENTS = [-1, -1, 1, 1, 2, 3, 4, 8, 12, 16, 20, 32, 32, 48, 64, 100, 128, 1000, 9001]

@@ -25,6 +25,10 @@ def every_kernel(x, blocks):
         fake.detach(),
         packed.dequantize(),
         packed.int_repr(),
+        ops._pack(packed.int_repr(), "int3"),
+        ops.fake_quantize_offset(x, scale, scale * 0.3, **blocks),
+        ops.requantize(codes.int() * 999, scale, None, scale * 777, zero_point, **blocks),
+        ops.dequantize_range(*ops.quantize_range(x, x.min(), x.max())),
         *torch.autograd.grad(fake, leaves, x),
     ]
 

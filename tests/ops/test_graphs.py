@@ -25,6 +25,9 @@ class Network(nn.Module):
         x = torch.ops.torchq.dequantize(codes, scale, zero_point, "uint4", None, [4])
         scale, zero_point = torch.ops.torchq.choose_qparams(x, block_size=[2, -1])
         x = torch.ops.torchq.fake_quantize(x, scale, zero_point, block_size=[2, -1])
+        x = torch.ops.torchq.fake_quantize_offset(x, self.scale, self.weight, axis=1)
+        codes, low, high = torch.ops.torchq.quantize_range(x, -self.scale[0] * 9, self.scale[1] * 9)
+        x = torch.ops.torchq.dequantize_range(codes, low, high)
         return torch.ops.torchq.dequantize(torch.ops.torchq.quantize(x, 0.001, 5), 0.001, 5)
 
 
@@ -124,6 +127,13 @@ def test_opcheck(device, blocks, recording):
         if not recording:
             out = torch.empty_like(op(operand, scale, **blocks))
             torch.library.opcheck(op.out, (operand, scale), {**blocks, "out": out})
+    offset = scale.detach().requires_grad_(recording)
+    torch.library.opcheck(ops.quantize_offset, (x, scale, offset), blocks)
+    torch.library.opcheck(ops.dequantize_offset, (codes, scale, offset), blocks)
+    torch.library.opcheck(ops.requantize, (codes, scale, zero_point, offset), blocks)
+    if not blocks:
+        torch.library.opcheck(ops.quantize_range, (x, scale, zero_point.float()))
+        torch.library.opcheck(ops.dequantize_range, (codes, scale, zero_point.float()))
     for op in (ops.choose_qparams, ops.quantize_dynamic):
         torch.library.opcheck(op.default, (x,), blocks)
 
@@ -135,3 +145,4 @@ def test_opcheck_of_packed_storage(device):
     torch.library.opcheck(ops._quantize_packed, (x, *parameters, *scheme, False, True))
     torch.library.opcheck(ops._dequantize_packed, (packed, *parameters, *scheme, False, x.shape, x.dtype))
     torch.library.opcheck(ops._unpack, (packed, "int3", x.shape))
+    torch.library.opcheck(ops._pack, (ops._unpack(packed, "int3", x.shape), "int3"))

@@ -1,15 +1,12 @@
 """Every kernel against the reference, over random shapes, strides, types and blocks."""
 
-import os
-
 import pytest
 import reference
 import torch
-from support import ISAS, assert_same_bits, ops, random_case
+from support import ISAS, SEEDS, assert_same_bits, ops, random_case
 
 import torchq
 
-SEEDS = range(int(os.environ.get("TORCHQ_TEST_SEEDS", "150")))
 pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
 
@@ -50,6 +47,7 @@ def test_packed_ops(kernels, seed):
     codes = reference.quantize(*case.operands, **case.blocks)
     packed = ops._quantize_packed(x, *parameters, *case.leaf_scheme, False, True)
     assert_same_bits(packed, reference.pack(codes, case.qtype))
+    assert_same_bits(ops._pack(*case.on(kernels, codes), case.qtype), packed)
     (packed,) = case.on(kernels, packed)
     assert_same_bits(ops._unpack(packed, case.qtype, x.shape), codes)
     assert_same_bits(
