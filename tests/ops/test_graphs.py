@@ -143,6 +143,8 @@ def test_opcheck_of_packed_storage(device):
     packed, *parameters = ops._quantize_dynamic(x, *scheme, False, True)
     torch.library.opcheck(ops._quantize_dynamic, (x, *scheme, False, True))
     torch.library.opcheck(ops._quantize_packed, (x, *parameters, *scheme, False, True))
-    torch.library.opcheck(ops._dequantize_packed, (packed, *parameters, *scheme, False, x.shape, x.dtype))
+    torch.library.opcheck(
+        ops._dequantize_packed, (packed, *parameters, *scheme, False, x.shape, x.dtype)
+    )
     torch.library.opcheck(ops._unpack, (packed, "int3", x.shape))
     torch.library.opcheck(ops._pack, (ops._unpack(packed, "int3", x.shape), "int3"))
