@@ -1,13 +1,16 @@
-"""quantize, dequantize and fake_quantize."""
+"""The functions that make and read a QTensor, and fake_quantize."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchq._library import ops
 from torchq._qtypes import QTypeLike
-from torchq._tensor import codec
+from torchq._tensor import encoding
+from torchq._tensor.cell import Cell
+from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import BlockSize, Scheme
 
@@ -21,11 +24,13 @@ def quantize(
     axis: int | None = None,
     block_size: BlockSize = None,
     symmetric: bool = True,
+    offset: Tensor | float | None = None,
+    scale_dtype: torch.dtype | None = None,
 ) -> QTensor:
     """Stores x as the codes ``clamp(round_half_even(x / scale) + zero_point, qmin, qmax)``.
 
-    The result has x's shape and dtype, and passes straight-through gradients to x, the scale and a
-    floating zero point.
+    The result has x's shape and dtype, and passes straight-through gradients to x, the scale, an
+    offset and a floating zero point. If x is itself a QTensor, it is requantized.
 
     Args:
         scale: One for each block. If None, the parameters are chosen from x.
@@ -35,17 +40,29 @@ def quantize(
         block_size: Gives each block of this shape its own. It lines up with the trailing
             dimensions, and -1 is a whole dimension.
         symmetric: Whether chosen parameters centre the range on zero.
+        offset: In place of a zero point, a real number for code 0 to stand for.
+        scale_dtype: float16 or bfloat16, to round scales and offsets to and store them in.
 
     >>> qt = torchq.quantize(torch.tensor([0.1, -0.7, 9.0]), scale=0.25, qtype="int4")
     >>> qt.int_repr(), qt.dequantize()
     (tensor([ 0, -3,  7], dtype=torch.int8), tensor([ 0.0000, -0.7500,  1.7500]))
     """
-    scheme = Scheme.of(qtype, axis, block_size)
-    operands = (x, *_as_tensors(x, scale, zero_point))
+    _check_arguments(x, scale, zero_point, offset, scale_dtype)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise RuntimeError(
+            "torchq: a QTensor can't be made under torch.func or forward-mode autograd; use "
+            "torchq.fake_quantize, which has the same values and gradients"
+        )
+    scheme, parameters = Scheme.of(qtype, axis, block_size), None
+    if scale is not None:
+        parameters = _given(scale, zero_point, offset, scale_dtype)
+    elif scale_dtype is not None:
+        parameters = encoding.choose(x, scheme, symmetric, scale_dtype)
+    operands = (x, *(parameters or (None, None, None)))
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
-        result: QTensor = _Quantize.apply(*operands, scheme, symmetric)
+        result: QTensor = _Quantize.apply(*operands, scheme, symmetric, scale is not None)
         return result
-    return _quantize(*operands, scheme, symmetric)
+    return _quantize(x, parameters, scheme, symmetric, scale is not None)
 
 
 def dequantize(qt: QTensor) -> Tensor:
@@ -71,6 +88,8 @@ def fake_quantize(
     axis: int | None = None,
     block_size: BlockSize = None,
     symmetric: bool = True,
+    offset: Tensor | float | None = None,
+    scale_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """``dequantize(quantize(x, ...))`` without storing the codes, except that NaN stays NaN.
 
@@ -79,12 +98,14 @@ def fake_quantize(
     >>> x.grad
     tensor([1., 0.])
     """
+    _check_arguments(x, scale, zero_point, offset, scale_dtype)
     scheme = Scheme.of(qtype, axis, block_size)
-    parameters = _as_tensors(x, scale, zero_point)
     if scale is None:
-        parameters = ops.choose_qparams.default(x, *scheme, symmetric)
-    check = scale is not None
-    result: Tensor = ops._fake_quantize.default(x, *parameters, *scheme, False, x.dtype, check)
+        parameters = encoding.choose(x, scheme, symmetric, scale_dtype)
+    else:
+        parameters = _given(scale, zero_point, offset, scale_dtype)
+    operands = parameters.operands(scheme)
+    result: Tensor = ops._fake_quantize.default(x, *operands, x.dtype, scale is not None)
     return result
 
 
@@ -97,29 +118,81 @@ def quantize_linear(x: Tensor, scale: Tensor | float, zero_point: Tensor | int) 
     return quantize(x, scale, zero_point, "uint8")
 
 
-def _as_tensors(
-    x: Tensor, scale: Tensor | float | None, zero_point: Tensor | int | None
-) -> tuple[Tensor | None, Tensor | None]:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"torchq: x must be a tensor, but got {type(x).__name__}")
-    if scale is None and zero_point is not None:
-        raise ValueError("torchq: zero_point was given without a scale; give both or neither")
+def from_codes(
+    codes: Tensor,
+    scale: Tensor | float,
+    zero_point: Tensor | int | None = None,
+    qtype: QTypeLike | None = None,
+    *,
+    axis: int | None = None,
+    block_size: BlockSize = None,
+    offset: Tensor | float | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> QTensor:
+    """A QTensor from integer codes, one for each element. It shares those of 8 bits or more.
+
+    Args:
+        qtype: By default, the codes' dtype.
+        dtype: What the codes decode to.
+
+    >>> torchq.from_codes(torch.tensor([1, 5], dtype=torch.uint8), 0.5, 3)
+    QTensor([-1.,  1.], qtype=uint8, scale=0.5, zero_point=3)
+    """
+    _check_tensor("codes", codes)
+    scheme = Scheme.of(qtype or codes.dtype, axis, block_size)
+    parameters = _given(scale, zero_point, offset, None)
+    return QTensor(Cell(encoding.adopt(codes, parameters, scheme, dtype)))
+
+
+def _check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"torchq: {name} must be a tensor, but got {type(value).__name__}")
+
+
+def _given(
+    scale: Tensor | float,
+    zero_point: Tensor | int | None,
+    offset: Tensor | float | None,
+    scale_dtype: torch.dtype | None,
+) -> Parameters:
+    if zero_point is not None and offset is not None:
+        raise ValueError("torchq: give a zero_point or an offset, but not both")
+
     # Numbers stay on the CPU, where their values are checked whatever x's device.
-    if scale is not None and not isinstance(scale, Tensor):
-        scale = torch.tensor(scale, dtype=torch.float64, device="cpu")
+    def real(value: Tensor | float) -> Tensor:
+        if not isinstance(value, Tensor):
+            value = torch.tensor(value, dtype=torch.float64, device="cpu")
+        return value if scale_dtype is None else value.to(scale_dtype)
+
     if zero_point is not None and not isinstance(zero_point, Tensor):
         zero_point = None if zero_point == 0 else torch.tensor(zero_point, device="cpu")
-    return scale, zero_point
+    return Parameters(real(scale), zero_point, None if offset is None else real(offset))
+
+
+def _check_arguments(
+    x: Tensor, scale: object, zero_point: object, offset: object, scale_dtype: torch.dtype | None
+) -> None:
+    _check_tensor("x", x)
+    if scale is None and (zero_point is not None or offset is not None):
+        raise ValueError("torchq: a zero_point or offset needs a scale; give both or neither")
+    if scale_dtype not in (None, torch.float16, torch.bfloat16):
+        raise ValueError(f"torchq: scale_dtype must be float16 or bfloat16, but got {scale_dtype}")
 
 
 def _quantize(
-    x: Tensor, scale: Tensor | None, zero_point: Tensor | None, scheme: Scheme, symmetric: bool
+    x: Tensor, parameters: Parameters | None, scheme: Scheme, symmetric: bool, check: bool
 ) -> QTensor:
-    if scale is None:
-        parts = codec.encode_dynamic(x, scheme, symmetric)
+    if parameters is None:
+        stored = encoding.encode_dynamic(_values_of(x), scheme, symmetric)
+    elif isinstance(x, QTensor) and check:
+        stored = encoding.requantize(x._stored, parameters, scheme)
     else:
-        parts = codec.encode(x, scale, zero_point, scheme)
-    return QTensor(parts, scheme, x.shape, x.dtype)
+        stored = encoding.encode(_values_of(x), parameters, scheme, check)
+    return QTensor(Cell(stored))
+
+
+def _values_of(x: Tensor) -> Tensor:
+    return x.dequantize() if isinstance(x, QTensor) else x
 
 
 class _Quantize(torch.autograd.Function):
@@ -131,20 +204,26 @@ class _Quantize(torch.autograd.Function):
         x: Tensor,
         scale: Tensor | None,
         zero_point: Tensor | None,
+        offset: Tensor | None,
         scheme: Scheme,
         symmetric: bool,
+        check: bool,
     ) -> QTensor:
-        result = _quantize(x, scale, zero_point, scheme, symmetric)
-        if scale is None:
-            _, scale, zero_point = result._parts
-        ctx.save_for_backward(x, scale, zero_point)
+        given = None if scale is None else Parameters(scale, zero_point, offset)
+        result = _quantize(x, given, scheme, symmetric, check)
+        ctx.save_for_backward(x, *(given or result._stored.parameters))
         ctx.scheme = scheme
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[:3]
-        grads = ops._backward.default(
-            *ctx.saved_tensors, *ctx.scheme, False, "fake_quantize", grad, wanted
+        x, *parameters = ctx.saved_tensors
+        for_x, for_scale, for_zero_point, for_offset = ctx.needs_input_grad[:4]
+        *grads, shift = ops._backward.default(
+            _values_of(x),
+            *Parameters(*parameters).operands(ctx.scheme),
+            "fake_quantize",
+            grad,
+            [for_x, for_scale, for_zero_point or for_offset],
         )
-        return (*grads, None, None)
+        return *grads, *((None, shift) if for_offset else (shift, None)), None, None, None

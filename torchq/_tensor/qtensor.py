@@ -1,87 +1,115 @@
 """The quantized tensor."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils.data._utils.collate import default_collate_fn_map
 
-from torchq._qtypes import find_qtype
-from torchq._tensor import codec
-from torchq._tensor.codec import Parts
+from torchq._tensor import dispatch, functions, saving
+from torchq._tensor.cell import Cell
+from torchq._tensor.grid import Parameters
 from torchq._tensor.quantizer import Quantizer
 from torchq._tensor.scheme import Scheme
+from torchq._tensor.stored import Stored
 
-aten = torch.ops.aten
+_NO_MEMORY = (
+    "torchq: a QTensor has no floating values in memory, but something asked for them, such as "
+    "torch.jit.save or `tensor.data = qtensor`. Use .dequantize(), or the codes and parameters "
+    "with torch.ops.torchq.dequantize."
+)
 
 
 class QTensor(Tensor):
     """A read-only floating tensor that stores only codes and their parameters.
 
-    :func:`torchq.quantize` makes one. Any torch op on it means that op on ``dequantize()``.
+    :func:`torchq.quantize` and :func:`torchq.from_codes` make one. Any torch op on it means that op
+    on ``dequantize()``.
     """
 
-    _parts: Parts
-    _scheme: Scheme
+    _cell: Cell
 
     @staticmethod
     def __new__(
-        cls: type["QTensor"], parts: Parts, scheme: Scheme, size: Sequence[int], dtype: torch.dtype
+        cls: type["QTensor"], cell: Cell, strides: Sequence[int] | None = None
     ) -> "QTensor":
-        strides = None if find_qtype(scheme.qtype).packed else parts.codes.stride()
+        stored = cell.stored
         self = Tensor._make_wrapper_subclass(
-            cls, size, strides, dtype=dtype, device=parts.codes.device
+            cls,
+            stored.size,
+            stored.strides if strides is None else strides,
+            dtype=stored.dtype,
+            device=stored.codes.device,
         )
-        self._parts = parts
-        self._scheme = scheme
+        # Code that reads the memory directly would otherwise follow a null pointer.
+        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NO_MEMORY)
+        self._cell = cell
         return self
 
     @property
     def qtype(self) -> str:
-        return self._scheme.qtype
+        return self._stored.scheme.qtype
 
     @property
     def scale(self) -> Tensor:
         """One scale for each block."""
-        return self._parts.scale
+        return self._scale
 
     @property
     def zero_point(self) -> Tensor:
         """The zero points, in the scale's shape and the dtype of ``int_repr()``."""
-        _, scale, zero_point = self._parts
+        scale, zero_point, _ = self._stored.parameters
         if zero_point is None:
-            zero_point = scale.new_zeros((), dtype=find_qtype(self.qtype).storage)
-        if zero_point.shape == scale.shape:
-            return zero_point
-        return zero_point.reshape(()).expand(scale.shape)
+            zero_point = scale.new_zeros((), dtype=self._stored.qtype.storage)
+        return zero_point.expand(scale.shape)
+
+    @property
+    def offset(self) -> Tensor | None:
+        """The real-valued offsets in the scale's shape, if it has any."""
+        scale, _, offset = self._stored.parameters
+        return None if offset is None else offset.expand(scale.shape)
+
+    @property
+    def codes(self) -> Tensor:
+        """The stored codes, not a copy. Below 8 bits they are packed along the last dimension."""
+        stored = self._stored
+        if stored.packed_dim in (None, len(stored.size) - 1):
+            return stored.codes
+        return stored.with_codes(stored.unpack()).codes
 
     @property
     def quantizer(self) -> Quantizer:
-        qtype, axis, block_size = self._scheme
-        _, scale, zero_point = self._parts
-        return Quantizer(scale, zero_point, qtype, axis=axis, block_size=block_size)
+        qtype, axis, block_size = self._stored.scheme
+        scale, zero_point, offset = self._stored.parameters.map(torch.clone)
+        return Quantizer(scale, zero_point, qtype, axis=axis, block_size=block_size, offset=offset)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes of the codes and parameters."""
-        return self._parts.nbytes
+        parts = self._stored.parts.values()
+        return sum(min(part.nbytes, part.untyped_storage().nbytes()) for part in parts)
 
     def dequantize(self) -> Tensor:
-        """The values ``(code - zero_point) * scale``, as a plain tensor."""
-        if self.requires_grad and torch.is_grad_enabled():
-            values: Tensor = _Dequantize.apply(self)
-            return values
-        return self._decode()
+        """The values, as a plain tensor."""
+        # An operator whose gradient is the identity, and whose rule decodes.
+        return torch.alias_copy(self)
 
     def int_repr(self) -> Tensor:
         """A copy of the codes, one for each element."""
-        return codec.unpacked_codes(self._parts, self._scheme, self.shape)
+        stored = self._stored
+        return self._codes.clone() if stored.packed_dim is None else stored.unpack()
 
     def qscheme(self) -> torch.qscheme:
-        if self._scheme.block_size is not None:
+        scheme = self._stored.scheme
+        if scheme.block_size is not None:
             self._refuse("qscheme", "per tensor or per channel")
-        return torch.per_tensor_affine if self._scheme.axis is None else torch.per_channel_affine
+        if scheme.axis is None:
+            return torch.per_tensor_affine
+        if self.offset is None:
+            return torch.per_channel_affine
+        return torch.per_channel_affine_float_qparams
 
     def q_scale(self) -> float:
         self._require_per_tensor("q_scale")
@@ -89,6 +117,8 @@ class QTensor(Tensor):
 
     def q_zero_point(self) -> int:
         self._require_per_tensor("q_zero_point")
+        if self.offset is not None:
+            self._refuse("q_zero_point", "without an offset")
         return int(self.zero_point)
 
     def q_per_channel_axis(self) -> int:
@@ -96,66 +126,130 @@ class QTensor(Tensor):
 
     def q_per_channel_scales(self) -> Tensor:
         self._channel_axis("q_per_channel_scales")
-        return self.scale.to(torch.float64, copy=True)
+        return self.scale.to(torch.float64 if self.offset is None else torch.float32, copy=True)
 
     def q_per_channel_zero_points(self) -> Tensor:
+        """With offsets, the fractional zero points that they amount to."""
         self._channel_axis("q_per_channel_zero_points")
-        return self.zero_point.to(torch.int64)
+        offset = self.offset
+        return self.zero_point.long() if offset is None else -offset.float() / self.scale.float()
+
+    def share_memory_(self) -> "QTensor":
+        self._stored.map(Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._stored.parts.values())
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"QTensor({self._decode()}, {self._scheme})"
+        values = repr(self._stored.decode()).removeprefix("tensor(")[:-1].replace("\n ", "\n  ")
+        details = [str(self._stored.scheme)]
+        for name, parameter in self._stored.parameters._asdict().items():
+            if type(parameter) is Tensor and not parameter.ndim and not parameter.is_meta:
+                details.append(f"{name}={parameter.item():g}")
+        details += ["requires_grad=True"] * self.requires_grad
+        separator = ",\n        " if "\n" in values else ", "
+        return f"QTensor({values}{separator}{', '.join(details)})"
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        _refuse_write("item assignment")
+        dispatch.refuse_write("item assignment")
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = saving.state_of(self._stored)
+        return _rebuild_qtensor, (state, self.requires_grad, self._attributes())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QTensor":
+        if not self.is_leaf:
+            raise RuntimeError("torchq: only a leaf QTensor can be deep-copied; use .detach()")
+        twin = memo[id(self)] = QTensor(Cell(self._stored.map(torch.clone)))
+        twin.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        return twin
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        stored = self._stored
+        return [f"_{name}" for name in stored.parts], (
+            *stored.scheme,
+            stored.dtype,
+            stored.packed_dim,
+        )
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: Any, size: Sequence[int], strides: Sequence[int]
+    ) -> "QTensor":
+        *scheme, dtype, packed_dim = context
+        parameters = Parameters(parts["_scale"], parts.get("_zero_point"), parts.get("_offset"))
+        stored = Stored(
+            parts["_codes"], parameters, Scheme(*scheme), tuple(size), dtype, packed_dim
+        )
+        return QTensor(Cell(stored), strides)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return functions.call(cls, func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is aten.detach.default:
-            return QTensor(args[0]._parts, args[0]._scheme, args[0].shape, args[0].dtype)
-        for index, argument in enumerate(func._schema.arguments):
-            given = args[index] if index < len(args) else kwargs.get(argument.name)
-            if argument.is_write:
-                tree_map_only(QTensor, lambda _: _refuse_write(str(func)), given)
-        args, kwargs = tree_map_only(QTensor, QTensor._decode, (args, kwargs))
-        return func(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return dispatch.dispatch(cls, func, args, kwargs or {})
+
+    # Tracers find the parts by these names.
+    _codes = property(lambda self: self._cell.stored.codes)
+    _scale = property(lambda self: self._cell.stored.parameters.scale)
+    _zero_point = property(lambda self: self._cell.stored.parameters.zero_point)
+    _offset = property(lambda self: self._cell.stored.parameters.offset)
+
+    @property
+    def _stored(self) -> Stored:
+        return self._cell.stored
 
     def _decode(self) -> Tensor:
-        return codec.decode(self._parts, self._scheme, self.shape, self.dtype)
+        values = self._stored.decode()
+        # They differ only after a copy_ from a QTensor with another layout.
+        if values.stride() == self.stride():
+            return values
+        return values.new_empty_strided(self.shape, self.stride()).copy_(values)
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have attached, such as nn.Parameter's mark."""
+        return {name: value for name, value in vars(self).items() if name != "_cell"}
 
     def _require_per_tensor(self, accessor: str) -> None:
-        if self._scheme.axis is not None or self._scheme.block_size is not None:
+        if not self._stored.scheme.per_tensor:
             self._refuse(accessor, "per tensor")
 
     def _channel_axis(self, accessor: str) -> int:
-        if self._scheme.axis is None:
+        if self._stored.scheme.axis is None:
             self._refuse(accessor, "per channel")
-        return self._scheme.axis % self.ndim
+        return self._stored.scheme.axis % self.ndim
 
     def _refuse(self, accessor: str, needed: str) -> NoReturn:
         raise RuntimeError(
             f"torchq: {accessor}() needs a tensor quantized {needed}, but this one has "
-            f"{self._scheme}; use .scale and .zero_point"
+            f"{self._stored.scheme}; use .scale, .zero_point and .offset"
         )
 
 
-def _refuse_write(operation: str) -> NoReturn:
-    raise RuntimeError(
-        f"torchq: a QTensor is read-only, but {operation} writes to it; use .dequantize() first"
-    )
+def _rebuild_qtensor(state: dict[str, Any], requires_grad: bool, attributes: Any) -> QTensor:
+    tensor = QTensor(Cell(saving.restore(state)))
+    vars(tensor).update(attributes, _cell=tensor._cell)
+    tensor.requires_grad_(requires_grad)
+    return tensor
 
 
-class _Dequantize(torch.autograd.Function):
-    """A QTensor already stands for its values, so their gradient is its gradient."""
+# Saved files name these two, so their names don't follow the package's inner layout.
+QTensor.__module__ = _rebuild_qtensor.__module__ = "torchq"
+torch.serialization.add_safe_globals([_rebuild_qtensor])
 
-    @staticmethod
-    def forward(ctx: Any, tensor: QTensor) -> Tensor:
-        return tensor._decode()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+# A worker's default would stack into a floating tensor.
+default_collate_fn_map[QTensor] = lambda batch, collate_fn_map: torch.stack(batch)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from torchq._qtypes import QTypeLike
@@ -27,18 +28,30 @@ class Quantizer:
         *,
         axis: int | None = None,
         block_size: BlockSize = None,
+        offset: Tensor | float | None = None,
+        scale_dtype: torch.dtype | None = None,
     ) -> None:
         self.scale = scale
         self.zero_point = zero_point
         self.qtype, self.axis, self.block_size = Scheme.of(qtype, axis, block_size)
+        self.offset = offset
+        self.scale_dtype = scale_dtype
 
     def quantize(self, x: Tensor) -> "QTensor":
         from torchq._functional import quantize
 
         return quantize(
-            x, self.scale, self.zero_point, self.qtype, axis=self.axis, block_size=self.block_size
+            x,
+            self.scale,
+            self.zero_point,
+            self.qtype,
+            axis=self.axis,
+            block_size=self.block_size,
+            offset=self.offset,
+            scale_dtype=self.scale_dtype,
         )
 
     def __repr__(self) -> str:
+        shift = f"zero_point={self.zero_point}" if self.offset is None else f"offset={self.offset}"
         scheme = Scheme(self.qtype, self.axis, self.block_size)
-        return f"Quantizer(scale={self.scale}, zero_point={self.zero_point}, {scheme})"
+        return f"Quantizer(scale={self.scale}, {shift}, {scheme})"

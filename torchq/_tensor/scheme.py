@@ -8,6 +8,8 @@ from torchq._qtypes import QTypeLike, find_qtype
 
 BlockSize = int | Sequence[int] | None
 
+WHOLE = -1
+
 
 class Scheme(NamedTuple):
     """In the order of the native ops' arguments."""
@@ -20,8 +22,20 @@ class Scheme(NamedTuple):
     def of(qtype: QTypeLike, axis: int | None, block_size: BlockSize) -> "Scheme":
         if block_size is not None:
             entries = block_size if isinstance(block_size, Sequence) else (block_size,)
-            block_size = tuple(map(operator.index, entries))
+            block_size = tuple(operator.index(entry) for entry in entries)
+        if axis is not None:
+            axis = operator.index(axis)
         return Scheme(find_qtype(qtype).name, axis, block_size)
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.axis is None and self.block_size is None
+
+    def extents(self, rank: int) -> tuple[int, ...]:
+        """A block's extent along each dimension."""
+        if self.block_size is not None:
+            return (1,) * (rank - len(self.block_size)) + self.block_size
+        return tuple(1 if self.axis in (dim, dim - rank) else WHOLE for dim in range(rank))
 
     def __str__(self) -> str:
         if self.block_size is not None:

@@ -1,0 +1,41 @@
+"""The one place where a QTensor's contents can change."""
+
+import weakref
+from dataclasses import replace
+
+import torch
+
+from torchq._tensor.stored import Stored
+
+
+class Cell:
+    """Shared by a QTensor and its detached aliases, so that a copy into one reaches them all.
+
+    A view has a cell of its own, whose `owner` is the cell that its memory belongs to.
+    """
+
+    __slots__ = ("__weakref__", "owner", "stored")
+
+    def __init__(self, stored: Stored, view_of: "Cell | None" = None) -> None:
+        self.stored = stored
+        self.owner: weakref.ref[Cell] | None = view_of and (view_of.owner or weakref.ref(view_of))
+
+    def assign(self, source: Stored) -> None:
+        """Keeps the memory where it can, for shared memory and CUDA graphs.
+
+        A live view may share the codes but not the parameters, so then it keeps the old contents.
+        """
+        target = self.stored
+        if _structure(source) == _structure(target) and not weakref.getweakrefcount(self):
+            for name, part in target.parts.items():
+                part.copy_(source.parts[name])
+        else:
+            copy = source.map(lambda part: part.to(target.codes.device, copy=True))
+            self.stored = replace(copy, dtype=target.dtype)
+
+
+def _structure(stored: Stored) -> tuple[object, ...]:
+    parts: dict[str, tuple[torch.Size, torch.dtype]] = {
+        name: (part.shape, part.dtype) for name, part in stored.parts.items()
+    }
+    return stored.scheme.qtype, stored.scheme.extents(len(stored.size)), stored.packed_dim, parts

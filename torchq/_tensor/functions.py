@@ -1,0 +1,53 @@
+"""The parts of the law that must hold above autograd, where Python calls torch."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchq._tensor.dispatch import refuse_write
+
+if TYPE_CHECKING:
+    from torchq._tensor.qtensor import QTensor
+
+_ACCESSORS = (
+    torch.dequantize,
+    torch.int_repr,
+    torch.q_scale,
+    torch.q_zero_point,
+    torch.q_per_channel_axis,
+    torch.q_per_channel_scales,
+    torch.q_per_channel_zero_points,
+)
+# These read a tensor's memory without calling an operator.
+_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def call(
+    cls: type["QTensor"], func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    if func in _ACCESSORS and args and isinstance(args[0], cls):
+        return getattr(args[0], func.__name__)()
+    if func in _READERS or (func is Tensor.__format__ and args[1]):
+        return func(args[0].dequantize(), *args[1:], **kwargs)
+    if func == _SET_DATA:
+        return _set_data(cls, *args)
+
+    def unaliased(result: Any) -> Any:
+        """Autograd takes a view op's result for a view, even if it was decoded."""
+        aliased = type(result) is Tensor and isinstance(result._base, cls)
+        return result.clone() if aliased else result
+
+    result = func(*args, **kwargs)
+    if type(result) in (tuple, list):
+        return type(result)(unaliased(item) for item in result)
+    return unaliased(result)
+
+
+def _set_data(cls: type["QTensor"], target: "QTensor", source: Tensor) -> None:
+    if not isinstance(source, cls):
+        refuse_write("assigning a plain tensor to .data")
+    _SET_DATA(target, source)
+    target._cell = source._cell

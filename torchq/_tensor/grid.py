@@ -1,0 +1,192 @@
+"""How blocks, and so parameters, follow their elements when a tensor is rearranged."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchq._tensor.scheme import WHOLE, Scheme
+
+
+class NotQuantizedError(Exception):
+    """No QTensor smaller than the plain result holds it exactly."""
+
+
+class Parameters(NamedTuple):
+    """Each has the scale's shape, or no dimensions. None stands for 0."""
+
+    scale: Tensor
+    zero_point: Tensor | None = None
+    offset: Tensor | None = None
+
+    def operands(self, scheme: Scheme) -> tuple[object, ...]:
+        """A leaf op's arguments, from the scale to `offsets`."""
+        shift = self.zero_point if self.offset is None else self.offset
+        return self.scale, shift, *scheme, self.offset is not None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Parameters":
+        scale, *shifts = self
+        return Parameters(function(scale), *(None if s is None else function(s) for s in shifts))
+
+    def map_blocks(self, function: Callable[[Tensor], Tensor]) -> "Parameters":
+        """Leaves alone a parameter that all blocks share."""
+        return self.map(lambda parameter: function(parameter) if parameter.ndim else parameter)
+
+
+def replaced(entries: Sequence[int], dim: int, *new: int, count: int = 1) -> tuple[int, ...]:
+    return (*entries[:dim], *new, *entries[dim + count :])
+
+
+def signless(tensor: Tensor) -> Tensor:
+    """torch can't index uint16, but moves the same bits as int16."""
+    return tensor.view(torch.int16) if tensor.dtype == torch.uint16 else tensor
+
+
+def index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    return signless(tensor).index_select(dim, index).view(tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every granularity in one form: the parameters have a dimension for each of the tensor's.
+
+    `blocked` remembers whether the scheme was given by a block size, so that results are too.
+    """
+
+    size: tuple[int, ...]
+    extents: tuple[int, ...]
+    parameters: Parameters
+    blocked: bool
+
+    @staticmethod
+    def of(size: tuple[int, ...], scheme: Scheme, parameters: Parameters) -> "Grid":
+        grid = Grid(size, scheme.extents(len(size)), parameters, scheme.block_size is not None)
+        return grid._regrouped(size, grid.extents)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        pairs = zip(self.size, self.extents, strict=True)
+        return tuple(1 if extent == WHOLE else (n + extent - 1) // extent for n, extent in pairs)
+
+    def settle(self, qtype: str) -> tuple[Scheme, Parameters]:
+        """The plainest scheme for these blocks, with the parameters in its shape."""
+        divided = [dim for dim, extent in enumerate(self.extents) if extent != WHOLE]
+        shape: tuple[int, ...]
+        if not divided and not (self.blocked and self.size):
+            scheme, shape = Scheme(qtype, None, None), ()
+        elif not self.blocked and [self.extents[dim] for dim in divided] == [1]:
+            scheme, shape = Scheme(qtype, divided[0], None), (self.size[divided[0]],)
+        else:
+            block_size = self.extents
+            while len(block_size) > 1 and block_size[0] == 1:
+                block_size = block_size[1:]
+            scheme, shape = Scheme(qtype, None, block_size), self.counts
+        return scheme, self.parameters.map_blocks(lambda parameter: parameter.reshape(shape))
+
+    def is_whole(self, dim: int) -> bool:
+        return self.extents[dim] == WHOLE or self.extents[dim] >= self.size[dim] > 0
+
+    def spread(self, parameter: Tensor) -> Tensor:
+        """One of the parameters, so that it broadcasts to the elements."""
+        for dim, extent in enumerate(self.extents if parameter.ndim else ()):
+            if extent > 1 and not self.is_whole(dim):
+                parameter = index_select(parameter, dim, self._range(self.size[dim]) // extent)
+        return parameter
+
+    def permute(self, dims: Sequence[int]) -> "Grid":
+        return Grid(
+            tuple(self.size[dim] for dim in dims),
+            tuple(self.extents[dim] for dim in dims),
+            self.parameters.map_blocks(lambda parameter: parameter.permute(dims)),
+            self.blocked,
+        )
+
+    def resize(self, dim: int, length: int) -> "Grid":
+        """For a dimension that one block covers."""
+        return self._along(dim, length, WHOLE, lambda parameter: parameter)
+
+    def slice(self, dim: int, start: int, length: int, step: int) -> "Grid":
+        extent = self.extents[dim]
+        if extent == WHOLE:
+            return self.resize(dim, length)
+        first = start // extent
+        in_one_block = length <= 1 or first == (start + (length - 1) * step) // extent
+        if extent == 1 or in_one_block or (step == 1 and start % extent == 0):
+            count, stride = (length + extent - 1) // extent, step if extent == 1 else 1
+            index = (*[slice(None)] * dim, slice(first, first + count * stride, stride))
+            return self._along(dim, length, extent, lambda parameter: parameter[index])
+        finer = math.gcd(extent // step, start // step) if extent % step == 0 else 1
+        return self._pick(dim, length, finer, self._range(length, finer) * step + start)
+
+    def index_select(self, dim: int, index: Tensor) -> "Grid":
+        if self.is_whole(dim):
+            return self.resize(dim, index.shape[0])
+        return self._pick(dim, index.shape[0], 1, index)
+
+    def refine(self, dim: int, extent: int) -> "Grid":
+        """Cuts the blocks along `dim`. The new extent divides the old one, or that is whole."""
+        if extent == self.extents[dim]:
+            return self
+        return self._pick(dim, self.size[dim], extent, self._range(self.size[dim], extent))
+
+    def reshape(self, size: Sequence[int]) -> "Grid":
+        if math.prod(size) == 0:
+            parameters = Parameters(self.parameters.scale.new_ones(()))
+            return Grid(tuple(size), (WHOLE,) * len(size), parameters, False)
+        kept = [dim for dim, n in enumerate(self.size) if n != 1]
+        grid = self._regrouped([self.size[d] for d in kept], [self.extents[d] for d in kept])
+        for dim, length in enumerate(n for n in size if n != 1):
+            while grid.size[dim] % length:
+                grid = grid._merge(dim)
+            if grid.size[dim] != length:
+                grid = grid._split(dim, length)
+        extents, for_one = iter(grid.extents), 1 if self.blocked else WHOLE
+        return grid._regrouped(size, [for_one if n == 1 else next(extents) for n in size])
+
+    def _merge(self, dim: int) -> "Grid":
+        outer, inner = self.size[dim : dim + 2]
+        if self.is_whole(dim + 1):
+            grid, extent = self, WHOLE if self.is_whole(dim) else self.extents[dim] * int(inner)
+        else:
+            extent = 1 if self.extents[dim + 1] == 1 else math.gcd(self.extents[dim + 1], inner)
+            grid = self.refine(dim, 1).refine(dim + 1, extent)
+        size = replaced(self.size, dim, outer * inner, count=2)
+        return grid._regrouped(size, replaced(self.extents, dim, extent, count=2))
+
+    def _split(self, dim: int, outer: int) -> "Grid":
+        grid, inner, extent = self, self.size[dim] // outer, self.extents[dim]
+        if self.is_whole(dim):
+            extents = WHOLE, WHOLE
+        elif extent % inner == 0:
+            extents = int(extent // inner), WHOLE
+        else:
+            extents = 1, 1 if extent == 1 else math.gcd(extent, inner)
+            grid = self.refine(dim, extents[1])
+        size = replaced(self.size, dim, outer, inner)
+        return grid._regrouped(size, replaced(self.extents, dim, *extents))
+
+    def _regrouped(self, size: Sequence[int], extents: Sequence[int]) -> "Grid":
+        """The same blocks in the same order, described over other dimensions."""
+        grid = replace(self, size=tuple(size), extents=tuple(extents))
+        counts = grid.counts
+        return replace(grid, parameters=self.parameters.map_blocks(lambda p: p.reshape(counts)))
+
+    def _pick(self, dim: int, length: int, extent: int, elements: Tensor) -> "Grid":
+        """New blocks along `dim`, each with the parameters of one of the present elements."""
+        single = [e == 1 or n == 1 for n, e in zip(self.size, self.extents, strict=True)]
+        if extent == 1 and not single.pop(dim) and all(single):
+            raise NotQuantizedError
+        blocks = elements * 0 if self.extents[dim] == WHOLE else elements // self.extents[dim]
+        return self._along(dim, length, extent, lambda p: index_select(p, dim, blocks))
+
+    def _along(
+        self, dim: int, length: int, extent: int, function: Callable[[Tensor], Tensor]
+    ) -> "Grid":
+        size, extents = replaced(self.size, dim, length), replaced(self.extents, dim, extent)
+        return Grid(size, extents, self.parameters.map_blocks(function), self.blocked)
+
+    def _range(self, end: int, step: int = 1) -> Tensor:
+        return torch.arange(0, end, step, device=self.parameters.scale.device)

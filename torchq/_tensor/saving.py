@@ -1,0 +1,81 @@
+"""A QTensor's saved form: a dict of tensors and plain values, with a format version."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchq._qtypes import find_qtype
+from torchq._tensor.encoding import check_shapes
+from torchq._tensor.grid import Parameters, replaced
+from torchq._tensor.scheme import Scheme
+from torchq._tensor.stored import Stored
+
+FORMAT = 1
+
+
+def state_of(stored: Stored) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        **stored.parts,
+        **stored.scheme._asdict(),
+        "size": stored.size,
+        "dtype": stored.dtype,
+        "packed_dim": stored.packed_dim,
+    }
+
+
+def restore(state: dict[str, Any]) -> Stored:
+    """Reads no tensor's values, which torch may not have loaded yet."""
+    version = state.get("format") if isinstance(state, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(
+            f"torchq: this QTensor was saved in format {version}, but this torchq reads formats up "
+            f"to {FORMAT}; upgrade torchq"
+        )
+    try:
+        if version != FORMAT:
+            raise ValueError(f"its format is {version!r}")
+        stored = Stored(
+            state["codes"],
+            Parameters(state["scale"], state.get("zero_point"), state.get("offset")),
+            Scheme.of(state["qtype"], state["axis"], state["block_size"]),
+            tuple(torch.Size(state["size"])),
+            state["dtype"],
+            state["packed_dim"],
+        )
+        _check(stored)
+    except KeyError as error:
+        raise ValueError(f"torchq: a saved QTensor is damaged: it has no {error}") from None
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        cause = str(error).removeprefix("torchq: ")
+        raise ValueError(f"torchq: a saved QTensor is damaged: {cause}") from error
+    return stored
+
+
+def _check(stored: Stored) -> None:
+    qtype, size, packed_dim = find_qtype(stored.scheme.qtype), stored.size, stored.packed_dim
+    scale, zero_point, offset = stored.parameters
+    for name, part in {"codes": stored.codes, "scale": scale, **stored.parts}.items():
+        if not isinstance(part, Tensor) or part.layout != torch.strided or part.requires_grad:
+            raise ValueError(f"{name} is not a plain tensor")
+        if part.device != stored.codes.device:
+            raise ValueError(f"{name} is on {part.device}, but the codes on {stored.codes.device}")
+        shapes = [()] if stored.scheme.per_tensor else [(), scale.shape]
+        if name != "codes" and part.shape not in shapes:
+            raise ValueError(f"{name} has shape {list(part.shape)}")
+    if zero_point is not None and (offset is not None or zero_point.dtype != qtype.storage):
+        raise ValueError(f"zero_point must be {qtype.storage}, and can't go with an offset")
+    check_shapes(stored.parameters, stored.scheme, size, stored.dtype)
+
+    if packed_dim not in (range(len(size)) if qtype.packed and size else [None]):
+        raise ValueError(f"packed_dim is {packed_dim!r} for {qtype.name} of shape {list(size)}")
+    dtype, shape = qtype.storage, size
+    if packed_dim is not None:
+        dtype = torch.uint8
+        shape = replaced(size, packed_dim, (size[packed_dim] * qtype.bits + 7) // 8)
+    if (stored.codes.dtype, stored.codes.shape) != (dtype, shape):
+        raise ValueError(
+            f"codes must be {dtype} of shape {list(shape)}, but are {stored.codes.dtype} of shape "
+            f"{list(stored.codes.shape)}"
+        )

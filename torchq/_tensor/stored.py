@@ -1,0 +1,96 @@
+"""What a QTensor holds, free of autograd and dispatch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchq._library import ops
+from torchq._qtypes import QType, find_qtype
+from torchq._tensor.grid import Grid, Parameters
+from torchq._tensor.scheme import Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Below 8 bits, each line of codes along `packed_dim` is a stream of bits in whole bytes.
+
+    That is the last dimension until a transpose moves it. A 0-d tensor's code is never packed.
+    """
+
+    codes: Tensor
+    parameters: Parameters
+    scheme: Scheme
+    size: tuple[int, ...]
+    dtype: torch.dtype
+    packed_dim: int | None
+
+    @property
+    def qtype(self) -> QType:
+        return find_qtype(self.scheme.qtype)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.of(self.size, self.scheme, self.parameters)
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        named = {"codes": self.codes, **self.parameters._asdict()}
+        return {name: part for name, part in named.items() if part is not None}
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Those of `decode()`."""
+        if self.packed_dim is None and torch.ops.aten.is_non_overlapping_and_dense(self.codes):
+            return self.codes.stride()
+        strides, span = [0] * len(self.size), 1
+        for dim in reversed(self._packed_last):
+            strides[dim] = span
+            span *= torch.sym_max(self.size[dim], 1)
+        return tuple(strides)
+
+    @property
+    def _packed_last(self) -> list[int]:
+        return sorted(range(len(self.size)), key=lambda dim: dim == self.packed_dim)
+
+    def decode(self) -> Tensor:
+        operands = (self.codes, *self.parameters.operands(self.scheme))
+        values: Tensor
+        if self.packed_dim is None:
+            values = ops._dequantize.default(*operands, self.dtype, True)
+        elif self.packed_dim == len(self.size) - 1:
+            values = ops._dequantize_packed.default(*operands, self.size, self.dtype)
+        else:
+            values = self.permute(self._packed_last).decode().movedim(-1, self.packed_dim)
+        return values
+
+    def unpack(self) -> Tensor:
+        """One code for each element. Codes that aren't packed are not copied."""
+        if self.packed_dim is None:
+            return self.codes
+        rows = self.codes.movedim(self.packed_dim, -1)
+        size = [self.size[dim] for dim in self._packed_last]
+        codes: Tensor = ops._unpack.default(rows, self.scheme.qtype, size)
+        return codes.movedim(-1, self.packed_dim)
+
+    def with_codes(self, codes: Tensor, grid: Grid | None = None, pack_along: int = -1) -> "Stored":
+        """Takes one code for each element, and packs them if the qtype is packed."""
+        packed_dim = pack_along % codes.ndim if self.qtype.packed and codes.ndim else None
+        if packed_dim is not None:
+            rows = ops._pack.default(codes.movedim(packed_dim, -1), self.scheme.qtype)
+            codes = rows.movedim(-1, packed_dim)
+        return self.with_storage(codes, grid, packed_dim)
+
+    def with_storage(self, codes: Tensor, grid: Grid | None, packed_dim: int | None) -> "Stored":
+        if grid is None:
+            return replace(self, codes=codes, packed_dim=packed_dim)
+        scheme, parameters = grid.settle(self.scheme.qtype)
+        return Stored(codes, parameters, scheme, grid.size, self.dtype, packed_dim)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Stored":
+        return replace(self, codes=function(self.codes), parameters=self.parameters.map(function))
+
+    def permute(self, dims: Sequence[int]) -> "Stored":
+        packed_dim = None if self.packed_dim is None else dims.index(self.packed_dim)
+        return self.with_storage(self.codes.permute(dims), self.grid.permute(dims), packed_dim)
