@@ -70,14 +70,14 @@ class Case:
         return self.qtype, self.blocks.get("axis"), [size] if isinstance(size, int) else size
 
 
-def random_blocks(rng, rank):
+def random_blocks(rng, rank, extents=_EXTENTS):
     kind = rng.choice(["tensor", "axis", "axis", "group", "group", "tile", "tile"]) if rank else ""
     if kind == "axis":
         return {"axis": rng.randrange(-rank, rank)}
     if kind == "group":
-        return {"block_size": rng.choice(_EXTENTS)}
+        return {"block_size": rng.choice(extents)}
     if kind == "tile":
-        return {"block_size": rng.choices(_EXTENTS, k=rng.randint(1, rank))}
+        return {"block_size": rng.choices(extents, k=rng.randint(1, rank))}
     return {}
 
 
@@ -114,3 +114,26 @@ def random_case(seed, qtypes=reference.QTYPES, specials=True, largest=150_000):
     for special in [math.nan, math.inf, -math.inf, 1e30, -1e30, -0.0] if specials else []:
         x[torch.rand(shape) < 0.003] = torch.tensor(special).to(dtype)
     return Case(rng, x, scale, zero_point, qtype, blocks)
+
+
+def random_qtensor(rng, shape, device="cpu", qtype=None, dtype=None):
+    """Any scheme, with chosen parameters, a shared zero point, or offsets."""
+    qtype = qtype or rng.choice(["int8", "uint8", "int4", "uint4", *reference.QTYPES])
+    dtype = dtype or rng.choice([torch.float32, *reference.FLOATS])
+    x = relaid(torch.randn(shape).to(dtype), rng, device)
+    blocks = random_blocks(rng, len(shape), extents=[-1, -1, 1, 2, 3, 4, 4, 6, 8, 16])
+    kind = rng.choice(["symmetric", "asymmetric", "shared", "offset", "half"])
+    if kind in ("symmetric", "asymmetric"):
+        return torchq.quantize(x, qtype=qtype, symmetric=kind == "symmetric", **blocks)
+    if kind == "half":
+        return torchq.quantize(x, qtype=qtype, scale_dtype=torch.bfloat16, **blocks)
+    scale = ops.choose_qparams(x, qtype, **blocks)[0]
+    shift = {"zero_point": 1} if kind == "shared" else {"offset": torch.randn_like(scale)}
+    return torchq.quantize(x, scale, qtype=qtype, **shift, **blocks)
+
+
+def assert_holds(actual, expected):
+    """That a QTensor, or a plain tensor in its place, has the expected values."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    values = actual.dequantize() if isinstance(actual, torchq.QTensor) else actual
+    torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
