@@ -108,7 +108,8 @@ def extensions() -> list[Extension]:
             "torchq._C",
             files("python/*.cpp"),
             define_macros=[("TORCHQ_HAS_CUDA", str(cuda).lower())],
-            libraries=["torchq"],
+            libraries=["torchq", "c10"],
+            library_dirs=library_paths(),
             extra_link_args=["-Wl,-rpath,$ORIGIN", *sanitize],
         ),
     ]

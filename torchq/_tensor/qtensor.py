@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from torchq._library import native
 from torchq._tensor import dispatch, functions, saving
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
@@ -44,7 +45,7 @@ class QTensor(Tensor):
             device=stored.codes.device,
         )
         # Code that reads the memory directly would otherwise follow a null pointer.
-        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NO_MEMORY)
+        native.refuse_data_access(self.untyped_storage()._cdata, _NO_MEMORY)
         self._cell = cell
         return self
 
