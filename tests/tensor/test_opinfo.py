@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import torchq
 from torchq import QTensor
 
-SAMPLES = int(os.environ.get("TORCHQ_TEST_SAMPLES", "6"))
+SAMPLES = int(os.environ.get("TORCHQ_TEST_SAMPLES", "12"))
 # Their results are uninitialized, or depend on memory around a tensor's elements.
 UNDEFINED = ("empty", "new_empty", "as_strided.partial_views")
 # These write to an argument.
 WRITING = ("resize_", "resize_as_", "uniform", "cauchy", "exponential", "geometric", "log_normal")
-WRITING += ("normal.in_place",)
+WRITING += ("normal.in_place", "zero_", "_batch_norm_with_update", "_native_batch_norm_legit")
 OPS = [
     op
     for op in op_db

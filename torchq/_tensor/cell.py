@@ -20,6 +20,9 @@ class Cell:
         self.stored = stored
         self.owner: weakref.ref[Cell] | None = view_of and (view_of.owner or weakref.ref(view_of))
 
+    def shares_memory_with(self, other: "Cell") -> bool:
+        return (self.owner or weakref.ref(self)) is (other.owner or weakref.ref(other))
+
     def assign(self, source: Stored) -> None:
         """Keeps the memory where it can, for shared memory and CUDA graphs.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchq._tensor import encoding, shaping
+from torchq._tensor import shaping
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import NotQuantizedError
 from torchq._tensor.operators import RULES
@@ -22,13 +22,15 @@ aten = torch.ops.aten
 
 
 class ReadOnlyError(RuntimeError):
-    pass
+    target: Cell
 
 
-def refuse_write(operation: str) -> NoReturn:
-    raise ReadOnlyError(
+def refuse_write(target: "QTensor", operation: str) -> NoReturn:
+    error = ReadOnlyError(
         f"torchq: a QTensor is read-only, but {operation} writes to it; use .dequantize() first"
     )
+    error.target = target._cell
+    raise error
 
 
 def dispatch(
@@ -53,8 +55,9 @@ def dispatch(
             pass
     for index, argument in enumerate(op._schema.arguments):
         given = args[index] if index < len(args) else kwargs.get(argument.name)
-        if argument.is_write and any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
-            refuse_write(str(op))
+        for leaf in tree_leaves(given) if argument.is_write else ():
+            if isinstance(leaf, cls):
+                refuse_write(leaf, str(op))
     # Under inference_mode, nothing has taken a composite operator apart on its way here.
     if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd) and (
         not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
@@ -90,14 +93,11 @@ def _alias(cls: type["QTensor"], source: "QTensor", cell: Cell) -> "QTensor":
 
 def _copy_into(cls: type["QTensor"], target: "QTensor", source: Tensor) -> "QTensor":
     if target._cell.owner is not None:
-        refuse_write("copy_ into a view")
-    old = target._stored
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        if isinstance(source, cls):
-            torch.empty(source.shape, device="meta").expand(old.size)  # torch's check of the shapes
-            new = shaping.expand(source._stored, old.size)
-        else:
-            values = source.to(old.codes.device, old.dtype).expand(old.size)
-            new = encoding.encode(values, old.parameters, old.scheme, False)
-        target._cell.assign(new)
+        refuse_write(target, "copy_ into a view")
+    # Tensor.copy_ has quantized a plain source. An operator's own copy must not round its result.
+    if not isinstance(source, cls):
+        refuse_write(target, "a copy of plain values")
+    torch.empty(source.shape, device="meta").expand(target.shape)  # torch's check of the shapes
+    with torch.inference_mode(target.is_inference()):
+        target._cell.assign(shaping.expand(source._stored, target.shape))
     return target

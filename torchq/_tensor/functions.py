@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchq._tensor.dispatch import refuse_write
+from torchq._tensor.dispatch import ReadOnlyError, refuse_write
 
 if TYPE_CHECKING:
     from torchq._tensor.qtensor import QTensor
@@ -20,8 +21,18 @@ _ACCESSORS = (
     torch.q_per_channel_scales,
     torch.q_per_channel_zero_points,
 )
+_AUTOGRAD = ("backward", "grad")
 # These read a tensor's memory without calling an operator.
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+# These cast their operands, which would decode the codes more precisely than dequantize() does.
+_CASTING = (
+    "softmax",
+    "log_softmax",
+    "softmin",
+    "special_softmax",
+    "special_log_softmax",
+    "float_power",
+)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -40,7 +51,19 @@ def call(
         aliased = type(result) is Tensor and isinstance(result._base, cls)
         return result.clone() if aliased else result
 
-    result = func(*args, **kwargs)
+    if func.__name__ in _CASTING:
+        args = tree_map_only(cls, cls.dequantize, args)
+    try:
+        result = func(*args, **kwargs)
+    except ReadOnlyError as error:
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        if func.__name__ in _AUTOGRAD or any(
+            error.target.shares_memory_with(t._cell) for t in given
+        ):
+            raise
+        # The function wrote to a copy of its own, as it may with a plain tensor.
+        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+        result = func(*args, **kwargs)
     if type(result) in (tuple, list):
         return type(result)(unaliased(item) for item in result)
     return unaliased(result)
@@ -48,6 +71,6 @@ def call(
 
 def _set_data(cls: type["QTensor"], target: "QTensor", source: Tensor) -> None:
     if not isinstance(source, cls):
-        refuse_write("assigning a plain tensor to .data")
+        refuse_write(target, "assigning a plain tensor to .data")
     _SET_DATA(target, source)
     target._cell = source._cell

@@ -84,7 +84,10 @@ class Grid:
             while len(block_size) > 1 and block_size[0] == 1:
                 block_size = block_size[1:]
             scheme, shape = Scheme(qtype, None, block_size), self.counts
-        return scheme, self.parameters.map_blocks(lambda parameter: parameter.reshape(shape))
+        scale, *shifts = self.parameters.map_blocks(lambda parameter: parameter.reshape(shape))
+        return scheme, Parameters(
+            scale if scale.ndim == len(shape) else scale.expand(shape), *shifts
+        )
 
     def is_whole(self, dim: int) -> bool:
         return self.extents[dim] == WHOLE or self.extents[dim] >= self.size[dim] > 0

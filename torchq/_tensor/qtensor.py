@@ -135,6 +135,14 @@ class QTensor(Tensor):
         offset = self.offset
         return self.zero_point.long() if offset is None else -offset.float() / self.scale.float()
 
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> "QTensor":
+        """Takes another QTensor's codes and scheme, or plain values by this one's quantizer."""
+        if not isinstance(other, QTensor):
+            values = torch.as_tensor(other).to(self.device, self.dtype).expand(self.shape)
+            other = self.quantizer.quantize(values)
+        Tensor.copy_(self, other, non_blocking)
+        return self
+
     def share_memory_(self) -> "QTensor":
         self._stored.map(Tensor.share_memory_)
         return self
@@ -153,7 +161,7 @@ class QTensor(Tensor):
         return f"QTensor({values}{separator}{', '.join(details)})"
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        dispatch.refuse_write("item assignment")
+        dispatch.refuse_write(self, "item assignment")
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = saving.state_of(self._stored)
