@@ -1,7 +1,5 @@
 """The functions that make and read a QTensor, and fake_quantize."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -10,6 +8,7 @@ from torchq._library import ops
 from torchq._qtypes import QTypeLike
 from torchq._tensor import encoding
 from torchq._tensor.cell import Cell
+from torchq._tensor.creation import create
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import BlockSize, Scheme
@@ -58,11 +57,7 @@ def quantize(
         parameters = _given(scale, zero_point, offset, scale_dtype)
     elif scale_dtype is not None:
         parameters = encoding.choose(x, scheme, symmetric, scale_dtype)
-    operands = (x, *(parameters or (None, None, None)))
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
-        result: QTensor = _Quantize.apply(*operands, scheme, symmetric, scale is not None)
-        return result
-    return _quantize(x, parameters, scheme, symmetric, scale is not None)
+    return create(x, parameters, scheme, symmetric, scale is not None)
 
 
 def dequantize(qt: QTensor) -> Tensor:
@@ -177,53 +172,3 @@ def _check_arguments(
         raise ValueError("torchq: a zero_point or offset needs a scale; give both or neither")
     if scale_dtype not in (None, torch.float16, torch.bfloat16):
         raise ValueError(f"torchq: scale_dtype must be float16 or bfloat16, but got {scale_dtype}")
-
-
-def _quantize(
-    x: Tensor, parameters: Parameters | None, scheme: Scheme, symmetric: bool, check: bool
-) -> QTensor:
-    if parameters is None:
-        stored = encoding.encode_dynamic(_values_of(x), scheme, symmetric)
-    elif isinstance(x, QTensor) and check:
-        stored = encoding.requantize(x._stored, parameters, scheme)
-    else:
-        stored = encoding.encode(_values_of(x), parameters, scheme, check)
-    return QTensor(Cell(stored))
-
-
-def _values_of(x: Tensor) -> Tensor:
-    return x.dequantize() if isinstance(x, QTensor) else x
-
-
-class _Quantize(torch.autograd.Function):
-    """A QTensor stands for fake_quantize's values, and has the same gradients."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        scale: Tensor | None,
-        zero_point: Tensor | None,
-        offset: Tensor | None,
-        scheme: Scheme,
-        symmetric: bool,
-        check: bool,
-    ) -> QTensor:
-        given = None if scale is None else Parameters(scale, zero_point, offset)
-        result = _quantize(x, given, scheme, symmetric, check)
-        ctx.save_for_backward(x, *(given or result._stored.parameters))
-        ctx.scheme = scheme
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *parameters = ctx.saved_tensors
-        for_x, for_scale, for_zero_point, for_offset = ctx.needs_input_grad[:4]
-        *grads, shift = ops._backward.default(
-            _values_of(x),
-            *Parameters(*parameters).operands(ctx.scheme),
-            "fake_quantize",
-            grad,
-            [for_x, for_scale, for_zero_point or for_offset],
-        )
-        return *grads, *((None, shift) if for_offset else (shift, None)), None, None, None

@@ -18,6 +18,7 @@ UNDEFINED = ("empty", "new_empty", "as_strided.partial_views")
 # These write to an argument.
 WRITING = ("resize_", "resize_as_", "uniform", "cauchy", "exponential", "geometric", "log_normal")
 WRITING += ("normal.in_place", "zero_", "_batch_norm_with_update", "_native_batch_norm_legit")
+WRITING += ("nn.functional.instance_norm",)
 OPS = [
     op
     for op in op_db
@@ -49,6 +50,7 @@ def outcome(op, operands, differentiate):
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_an_operator_sees_the_dequantized_values(op):
+    torch.set_num_threads(1)  # some operators race on repeated indices
     rng = random.Random(op.full_name)
     differentiate = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
     samples = op.sample_inputs("cpu", torch.float32, requires_grad=differentiate)

@@ -60,19 +60,20 @@ class Quantizing(nn.Module):
 
 
 @each_scheme
-@pytest.mark.parametrize("recording", [False, True])
-def test_it_is_made_inside_compiled_code(scheme, recording):
-    model, x = Quantizing(scheme), torch.randn(4, 8, requires_grad=recording)
-    results = [m(x) for m in (torch.compile(model, fullgraph=True, backend="aot_eager"), model)]
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_it_is_made_inside_compiled_code(scheme, mode):
+    model, x = Quantizing(scheme), torch.randn(4, 8, requires_grad=True)
+    with mode():
+        results = [m(x) for m in (torch.compile(model, fullgraph=True, backend="aot_eager"), model)]
     torch.testing.assert_close(*results)
-    if recording:
+    if mode is torch.enable_grad:
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
 
 
 @each_scheme
 @pytest.mark.parametrize("build", [network, Quantizing])
 def test_an_exported_program_saves_and_decomposes(scheme, build):
-    model, file = build(scheme), io.BytesIO()
+    model, file = build(scheme).requires_grad_(False), io.BytesIO()
     rows = [{0: torch.export.Dim("rows", min=2)}]
     program = torch.export.export(model, (torch.randn(4, 8),), dynamic_shapes=rows)
     torch.export.save(program, file)

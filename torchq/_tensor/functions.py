@@ -47,9 +47,13 @@ def call(
         return _set_data(cls, *args)
 
     def unaliased(result: Any) -> Any:
-        """Autograd takes a view op's result for a view, even if it was decoded."""
-        aliased = type(result) is Tensor and isinstance(result._base, cls)
-        return result.clone() if aliased else result
+        if not isinstance(result, Tensor) or not isinstance(result._base, cls):
+            return result
+        # Autograd takes a view op's result for a view, even if it was decoded.
+        if not isinstance(result, cls):
+            return result.clone()
+        # torch.compile can't replay an input's view of a subclass over dynamic shapes.
+        return result if result.requires_grad or result._base.requires_grad else result.detach()
 
     if func.__name__ in _CASTING:
         args = tree_map_only(cls, cls.dequantize, args)
@@ -64,6 +68,8 @@ def call(
         # The function wrote to a copy of its own, as it may with a plain tensor.
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         result = func(*args, **kwargs)
+    if args and result is args[0]:
+        return result
     if type(result) in (tuple, list):
         return type(result)(unaliased(item) for item in result)
     return unaliased(result)
