@@ -9,7 +9,7 @@ endif
 WORKERS ?= 2
 KERNEL_TESTS := $(addprefix tests/ops/test_,$(addsuffix .py,values shapes properties offsets range requantize))
 KERNEL_TESTS += -m "not huge"
-NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
 .PHONY: build test lint format bench demo sanitize gpu compile-cuda

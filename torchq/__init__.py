@@ -3,20 +3,46 @@
 Importing the package registers the native ops in ``torch.ops.torchq``.
 """
 
+from torchq import mxnet, onnx, onnxifi
 from torchq._functional import dequantize, fake_quantize, from_codes, quantize, quantize_linear
 from torchq._library import cpu_isa, library_path
+from torchq._qtypes import (
+    per_channel_affine,
+    per_channel_affine_float_qparams,
+    per_tensor_affine,
+    qint8,
+    qint32,
+    quint2x4,
+    quint4x2,
+    quint8,
+)
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.qtensor import _rebuild_qtensor as _rebuild_qtensor
 from torchq._tensor.quantizer import Quantizer
+from torchq._torch_api import (
+    from_torch,
+    int_repr,
+    q_per_channel_axis,
+    q_per_channel_scales,
+    q_per_channel_zero_points,
+    q_scale,
+    q_zero_point,
+    quantize_per_channel,
+    quantize_per_tensor,
+    quantize_per_tensor_dynamic,
+    to_torch,
+)
 
-__all__ = [
-    "QTensor",
-    "Quantizer",
-    "cpu_isa",
-    "dequantize",
-    "fake_quantize",
-    "from_codes",
-    "library_path",
-    "quantize",
-    "quantize_linear",
+# fmt: off
+__all__ = [  # noqa: RUF022
+    "quantize", "dequantize", "fake_quantize", "quantize_linear", "from_codes",
+    "QTensor", "Quantizer",
+    "cpu_isa", "library_path",
+    # Other systems
+    "mxnet", "onnx", "onnxifi", "from_torch", "to_torch",
+    # PyTorch's names
+    "quantize_per_tensor", "quantize_per_channel", "quantize_per_tensor_dynamic", "int_repr",
+    "q_scale", "q_zero_point", "q_per_channel_axis", "q_per_channel_scales",
+    "q_per_channel_zero_points", "qint8", "quint8", "qint32", "quint4x2", "quint2x4",
+    "per_tensor_affine", "per_channel_affine", "per_channel_affine_float_qparams",
 ]

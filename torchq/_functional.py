@@ -1,5 +1,8 @@
 """The functions that make and read a QTensor, and fake_quantize."""
 
+from collections.abc import Sequence
+from typing import overload
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -60,12 +63,18 @@ def quantize(
     return create(x, parameters, scheme, symmetric, scale is not None)
 
 
-def dequantize(qt: QTensor) -> Tensor:
-    """The values ``(code - zero_point) * scale``, as a plain tensor.
+@overload
+def dequantize(qt: QTensor) -> Tensor: ...
+@overload
+def dequantize(qt: Sequence[QTensor]) -> tuple[Tensor, ...]: ...
+def dequantize(qt: QTensor | Sequence[QTensor]) -> Tensor | tuple[Tensor, ...]:
+    """The values ``(code - zero_point) * scale``, as a plain tensor for each QTensor.
 
     >>> torchq.dequantize(torchq.quantize(torch.tensor([0.3]), scale=0.25))
     tensor([0.2500])
     """
+    if isinstance(qt, list | tuple):
+        return tuple(dequantize(each) for each in qt)
     if not isinstance(qt, QTensor):
         raise TypeError(
             f"torchq: dequantize takes a QTensor, but got {type(qt).__name__}; for bare codes, use "

@@ -26,13 +26,18 @@ class QType(NamedTuple):
         return dtype
 
 
-# Looked up by name, because torch is removing these dtypes.
+# torch is removing the constants of these names, so nothing here needs them to exist.
+qint8, quint8, qint32, quint4x2, quint2x4 = "int8", "uint8", "int32", "uint4", "uint2"
+per_tensor_affine, per_channel_affine, per_channel_affine_float_qparams = (
+    getattr(torch, name, name)
+    for name in ("per_tensor_affine", "per_channel_affine", "per_channel_affine_float_qparams")
+)
 _QUANTIZED_DTYPES = {
-    "qint8": "int8",
-    "quint8": "uint8",
-    "qint32": "int32",
-    "quint4x2": "uint4",
-    "quint2x4": "uint2",
+    "qint8": qint8,
+    "quint8": quint8,
+    "qint32": qint32,
+    "quint4x2": quint4x2,
+    "quint2x4": quint2x4,
 }
 _BY_NAME = {row[0]: QType(*row) for row in native.qtypes()}
 _KNOWN: dict[QTypeLike, QType] = {

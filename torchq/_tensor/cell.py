@@ -18,10 +18,14 @@ class Cell:
 
     def __init__(self, stored: Stored, view_of: "Cell | None" = None) -> None:
         self.stored = stored
-        self.owner: weakref.ref[Cell] | None = view_of and (view_of.owner or weakref.ref(view_of))
+        self.owner: weakref.ref[Cell] | None = None if view_of is None else view_of._root
+
+    @property
+    def _root(self) -> "weakref.ref[Cell]":
+        return self.owner or weakref.ref(self)
 
     def shares_memory_with(self, other: "Cell") -> bool:
-        return (self.owner or weakref.ref(self)) is (other.owner or weakref.ref(other))
+        return self._root is other._root
 
     def assign(self, source: Stored) -> None:
         """Keeps the memory where it can, for shared memory and CUDA graphs.

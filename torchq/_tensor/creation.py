@@ -1,5 +1,6 @@
 """Makes a QTensor in a way that autograd and the tracers can follow."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def create(
     if torch.compiler.is_compiling():
         result = ops._qtensor.default(*operands, *scheme, symmetric, check)
     elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
-        result = _Quantize.apply(*operands, scheme, symmetric, check)
+        result = _quantize_with_gradients(*operands, scheme, symmetric, check)
     else:
         result = _quantize(x, parameters, scheme, symmetric, check)
     return result
@@ -78,9 +79,12 @@ class _Quantize(torch.autograd.Function):
         return *grads, *((None, shift) if for_offset else (shift, None)), None, None, None
 
 
+_quantize_with_gradients: Callable[..., QTensor] = _Quantize.apply
+
+
 def _create_while_tracing(*arguments: Any) -> Any:
     *operands, qtype, axis, block_size, symmetric, check = arguments
-    return _Quantize.apply(*operands, Scheme.of(qtype, axis, block_size), symmetric, check)
+    return _quantize_with_gradients(*operands, Scheme.of(qtype, axis, block_size), symmetric, check)
 
 
 # A tracer records an operator whole, but can't record a subclass's constructor.

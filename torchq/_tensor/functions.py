@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -13,13 +12,13 @@ if TYPE_CHECKING:
     from torchq._tensor.qtensor import QTensor
 
 _ACCESSORS = (
-    torch.dequantize,
-    torch.int_repr,
-    torch.q_scale,
-    torch.q_zero_point,
-    torch.q_per_channel_axis,
-    torch.q_per_channel_scales,
-    torch.q_per_channel_zero_points,
+    "dequantize",
+    "int_repr",
+    "q_scale",
+    "q_zero_point",
+    "q_per_channel_axis",
+    "q_per_channel_scales",
+    "q_per_channel_zero_points",
 )
 _AUTOGRAD = ("backward", "grad")
 # These read a tensor's memory without calling an operator.
@@ -39,7 +38,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 def call(
     cls: type["QTensor"], func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    if func in _ACCESSORS and args and isinstance(args[0], cls):
+    if func.__name__ in _ACCESSORS and len(args) == 1 and isinstance(args[0], cls):
         return getattr(args[0], func.__name__)()
     if func in _READERS or (func is Tensor.__format__ and args[1]):
         return func(args[0].dequantize(), *args[1:], **kwargs)

@@ -99,7 +99,7 @@ class Grid:
                 parameter = index_select(parameter, dim, self._range(self.size[dim]) // extent)
         return parameter
 
-    def permute(self, dims: Sequence[int]) -> "Grid":
+    def permute(self, dims: list[int]) -> "Grid":
         return Grid(
             tuple(self.size[dim] for dim in dims),
             tuple(self.extents[dim] for dim in dims),

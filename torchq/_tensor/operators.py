@@ -71,7 +71,9 @@ def _expand(op: OpOverload, stored: Stored, size: list[int], implicit: bool = Fa
 @_rule(aten.t.default, aten.transpose.int, aten.permute.default)
 def _permute(op: OpOverload, stored: Stored, *args: Any) -> Stored:
     # The op carries each dimension's number along, as its size.
-    return stored.permute(op(torch.empty([*range(len(stored.size))], device="meta"), *args).shape)
+    return stored.permute(
+        [*op(torch.empty([*range(len(stored.size))], device="meta"), *args).shape]
+    )
 
 
 @_rule(aten.slice.Tensor)

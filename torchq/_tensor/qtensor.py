@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from torchq import _qtypes
 from torchq._library import native
 from torchq._tensor import dispatch, functions, saving
 from torchq._tensor.cell import Cell
@@ -56,7 +57,7 @@ class QTensor(Tensor):
     @property
     def scale(self) -> Tensor:
         """One scale for each block."""
-        return self._scale
+        return self._stored.parameters.scale
 
     @property
     def zero_point(self) -> Tensor:
@@ -102,15 +103,15 @@ class QTensor(Tensor):
         stored = self._stored
         return self._codes.clone() if stored.packed_dim is None else stored.unpack()
 
-    def qscheme(self) -> torch.qscheme:
+    def qscheme(self) -> Any:
         scheme = self._stored.scheme
         if scheme.block_size is not None:
             self._refuse("qscheme", "per tensor or per channel")
         if scheme.axis is None:
-            return torch.per_tensor_affine
+            return _qtypes.per_tensor_affine
         if self.offset is None:
-            return torch.per_channel_affine
-        return torch.per_channel_affine_float_qparams
+            return _qtypes.per_channel_affine
+        return _qtypes.per_channel_affine_float_qparams
 
     def q_scale(self) -> float:
         self._require_per_tensor("q_scale")
@@ -150,7 +151,7 @@ class QTensor(Tensor):
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in self._stored.parts.values())
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         values = repr(self._stored.decode()).removeprefix("tensor(")[:-1].replace("\n ", "\n  ")
         details = [str(self._stored.scheme)]
         for name, parameter in self._stored.parameters._asdict().items():

@@ -45,7 +45,7 @@ def index_select(stored: Stored, dim: int, index: Tensor) -> Stored:
 
 def reshape(stored: Stored, size: Sequence[int]) -> Stored:
     grid, packed_dim, bits = stored.grid.reshape(size), stored.packed_dim, stored.qtype.bits
-    if packed_dim is not None and math.prod(size):
+    if packed_dim is not None and 0 not in size:
         # Bytes can stay as they are if the lines keep their length, or have no padding.
         length, after = stored.size[packed_dim], math.prod(stored.size[packed_dim + 1 :])
         for dim, n in enumerate(size):

@@ -1,6 +1,6 @@
 """What a QTensor holds, free of autograd and dispatch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -91,6 +91,6 @@ class Stored:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Stored":
         return replace(self, codes=function(self.codes), parameters=self.parameters.map(function))
 
-    def permute(self, dims: Sequence[int]) -> "Stored":
+    def permute(self, dims: list[int]) -> "Stored":
         packed_dim = None if self.packed_dim is None else dims.index(self.packed_dim)
         return self.with_storage(self.codes.permute(dims), self.grid.permute(dims), packed_dim)

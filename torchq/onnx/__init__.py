@@ -1,0 +1,80 @@
+"""Writes models that use torchq as standard ONNX. It needs the packages onnx and onnxscript."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from torchq._tensor.qtensor import QTensor
+
+__all__ = ["export"]
+
+# The first with 4-bit types and blocks.
+_OLDEST_OPSET = 21
+
+
+def export(
+    model: torch.nn.Module,
+    args: tuple[Any, ...] | torch.Tensor,
+    path: str | os.PathLike[str] | None,
+    *,
+    opset_version: int = _OLDEST_OPSET,
+    external_data: bool = False,
+    optimize: bool = True,
+    **kwargs: Any,
+) -> "torch.onnx.ONNXProgram":
+    """``torch.onnx.export``, with the ops as QuantizeLinear and DequantizeLinear nodes.
+
+    Constant weights are stored as their codes. Other keywords go to ``torch.onnx.export``.
+    """
+    if find_spec("onnxscript") is None:
+        raise ImportError("torchq.onnx.export needs `python -m pip install onnx onnxscript`")
+    from torchq.onnx._folding import fold_codes, optimize_around_codes
+    from torchq.onnx._translation import TRANSLATIONS, UnsupportedError
+
+    if opset_version < _OLDEST_OPSET:
+        raise ValueError(
+            f"torchq: opset_version must be at least {_OLDEST_OPSET}, but is {opset_version}"
+        )
+    if isinstance(model, torch.jit.ScriptModule) or not kwargs.get("dynamo", True):
+        raise ValueError("torchq: export takes the eager model, not TorchScript or dynamo=False")
+    kwargs["custom_translation_table"] = TRANSLATIONS | (
+        kwargs.get("custom_translation_table") or {}
+    )
+    kwargs.setdefault("verbose", False)
+
+    # torch can't take a QTensor apart while it requires a gradient.
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    trainable = [p for p in parameters if isinstance(p, QTensor) and p.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        with torch.no_grad():
+            inputs = (args,) if isinstance(args, torch.Tensor) else args
+            program = torch.onnx.export(
+                model, inputs, opset_version=opset_version, optimize=False, **kwargs
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, UnsupportedError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        raise cause from None
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_()
+
+    assert program is not None
+    fold_codes(program.model)
+    if optimize:
+        optimize_around_codes(program.model)
+    if path is not None:
+        program.save(
+            path,
+            include_initializers=kwargs.get("export_params", True),
+            keep_initializers_as_inputs=kwargs.get("keep_initializers_as_inputs", False),
+            external_data=external_data,
+        )
+    return program

@@ -1,0 +1,242 @@
+"""The leaf ops in standard ONNX operators. Each function takes its op's arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnxscript import ir
+from onnxscript import opset21 as op
+
+from torchq._library import ops
+from torchq._qtypes import QType, find_qtype
+from torchq._tensor.scheme import Scheme
+from torchq.onnx._blocks import (
+    Blocks,
+    UnsupportedError,
+    Value,
+    cast,
+    constant,
+    integers,
+    pack,
+    unpack,
+)
+
+__all__ = ["TRANSLATIONS", "UnsupportedError"]
+
+FLOAT, DOUBLE, INT32 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32
+_LARGEST, _SMALLEST = float(np.finfo(np.float32).max), 2.0**-149
+
+
+def _type_of(qtype: QType, narrowest: int = 8) -> ir.DataType:
+    bits = max(narrowest, 2 ** math.ceil(math.log2(qtype.bits)))
+    return ir.DataType[f"{'INT' if qtype.qmin else 'UINT'}{bits}"]
+
+
+def _float32(value: Value) -> Value:
+    if value.dtype == DOUBLE:
+        raise UnsupportedError("quantization in float64")
+    return cast(value, FLOAT)
+
+
+class _Grid:
+    """One call's parameters, for a tensor of the given sizes."""
+
+    def __init__(
+        self,
+        tensor: Value,
+        sizes: Sequence[Any],
+        scale: Value,
+        shift: Value,
+        qtype: str,
+        axis: int | None,
+        block_size: list[int] | None,
+        offsets: bool,
+    ) -> None:
+        self.qtype = find_qtype(qtype)
+        self.blocks = Blocks(Scheme.of(qtype, axis, block_size), sizes, tensor)
+        self.scale, self.offset, self.zero_point = cast(scale, FLOAT), None, None
+        if shift is None:
+            return
+        if _count(shift) == 1:
+            shift = op.Expand(op.Reshape(shift, integers()), op.Shape(scale))
+        if offsets:
+            self.offset = cast(shift, FLOAT)
+        else:
+            self.zero_point = self._clip(op.Round(cast(shift, DOUBLE)), np.float64)
+
+    def quantize(self, x: Value) -> Value:
+        """Gives the codes in their torch dtype."""
+        x = _float32(x)
+        if self.offset is not None:
+            x = op.Sub(x, self.blocks.broadcastable(self.offset))
+        if self.qtype.bits == 32:
+            codes = cast(op.Round(op.Div(x, self.blocks.broadcastable(self.scale))), DOUBLE)
+            if self.zero_point is not None:
+                codes = op.Add(codes, self.blocks.broadcastable(self.zero_point))
+            return cast(self._clip(codes, np.float64), INT32)
+        exact = self.qtype.bits in (4, 8, 16)
+        dtype = _type_of(self.qtype, 4 if exact else 8)
+        parameters, attributes = self._for_node(dtype)
+        native = op.QuantizeLinear(x, *parameters, output_dtype=dtype, **attributes)
+        native.dtype = dtype
+        codes = cast(native, _type_of(self.qtype))
+        if not exact:
+            codes = self._clip(codes, dtype.numpy())
+        codes.meta["native"] = native if exact else None
+        return codes
+
+    def dequantize(self, codes: Value, dtype: ir.DataType) -> Value:
+        if dtype == DOUBLE:
+            raise UnsupportedError("quantization in float64")
+        if self.qtype.bits == 32 and self.zero_point is not None:
+            steps = op.Sub(cast(codes, DOUBLE), self.blocks.broadcastable(self.zero_point))
+            values = op.Mul(cast(steps, FLOAT), self.blocks.broadcastable(self.scale))
+        else:
+            # QuantizeLinear's own result goes in uncast, so that runtimes see a pair to fuse.
+            narrow = _type_of(self.qtype, 4)
+            native = codes.meta.get("native")
+            if native is None or (native.dtype != narrow and self.zero_point is not None):
+                native = cast(codes, narrow)
+            parameters, attributes = self._for_node(native.dtype)
+            values = op.DequantizeLinear(native, *parameters, **attributes)
+        if self.offset is not None:
+            values = op.Add(values, self.blocks.broadcastable(self.offset))
+        values.dtype = FLOAT
+        return cast(values, dtype)
+
+    def _for_node(self, dtype: ir.DataType) -> tuple[list[Value], dict[str, int]]:
+        if self.zero_point is None:
+            return self.blocks.for_node(self.scale)
+        (scale, zero_point), attributes = self.blocks.for_node(self.scale, self.zero_point)
+        return [scale, cast(cast(zero_point, INT32), dtype)], attributes
+
+    def _clip(self, codes: Value, dtype: Any) -> Value:
+        return op.Clip(codes, constant(self.qtype.qmin, dtype), constant(self.qtype.qmax, dtype))
+
+
+def _quantize(x: Value, *arguments: Any) -> Value:
+    *operands, dtype, _ = arguments
+    return cast(_Grid(x, x.shape, *operands).quantize(x), dtype)
+
+
+def _dequantize(q: Value, scale: Value, *arguments: Any) -> Value:
+    *operands, dtype, _ = arguments
+    return _Grid(q, q.shape, _float32(scale), *operands).dequantize(q, dtype)
+
+
+def _fake_quantize(x: Value, *arguments: Any) -> Value:
+    *operands, dtype, _ = arguments
+    grid = _Grid(x, x.shape, *operands)
+    return grid.dequantize(grid.quantize(x), dtype)
+
+
+def _quantize_packed(x: Value, *arguments: Any) -> Value:
+    grid = _Grid(x, x.shape, *arguments[:-1])
+    return pack(grid.quantize(x), x.shape[-1], grid.qtype)
+
+
+def _dequantize_packed(packed: Value, scale: Value, shift: Value, qtype: str, *rest: Any) -> Value:
+    *operands, size, dtype = rest
+    codes = _unpack(packed, qtype, size)
+    return _Grid(codes, size, _float32(scale), shift, qtype, *operands).dequantize(codes, dtype)
+
+
+def _pack(codes: Value, qtype: str) -> Value:
+    return pack(codes, codes.shape[-1], find_qtype(qtype))
+
+
+def _unpack(packed: Value, qtype: str, size: list[Any]) -> Value:
+    return unpack(packed, size[-1], find_qtype(qtype))
+
+
+def _choose_qparams(
+    x: Value,
+    qtype: str = "int8",
+    axis: int | None = None,
+    block_size: list[int] | None = None,
+    symmetric: bool = True,
+) -> tuple[Value, Value]:
+    blocks, kind = Blocks(Scheme.of(qtype, axis, block_size), x.shape, x), find_qtype(qtype)
+    x, zero, half = _float32(x), constant(0), 2 ** (kind.bits - 1)
+    if symmetric:
+        extent, levels = blocks.reduce(op.Abs(x), op.ReduceMax), half - 1
+    else:
+        low = op.Min(blocks.reduce(x, op.ReduceMin), zero)
+        extent, levels = op.Sub(op.Max(blocks.reduce(x, op.ReduceMax), zero), low), 2 * half - 1
+    scale = op.Max(op.Div(extent, constant(levels)), constant(_SMALLEST))
+    scale = op.Where(op.Equal(extent, zero), constant(1), scale)
+    if symmetric:
+        zero_point = op.Expand(constant(kind.qmin + half, np.int32), op.Shape(scale))
+    else:
+        zero_point = cast(op.Round(op.Sub(constant(kind.qmin), op.Div(low, scale))), DOUBLE)
+        zero_point = op.Clip(zero_point, *(constant(q, np.float64) for q in (kind.qmin, kind.qmax)))
+    return scale, cast(zero_point, _type_of(kind))
+
+
+def _quantize_dynamic(x: Value, *arguments: Any) -> tuple[Value, Value, Value]:
+    qtype, axis, block_size, symmetric, packed = arguments
+    scale, zero_point = _choose_qparams(x, qtype, axis, block_size, symmetric)
+    grid = _Grid(x, x.shape, scale, zero_point, qtype, axis, block_size, False)
+    codes = grid.quantize(x)
+    return pack(codes, x.shape[-1], grid.qtype) if packed else codes, scale, zero_point
+
+
+def _requantize(q: Value, *arguments: Any) -> Value:
+    scale, zero_point, new_scale, new_zero_point, qtype, *blocks = arguments
+
+    def grid(scale: Value, zero_point: Value, qtype: str) -> _Grid:
+        axis, block_size = (None, None) if _count(scale) == 1 else blocks
+        return _Grid(q, q.shape, scale, zero_point, qtype, axis, block_size, False)
+
+    values = grid(scale, zero_point, q.dtype.name.lower()).dequantize(q, FLOAT)
+    return grid(new_scale, new_zero_point, qtype).quantize(values)
+
+
+def _range(low: Value, high: Value, signed: bool) -> tuple[Value, Value, Value, Value]:
+    """Its ends, the value of code 0, and the distance from there to the top code."""
+    low, high = (op.Reshape(cast(end, FLOAT), integers()) for end in (low, high))
+    if not signed:
+        return low, high, low, op.Sub(high, low)
+    reach = op.Max(op.Abs(low), op.Abs(high))
+    return op.Neg(reach), reach, constant(0), reach
+
+
+def _quantize_range(x: Value, low: Value, high: Value, *arguments: Any) -> tuple[Value, ...]:
+    *_, signed, dtype = arguments
+    *ends, offset, extent = _range(low, high, signed)
+    bottom, top, half = (-127, 127, 0.5) if signed else (0, 255, 0.49999997)
+    multiplier = op.Clip(op.Div(constant(top), extent), constant(-_LARGEST), constant(_LARGEST))
+    steps = op.Mul(op.Sub(cast(x, FLOAT), offset), multiplier)
+    position = op.Add(steps, op.Mul(op.Sign(steps), constant(half)))
+    codes = cast(op.Clip(position, constant(bottom), constant(top)), INT32)
+    return cast(codes, dtype), *(op.Reshape(end, integers(1)) for end in ends)
+
+
+def _dequantize_range(q: Value, low: Value, high: Value, *arguments: Any) -> Value:
+    signed = arguments[-1]
+    *_, offset, extent = _range(low, high, signed)
+    codes = cast(q, ir.DataType.INT8 if signed else ir.DataType.UINT8)
+    scale = op.Div(extent, constant(127 if signed else 255))
+    return op.Add(op.DequantizeLinear(codes, scale), offset)
+
+
+def _count(value: Value) -> int | None:
+    known = value.shape is not None and value.shape.is_static()
+    return math.prod(value.shape) if known else None
+
+
+TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    ops._quantize.default: _quantize,
+    ops._dequantize.default: _dequantize,
+    ops._fake_quantize.default: _fake_quantize,
+    ops._quantize_packed.default: _quantize_packed,
+    ops._dequantize_packed.default: _dequantize_packed,
+    ops._pack.default: _pack,
+    ops._unpack.default: _unpack,
+    ops.choose_qparams.default: _choose_qparams,
+    ops._quantize_dynamic.default: _quantize_dynamic,
+    ops._requantize.default: _requantize,
+    ops._quantize_range.default: _quantize_range,
+    ops._dequantize_range.default: _dequantize_range,
+}
