@@ -111,7 +111,7 @@ def describe(tensor: Tensor, name: str = "", *, layout: str = "per_tensor") -> D
 
 
 def from_descriptor(descriptor: Descriptor, owner: object = None) -> Tensor:
-    """A tensor or QTensor over the descriptor's buffer. It keeps the descriptor and `owner` alive."""
+    """A tensor or QTensor over the buffer. It keeps the descriptor and `owner` alive."""
     if not isinstance(descriptor, Descriptor):
         raise TypeError(
             "torchq: from_descriptor takes a PerTensorDescriptor or a PerAxisDescriptor, but got "

@@ -1,10 +1,10 @@
 /* A back end that knows only the two layouts of onnxTensorDescriptorV1. */
 #include <stdint.h>
 
-#define COMMON_FIELDS \
-  int32_t tag;        \
-  const char* name;   \
-  uint64_t dataType;  \
+#define COMMON_FIELDS  \
+  int32_t tag;         \
+  const char* name;    \
+  uint64_t dataType;   \
   uint64_t memoryType; \
   uint32_t dimensions; \
   const uint64_t* shape
@@ -32,12 +32,18 @@ _Static_assert(sizeof(PerTensor) == 72 && sizeof(PerAxis) == 96, "foxi's sizes")
 static double element(uint64_t type, uint64_t buffer, uint64_t index) {
   const void* data = (const void*)(uintptr_t)buffer;
   switch (type) {
-    case 2: return ((const uint8_t*)data)[index];
-    case 3: return ((const int8_t*)data)[index];
-    case 4: return ((const uint16_t*)data)[index];
-    case 5: return ((const int16_t*)data)[index];
-    case 6: return ((const int32_t*)data)[index];
-    default: return ((const float*)data)[index];
+    case 2:
+      return ((const uint8_t*)data)[index];
+    case 3:
+      return ((const int8_t*)data)[index];
+    case 4:
+      return ((const uint16_t*)data)[index];
+    case 5:
+      return ((const int16_t*)data)[index];
+    case 6:
+      return ((const int32_t*)data)[index];
+    default:
+      return ((const float*)data)[index];
   }
 }
 
