@@ -34,9 +34,7 @@ def check(tmp_path):
         onnx.checker.check_model(path, full_check=True)
         graph = onnx.load(path).graph
         assert {node.domain for node in graph.node} == {""}
-        settings = onnxruntime.SessionOptions()
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = onnxruntime.InferenceSession(path, settings)
+        session = onnxruntime.InferenceSession(path)
         for x in inputs:
             with torch.no_grad():
                 expected = model(x)
@@ -107,8 +105,9 @@ def test_a_trainable_weight_becomes_codes_before_one_standard_node(check, qtype,
 
 
 @pytest.mark.parametrize("qtype", ["uint4", "int8", "uint16"])
-def test_fake_quantizing_an_input_is_one_pair_of_nodes(check, qtype):
-    graph = check(Function(lambda x: [ops.fake_quantize(x, 0.125, 3, qtype)]), *batches())
+@pytest.mark.parametrize("zero_point", [0, 3])
+def test_fake_quantizing_an_input_is_one_pair_of_nodes(check, qtype, zero_point):
+    graph = check(Function(lambda x: [ops.fake_quantize(x, 0.125, zero_point, qtype)]), *batches())
     assert [node.op_type for node in graph.node] == ["QuantizeLinear", "DequantizeLinear"]
 
 

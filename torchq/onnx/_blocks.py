@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnxscript import ir
-from onnxscript import opset21 as op
+from onnxscript import ir, opset21
 
 from torchq._qtypes import QType
 from torchq._tensor.scheme import WHOLE, Scheme
 
 # onnxscript's operators are typed for its own script mode, and not for the exporter's values.
 Value = Any
+op: Any = opset21
 SPREAD = "torchq.spread"
 _BEYOND_ANY_SIZE = 2**62
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from onnxscript import ir
-from onnxscript import opset21 as op
 
 from torchq._library import ops
 from torchq._qtypes import QType, find_qtype
@@ -18,6 +17,7 @@ from torchq.onnx._blocks import (
     cast,
     constant,
     integers,
+    op,
     pack,
     unpack,
 )
@@ -77,8 +77,8 @@ class _Grid:
             return cast(self._clip(codes, np.float64), INT32)
         exact = self.qtype.bits in (4, 8, 16)
         dtype = _type_of(self.qtype, 4 if exact else 8)
-        parameters, attributes = self._for_node(dtype)
-        native = op.QuantizeLinear(x, *parameters, output_dtype=dtype, **attributes)
+        parameters, attributes = self._for_node(dtype, explicit=True)
+        native = op.QuantizeLinear(x, *parameters, **attributes)
         native.dtype = dtype
         codes = cast(native, _type_of(self.qtype))
         if not exact:
@@ -98,17 +98,23 @@ class _Grid:
             native = codes.meta.get("native")
             if native is None or (native.dtype != narrow and self.zero_point is not None):
                 native = cast(codes, narrow)
-            parameters, attributes = self._for_node(native.dtype)
+            parameters, attributes = self._for_node(
+                native.dtype, native is codes.meta.get("native")
+            )
             values = op.DequantizeLinear(native, *parameters, **attributes)
         if self.offset is not None:
             values = op.Add(values, self.blocks.broadcastable(self.offset))
         values.dtype = FLOAT
         return cast(values, dtype)
 
-    def _for_node(self, dtype: ir.DataType) -> tuple[list[Value], dict[str, int]]:
-        if self.zero_point is None:
+    def _for_node(self, dtype: ir.DataType, explicit: bool) -> tuple[list[Value], dict[str, int]]:
+        """ONNX Runtime's optimizer breaks an int8 pair whose zero points are not explicit."""
+        zero_point = self.zero_point
+        if zero_point is None and not explicit:
             return self.blocks.for_node(self.scale)
-        (scale, zero_point), attributes = self.blocks.for_node(self.scale, self.zero_point)
+        if zero_point is None:
+            zero_point = op.Expand(constant(0, np.int32), op.Shape(self.scale))
+        (scale, zero_point), attributes = self.blocks.for_node(self.scale, zero_point)
         return [scale, cast(cast(zero_point, INT32), dtype)], attributes
 
     def _clip(self, codes: Value, dtype: Any) -> Value:
