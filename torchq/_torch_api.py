@@ -133,7 +133,9 @@ def to_torch(qt: QTensor) -> Tensor:
         result = torch._empty_per_channel_affine_quantized(
             qt.shape, axis=qt.q_per_channel_axis(), **options
         )
-    codes.new_empty(0).set_(result.untyped_storage()).view(codes.shape).copy_(codes)
+    codes.new_empty(0).set_(result.untyped_storage(), 0, [codes.numel()], [1]).copy_(
+        codes.flatten()
+    )
     return result
 
 

@@ -94,6 +94,11 @@ class Mapper {
       };
       as_codes(input.first, decode);
     } else if (job_.requantizes()) {
+      const bool centred = !job_.source.zero_point.data && job_.source.shared_zero_point == 0;
+      if (centred && to_bytes && input.first.dtype == Dtype::I32) {
+        return rows(quantize, std::false_type{}, static_cast<const int32_t*>(input.first.data),
+                    static_cast<uint8_t*>(to));
+      }
       as_integers(input.first, [&](auto* from) {
         if (to_bytes) return rows(quantize, shifted, from, static_cast<uint8_t*>(to));
         rows(quantize, shifted, from, static_cast<uint16_t*>(to));
