@@ -1,7 +1,5 @@
 """Exported models, run by ONNX Runtime."""
 
-import onnx
-import onnxruntime
 import pytest
 import reference
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 
 import torchq
 
+onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
 GRANULARITIES = [{}, {"axis": 1}, {"block_size": 4}, {"block_size": -1}, {"block_size": [2, 4]}]
 
 
