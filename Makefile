@@ -12,7 +12,7 @@ KERNEL_TESTS += -m "not huge"
 NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
-.PHONY: build test lint format bench demo sanitize gpu compile-cuda
+.PHONY: build test lint format bench demo sanitize gpu compile-cuda cuda-on-cpu
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
@@ -57,6 +57,12 @@ gpu: test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 TORCHQ_TEST_SEEDS=40 compute-sanitizer --error-exitcode 1 \
 	  $(PYTHON) -m pytest -q -k cuda $(KERNEL_TESTS)
 	$(PYTHON) -m benchmarks.cuda
+
+# Parameters on a GPU are not checked, so the tests of those checks are left out.
+cuda-on-cpu: build
+	$(MAKE) -j$(WORKERS) -f tests/cuda_on_cpu/Makefile PYTHON=$(PYTHON)
+	$(PYTHON) -m pytest -q -n $(WORKERS) -o pythonpath="build/cuda_on_cpu tests" $(KERNEL_TESTS) \
+	  tests/ops/test_gradients.py -k "not (avx or bad or raise)"
 
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: $(CUDA_OBJECTS) $(SETUP)

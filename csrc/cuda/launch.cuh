@@ -10,12 +10,18 @@
 // nvcc works on a copy, and version 13.0 can loop for ever in trying to remove it.
 #define TORCHQ_IN_PLACE const __grid_constant__
 
+// tests/cuda_on_cpu has its own.
+#ifndef TORCHQ_RUN_GRID
+#define TORCHQ_RUN_GRID(kernel, thread_blocks, threads, stream, ...) \
+  kernel<<<static_cast<unsigned>(thread_blocks), threads, 0, stream>>>(__VA_ARGS__)
+#endif
+
 namespace torchq::cuda {
 
 template <class... Parameters, class... Arguments>
 void launch(Queue& queue, void (*kernel)(Parameters...), int64_t thread_blocks, int threads,
             const Arguments&... arguments) {
-  kernel<<<static_cast<unsigned>(thread_blocks), threads, 0, queue.stream()>>>(arguments...);
+  TORCHQ_RUN_GRID(kernel, thread_blocks, threads, queue.stream(), arguments...);
   queue.check_launch();
 }
 

@@ -1,0 +1,25 @@
+# Builds a copy of the package in which the CUDA kernels, compiled for the host, serve CPU tensors.
+# The top Makefile runs this from its own folder.
+HERE := tests/cuda_on_cpu
+OUT := build/cuda_on_cpu
+TORCH := $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
+TOOLKIT := $(shell nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
+SOURCES := $(filter-out %/backend.cpp,$(wildcard csrc/*/*.cu csrc/ops/*.cpp csrc/autograd/*.cpp \
+  csrc/cpu/*.cpp csrc/cpu/kernels/*.cpp)) $(wildcard $(HERE)/*.cpp)
+OBJECTS := $(SOURCES:%=$(OUT)/%.o)
+FLAGS := -std=c++20 -O1 -fPIC -MMD -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/compat \
+  -isystem $(TORCH)/include -isystem $(TOOLKIT)/include
+# A GPU faults on a misaligned vector.
+DEVICE_FLAGS := -x c++ -include $(HERE)/device.h -fsanitize=alignment -fsanitize-undefined-trap-on-error
+
+.PHONY: package
+package: $(OBJECTS)
+	cp -r torchq $(OUT)
+	$(CXX) -shared $^ -o $(OUT)/torchq/libtorchq.so -Wl,-soname,libtorchq.so,--no-undefined \
+	  -L$(TORCH)/lib -lc10 -ltorch_cpu
+
+$(OUT)/%.o: %
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(if $(filter %.cu,$<),$(DEVICE_FLAGS)) -c $< -o $@
+
+-include $(OBJECTS:.o=.d)

@@ -1,0 +1,56 @@
+// Serves CPU tensors with the CUDA kernels, so that the ordinary tests run them.
+#include <ATen/EmptyTensor.h>
+
+#include "cuda/kernels.h"
+#include "ops/leaves/all.h"
+
+namespace torchq::cuda {
+namespace {
+
+// Fresh memory is filled with ones, to show up a kernel that leaves some unwritten.
+Tensor poisoned(Tensor fresh) {
+  if (fresh.numel()) memset(fresh.mutable_data_ptr(), 0xff, fresh.nbytes());
+  return fresh;
+}
+
+class HostQueue final : public Queue {
+ public:
+  cudaStream_t stream() const override { return nullptr; }
+  void check_launch() const override {}
+
+  void* scratch(int64_t bytes) override {
+    return scratch_.emplace_back(poisoned(at::detail::empty_cpu({bytes}, at::kByte))).data_ptr();
+  }
+
+ private:
+  std::vector<Tensor> scratch_;
+};
+
+template <auto kernel>
+constexpr auto on_host = nullptr;
+
+template <class... Arguments, void (*kernel)(Queue&, Arguments...)>
+constexpr auto on_host<kernel> = [](at::Device, Arguments... arguments) {
+  HostQueue queue;
+  kernel(queue, arguments...);
+};
+
+struct Backend {
+  static Tensor empty(at::IntArrayRef size, at::IntArrayRef stride, ScalarType dtype, at::Device) {
+    return poisoned(at::detail::empty_strided_cpu(size, stride, dtype));
+  }
+
+  static void check_values(const Call&, Op, const QType&, ScalarType) {}
+  static Tensor total(const Tensor& sums) { return sums.sum(); }
+
+  static constexpr auto map = on_host<cuda::map>;
+  static constexpr auto choose = on_host<cuda::choose>;
+  static constexpr auto backward = on_host<cuda::backward>;
+  static constexpr auto pack = on_host<cuda::pack>;
+  static constexpr auto map_range = on_host<cuda::map_range>;
+};
+
+TORCH_LIBRARY_IMPL(torchq, CPU, m) { register_leaves<Backend>(m); }
+
+}  // namespace
+}  // namespace torchq::cuda
