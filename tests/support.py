@@ -5,6 +5,7 @@ import os
 import random
 from dataclasses import dataclass
 
+import level_reference
 import reference
 import torch
 
@@ -27,6 +28,10 @@ def assert_same_bits(actual, expected):
     a, b = actual.double(), expected.double()
     same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())
     assert same.all(), f"{a[~same][:5]} != {b[~same][:5]} at {(~same).nonzero()[:5].tolist()}"
+
+
+def bits_of(codes):
+    return codes.view(torch.uint8)
 
 
 def relaid(tensor, rng, device="cpu"):
@@ -70,6 +75,13 @@ class Case:
         return self.qtype, self.blocks.get("axis"), [size] if isinstance(size, int) else size
 
 
+def random_shape(rng, largest):
+    rank = rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5])
+    while math.prod(shape := rng.choices(_SIZES, k=rank)) > largest:
+        pass
+    return shape
+
+
 def random_blocks(rng, rank, extents=_EXTENTS):
     kind = rng.choice(["tensor", "axis", "axis", "group", "group", "tile", "tile"]) if rank else ""
     if kind == "axis":
@@ -85,12 +97,10 @@ def random_case(seed, qtypes=reference.QTYPES, specials=True, largest=150_000):
     """Values that fall on ties, beside ties and beyond both ends of the range."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    rank = rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5])
-    while math.prod(shape := rng.choices(_SIZES, k=rank)) > largest:
-        pass
+    shape = random_shape(rng, largest)
     qtype = rng.choice([*qtypes, *(name for name in qtypes if name[-1] in "48")])
     dtype = rng.choice([torch.float32, *reference.FLOATS])
-    blocks = random_blocks(rng, rank)
+    blocks = random_blocks(rng, len(shape))
     scale_shape = reference.block_index(shape, **blocks)[0]
     qmin, qmax = reference.limits(qtype)
 
@@ -118,11 +128,15 @@ def random_case(seed, qtypes=reference.QTYPES, specials=True, largest=150_000):
 
 def random_qtensor(rng, shape, device="cpu", qtype=None, dtype=None):
     """Any scheme, with chosen parameters, a shared zero point, or offsets."""
-    qtype = qtype or rng.choice(["int8", "uint8", "int4", "uint4", *reference.QTYPES])
+    qtype = qtype or rng.choice(["int8", "uint8", "int4", "uint4", *reference.QTYPES, *level_reference.QTYPES])
     dtype = dtype or rng.choice([torch.float32, *reference.FLOATS])
     x = relaid(torch.randn(shape).to(dtype), rng, device)
     blocks = random_blocks(rng, len(shape), extents=[-1, -1, 1, 2, 3, 4, 4, 6, 8, 16])
     kind = rng.choice(["symmetric", "asymmetric", "shared", "offset", "half"])
+    if qtype in level_reference.BLOCK_FORMATS:
+        return torchq.quantize(x, qtype=qtype)
+    if qtype in level_reference.ELEMENT_TYPES and kind != "half":
+        kind = "symmetric"
     if kind in ("symmetric", "asymmetric"):
         return torchq.quantize(x, qtype=qtype, symmetric=kind == "symmetric", **blocks)
     if kind == "half":

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchq._library import ops
-from torchq._qtypes import QTypeLike
-from torchq._tensor import encoding
+from torchq._qtypes import QTypeLike, find_qtype
+from torchq._tensor import arguments, encoding
 from torchq._tensor.cell import Cell
-from torchq._tensor.creation import create
+from torchq._tensor.creation import Request, create
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
-from torchq._tensor.scheme import BlockSize, Scheme
+from torchq._tensor.scheme import BlockSize
 
 
 def quantize(
@@ -28,6 +28,8 @@ def quantize(
     symmetric: bool = True,
     offset: Tensor | float | None = None,
     scale_dtype: torch.dtype | None = None,
+    tensor_scale: Tensor | float | None = None,
+    stochastic: bool = False,
 ) -> QTensor:
     """Stores x as the codes ``clamp(round_half_even(x / scale) + zero_point, qmin, qmax)``.
 
@@ -37,30 +39,34 @@ def quantize(
     Args:
         scale: One for each block. If None, the parameters are chosen from x.
         zero_point: One for each block, or one for all. If None, it is 0 beside a given scale.
-        qtype: A name such as "int8" or "uint4", or a torch dtype.
+        qtype: A name such as "int8", "float8_e4m3fn", "nf4" or "mxfp4", or a torch dtype. A type that
+            isn't an integer rounds ``x / scale`` to its nearest level.
         axis: Gives each index along this dimension its own parameters.
         block_size: Gives each block of this shape its own. It lines up with the trailing
             dimensions, and -1 is a whole dimension.
         symmetric: Whether chosen parameters centre the range on zero.
         offset: In place of a zero point, a real number for code 0 to stand for.
         scale_dtype: float16 or bfloat16, to round scales and offsets to and store them in.
+        tensor_scale: nvfp4's scale for the whole tensor. If None, it is chosen with the others.
+        stochastic: Whether to round up or down at random, so that the mean is x.
 
     >>> qt = torchq.quantize(torch.tensor([0.1, -0.7, 9.0]), scale=0.25, qtype="int4")
     >>> qt.int_repr(), qt.dequantize()
     (tensor([ 0, -3,  7], dtype=torch.int8), tensor([ 0.0000, -0.7500,  1.7500]))
     """
-    _check_arguments(x, scale, zero_point, offset, scale_dtype)
+    scheme = arguments.scheme_for("x", x, scale, qtype, axis, block_size)
+    given = arguments.parameters_for(scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric)
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise RuntimeError(
             "torchq: a QTensor can't be made under torch.func or forward-mode autograd; use "
             "torchq.fake_quantize, which has the same values and gradients"
         )
-    scheme, parameters = Scheme.of(qtype, axis, block_size), None
-    if scale is not None:
-        parameters = _given(scale, zero_point, offset, scale_dtype)
-    elif scale_dtype is not None:
-        parameters = encoding.choose(x, scheme, symmetric, scale_dtype)
-    return create(x, parameters, scheme, symmetric, scale is not None)
+    if scale is None and (stochastic or scale_dtype is not None):
+        given = encoding.choose(x, scheme, symmetric, scale_dtype, given[-1])
+    if stochastic and find_qtype(scheme.qtype).packed:
+        x = x.contiguous()  # as packing would, so that the backward pass finds the same noise
+    seed = ops._draw_seed.default(x) if stochastic else None
+    return create(x, given, Request(scheme, symmetric, scale is not None), seed)
 
 
 @overload
@@ -94,6 +100,8 @@ def fake_quantize(
     symmetric: bool = True,
     offset: Tensor | float | None = None,
     scale_dtype: torch.dtype | None = None,
+    tensor_scale: Tensor | float | None = None,
+    stochastic: bool = False,
 ) -> Tensor:
     """``dequantize(quantize(x, ...))`` without storing the codes, except that NaN stays NaN.
 
@@ -102,13 +110,11 @@ def fake_quantize(
     >>> x.grad
     tensor([1., 0.])
     """
-    _check_arguments(x, scale, zero_point, offset, scale_dtype)
-    scheme = Scheme.of(qtype, axis, block_size)
+    scheme = arguments.scheme_for("x", x, scale, qtype, axis, block_size)
+    given = arguments.parameters_for(scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric)
     if scale is None:
-        parameters = encoding.choose(x, scheme, symmetric, scale_dtype)
-    else:
-        parameters = _given(scale, zero_point, offset, scale_dtype)
-    operands = parameters.operands(scheme)
+        given = encoding.choose(x, scheme, symmetric, scale_dtype, given[-1])
+    operands = Parameters(*given).operands(scheme, ops._draw_seed.default(x) if stochastic else None)
     result: Tensor = ops._fake_quantize.default(x, *operands, x.dtype, scale is not None)
     return result
 
@@ -131,9 +137,10 @@ def from_codes(
     axis: int | None = None,
     block_size: BlockSize = None,
     offset: Tensor | float | None = None,
+    tensor_scale: Tensor | float | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> QTensor:
-    """A QTensor from integer codes, one for each element. It shares those of 8 bits or more.
+    """A QTensor from codes, one for each element. It shares those of 8 bits or more.
 
     Args:
         qtype: By default, the codes' dtype.
@@ -142,42 +149,6 @@ def from_codes(
     >>> torchq.from_codes(torch.tensor([1, 5], dtype=torch.uint8), 0.5, 3)
     QTensor([-1.,  1.], qtype=uint8, scale=0.5, zero_point=3)
     """
-    _check_tensor("codes", codes)
-    scheme = Scheme.of(qtype or codes.dtype, axis, block_size)
-    parameters = _given(scale, zero_point, offset, None)
-    return QTensor(Cell(encoding.adopt(codes, parameters, scheme, dtype)))
-
-
-def _check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"torchq: {name} must be a tensor, but got {type(value).__name__}")
-
-
-def _given(
-    scale: Tensor | float,
-    zero_point: Tensor | int | None,
-    offset: Tensor | float | None,
-    scale_dtype: torch.dtype | None,
-) -> Parameters:
-    if zero_point is not None and offset is not None:
-        raise ValueError("torchq: give a zero_point or an offset, but not both")
-
-    # Numbers stay on the CPU, where their values are checked whatever x's device.
-    def real(value: Tensor | float) -> Tensor:
-        if not isinstance(value, Tensor):
-            value = torch.tensor(value, dtype=torch.float64, device="cpu")
-        return value if scale_dtype is None else value.to(scale_dtype)
-
-    if zero_point is not None and not isinstance(zero_point, Tensor):
-        zero_point = None if zero_point == 0 else torch.tensor(zero_point, device="cpu")
-    return Parameters(real(scale), zero_point, None if offset is None else real(offset))
-
-
-def _check_arguments(
-    x: Tensor, scale: object, zero_point: object, offset: object, scale_dtype: torch.dtype | None
-) -> None:
-    _check_tensor("x", x)
-    if scale is None and (zero_point is not None or offset is not None):
-        raise ValueError("torchq: a zero_point or offset needs a scale; give both or neither")
-    if scale_dtype not in (None, torch.float16, torch.bfloat16):
-        raise ValueError(f"torchq: scale_dtype must be float16 or bfloat16, but got {scale_dtype}")
+    scheme = arguments.scheme_for("codes", codes, scale, qtype, axis, block_size)
+    given = arguments.parameters_for(scheme, scale, zero_point, offset, tensor_scale)
+    return QTensor(Cell(encoding.adopt(codes, Parameters(*given), scheme, dtype)))

@@ -1,5 +1,6 @@
 """The element types, by name and by torch dtype."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,18 +13,44 @@ QTypeLike = str | torch.dtype
 class QType(NamedTuple):
     name: str
     bits: int
+    # The end codes, and the smallest dtype that holds one. Here float8 counts as its bits.
     qmin: int
     qmax: int
+    storage: torch.dtype
+    # The rest is for types that aren't integers.
+    negative_codes: range | None = None
+    zero_code: int = 0
+    float8: torch.dtype | None = None
+    # And this for block formats.
+    block: int | None = None
+    has_tensor_scale: bool = False
 
     @property
     def packed(self) -> bool:
         return self.bits < 8
 
     @property
-    def storage(self) -> torch.dtype:
-        """The smallest dtype that holds one code."""
-        dtype: torch.dtype = getattr(torch, f"{'int' if self.qmin else 'uint'}{max(self.bits, 8)}")
-        return dtype
+    def is_integer(self) -> bool:
+        return self.negative_codes is None
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        """A block format's."""
+        return torch.float8_e4m3fn if self.has_tensor_scale else torch.float8_e8m0fnu
+
+
+def _describe(
+    name: str, bits: int, qmin: int, qmax: int, levels: list[float], block: int, two_scales: bool
+) -> QType:
+    storage = getattr(torch, f"{'int' if qmin else 'uint'}{max(bits, 8)}")
+    if not levels:
+        return QType(name, bits, qmin, qmax, storage)
+    negative = [code for code, level in enumerate(levels) if level < 0]
+    float8 = None
+    if bits == 8:
+        float8 = torch.float8_e5m2 if math.inf in levels else torch.float8_e4m3fn
+    details = range(negative[0], negative[-1] + 1), levels.index(0), float8
+    return QType(name, bits, qmin, qmax, storage, *details, block or None, two_scales)
 
 
 # torch is removing the constants of these names, so nothing here needs them to exist.
@@ -39,7 +66,7 @@ _QUANTIZED_DTYPES = {
     "quint4x2": quint4x2,
     "quint2x4": quint2x4,
 }
-_BY_NAME = {row[0]: QType(*row) for row in native.qtypes()}
+_BY_NAME = {row[0]: _describe(*row) for row in native.qtypes()}
 _KNOWN: dict[QTypeLike, QType] = {
     **_BY_NAME,
     **{
@@ -47,6 +74,7 @@ _KNOWN: dict[QTypeLike, QType] = {
         for dtype in (*_BY_NAME, *_QUANTIZED_DTYPES)
         if hasattr(torch, dtype)
     },
+    torch.float4_e2m1fn_x2: _BY_NAME["float4_e2m1"],
 }
 
 

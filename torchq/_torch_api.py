@@ -10,7 +10,7 @@ from torch import Tensor
 from torchq._functional import from_codes, quantize
 from torchq._library import ops
 from torchq._qtypes import QTypeLike, find_qtype
-from torchq._tensor.creation import create
+from torchq._tensor.creation import Request, create
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
@@ -64,10 +64,10 @@ def quantize_per_tensor_dynamic(x: Tensor, dtype: QTypeLike, reduce_range: bool)
     qtype = find_qtype(dtype)
     if not reduce_range:
         return quantize(x, qtype=dtype, symmetric=False)
-    if qtype.bits != 8:
+    if qtype.name not in ("int8", "uint8"):
         raise ValueError(f"torchq: reduce_range needs int8 or uint8, but got {qtype.name}")
     parameters = ops.choose_qparams.default(x, qtype.name.replace("8", "7"), None, None, False)
-    return create(x, Parameters(*parameters), Scheme(qtype.name, None, None), False, False)
+    return create(x, Parameters(*parameters), Request(Scheme(qtype.name, None, None), False, False))
 
 
 def _accessor(method: Callable[[QTensor], Result]) -> Callable[[QTensor], Result]:
@@ -111,6 +111,8 @@ def to_torch(qt: QTensor) -> Tensor:
     if not hasattr(torch, "_empty_affine_quantized"):
         raise RuntimeError(f"torchq: torch {torch.__version__} has no quantized tensors")
     scheme, name = qt._stored.scheme, qt.qtype
+    if not qt._stored.qtype.is_integer:
+        raise ValueError(f"torchq: torch's quantized tensors hold integers, but this one is {name}")
     if scheme.block_size is not None or (scheme.per_tensor and qt.offset is not None):
         raise ValueError(
             "torchq: torch quantizes per tensor or per channel, with offsets only per channel, but "

@@ -146,6 +146,7 @@ def _describe_parameters(descriptor: Descriptor, qt: QTensor) -> None:
     grid = stored.grid
     divided = [dim for dim in range(qt.ndim) if not grid.is_whole(dim)]
     reasons = {
+        "its quantized tensors hold integers": not stored.qtype.is_integer,
         "it has no types below 8 bits": stored.qtype.packed,
         "it has no real-valued offsets": qt.offset is not None,
         "its scales are float32, and these are float64": qt.scale.dtype == torch.float64,

@@ -2,9 +2,10 @@
 // batch is one call.
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/ops/stack.h>
 #include <torch/library.h>
 
-#include "ops/checks.h"
+#include "ops/block_formats.h"
 
 namespace torchq::autograd {
 namespace {
@@ -17,7 +18,17 @@ class Level {
   bool batches(const OptionalTensor& t) const { return at::functorch::isBatchedAtLevel(t, level_); }
 
   bool batches(const Call& call) const {
-    return batches(call.input) || batches(call.scale) || batches(call.zero_point);
+    return batches(call.input) || batches(call.scale) || batches(call.zero_point) || batches(call.seed);
+  }
+
+  // The size of the batch, from whichever operand has it.
+  c10::SymInt examples(std::initializer_list<OptionalTensor> operands) const {
+    const auto has_batch = [&](const OptionalTensor& t) { return batches(t); };
+    return unwrap(**std::find_if(operands.begin(), operands.end(), has_batch)).sym_size(0);
+  }
+
+  OptionalTensor example(const OptionalTensor& t, int64_t index) const {
+    return batches(t) ? unwrap(*t)[index] : t;
   }
 
   // The batch in front; a tensor that has none gets a dimension of size 1.
@@ -67,10 +78,16 @@ struct BatchScheme {
 template <class Leaf>
 Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf leaf) {
   const bool own_parameters = level.batches(call.scale) || level.batches(call.zero_point);
-  const Tensor& with_batch = level.batches(call.input)   ? call.input
-                             : level.batches(call.scale) ? call.scale
-                                                         : *call.zero_point;
-  const c10::SymInt examples = level.unwrap(with_batch).sym_size(0);
+  const c10::SymInt examples = level.examples({call.input, call.scale, call.zero_point, call.seed});
+  // Noise follows an element's place in memory, so each example needs a call of its own.
+  if (call.has_seed() && examples != 0) {
+    std::vector<Tensor> results;
+    for (int64_t i = 0; i < examples; ++i) {
+      results.push_back(leaf(Call{*level.example(call.input, i), *level.example(call.scale, i),
+                                  level.example(call.zero_point, i), call.scheme, level.example(call.seed, i)}));
+    }
+    return at::stack(results);
+  }
   c10::SymDimVector size = Level::prepend(examples, call.input.sym_sizes());
   c10::SymDimVector grid =
       Level::prepend(own_parameters ? examples : 1, blocks.grid(call.input.sym_sizes()));
@@ -115,7 +132,7 @@ Tensor quantize_packed(const Call& call, bool check) {
 TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric) {
   const Level level;
   if (!level.batches(x)) return leaf::choose_qparams(x, scheme, symmetric);
-  const Blocks blocks = check_choice(x, scheme).blocks;
+  const Blocks blocks = check_choice(x, scheme, symmetric).blocks;
   const auto [scale, zero_point] =
       leaf::choose_qparams(level.unwrap(x), BatchScheme(scheme, blocks, 1), symmetric);
   const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
@@ -125,7 +142,7 @@ TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric)
 TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed) {
   const Level level;
   if (!level.batches(x)) return leaf::quantize_dynamic(x, scheme, symmetric, packed);
-  const auto [qtype, blocks] = check_choice(x, scheme);
+  const auto [qtype, blocks] = check_choice(x, scheme, symmetric);
   BatchScheme of_batch(scheme, blocks, 1);
   Tensor batch = level.unwrap(x);
   if (x.dim() == 0) batch = batch.unsqueeze(1), of_batch.extents.push_back(1);
@@ -135,6 +152,33 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
   return {packed ? level.wrap(codes, packed_shape(x.sym_sizes(), qtype))
                  : level.wrap(codes, x.sym_sizes()),
           level.wrap(scale, shape), level.wrap(zero_point, shape)};
+}
+
+TensorPair quantize_blocks(const BlockFormatCall& call) {
+  const Level level;
+  if (!level.batches(call.x) && !level.batches(call.tensor_scale)) return leaf::quantize_blocks(call);
+  const auto [qtype, blocks] = check_block_format(call);
+  const c10::SymInt examples = level.examples({call.x, call.tensor_scale});
+  const auto run = [&](const Tensor& x, const OptionalTensor& tensor_scale) {
+    return leaf::quantize_blocks({x, tensor_scale, call.qtype, call.encodes, call.packed});
+  };
+  Tensor codes, scale;
+  if (level.batches(call.tensor_scale) && examples != 0) {
+    // The kernel takes one tensor scale.
+    std::vector<Tensor> all_codes, scales;
+    for (int64_t i = 0; i < examples; ++i) {
+      std::tie(all_codes.emplace_back(), scales.emplace_back()) =
+          run(*level.example(call.x, i), level.example(call.tensor_scale, i));
+    }
+    codes = at::stack(all_codes), scale = at::stack(scales);
+  } else {
+    const Tensor batch = level.unwrap(call.x).expand_symint(Level::prepend(examples, call.x.sym_sizes()));
+    std::tie(codes, scale) = run(call.x.dim() == 0 ? batch.unsqueeze(1) : batch,
+                                 level.batches(call.tensor_scale) ? std::nullopt : call.tensor_scale);
+  }
+  const c10::SymIntArrayRef size = call.x.sym_sizes();
+  if (call.encodes) codes = call.packed ? level.wrap(codes, packed_shape(size, qtype)) : level.wrap(codes, size);
+  return {call.encodes ? codes : codes.flatten(), level.wrap(scale, blocks.scale_shape(size))};
 }
 
 Tensor unpack(const Tensor& packed, std::string_view qtype, c10::SymIntArrayRef size) {
@@ -158,6 +202,7 @@ TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) {
   m.impl("_fake_quantize", TORCHQ_FLAT(map<Op::FakeQuantize>));
   m.impl("choose_qparams", TORCHQ_FLAT(choose_qparams));
   m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
+  m.impl("_quantize_blocks", TORCHQ_FLAT(quantize_blocks));
   m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed));
   m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
   m.impl("_unpack", TORCH_FN(unpack));

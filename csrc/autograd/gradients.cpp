@@ -24,6 +24,7 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
         input_(call.input, false),
         scale_(call.scale, false),
         zero_point_(call.zero_point, false),
+        seed_(call.seed),
         qtype_(qtype_named(call.scheme.qtype).name),
         axis_(call.scheme.axis),
         offsets_(call.scheme.offsets) {
@@ -54,12 +55,13 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
     const auto [for_input, for_scale, for_zero_point] = leaf::backward(
-        op_, {input, scale, zero_point, {qtype_, axis_, block_size, offsets_}}, grads[0], wanted);
+        op_, {input, scale, zero_point, {qtype_, axis_, block_size, offsets_}, seed_}, grads[0], wanted);
     return {for_input, for_scale, for_zero_point};
   }
 
   const Op op_;
   SavedVariable input_, scale_, zero_point_;
+  const OptionalTensor seed_;
   const std::string_view qtype_;
   const Axis axis_;
   const bool offsets_;
@@ -85,7 +87,8 @@ void attach_tangent(Op op, const Call& call, const Tensor& result) {
   const Tensor input = primal(call.input), scale = primal(call.scale);
   const OptionalTensor zero_point =
       call.has_zero_point() ? primal(*call.zero_point) : OptionalTensor();
-  const Call primals{input, scale, zero_point, call.scheme};
+  const Call primals{input, scale, zero_point, call.scheme, call.seed};
+  check_backward(op, primals, result, {false, tangent(call.scale).defined(), tangent(call.zero_point).defined()});
   const Jacobian jacobian(op, primals, (op == Op::Dequantize ? result : input).scalar_type());
   const Tensor sum =
       jacobian.forward(tangent(call.input), tangent(call.scale), tangent(call.zero_point));
@@ -93,7 +96,7 @@ void attach_tangent(Op op, const Call& call, const Tensor& result) {
 }
 
 void attach_gradients(Op op, const Call& call, const Tensor& result) {
-  if (!result.is_floating_point()) return;
+  if (!is_real(result.scalar_type())) return;
   if (torch::autograd::compute_requires_grad(call.input, call.scale, call.zero_point)) {
     torch::autograd::set_history(result, make_node(op, call));
   }
@@ -118,6 +121,11 @@ auto below_autograd(Function function, const Arguments&... arguments) {
 
 template <Op op>
 Tensor map(const Call& call, ScalarType dtype, bool check) {
+  // torch's casts to float8 have gradients, which the kernels can't write in that dtype.
+  if (op == Op::Dequantize && at::isFloat8Type(call.input.scalar_type()) && is_recording(call.input)) {
+    const Tensor levels = call.input.to(at::kFloat);
+    return leaf::map(op, {levels, call.scale, call.zero_point, call.scheme}, dtype, check);
+  }
   Tensor result = below_autograd(leaf::map, op, call, dtype, check);
   attach_gradients(op, call, result);
   return result;
@@ -152,10 +160,15 @@ TensorTriple composed_backward(const Call& call, std::string_view name, const Te
       .backward(grad, wanted);
 }
 
-// The fused kernel has no derivative of its own, so it serves only when none is being recorded.
+// The fused kernel has no derivative of its own, so it serves only when none is being recorded. Nor
+// does it know how a stochastic rounding fell, which matters to fake_quantize's scale alone.
 TensorTriple backward(const Call& call, std::string_view name, const Tensor& grad, Wanted wanted) {
-  if (is_recording(call) || is_recording(grad)) return composed_backward(call, name, grad, wanted);
-  return leaf::fused_backward(op_named(name), call, grad, wanted);
+  const Op op = op_named(name);
+  if (is_recording(call) || is_recording(grad) || (call.has_seed() && op == Op::FakeQuantize && wanted[1])) {
+    return composed_backward(call, name, grad, wanted);
+  }
+  const Tensor input = op == Op::Dequantize ? with_levels(call) : call.input;
+  return leaf::fused_backward(op, {input, call.scale, call.zero_point, call.scheme}, grad, wanted);
 }
 
 TORCH_LIBRARY_IMPL(torchq, Autograd, m) {
@@ -166,7 +179,7 @@ TORCH_LIBRARY_IMPL(torchq, Autograd, m) {
   m.impl("_quantize_range", TORCHQ_FLAT(quantize_range));
   m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range));
   for (const char* without_gradient :
-       {"choose_qparams", "_quantize_dynamic", "_quantize_packed", "_requantize", "_pack",
+       {"choose_qparams", "_quantize_dynamic", "_quantize_blocks", "_quantize_packed", "_requantize", "_pack",
         "_unpack", "_map_into", "_fused_backward"}) {
     m.impl(without_gradient, torch::CppFunction::makeFallthrough());
   }

@@ -3,6 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
@@ -15,15 +17,50 @@ bool is_whole(int64_t extent, const c10::SymInt& size) {
   return extent == Blocks::kWhole || (known && *known > 0 && extent >= *known);
 }
 
+// The floating codes that the call's own rounding gave.
+Tensor codes_of(const Call& call, ScalarType dtype) {
+  const OptionalTensor zero_point = call.has_zero_point() ? call.zero_point->detach() : OptionalTensor();
+  return leaf::map(Op::Quantize, {call.input.detach(), call.scale.detach(), zero_point, call.scheme, call.seed}, dtype, false);
+}
+
 }  // namespace
+
+Tensor with_levels(const Call& call) {
+  const QType& qtype = qtype_named(call.scheme.qtype);
+  if (qtype.is_integer() || qtype.is_block_format() || is_real(call.input.scalar_type())) return call.input;
+  const Tensor one = at::ones({}, call.input.options().dtype(at::kFloat));
+  return leaf::map(Op::Dequantize, {call.input.detach(), one, {}, {qtype.name, {}, {}}}, at::kFloat, false);
+}
 
 Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
     : op_(op),
       call_(call),
       blocks_(call.scheme, call.input.dim()),
-      precision_(precision_of(op, values, call.scale.scalar_type())),
-      scale_(spread(call.scale, precision_)) {
+      precision_(precision_of(op, values, call.scale.scalar_type())) {
   const QType& qtype = qtype_named(call.scheme.qtype);
+  if (qtype.is_block_format()) {
+    const Tensor ones = at::ones_like(call.input, precision_);
+    scale_ = leaf::map(Op::Dequantize, {ones, call.scale, call.zero_point, call.scheme}, precision_, false);
+  } else {
+    scale_ = spread(call.scale, precision_);
+  }
+  qtype.is_integer() ? measure_integers(qtype) : measure_levels(qtype);
+}
+
+void Jacobian::measure_levels(const QType& qtype) {
+  if (op_ == Op::Dequantize) {
+    steps_ = with_levels(call_).to(precision_);
+    return;
+  }
+  const Tensor x = call_.input.to(precision_);
+  const double reach = precision_ == at::kDouble ? qtype.reach<double>() : qtype.reach<float>();
+  inside_ = (x.detach() / scale_.detach()).abs() <= reach;
+  steps_ = codes_of(call_, precision_);
+  ratio_ = at::where(inside_, x, 0) / scale_;
+}
+
+void Jacobian::measure_integers(const QType& qtype) {
+  const Call& call = call_;
   const ScalarType exact = floating_codes(precision_, qtype);
   const double qmin = qtype.qmin(), qmax = qtype.qmax();
   // Rounded quantities are piecewise constant, so second derivatives don't see them.
@@ -32,7 +69,7 @@ Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
       call.has_zero_point() && !has_offset
           ? spread(call.zero_point->detach(), at::kDouble).round().clamp(qmin, qmax).to(exact)
           : at::zeros({}, call.input.options().dtype(exact));
-  if (op == Op::Dequantize) {
+  if (op_ == Op::Dequantize) {
     steps_ = (call.input.to(exact) - zero_point).to(precision_);
     return;
   }
@@ -41,7 +78,7 @@ Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
   const Tensor rounded = (x.detach() / scale_.detach()).round().to(exact);
   const Tensor steps = rounded.clamp(qmin - zero_point, qmax - zero_point);
   inside_ = steps == rounded;
-  steps_ = steps.to(precision_);
+  steps_ = (call.has_seed() ? codes_of(call, exact) - zero_point : steps).to(precision_);
   // Masking first keeps an infinite x from turning second derivatives into NaN.
   ratio_ = at::where(inside_, x, 0) / scale_;
 }

@@ -6,6 +6,9 @@
 
 namespace torchq::autograd {
 
+// dequantize's input, with the codes of a type that isn't an integer turned into their levels.
+Tensor with_levels(const Call& call);
+
 // The result is elementwise in the input and in each element's parameters, so all three Jacobians
 // are diagonal, and one product serves both modes.
 class Jacobian {
@@ -19,6 +22,9 @@ class Jacobian {
   Tensor forward(const Tensor& input, const Tensor& scale, const Tensor& zero_point) const;
 
  private:
+  void measure_integers(const QType& qtype);
+  void measure_levels(const QType& qtype);
+
   Tensor times_input(const Tensor& vector) const;
   Tensor times_scale(const Tensor& vector) const;
   Tensor times_zero_point(const Tensor& vector) const;

@@ -1,11 +1,12 @@
 // What a device's kernels are given, once the ops have checked their arguments and made them dense.
 #pragma once
 
-#include "core/arithmetic.h"
+#include "core/scales.h"
 
 namespace torchq {
 
-// A scale and a zero point for each block, in the layout's order.
+// A scale and a zero point for each block, in the layout's order. Only integer types have zero
+// points. A block format's scales are bytes, and its tensor scale takes the zero point's place.
 struct Parameters {
   QType qtype;
   bool float64;      // the precision of the arithmetic
@@ -29,6 +30,7 @@ struct MapArgs {
   Array input, output;
   Packing packing;
   Parameters source{};  // decodes the input first, when integer codes are quantized
+  const int64_t* seed = nullptr;  // in the device's memory; null to round to nearest
 
   TORCHQ_INLINE bool requantizes() const { return op == Op::Quantize && !is_floating(input.dtype); }
 };

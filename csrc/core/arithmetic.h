@@ -5,7 +5,6 @@
 // Floats hold the steps of up to 16 bits exactly; int32 needs doubles.
 #pragma once
 
-#include <cfloat>
 #include <type_traits>
 
 #include "core/qtype.h"
@@ -40,20 +39,44 @@ TORCHQ_INLINE V steps_of(V ratio, V low, V high) {
 }
 
 template <class V>
+TORCHQ_INLINE V random_steps_of(V ratio, V low, V high, V noise) {
+  const V bounded = clamp(ratio, low, high);
+  return either_neighbour(bounded, round_half_even(bounded), V{} + 1, noise);
+}
+
+// An integer type's grid, with the part of AnyLevels that gradients use.
+template <class V>
+struct Steps {
+  V low, high;
+
+  TORCHQ_INLINE V level(V ratio) const { return steps_of(ratio, low, high); }
+  TORCHQ_INLINE auto inside(V ratio) const { return level(ratio) == round_half_even(ratio); }
+};
+
+template <bool integer, class V, class Levels>
+TORCHQ_INLINE auto grid_of(const Levels& levels, V low, V high) {
+  if constexpr (integer) {
+    return Steps<V>{low, high};
+  } else {
+    return levels;
+  }
+}
+
+template <class V>
 struct Gradients {
   V input, scale, zero_point;
 };
 
 // One element's share of each straight-through gradient. `operand` is (x - offset) / scale, or for
 // dequantize the steps. With `for_offset`, the last share is the offset's and not the zero point's.
-template <Op op, class V>
-TORCHQ_INLINE Gradients<V> straight_through(V grad, V operand, V scale, V low, V high,
+template <Op op, class V, class Grid>
+TORCHQ_INLINE Gradients<V> straight_through(V grad, V operand, V scale, const Grid& grid,
                                             bool for_offset) {
   if constexpr (op == Op::Dequantize) {
     return {grad * scale, grad * operand, for_offset ? grad : -(grad * scale)};
   } else {
-    const V steps = steps_of(operand, low, high);
-    const auto inside = steps == round_half_even(operand);
+    const V steps = grid.level(operand);
+    const auto inside = grid.inside(operand);
     if constexpr (op == Op::Quantize) {
       const V input = grad / scale, shift = for_offset ? -input : grad;
       return {inside ? input : V{}, inside ? -(input * operand) : V{}, inside ? shift : V{}};
@@ -62,56 +85,6 @@ TORCHQ_INLINE Gradients<V> straight_through(V grad, V operand, V scale, V low, V
       return {inside ? grad : V{}, grad * (inside ? steps - operand : steps), inside ? V{} : shift};
     }
   }
-}
-
-template <class T>
-struct Limits;
-
-template <>
-struct Limits<float> {
-  static constexpr float kLargest = FLT_MAX, kSmallest = 0x1p-149f, kBelowOne = 1 - 0x1p-24f;
-};
-
-template <>
-struct Limits<double> {
-  static constexpr double kLargest = DBL_MAX, kSmallest = 0x1p-1074, kBelowOne = 1 - 0x1p-53;
-};
-
-// `scale` is a block's `extent` over its levels. It becomes 1 for zeros, stays above zero, and
-// becomes NaN if it is not finite, so that the whole block decodes to NaN.
-template <class T>
-TORCHQ_INLINE T usable_scale(T scale, T extent) {
-  const T nan = static_cast<T>(bit_cast<float>(0x7fc00000u));
-  const T positive = extent == 0 ? T{1} : greater(scale, T{Limits<T>::kSmallest});
-  return scale <= Limits<T>::kLargest ? positive : nan;
-}
-
-// `top` is 2^(bits - 1) - 1.
-template <class T>
-TORCHQ_INLINE T symmetric_scale(T magnitude, T top) {
-  const T scale = magnitude / top;
-  // A quotient that was rounded up can make the top code decode to infinity.
-  const bool overflows = scale * top > Limits<T>::kLargest;
-  return usable_scale(scale * (overflows ? T{Limits<T>::kBelowOne} : T{1}), magnitude);
-}
-
-// For low <= 0 <= high. `levels` is qmax - qmin.
-template <class T>
-TORCHQ_INLINE T asymmetric_scale(T low, T high, T levels) {
-  const T extent = high - low;
-  const T shrink = extent > Limits<T>::kLargest ? T{0.5} : T{1};
-  return usable_scale((high * shrink - low * shrink) / (levels * shrink), extent);
-}
-
-// V holds the codes exactly. A block that has no scale gets 0, which is a code of every type.
-template <class V, class T>
-TORCHQ_INLINE V asymmetric_zero_point(T low, T scale, V qmin, V qmax) {
-  const V zero_point = steps_of(static_cast<V>(static_cast<T>(qmin) - low / scale), qmin, qmax);
-  return scale == scale ? zero_point : V{};
-}
-
-TORCHQ_INLINE int64_t symmetric_zero_point(const QType& qtype) {
-  return qtype.qmin() + qtype.half_levels();
 }
 
 }  // namespace torchq

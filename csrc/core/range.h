@@ -1,6 +1,8 @@
 // MXNet's quantization to 8 bits over a range, bit for bit wherever MXNet's result is defined.
 #pragma once
 
+#include <cfloat>
+
 #include "core/arithmetic.h"
 
 namespace torchq {

@@ -37,22 +37,6 @@ void run(void (*kernel)(const Job&, int64_t, int64_t), const Job& job, int64_t c
   parallel_for(count, elements, [&](int64_t begin, int64_t end) { kernel(job, begin, end); });
 }
 
-// Calls reject(value, index) for the first value outside the interval.
-template <class Reject>
-void check_all(const Tensor& parameter, bool float64, Interval interval, Reject reject) {
-  const Tensor values = parameter.contiguous();
-  const int64_t count = values.numel();
-  const IntervalCheck check{array_of(values), float64, interval.low, interval.high};
-  const auto first_outside = kernels().first_outside;
-  std::atomic<bool> failed{false};
-  parallel_for(count, count, [&](int64_t begin, int64_t end) {
-    if (first_outside(check, begin, end) < end) failed = true;
-  });
-  if (!failed) return;
-  const int64_t index = first_outside(check, 0, count);
-  reject(only_value(values.view(-1)[index]), count > 1 ? Axis(index) : Axis());
-}
-
 template <class T>
 void add_parts(Array parts_of_sums, int64_t parts, int64_t blocks, Array sums) {
   const T* from = static_cast<const T*>(parts_of_sums.data);
@@ -74,22 +58,19 @@ struct Backend {
     return empty_dense(size, stride, dtype);
   }
 
-  static void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {
-    if (op != Op::Dequantize) {
-      check_all(call.scale, precision == at::kDouble, valid_scales(precision),
-                [&](double value, Axis index) { reject_scale(value, precision, index); });
-    }
-    if (!call.has_zero_point()) return;
-    const Tensor& zero_point = *call.zero_point;
-    if (call.scheme.offsets) {
-      if (op == Op::Dequantize) return;
-      return check_all(
-          zero_point, precision == at::kDouble, finite_values(precision),
-          [&](double value, Axis index) { reject_non_finite("offset", value, precision, index); });
-    }
-    if (qtype.bits % 8 == 0 && zero_point.scalar_type() == storage_of(qtype)) return;
-    check_all(zero_point, qtype.bits > 16, valid_zero_points(qtype, zero_point.is_floating_point()),
-              [&](double value, Axis index) { reject_zero_point(value, qtype, index); });
+  static void check_values(const Tensor& parameter, const Requirement& requirement) {
+    const Tensor values = parameter.contiguous();
+    const int64_t count = values.numel();
+    const auto [low, high] = requirement.interval;
+    const IntervalCheck check{array_of(values), requirement.float64, low, high};
+    const auto first_outside = kernels().first_outside;
+    std::atomic<bool> failed{false};
+    parallel_for(count, count, [&](int64_t begin, int64_t end) {
+      if (first_outside(check, begin, end) < end) failed = true;
+    });
+    if (!failed) return;
+    const int64_t index = first_outside(check, 0, count);
+    requirement.reject(only_value(values.view(-1)[index]), count > 1 ? Axis(index) : Axis());
   }
 
   static Tensor total(const Tensor& sums) {
@@ -110,7 +91,7 @@ struct Backend {
     const bool few =
         split.elements >= 2 * kElementsPerThread && whole.strips() < 8 * at::get_num_threads();
     const Tiling& tiling = few ? split : whole;
-    if (symmetric) share_zero_point(args.parameters, tiling.blocks());
+    if (symmetric && args.parameters.zero_point.data) share_zero_point(args.parameters, tiling.blocks());
 
     const Tensor partials =
         tiling.parts > 1 ? scratch(2 * tiling.parts * tiling.blocks(), args.parameters) : Tensor();

@@ -37,16 +37,8 @@ struct Backend {
   }
 
   // Reading a device tensor back would stall the stream.
-  static void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {
-    if (op != Op::Dequantize && call.scale.is_cpu()) check_scale(only_value(call.scale), precision);
-    if (!call.has_zero_point() || !call.zero_point->is_cpu()) return;
-    const double zero_point = only_value(*call.zero_point);
-    if (call.scheme.offsets) {
-      if (op != Op::Dequantize) check_finite("offset", zero_point, precision);
-    } else if (!valid_zero_points(qtype, call.zero_point->is_floating_point())
-                    .contains(zero_point)) {
-      reject_zero_point(zero_point, qtype);
-    }
+  static void check_values(const Tensor& parameter, const Requirement& requirement) {
+    if (parameter.is_cpu()) requirement.check(only_value(parameter));
   }
 
   static Tensor total(const Tensor& sums) { return sums.sum(); }

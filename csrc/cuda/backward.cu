@@ -1,5 +1,5 @@
 // The fused backward pass: the input's gradient and both parameters' sums from one read.
-#include "cuda/formulas.cuh"
+#include "cuda/level_formulas.cuh"
 #include "cuda/reduce.cuh"
 
 namespace torchq::cuda {
@@ -23,7 +23,21 @@ struct Sums {
   T *grad_scale, *grad_zero_point;
 };
 
-template <Op op, class T, class V, class In, class Grad>
+// What the gradients use of ParameterReader, for a type that isn't an integer.
+template <class T, class V>
+struct LevelReader {
+  static constexpr bool offsets = false;
+
+  explicit LevelReader(const Parameters& p) : scales(p), levels(p.qtype) {}
+
+  TORCHQ_DEVICE Affine<T, V> operator[](int64_t block) const { return {scales[block].scale, 0}; }
+  TORCHQ_DEVICE const auto& steps(V) const { return levels; }
+
+  ScaleReader<T> scales;
+  AnyLevels<Memory, T> levels;
+};
+
+template <Op op, class T, class V, class Reader, class In, class Grad>
 struct StraightThrough {
   static constexpr int kWidth = In::kWidth, kChunks = kWidth == 1 ? 4 : 2;
   using Totals = Sums<T, V>;
@@ -48,8 +62,7 @@ struct StraightThrough {
       const V operand =
           op == Op::Dequantize ? x - zero_point : (static_cast<T>(x) - offset) / scale;
       const auto share = straight_through<op, V>(grad.get(raw.grad, i), operand, scale,
-                                                 parameters.qmin - zero_point,
-                                                 parameters.qmax - zero_point, parameters.offsets);
+                                                 parameters.steps(zero_point), parameters.offsets);
       for_input[i] = share.input;
       sums[i % N].first += share.scale;
       sums[i % N].second += share.zero_point;
@@ -57,17 +70,21 @@ struct StraightThrough {
     if (grad_input.array.data) grad_input.store(span, for_input);
   }
 
-  ParameterReader<T, V> parameters;
+  Reader parameters;
   In input, grad_input;
   Grad grad;
 };
 
 template <Op op, class T, class V, class In, class Grad>
 void run(Queue& queue, const Indexer& indexer, const BackwardArgs& args) {
-  const StraightThrough<op, T, V, In, Grad> reducer{
-      ParameterReader<T, V>(args.parameters), {args.input}, {args.grad_input}, {args.grad}};
-  reduce(queue, indexer, reducer,
-         {static_cast<T*>(args.grad_scale.data), static_cast<T*>(args.grad_zero_point.data)});
+  const auto with_reader = [&](auto reader) {
+    const StraightThrough<op, T, V, decltype(reader), In, Grad> reducer{
+        reader, {args.input}, {args.grad_input}, {args.grad}};
+    reduce(queue, indexer, reducer,
+           {static_cast<T*>(args.grad_scale.data), static_cast<T*>(args.grad_zero_point.data)});
+  };
+  if (args.parameters.qtype.is_integer()) return with_reader(ParameterReader<T, V>(args.parameters));
+  with_reader(LevelReader<T, V>(args.parameters));
 }
 
 template <Op op, class T, class V>

@@ -125,7 +125,7 @@ struct Typed {
   using Raw = Words<W / kPerWord>;
   using Bits =
       std::conditional_t<kBits == 8, uint8_t, std::conditional_t<kBits == 16, uint16_t, uint32_t>>;
-  using Value = std::conditional_t<std::is_same_v<T, int32_t>, int32_t, float>;
+  using Value = std::conditional_t<std::is_integral_v<T>, int32_t, float>;
 
   Array array;
 
@@ -214,7 +214,7 @@ struct Packed {
   }
 
   // Flipping a code's sign bit gives its distance from qmin.
-  TORCHQ_DEVICE float get(Raw raw, int i) const {
+  TORCHQ_DEVICE int32_t get(Raw raw, int i) const {
     const uint32_t quad = static_cast<uint32_t>(raw >> (i / 4 * 4 * bits)) ^ signs;
     return static_cast<int>((quad >> (i % 4 * bits)) & ((1u << bits) - 1)) + qmin;
   }

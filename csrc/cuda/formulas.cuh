@@ -80,6 +80,8 @@ struct ParameterReader {
     return {scale, clamp(rounded, qmin, qmax)};
   }
 
+  TORCHQ_DEVICE Steps<V> steps(V zero_point) const { return {qmin - zero_point, qmax - zero_point}; }
+
   Array scales, zero_points;
   int64_t scale_mask, zero_point_mask;
   Affine<T, V> shared;
@@ -115,11 +117,12 @@ struct Encode {
   }
 
   TORCHQ_DEVICE Result exact(T x, const Block& block) const {
-    const V zero_point = block.zero_point;
-    const V steps = steps_of<V>((x - block.offset) / block.scale, parameters.qmin - zero_point,
-                                parameters.qmax - zero_point);
+    return finish(parameters.steps(block.zero_point).level((x - block.offset) / block.scale), block);
+  }
+
+  static TORCHQ_DEVICE Result finish(V steps, const Block& block) {
     if constexpr (form == Encoded::Integer) {
-      return static_cast<int32_t>((steps == steps ? steps : V{}) + zero_point);
+      return static_cast<int32_t>((steps == steps ? steps : V{}) + block.zero_point);
     } else {
       return floating(steps, block);
     }

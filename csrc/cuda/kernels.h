@@ -21,12 +21,16 @@ class Queue {
   ~Queue() = default;
 };
 
-// `map` and `choose` take any packing. The others need `packs_directly`.
+// `map` and the two that choose take any packing. The others need `packs_directly`.
 void map(Queue& queue, const Layout& layout, const MapArgs& args);
 void quantize(Queue& queue, const Layout& layout, const MapArgs& args);
 void dequantize(Queue& queue, const Layout& layout, const MapArgs& args);
+void quantize_levels(Queue& queue, const Layout& layout, const MapArgs& args);
+void dequantize_levels(Queue& queue, const Layout& layout, const MapArgs& args);
+void quantize_randomly(Queue& queue, const Layout& layout, const MapArgs& args);
 void requantize(Queue& queue, const Layout& layout, const MapArgs& args);
 void choose(Queue& queue, const Layout& layout, const MapArgs& args, bool symmetric);
+void choose_for_levels(Queue& queue, const Layout& layout, const MapArgs& args);
 void backward(Queue& queue, const Layout& layout, const BackwardArgs& args);
 void pack(Queue& queue, const PackArgs& args);
 void map_range(Queue& queue, const RangeArgs& args);
@@ -34,7 +38,7 @@ void map_range(Queue& queue, const RangeArgs& args);
 // Whether the packed rows form one stream without padding, which the float32 kernels can address.
 inline bool packs_directly(const MapArgs& args) {
   const auto [codes, columns] = args.packing;
-  return !args.parameters.float64 &&
+  return !args.parameters.float64 && !args.seed &&
          (codes == columns || columns * args.parameters.qtype.bits % 8 == 0);
 }
 

@@ -84,17 +84,19 @@ void pack(Queue& queue, const PackArgs& args) {
 void map(Queue& queue, const Layout& layout, const MapArgs& args) {
   if (args.requantizes()) return requantize(queue, layout, args);
   const bool decodes = args.op == Op::Dequantize;
-  if (!args.packing.codes || packs_directly(args))
-    return (decodes ? dequantize : quantize)(queue, layout, args);
-
   const QType& qtype = args.parameters.qtype;
+  const auto kernel = args.seed            ? quantize_randomly
+                      : qtype.is_integer() ? (decodes ? dequantize : quantize)
+                                           : (decodes ? dequantize_levels : quantize_levels);
+  if (!args.packing.codes || packs_directly(args)) return kernel(queue, layout, args);
+
   auto* codes = static_cast<uint8_t*>(queue.scratch(args.packing.codes));
   const Array unpacked{codes, qtype.storage()};
   if (decodes) {
     pack(queue, {true, qtype, args.packing, static_cast<uint8_t*>(args.input.data), codes});
-    return dequantize(queue, layout, {args.op, args.parameters, unpacked, args.output, {}});
+    return kernel(queue, layout, {args.op, args.parameters, unpacked, args.output, {}});
   }
-  quantize(queue, layout, {args.op, args.parameters, args.input, unpacked, {}});
+  kernel(queue, layout, {args.op, args.parameters, args.input, unpacked, {}, {}, args.seed});
   pack(queue, {false, qtype, args.packing, static_cast<uint8_t*>(args.output.data), codes});
 }
 

@@ -20,13 +20,13 @@ namespace {
 template <class Result, class... Rest>
 struct CallLeaf {
   using Signature = Result(const Tensor&, const Tensor&, const OptionalTensor&, std::string_view,
-                           Axis, BlockSize, bool, Rest...);
+                           Axis, BlockSize, bool, const OptionalTensor&, Rest...);
 
   explicit CallLeaf(const char* name) : handle(find<Signature>(name)) {}
 
   Result operator()(const Call& call, Rest... rest) const {
     return handle.call(call.input, call.scale, call.zero_point, call.scheme.qtype, call.scheme.axis,
-                       call.scheme.block_size, call.scheme.offsets, rest...);
+                       call.scheme.block_size, call.scheme.offsets, call.seed, rest...);
   }
 
   c10::TypedOperatorHandle<Signature> handle;

@@ -30,13 +30,18 @@ struct Scheme {
   bool offsets = false;  // the call's `zero_point` holds real-valued offsets
 };
 
-// Borrows everything.
+inline const OptionalTensor kNoSeed;
+
+// Borrows everything. For a block format, `zero_point` is the tensor scale. With a seed, rounding is
+// stochastic.
 struct Call {
   const Tensor& input;
   const Tensor& scale;
   const OptionalTensor& zero_point;
   Scheme scheme;
+  const OptionalTensor& seed = kNoSeed;
 
+  bool has_seed() const { return seed.has_value() && seed->defined(); }
   bool has_zero_point() const { return zero_point.has_value() && zero_point->defined(); }
 };
 
@@ -48,8 +53,8 @@ template <class Result, class... Rest, Result (*function)(const Call&, Rest...)>
 struct Flat<function> {
   static Result call(const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
                      std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
-                     Rest... rest) {
-    return function({input, scale, zero_point, {qtype, axis, block_size, offsets}}, rest...);
+                     const OptionalTensor& seed, Rest... rest) {
+    return function({input, scale, zero_point, {qtype, axis, block_size, offsets}, seed}, rest...);
   }
 };
 

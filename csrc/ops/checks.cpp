@@ -1,9 +1,5 @@
 #include "ops/checks.h"
 
-#include <cmath>
-#include <iomanip>
-#include <sstream>
-
 #include "core/packing.h"
 
 namespace torchq {
@@ -24,8 +20,7 @@ std::string describe(const Scheme& scheme) {
 }
 
 void check_codes(ScalarType codes, const QType& qtype) {
-  if (at::isFloatingType(codes)) return check_floating("q", codes);
-  TORCH_CHECK(holds_codes(codes, qtype), "torchq: q has dtype ", dtype_name(codes),
+  TORCH_CHECK(is_real(codes) || holds_codes(codes, qtype), "torchq: q has dtype ", dtype_name(codes),
               ", which can't hold the codes of qtype ", qtype.name, "; expected ",
               dtype_name(storage_of(qtype)));
 }
@@ -34,21 +29,38 @@ Checked check_operands(Op op, const Call& call) {
   if (op != Op::Dequantize) check_floating("x", call.input.scalar_type());
   Checked checked = check_parameters(call, call.input.sym_sizes());
   if (op == Op::Dequantize) check_codes(call.input.scalar_type(), checked.qtype);
+  if (op != Op::Dequantize && checked.qtype.is_block_format() && call.has_zero_point()) {
+    check_takes_tensor_scale(checked.qtype);
+  }
+  TORCH_CHECK(!call.has_seed() || (op != Op::Dequantize && call.seed->scalar_type() == at::kLong &&
+                                   is_single(*call.seed) && call.seed->device() == call.input.device()),
+              "torchq: a seed is for quantizing, and must be one int64 on the input's device");
   return checked;
 }
 
-std::string value_at(double value, Axis index, int digits) {
-  std::ostringstream text;
-  text << std::setprecision(digits) << value;
-  if (index) text << " at flat index " << *index;
-  return text.str();
+// Of whatever takes the zero point's place.
+void check_zero_point(const Call& call, const QType& qtype) {
+  const Tensor& zero_point = *call.zero_point;
+  const ScalarType dtype = zero_point.scalar_type();
+  const bool real = call.scheme.offsets || qtype.is_block_format();
+  const char* name = call.scheme.offsets ? "offset" : real ? "tensor_scale" : "zero_point";
+  TORCH_CHECK(!call.scheme.offsets || qtype.is_integer(),
+              "torchq: only integer types take an offset, but qtype is ", qtype.name);
+  if (real) check_floating(name, dtype);
+  TORCH_CHECK(dtype == storage_of(qtype) || is_real(dtype) || (kernel_dtype(dtype) && !at::isFloatingType(dtype)),
+              "torchq: zero_point must be int8, uint8, int16, uint16, int32, int64 or floating, "
+              "but got ",
+              dtype_name(dtype));
+  check_device(name, zero_point, call.input);
+  TORCH_CHECK(is_single(zero_point) || same_shape(zero_point.sym_sizes(), call.scale.sym_sizes()),
+              "torchq: ", name, " must have one element or the scale's shape ", call.scale.sym_sizes(),
+              ", but has shape ", zero_point.sym_sizes());
 }
 
 }  // namespace
 
 void check_floating(const char* name, ScalarType dtype) {
-  const auto known = kernel_dtype(dtype);
-  TORCH_CHECK(known && is_floating(*known), "torchq: ", name,
+  TORCH_CHECK(is_real(dtype), "torchq: ", name,
               " must be float32, bfloat16, float16 or float64, but got ", dtype_name(dtype));
 }
 
@@ -58,10 +70,27 @@ void check_device(const char* name, const Tensor& parameter, const Tensor& input
               input.device(), "; expected the same device, or a 0-d CPU tensor");
 }
 
+void check_takes_tensor_scale(const QType& qtype) {
+  TORCH_CHECK(qtype.scaling == Scaling::Float8, "torchq: ", qtype.name, " takes no tensor_scale");
+}
+
+void check_real_scales(const QType& qtype) {
+  TORCH_CHECK(!qtype.is_block_format(), "torchq: ", qtype.name,
+              " is a block format, with scales of its own; use the ops quantize_blocks, "
+              "dequantize_blocks and fake_quantize_blocks, or torchq.quantize");
+}
+
 Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
   Checked checked{qtype_named(call.scheme.qtype), Blocks(call.scheme, size.size())};
   const Tensor& scale = call.scale;
-  check_floating("scale", scale.scalar_type());
+  if (checked.qtype.is_block_format()) {
+    const ScalarType expected = scale_storage_of(checked.qtype);
+    TORCH_CHECK(scale.scalar_type() == expected || scale.scalar_type() == at::kByte, "torchq: ",
+                checked.qtype.name, "'s scale must be ", dtype_name(expected),
+                ", or its bits in uint8, but got ", dtype_name(scale.scalar_type()));
+  } else {
+    check_floating("scale", scale.scalar_type());
+  }
   check_device("scale", scale, call.input);
   if (checked.blocks.per_tensor()) {
     TORCH_CHECK(is_single(scale),
@@ -74,33 +103,25 @@ Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
                 c10::SymIntArrayRef(expected), " for an input of shape ", size, " with ",
                 describe(call.scheme), ", but has shape ", scale.sym_sizes());
   }
-  if (call.has_zero_point()) {
-    const Tensor& zero_point = *call.zero_point;
-    const char* name = call.scheme.offsets ? "offset" : "zero_point";
-    if (call.scheme.offsets) check_floating(name, zero_point.scalar_type());
-    TORCH_CHECK(kernel_dtype(zero_point.scalar_type()),
-                "torchq: zero_point must be int8, uint8, int16, uint16, int32, int64 or floating, "
-                "but got ",
-                dtype_name(zero_point.scalar_type()));
-    check_device(name, zero_point, call.input);
-    TORCH_CHECK(is_single(zero_point) || same_shape(zero_point.sym_sizes(), scale.sym_sizes()),
-                "torchq: ", name, " must have one element or the scale's shape ", scale.sym_sizes(),
-                ", but has shape ", zero_point.sym_sizes());
-  }
+  if (call.has_zero_point()) check_zero_point(call, checked.qtype);
   return checked;
 }
 
 void check_result_codes(ScalarType dtype, const QType& qtype) {
   TORCH_CHECK(
-      dtype == storage_of(qtype) || (at::isFloatingType(dtype) && holds_codes(dtype, qtype)),
+      dtype == storage_of(qtype) || ((is_real(dtype) || !qtype.is_integer()) && holds_codes(dtype, qtype)),
       "torchq: the result's dtype must be ", dtype_name(storage_of(qtype)),
       " or a floating dtype that holds every ", qtype.name, " code exactly, but got ",
       dtype_name(dtype));
 }
 
-Checked check_choice(const Tensor& x, const Scheme& scheme) {
+Checked check_choice(const Tensor& x, const Scheme& scheme, bool symmetric) {
   check_floating("x", x.scalar_type());
-  return {qtype_named(scheme.qtype), Blocks(scheme, x.dim())};
+  const QType& qtype = qtype_named(scheme.qtype);
+  check_real_scales(qtype);
+  TORCH_CHECK(symmetric || qtype.is_integer(), "torchq: ", qtype.name,
+              " has no zero point, so symmetric must be True");
+  return {qtype, Blocks(scheme, x.dim())};
 }
 
 Checked check_map(Op op, const Call& call, ScalarType dtype) {
@@ -123,9 +144,11 @@ Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wante
       grad.device() == call.input.device() && same_shape(grad.sym_sizes(), call.input.sym_sizes()),
       "torchq: grad must have the input's shape ", call.input.sym_sizes(), " on ",
       call.input.device(), ", but has shape ", grad.sym_sizes(), " on ", grad.device());
-  TORCH_CHECK(!wanted[0] || call.input.is_floating_point(),
+  TORCH_CHECK(!wanted[0] || is_real(call.input.scalar_type()),
               "torchq: integer codes have no gradient");
-  TORCH_CHECK(!wanted[2] || (call.has_zero_point() && call.zero_point->is_floating_point()),
+  TORCH_CHECK(!checked.qtype.is_block_format() || !(wanted[1] || wanted[2]), "torchq: ",
+              checked.qtype.name, "'s scales have no gradient, but one requires it; detach it");
+  TORCH_CHECK(!wanted[2] || (call.has_zero_point() && is_real(call.zero_point->scalar_type())),
               "torchq: only a floating zero_point has a gradient");
   return checked;
 }
@@ -163,45 +186,6 @@ void check_packed(const Tensor& packed, const QType& qtype, c10::SymIntArrayRef 
               "torchq: packed ", qtype.name, " codes of shape ", size, " must be uint8 of shape ",
               c10::SymIntArrayRef(expected), ", but got ", dtype_name(packed.scalar_type()),
               " of shape ", packed.sym_sizes());
-}
-
-Interval valid_scales(ScalarType precision) {
-  if (precision == at::kDouble) return {Limits<double>::kSmallest, Limits<double>::kLargest};
-  return {Limits<float>::kSmallest, Limits<float>::kLargest};
-}
-
-Interval finite_values(ScalarType precision) {
-  const double largest = valid_scales(precision).high;
-  return {-largest, largest};
-}
-
-Interval valid_zero_points(const QType& qtype, bool floating) {
-  if (floating) return {-INFINITY, INFINITY};
-  return {static_cast<double>(qtype.qmin()), static_cast<double>(qtype.qmax())};
-}
-
-void reject_scale(double value, ScalarType precision, Axis index) {
-  TORCH_CHECK(false, "torchq: scale must be positive and finite in ", dtype_name(precision),
-              ", but got ", value_at(value, index, 7));
-}
-
-void reject_zero_point(double value, const QType& qtype, Axis index) {
-  TORCH_CHECK(false, "torchq: zero_point must be in [", qtype.qmin(), ", ", qtype.qmax(), "] for ",
-              qtype.name, ", but got ", value_at(value, index, 17));
-}
-
-void reject_non_finite(const char* name, double value, ScalarType precision, Axis index) {
-  TORCH_CHECK(false, "torchq: ", name, " must be finite in ", dtype_name(precision), ", but got ",
-              value_at(value, index, 7));
-}
-
-void check_finite(const char* name, double value, ScalarType precision) {
-  if (!finite_values(precision).contains(value)) reject_non_finite(name, value, precision);
-}
-
-void check_scale(double value, ScalarType precision) {
-  const double used = precision == at::kDouble ? value : static_cast<float>(value);
-  if (!valid_scales(precision).contains(used)) reject_scale(value, precision);
 }
 
 }  // namespace torchq

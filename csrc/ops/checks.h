@@ -19,9 +19,12 @@ inline bool is_single(const Tensor& tensor) {
 void check_floating(const char* name, ScalarType dtype);
 void check_device(const char* name, const Tensor& parameter, const Tensor& input);
 void check_result_codes(ScalarType dtype, const QType& qtype);
+void check_takes_tensor_scale(const QType& qtype);
+// For the public ops whose scales are real numbers.
+void check_real_scales(const QType& qtype);
 Checked check_parameters(const Call& call, c10::SymIntArrayRef size);
 
-Checked check_choice(const Tensor& x, const Scheme& scheme);
+Checked check_choice(const Tensor& x, const Scheme& scheme, bool symmetric);
 
 // `dtype` is the result's.
 Checked check_map(Op op, const Call& call, ScalarType dtype);
@@ -32,25 +35,5 @@ Checked check_dequantize_packed(const Call& call, c10::SymIntArrayRef size, Scal
 c10::SymDimVector packed_shape(c10::SymIntArrayRef size, const QType& qtype);
 c10::SymDimVector check_pack(const Tensor& codes, const QType& qtype);
 void check_packed(const Tensor& packed, const QType& qtype, c10::SymIntArrayRef size);
-
-// The values that parameters may have. NaN is in no interval.
-struct Interval {
-  double low, high;
-
-  bool contains(double value) const { return low <= value && value <= high; }
-};
-
-Interval valid_scales(ScalarType precision);
-Interval finite_values(ScalarType precision);
-Interval valid_zero_points(const QType& qtype, bool floating);
-
-// `index` is the position in the flattened tensor, if it has more than one element.
-[[noreturn]] void reject_scale(double value, ScalarType precision, Axis index = {});
-[[noreturn]] void reject_zero_point(double value, const QType& qtype, Axis index = {});
-[[noreturn]] void reject_non_finite(const char* name, double value, ScalarType precision,
-                                    Axis index = {});
-
-void check_finite(const char* name, double value, ScalarType precision);
-void check_scale(double value, ScalarType precision);
 
 }  // namespace torchq

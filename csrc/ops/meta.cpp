@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
+#include "ops/block_formats.h"
 #include "ops/range.h"
 #include "ops/requantize.h"
 
@@ -34,8 +35,8 @@ TensorTriple fused_backward(const Call& call, std::string_view op, const Tensor&
           wanted[1] ? like(call.scale) : Tensor(), wanted[2] ? like(*call.zero_point) : Tensor()};
 }
 
-TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool /*symmetric*/) {
-  const Checked checked = check_choice(x, scheme);
+TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric) {
+  const Checked checked = check_choice(x, scheme, symmetric);
   const c10::SymDimVector shape = checked.blocks.scale_shape(x.sym_sizes());
   return {empty(shape, chosen_scale_dtype(x), x), empty(shape, storage_of(checked.qtype), x)};
 }
@@ -49,6 +50,15 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
   const QType& qtype = qtype_named(scheme.qtype);
   return {packed ? empty_packed(x, qtype) : empty_laid_out_as(x, storage_of(qtype)), scale,
           zero_point};
+}
+
+TensorPair quantize_blocks(const BlockFormatCall& call) {
+  const auto [qtype, blocks] = check_block_format(call);
+  const Tensor& x = call.x;
+  return {!call.encodes ? empty({c10::SymInt(0)}, at::kByte, x)
+          : call.packed ? empty_packed(x, qtype)
+                        : empty_laid_out_as(x, storage_of(qtype)),
+          empty(blocks.scale_shape(x.sym_sizes()), scale_storage_of(qtype), x)};
 }
 
 Tensor quantize_packed(const Call& call, bool /*check*/) {
@@ -94,6 +104,7 @@ TORCH_LIBRARY_IMPL(torchq, Meta, m) {
   m.impl("_fused_backward", TORCHQ_FLAT(fused_backward));
   m.impl("choose_qparams", TORCHQ_FLAT(choose_qparams));
   m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
+  m.impl("_quantize_blocks", TORCHQ_FLAT(quantize_blocks));
   m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed));
   m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
   m.impl("_requantize", TORCHQ_FLAT(requantize));

@@ -4,11 +4,13 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
 
 #include "ops/checks.h"
 #include "ops/recording.h"
+#include "ops/value_checks.h"
 
 namespace torchq {
 namespace {
@@ -23,7 +25,9 @@ struct Options {
   OptionalDtype dtype = {};
 
   Scheme scheme(const Tensor& input) const {
-    return {qtype ? *qtype : qtype_held_in(input.scalar_type()).name, axis, block_size};
+    const QType& found = qtype ? qtype_named(*qtype) : qtype_held_in(input.scalar_type());
+    check_real_scales(found);
+    return {found.name, axis, block_size};
   }
 };
 
@@ -55,7 +59,7 @@ Tensor with_int_zero_point(Op op, const Tensor& input, const Tensor& scale, int6
                            const Options& options) {
   if (zero_point == 0) return with_tensors(op, input, scale, {}, options);
   const QType& qtype = qtype_named(options.scheme(input).qtype);
-  if (!valid_zero_points(qtype, false).contains(zero_point)) reject_zero_point(zero_point, qtype);
+  Requirement::of_zero_point(qtype, false, op, at::kLong, at::kDouble)->check(zero_point);
   return with_tensors(op, input, scale, number_for(input, static_cast<int32_t>(zero_point)),
                       options);
 }
@@ -65,7 +69,7 @@ Tensor with_numbers(Op op, const Tensor& input, double scale, int64_t zero_point
   const ScalarType values =
       op == Op::Dequantize ? options.dtype.value_or(at::kFloat) : input.scalar_type();
   const ScalarType precision = precision_of(op, values, at::kFloat);
-  if (op != Op::Dequantize) check_scale(scale, precision);
+  if (op != Op::Dequantize) positive(precision).check(scale);
   const Tensor number = precision == at::kDouble ? number_for(input, scale)
                                                  : number_for(input, static_cast<float>(scale));
   return with_int_zero_point(op, input, number, zero_point, options);
@@ -153,6 +157,20 @@ Tensor fake_quantize_offset(const Tensor& x, const Tensor& scale, const Tensor& 
   return with_offset<Op::FakeQuantize>(x, scale, offset, qtype, axis, block_size, {});
 }
 
+// Tracers see ATen's own random op here, and so do checkpointing, CUDA graphs and vmap.
+Tensor draw_seed(const Tensor& x) {
+  return at::randint(INT64_MAX, {1}, at::dtype(at::kLong).device(x.device()));
+}
+
+template <Op op, class... Dtype>
+Tensor stochastic(const Tensor& x, const Tensor& scale, const OptionalTensor& zero_point,
+                  std::string_view qtype, Axis axis, BlockSize block_size, Dtype... dtype) {
+  const Options options{qtype, axis, block_size, dtype...};
+  const OptionalTensor seed = draw_seed(x);
+  const Call call{x, scale, zero_point, options.scheme(x), seed};
+  return leaf::map(op, call, options.dtype ? *options.dtype : default_dtype(op, call), true);
+}
+
 TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric) {
   if (!is_recording(x)) return leaf::quantize_dynamic(x, scheme, symmetric, false);
   const auto [scale, zero_point] = leaf::choose_qparams(x, scheme, symmetric);
@@ -168,6 +186,9 @@ void register_public_ops(torch::Library& m) {
   m.impl("quantize_offset", TORCH_FN(with_offset<Op::Quantize>));
   m.impl("dequantize_offset", TORCH_FN(dequantize_offset));
   m.impl("fake_quantize_offset", TORCH_FN(fake_quantize_offset));
+  m.impl("quantize_stochastic", TORCH_FN((stochastic<Op::Quantize, OptionalDtype>)));
+  m.impl("fake_quantize_stochastic", TORCH_FN(stochastic<Op::FakeQuantize>));
+  m.impl("_draw_seed", TORCH_FN(draw_seed));
   m.impl("quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
 }
 

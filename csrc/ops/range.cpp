@@ -95,7 +95,7 @@ void check_quantize_range(const RangeCall& call, ScalarType dtype) {
 
 void check_dequantize_range(const RangeCall& call) {
   const ScalarType codes = call.input.scalar_type();
-  TORCH_CHECK(at::isFloatingType(codes) || codes == storage_of(call.qtype()),
+  TORCH_CHECK(is_real(codes) || codes == storage_of(call.qtype()),
               "torchq: over a range, q must be uint8 or int8, as qtype says, or floating, but got ",
               dtype_name(codes));
   check_ends(call.input, call.min, call.max);

@@ -16,8 +16,9 @@ const Scheme& finer_scheme(const RequantizeCall& call) {
 }
 
 bool takes_one_pass(const RequantizeCall& call) {
+  const QType& target = qtype_named(call.target.scheme.qtype);
   return !call.source.input.is_floating_point() && call.source.scale.scalar_type() != at::kDouble &&
-         qtype_named(call.target.scheme.qtype).bits <= 16;
+         target.is_integer() && target.bits <= 16;
 }
 
 Tensor requantize(const RequantizeCall& call) {
@@ -47,6 +48,7 @@ RequantizeCall::RequantizeCall(const Tensor& q, const Tensor& scale,
                                const OptionalTensor& new_zero_point, Scheme scheme)
     : source{q, scale, zero_point, scheme_for(scale, qtype_held_in(q.scalar_type()).name, scheme)},
       target{q, new_scale, new_zero_point, scheme_for(new_scale, scheme.qtype, scheme)} {
+  check_real_scales(qtype_named(scheme.qtype));
   Blocks(scheme, q.dim());  // raises even if both scales have one element
 }
 
@@ -55,7 +57,7 @@ Checked check_requantize(const RequantizeCall& call) {
   check_parameters(call.source, size);
   const Checked target = check_parameters(call.target, size);
   TORCH_CHECK(takes_one_pass(call),
-              "torchq: _requantize takes integer codes to at most 16 bits, in float32");
+              "torchq: _requantize takes integer codes to integers of at most 16 bits, in float32");
   return {target.qtype, Blocks(finer_scheme(call), size.size())};
 }
 

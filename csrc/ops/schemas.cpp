@@ -37,6 +37,19 @@ TORCH_LIBRARY(torchq, m) {
   define("dequantize_offset(Tensor q" + offset + blocks + ", ScalarType? dtype=None) -> Tensor");
   define("fake_quantize_offset(Tensor x" + offset + scheme + ") -> Tensor");
 
+  const std::string format = "str qtype, Tensor? tensor_scale=None";
+  define("quantize_blocks(Tensor x, " + format + ", ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)");
+  define("dequantize_blocks(Tensor q, Tensor scale, Tensor? tensor_scale, str qtype, ScalarType? dtype=None) -> Tensor");
+  define("fake_quantize_blocks(Tensor x, " + format + ") -> Tensor");
+
+  const auto define_random = [&](const std::string& schema) {
+    m.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+  };
+  const std::string given = "(Tensor x, Tensor scale, Tensor? zero_point=None, " + scheme;
+  define_random("quantize_stochastic" + given + ", ScalarType? dtype=None) -> Tensor");
+  define_random("fake_quantize_stochastic" + given + ") -> Tensor");
+  define_random("_draw_seed(Tensor x) -> Tensor");
+
   const std::string source = "Tensor q, Tensor scale, Tensor? zero_point, Tensor new_scale, ";
   define("requantize(" + source + "Tensor? new_zero_point=None, " + scheme + ") -> Tensor");
 
@@ -45,16 +58,17 @@ TORCH_LIBRARY(torchq, m) {
          "str qtype=\"uint8\", ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)");
   define("dequantize_range(Tensor q" + range + "str? qtype=None) -> Tensor");
 
-  // With `offsets`, the zero points are real-valued offsets. `check` is false for parameters that
-  // were chosen from the data, which may be NaN.
+  // `Call` describes the operands. `check` is false for parameters that were chosen from the data,
+  // which may be NaN.
   const std::string settled = "str qtype, int? axis, int[]? block_size";
   const std::string operands =
-      "Tensor input, Tensor scale, Tensor? zero_point, " + settled + ", bool offsets";
+      "Tensor input, Tensor scale, Tensor? zero_point, " + settled + ", bool offsets, Tensor? seed";
   for (const char* name : {"_quantize", "_dequantize", "_fake_quantize"}) {
     define(name + ("(" + operands) + ", ScalarType dtype, bool check) -> Tensor");
   }
   define("_quantize_dynamic(Tensor x, " + settled +
          ", bool symmetric, bool packed) -> (Tensor, Tensor, Tensor)");
+  define("_quantize_blocks(Tensor x, Tensor? tensor_scale, str qtype, bool encodes, bool packed) -> (Tensor, Tensor)");
   define("_quantize_packed(" + operands + ", bool check) -> Tensor");
   define("_dequantize_packed(" + operands + ", SymInt[] size, ScalarType dtype) -> Tensor");
   define("_requantize(" + source + "Tensor? new_zero_point, " + settled + ") -> Tensor");

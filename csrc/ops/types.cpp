@@ -15,24 +15,40 @@ const QType& qtype_named(std::string_view name) {
     if (name == qtype.name) return qtype;
   }
   if (name == kNarrowInt8.name) return kNarrowInt8;
+  if (name == kTensorScale.name) return kTensorScale;
   TORCH_CHECK(false, "torchq: unknown qtype '", name,
-              "'; expected int2 to int8, uint2 to uint8, int16, uint16 or int32");
+              "'; expected int2 to int8, uint2 to uint8, int16, uint16, int32, ", qtype_names(false));
+}
+
+std::string qtype_names(bool block_formats) {
+  std::vector<std::string> names;
+  for (const QType& qtype : kQTypes) {
+    if (!qtype.is_integer() && qtype.is_block_format() == block_formats) names.push_back(qtype.name);
+  }
+  return c10::Join(", ", names);
 }
 
 const QType& qtype_held_in(ScalarType codes) {
-  const ScalarType storage = at::isFloatingType(codes) ? at::kInt : codes;
+  const ScalarType storage = is_real(codes) ? at::kInt : codes;
   for (const QType& qtype : kQTypes) {
     if (qtype.bits % 8 == 0 && storage_of(qtype) == storage) return qtype;
   }
-  TORCH_CHECK(false, "torchq: q must be int8, uint8, int16, uint16, int32 or floating, but got ",
+  TORCH_CHECK(false, "torchq: q must be int8, uint8, int16, uint16, int32, float8_e4m3fn, float8_e5m2 or floating, but got ",
               dtype_name(codes));
 }
 
 ScalarType storage_of(const QType& qtype) {
+  if (qtype.minifloat.bits == 8) {
+    return qtype.minifloat.mantissa_bits == 3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
+  }
   return kScalarTypes[static_cast<int>(qtype.storage())];
 }
 
 bool holds_codes(ScalarType dtype, const QType& qtype) {
+  if (!qtype.is_integer()) {
+    if (is_real(dtype)) return qtype.codec == Codec::Minifloat || c10::elementSize(dtype) >= 4;
+    return dtype == storage_of(qtype) || dtype == at::kByte;
+  }
   const auto within = [&](int64_t low, int64_t high) {
     return low <= qtype.qmin() && qtype.qmax() <= high;
   };
@@ -63,6 +79,9 @@ ScalarType floating_codes(ScalarType input, const QType& qtype) {
 std::optional<Dtype> kernel_dtype(ScalarType dtype) {
   for (size_t i = 0; i < std::size(kScalarTypes); ++i) {
     if (dtype == kScalarTypes[i]) return static_cast<Dtype>(i);
+  }
+  if (dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2 || dtype == at::kFloat8_e8m0fnu) {
+    return Dtype::U8;
   }
   return std::nullopt;
 }

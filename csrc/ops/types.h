@@ -7,10 +7,23 @@ namespace torchq {
 
 const QType& qtype_named(std::string_view name);
 
+// For messages: either the block formats, or the other types that aren't integers.
+std::string qtype_names(bool block_formats);
+
 // The widest qtype that codes of this dtype can be. Floating codes could be anything: int32.
 const QType& qtype_held_in(ScalarType codes);
 
 ScalarType storage_of(const QType& qtype);
+
+// The dtype of a block format's scales.
+inline ScalarType scale_storage_of(const QType& qtype) {
+  return qtype.scaling == Scaling::Float8 ? at::kFloat8_e4m3fn : at::kFloat8_e8m0fnu;
+}
+
+// Whether a dtype holds values. Float8 counts as floating in torch, but holds codes here.
+inline bool is_real(ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble;
+}
 
 // Whether every code of the qtype is exact in the dtype.
 bool holds_codes(ScalarType dtype, const QType& qtype);
@@ -18,7 +31,7 @@ bool holds_codes(ScalarType dtype, const QType& qtype);
 // The dtype of codes while autograd is recording.
 ScalarType floating_codes(ScalarType input, const QType& qtype);
 
-// Empty for a dtype that no kernel reads.
+// Empty for a dtype that no kernel reads. Float8 is read as its bits.
 std::optional<Dtype> kernel_dtype(ScalarType dtype);
 
 // As it is written in Python, for messages.

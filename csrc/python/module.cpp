@@ -8,6 +8,16 @@
 
 namespace py = pybind11;
 
+// Each code's level. Empty for an integer type.
+static std::vector<float> levels_of(const torchq::QType& qtype) {
+  std::vector<float> levels;
+  for (int code = 0; !qtype.is_integer() && code <= qtype.qmax(); ++code) {
+    levels.push_back(qtype.bits == 8 ? qtype.minifloat.value<float>(code)
+                                     : torchq::kLevelTables.at[qtype.table].level[code]);
+  }
+  return levels;
+}
+
 PYBIND11_MODULE(_C, m) {
   m.def("supported_isas", torchq::cpu::supported_isas);
   m.def("current_isa", torchq::cpu::current_isa);
@@ -21,7 +31,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("qtypes", [] {
     py::list table;
     for (const torchq::QType& qtype : torchq::kQTypes) {
-      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax()));
+      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(), levels_of(qtype),
+                                  qtype.block, qtype.scaling == torchq::Scaling::Float8));
     }
     return table;
   });

@@ -40,7 +40,7 @@ struct Backend {
     return poisoned(at::detail::empty_strided_cpu(size, stride, dtype));
   }
 
-  static void check_values(const Call&, Op, const QType&, ScalarType) {}
+  static void check_values(const Tensor&, const Requirement&) {}
   static Tensor total(const Tensor& sums) { return sums.sum(); }
 
   static constexpr auto map = on_host<cuda::map>;

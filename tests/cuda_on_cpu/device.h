@@ -42,7 +42,6 @@ using std::fabs, std::max, std::min;
 inline float __uint_as_float(uint32_t bits) { return torchq::bit_cast<float>(bits); }
 inline double __longlong_as_double(int64_t bits) { return torchq::bit_cast<double>(bits); }
 inline float __frcp_rn(float value) { return 1 / value; }
-inline float __ldg(const float* address) { return *address; }
 
 inline int __float2int_rz(float value) {
   return value == value ? std::clamp<double>(value, INT32_MIN, INT32_MAX) : 0;

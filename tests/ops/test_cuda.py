@@ -2,6 +2,7 @@
 
 import math
 
+import level_reference
 import pytest
 import reference
 import torch
@@ -29,6 +30,8 @@ def every_kernel(x, blocks):
         ops.fake_quantize_offset(x, scale, scale * 0.3, **blocks),
         ops.requantize(codes.int() * 999, scale, None, scale * 777, zero_point, **blocks),
         ops.dequantize_range(*ops.quantize_range(x, x.min(), x.max())),
+        *(torchq.quantize(x, qtype=name, **blocks).dequantize() for name in level_reference.ELEMENT_TYPES),
+        *(torchq.quantize(x, qtype=name).dequantize() for name in level_reference.BLOCK_FORMATS),
         *torch.autograd.grad(fake, leaves, x),
     ]
 
@@ -109,6 +112,19 @@ def test_cpu_parameters_of_no_dimensions_work_and_get_gradients():
     assert_all_same(results(x.cuda()), results(x))
     with pytest.raises(RuntimeError, match="scale is on device cpu"):
         ops.quantize(x.cuda(), torch.ones(1))
+
+
+@needs_cuda
+def test_a_graph_draws_fresh_noise_at_each_replay():
+    x, scale = torch.full((999,), 0.5, device="cuda"), torch.ones((), device="cuda")
+    ops.quantize_stochastic(x, scale)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        codes = ops.quantize_stochastic(x, scale)
+    graph.replay()
+    first = codes.clone()
+    graph.replay()
+    assert not first.equal(codes)
 
 
 @needs_cuda

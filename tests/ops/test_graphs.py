@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from support import assert_same_bits, ops
+from support import assert_same_bits, bits_of, ops
 from torch import nn
 
 
@@ -26,6 +26,11 @@ class Network(nn.Module):
         scale, zero_point = torch.ops.torchq.choose_qparams(x, block_size=[2, -1])
         x = torch.ops.torchq.fake_quantize(x, scale, zero_point, block_size=[2, -1])
         x = torch.ops.torchq.fake_quantize_offset(x, self.scale, self.weight, axis=1)
+        codes = torch.ops.torchq.quantize(x, self.scale, None, "float8_e4m3fn", 1)
+        x = torch.ops.torchq.dequantize(codes, self.scale, axis=1)
+        codes, scale, tensor_scale = torch.ops.torchq.quantize_blocks(x, "mxfp8")
+        x = torch.ops.torchq.dequantize_blocks(codes, scale, tensor_scale, "mxfp8")
+        x = x + torch.ops.torchq.fake_quantize_blocks(x, "nvfp4")
         codes, low, high = torch.ops.torchq.quantize_range(x, -self.scale[0] * 9, self.scale[1] * 9)
         x = torch.ops.torchq.dequantize_range(codes, low, high)
         return torch.ops.torchq.dequantize(torch.ops.torchq.quantize(x, 0.001, 5), 0.001, 5)
@@ -138,13 +143,43 @@ def test_opcheck(device, blocks, recording):
         torch.library.opcheck(op.default, (x,), blocks)
 
 
+@pytest.mark.parametrize("recording", [True, False])
+@pytest.mark.parametrize("qtype", ["mxfp8", "mxfp4", "nvfp4"])
+def test_opcheck_of_block_formats(device, qtype, recording):
+    x = torch.randn(40, 3, device=device).t().requires_grad_(recording)
+    # torch's check of the schema can't compare float8 inputs, so they go in as their bits.
+    codes, scale, tensor_scale = ops.quantize_blocks(x, qtype)
+    codes = codes.detach().requires_grad_() if recording else bits_of(codes)
+    torch.library.opcheck(ops.fake_quantize_blocks, (x, qtype))
+    torch.library.opcheck(ops.dequantize_blocks, (codes, bits_of(scale), tensor_scale, qtype))
+    torch.library.opcheck(ops.quantize_blocks, (x, qtype))
+
+
+class Table(nn.Module):
+    def __init__(self, qtype):
+        super().__init__()
+        self.qtype = qtype
+        parts = ops.quantize_blocks(torch.randn(4, 64), qtype)
+        for name, part in zip(("codes", "scale", "tensor_scale"), parts, strict=True):
+            self.register_buffer(name, part)
+
+    def forward(self):
+        return torch.ops.torchq.dequantize_blocks(self.codes, self.scale, self.tensor_scale, self.qtype)
+
+
+@pytest.mark.parametrize("qtype", ["mxfp8", "mxfp4", "nvfp4"])
+def test_a_scripted_module_stores_a_block_format(qtype):
+    table = Table(qtype)
+    assert_same_bits(reloaded(torch.jit, torch.jit.script(table))(), table())
+
+
 def test_opcheck_of_packed_storage(device):
     x, scheme = torch.randn(3, 11, device=device), ("int3", None, [4])
     packed, *parameters = ops._quantize_dynamic(x, *scheme, False, True)
     torch.library.opcheck(ops._quantize_dynamic, (x, *scheme, False, True))
-    torch.library.opcheck(ops._quantize_packed, (x, *parameters, *scheme, False, True))
+    torch.library.opcheck(ops._quantize_packed, (x, *parameters, *scheme, False, None, True))
     torch.library.opcheck(
-        ops._dequantize_packed, (packed, *parameters, *scheme, False, x.shape, x.dtype)
+        ops._dequantize_packed, (packed, *parameters, *scheme, False, None, x.shape, x.dtype)
     )
     torch.library.opcheck(ops._unpack, (packed, "int3", x.shape))
     torch.library.opcheck(ops._pack, (ops._unpack(packed, "int3", x.shape), "int3"))

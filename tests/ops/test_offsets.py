@@ -29,7 +29,7 @@ def test_values_match_the_reference(kernels, seed):
         reference.offset_values(floating, scale, offset, dtype, **blocks),
     )
     if qtype in reference.PACKED_QTYPES:
-        scheme = (*parameters, *case.leaf_scheme, True)
+        scheme = (*parameters, *case.leaf_scheme, True, None)
         packed = ops._quantize_packed(x, *scheme, True)
         assert_same_bits(packed, reference.pack(codes, qtype))
         assert_same_bits(ops._dequantize_packed(packed, *scheme, x.shape, dtype), values)

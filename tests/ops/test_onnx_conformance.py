@@ -1,4 +1,4 @@
-"""The ONNX project's own integer cases, as its package generates them."""
+"""The ONNX project's own cases, as its package generates them."""
 
 import re
 import warnings
@@ -12,6 +12,7 @@ from support import assert_same_bits, ops
 
 pytestmark = pytest.mark.xdist_group("onnx")
 TYPES = ["", "_axis", "_uint16", "_int16", "_uint4", "_int4", "_uint2", "_int2"]
+FLOAT_TYPES = ["_e4m3fn", "_e5m2", "_float4e2m1"]
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +28,8 @@ def as_array(value):
 
 def as_tensor(array, device):
     name = array.dtype.name
+    if name == "float4_e2m1fn":
+        return torch.tensor(array.view("uint8"), device=device)
     dtype = reference.storage(name) if re.fullmatch(r"u?int\d+", name) else getattr(torch, name)
     return torch.tensor(array.tolist(), dtype=dtype, device=device)
 
@@ -44,7 +47,7 @@ def unpack(case, device):
     elif len(inputs) > 1 and inputs[1].size > 1:
         blocks = {"axis": axis}
     inputs, outputs = ([as_tensor(a, device) for a in arrays] for arrays in (inputs, outputs))
-    return inputs, outputs, {"qtype": codes.dtype.name, **blocks}
+    return inputs, outputs, {"qtype": codes.dtype.name.replace("e2m1fn", "e2m1"), **blocks}
 
 
 @pytest.mark.parametrize("suffix", [*TYPES, "_blocked_asymmetric", "_blocked_symmetric"])
@@ -53,7 +56,14 @@ def test_quantize_linear(cases, kernels, suffix):
     assert_same_bits(ops.quantize(*inputs, **scheme), expected)
 
 
-@pytest.mark.parametrize("suffix", [*TYPES, "_blocked"])
+@pytest.mark.parametrize("suffix", FLOAT_TYPES)
+def test_quantize_linear_to_float_types(cases, kernels, suffix):
+    inputs, (expected,), scheme = unpack(cases[f"test_quantizelinear{suffix}"], kernels)
+    # ONNX adds its zero point, which turns -0.0 into 0.0.
+    assert_same_bits(ops.quantize(inputs[0] + 0.0, *inputs[1:], **scheme), expected)
+
+
+@pytest.mark.parametrize("suffix", [*TYPES, *FLOAT_TYPES, "_e4m3fn_float16", "_e4m3fn_zero_point", "_blocked"])
 def test_dequantize_linear(cases, kernels, suffix):
     inputs, (expected,), scheme = unpack(cases[f"test_dequantizelinear{suffix}"], kernels)
     assert_same_bits(ops.dequantize(*inputs, **scheme), expected)

@@ -45,13 +45,13 @@ def test_packed_ops(kernels, seed):
     case = random_case(2000 + seed, reference.PACKED_QTYPES)
     x, *parameters = case.on(kernels)
     codes = reference.quantize(*case.operands, **case.blocks)
-    packed = ops._quantize_packed(x, *parameters, *case.leaf_scheme, False, True)
+    packed = ops._quantize_packed(x, *parameters, *case.leaf_scheme, False, None, True)
     assert_same_bits(packed, reference.pack(codes, case.qtype))
     assert_same_bits(ops._pack(*case.on(kernels, codes), case.qtype), packed)
     (packed,) = case.on(kernels, packed)
     assert_same_bits(ops._unpack(packed, case.qtype, x.shape), codes)
     assert_same_bits(
-        ops._dequantize_packed(packed, *parameters, *case.leaf_scheme, False, x.shape, x.dtype),
+        ops._dequantize_packed(packed, *parameters, *case.leaf_scheme, False, None, x.shape, x.dtype),
         reference.dequantize(codes, *case.operands[1:], x.dtype, **case.blocks),
     )
 
@@ -153,7 +153,7 @@ def test_meta_kernels_predict_real_results(device, seed):
         lambda x, s, z: [ops.fake_quantize(x, s, z, case.qtype, **case.blocks)],
         lambda x, s, z: ops.quantize_dynamic(x, case.qtype, **case.blocks),
         lambda x, s, z: ops._fused_backward(
-            x, s, z, *case.leaf_scheme, False, "fake_quantize", x, [True, True, False]
+            x, s, z, *case.leaf_scheme, False, None, "fake_quantize", x, [True, True, False]
         )[:2],
     ]
 

@@ -4,6 +4,7 @@ import io
 import math
 import random
 
+import level_reference
 import pytest
 import reference
 import torch
@@ -110,7 +111,7 @@ def test_chains_of_ops_give_the_values_and_gradients_of_the_plain_tensor(device,
 @pytest.mark.parametrize("seed", SEEDS)
 def test_cat_and_stack_of_unlike_schemes_lose_nothing(device, seed):
     rng = random.Random(seed)
-    shape, qtype = random_shape(rng), rng.choice(reference.QTYPES)
+    shape, qtype = random_shape(rng), rng.choice(reference.QTYPES + level_reference.QTYPES)
     dim = rng.randrange(len(shape))
     pieces = [random_qtensor(rng, shape, device, qtype, torch.float32) for _ in range(2)]
     assert_holds(torch.stack(pieces, dim), torch.stack([p.dequantize() for p in pieces], dim))
@@ -157,18 +158,29 @@ class Decodes(torch.profiler.profile):
         return any("quantize" in event.name for event in self.events())
 
 
-@each_scheme
-@each_storage
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_these_ops_stay_quantized_and_never_decode(device, blocks, qtype, mode):
-    x = torch.randn(8, 6, 4, 16, device=device)
-    qt = torchq.quantize(x, qtype=qtype, symmetric=False, **blocks)
+def assert_stays_quantized(qt, mode):
     with mode(), Decodes(activities=[torch.profiler.ProfilerActivity.CPU]) as decodes:
         results = {name: op(qt) for name, op in STAYING.items()}
     assert not decodes.happened
     for name, op in STAYING.items():
         assert isinstance(results[name], QTensor), name
         assert_holds(results[name], op(qt.dequantize()))
+
+
+@each_scheme
+@each_storage
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_these_ops_stay_quantized_and_never_decode(device, blocks, qtype, mode):
+    x = torch.randn(8, 6, 4, 16, device=device)
+    qt = torchq.quantize(x, qtype=qtype, symmetric=False, **blocks)
+    assert_stays_quantized(qt, mode)
+
+
+@pytest.mark.parametrize("qtype", level_reference.QTYPES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_other_types_stay_quantized_too(device, qtype, mode):
+    qt = torchq.quantize(torch.randn(8, 6, 4, 16, device=device), qtype=qtype)
+    assert_stays_quantized(qt, mode)
 
 
 @each_storage
@@ -215,9 +227,10 @@ def test_a_plain_result_is_fresh(op, mode):
 
 
 @pytest.mark.parametrize("shape", [(), (0, 8), (8, 0)])
-@pytest.mark.parametrize("qtype", ["int8", "int3"])
+@pytest.mark.parametrize("qtype", ["int8", "int3", "nf4", "mxfp8", "nvfp4"])
 def test_tensors_of_one_element_or_none(device, shape, qtype):
-    for blocks in [{}, {"axis": 0}, {"block_size": 4}] if shape else [{}]:
+    divisible = shape and qtype not in level_reference.BLOCK_FORMATS
+    for blocks in [{}, {"axis": 0}, {"block_size": 4}] if divisible else [{}]:
         qt = torchq.quantize(torch.ones(shape, device=device), qtype=qtype, **blocks)
         for op in (torch.flatten, torch.relu, torch.t, reloaded, lambda t: torch.stack([t, t])):
             assert_holds(op(qt), op(qt.dequantize()))

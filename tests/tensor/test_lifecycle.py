@@ -5,6 +5,7 @@ import io
 import pickle
 from pathlib import Path
 
+import level_reference
 import pytest
 import torch
 from support import ON_CUDA, assert_holds, assert_same_bits
@@ -25,6 +26,7 @@ def samples():
         "per channel": torchq.quantize(x.bfloat16(), qtype="int16", axis=1, symmetric=False),
         "packed": torchq.quantize(x, qtype="int3", block_size=4, scale_dtype=torch.half).t(),
         "offset": nn.Parameter(torchq.quantize(x, 0.25, qtype="uint4", offset=-1.6)),
+        **{name: torchq.quantize(x, qtype=name) for name in level_reference.QTYPES},
     }
 
 

@@ -11,6 +11,7 @@ import torchq
 from torchq import QTensor
 
 SCHEMES = [{"axis": 0, "symmetric": False}, {"qtype": "int4", "block_size": 4}]
+SCHEMES += [{"qtype": name} for name in ("mxfp8", "nvfp4")]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 
 
@@ -38,7 +39,7 @@ def test_a_compiled_model_with_a_quantized_parameter_trains(device, scheme):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_enters_and_leaves_compiled_code(scheme, dynamic):
     def function(qt):
-        return torch.cat([qt[1:], qt]).relu().t(), qt.dequantize() * qt.scale.sum(), qt.int_repr()
+        return torch.cat([qt[1:], qt]).relu().t(), qt.dequantize() * qt.scale.float().sum(), qt.int_repr()
 
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for rows in (4, 7):

@@ -1,7 +1,7 @@
 """Makes a QTensor in a way that autograd and the tracers can follow."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,30 +14,36 @@ from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
 
 
+class Request(NamedTuple):
+    """What quantizing needs besides its tensors. `check` is false for parameters chosen already."""
+
+    scheme: Scheme
+    symmetric: bool
+    check: bool
+
+
 def create(
-    x: Tensor, parameters: Parameters | None, scheme: Scheme, symmetric: bool, check: bool
+    x: Tensor, parameters: Sequence[Tensor | None], request: Request, seed: Tensor | None = None
 ) -> QTensor:
-    """Without parameters, it chooses them. `check` is false for those chosen already."""
-    operands = (x, *(parameters or (None, None, None)))
+    """`parameters` has the entries of Parameters. Without a scale, they are chosen from x."""
     result: QTensor
     if torch.compiler.is_compiling():
-        result = ops._qtensor.default(*operands, *scheme, symmetric, check)
-    elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
-        result = _quantize_with_gradients(*operands, scheme, symmetric, check)
+        result = ops._qtensor.default(x, *parameters, seed, *request.scheme, *request[1:])
+    elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *parameters)):
+        result = _quantize_with_gradients(request, seed, x, *parameters)
     else:
-        result = _quantize(x, parameters, scheme, symmetric, check)
+        result = _quantize(request, seed, x, *parameters)
     return result
 
 
-def _quantize(
-    x: Tensor, parameters: Parameters | None, scheme: Scheme, symmetric: bool, check: bool
-) -> QTensor:
-    if parameters is None:
-        stored = encoding.encode_dynamic(_values_of(x), scheme, symmetric)
-    elif isinstance(x, QTensor) and check:
-        stored = encoding.requantize(x._stored, parameters, scheme)
+def _quantize(request: Request, seed: Tensor | None, x: Tensor, *parameters: Any) -> QTensor:
+    (scheme, symmetric, check), given = request, Parameters(*parameters)
+    if parameters[0] is None:
+        stored = encoding.encode_dynamic(_values_of(x), scheme, symmetric, given.tensor_scale)
+    elif isinstance(x, QTensor) and check and seed is None:
+        stored = encoding.requantize(x._stored, given, scheme)
     else:
-        stored = encoding.encode(_values_of(x), parameters, scheme, check)
+        stored = encoding.encode(_values_of(x), given, scheme, check, seed)
     return QTensor(Cell(stored))
 
 
@@ -50,47 +56,41 @@ class _Quantize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        scale: Tensor | None,
-        zero_point: Tensor | None,
-        offset: Tensor | None,
-        scheme: Scheme,
-        symmetric: bool,
-        check: bool,
+        ctx: Any, request: Request, seed: Tensor | None, x: Tensor, *parameters: Any
     ) -> QTensor:
-        given = None if scale is None else Parameters(scale, zero_point, offset)
-        result = _quantize(x, given, scheme, symmetric, check)
-        ctx.save_for_backward(x, *(given or result._stored.parameters))
-        ctx.scheme = scheme
+        result = _quantize(request, seed, x, *parameters)
+        used = result._stored.parameters if parameters[0] is None else parameters
+        ctx.save_for_backward(seed, x, *used)
+        ctx.scheme = request.scheme
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *parameters = ctx.saved_tensors
-        for_x, for_scale, for_zero_point, for_offset = ctx.needs_input_grad[:4]
-        *grads, shift = ops._backward.default(
+        seed, x, *parameters = ctx.saved_tensors
+        for_x, for_scale, *for_others = ctx.needs_input_grad[2:]
+        *grads, other = ops._backward.default(
             _values_of(x),
-            *Parameters(*parameters).operands(ctx.scheme),
+            *Parameters(*parameters).operands(ctx.scheme, seed),
             "fake_quantize",
             grad,
-            [for_x, for_scale, for_zero_point or for_offset],
+            [for_x, for_scale, any(for_others)],
         )
-        return *grads, *((None, shift) if for_offset else (shift, None)), None, None, None
+        return None, None, *grads, *(other if wanted else None for wanted in for_others)
 
 
 _quantize_with_gradients: Callable[..., QTensor] = _Quantize.apply
 
 
 def _create_while_tracing(*arguments: Any) -> Any:
-    *operands, qtype, axis, block_size, symmetric, check = arguments
-    return _quantize_with_gradients(*operands, Scheme.of(qtype, axis, block_size), symmetric, check)
+    *operands, seed, qtype, axis, block_size, symmetric, check = arguments
+    request = Request(Scheme.of(qtype, axis, block_size), symmetric, check)
+    return _quantize_with_gradients(request, seed, *operands)
 
 
 # A tracer records an operator whole, but can't record a subclass's constructor.
 _LIBRARY = torch.library.Library("torchq", "FRAGMENT")
 _LIBRARY.define(
-    "_qtensor(Tensor x, Tensor? scale, Tensor? zero_point, Tensor? offset, str qtype, int? axis, "
-    "int[]? block_size, bool symmetric, bool check) -> Tensor"
+    "_qtensor(Tensor x, Tensor? scale, Tensor? zero_point, Tensor? offset, Tensor? tensor_scale, "
+    "Tensor? seed, str qtype, int? axis, int[]? block_size, bool symmetric, bool check) -> Tensor"
 )
 _LIBRARY.impl("_qtensor", _create_while_tracing, "CompositeImplicitAutograd")

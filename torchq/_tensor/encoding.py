@@ -18,8 +18,14 @@ def precision_of(dtype: torch.dtype) -> torch.dtype:
 
 
 def choose(
-    x: Tensor, scheme: Scheme, symmetric: bool, scale_dtype: torch.dtype | None
+    x: Tensor,
+    scheme: Scheme,
+    symmetric: bool,
+    scale_dtype: torch.dtype | None = None,
+    tensor_scale: Tensor | None = None,
 ) -> Parameters:
+    if find_qtype(scheme.qtype).block:
+        return _choose_blocks(x, scheme, tensor_scale, encodes=False)[1]
     scale, zero_point = ops.choose_qparams.default(x, *scheme, symmetric)
     if scale_dtype is not None:
         # Rounded up, so that the range still covers the block.
@@ -29,30 +35,41 @@ def choose(
     return _chosen(scale, zero_point, scheme, symmetric)
 
 
-def encode(x: Tensor, parameters: Parameters, scheme: Scheme, check: bool) -> Stored:
+def encode(x: Tensor, parameters: Parameters, scheme: Scheme, check: bool, seed: Tensor | None = None) -> Stored:
     qtype, packed_dim = find_qtype(scheme.qtype), _packed_dim(x, scheme)
+    operands = parameters.operands(scheme, seed)
     if packed_dim is None:
-        codes = ops._quantize.default(x, *parameters.operands(scheme), qtype.storage, check)
+        codes = ops._quantize.default(x, *operands, qtype.storage, check)
     else:
-        codes = ops._quantize_packed.default(x, *parameters.operands(scheme), check)
+        codes = ops._quantize_packed.default(x, *operands, check)
     kept = _kept(parameters, scheme, x.device, x.dtype)
     return Stored(codes, kept, scheme, tuple(x.shape), x.dtype, packed_dim)
 
 
-def encode_dynamic(x: Tensor, scheme: Scheme, symmetric: bool) -> Stored:
-    packed_dim = _packed_dim(x, scheme)
-    codes, scale, zero_point = ops._quantize_dynamic.default(
-        x, *scheme, symmetric, packed_dim is not None
-    )
-    parameters = _chosen(scale, zero_point, scheme, symmetric)
+def encode_dynamic(x: Tensor, scheme: Scheme, symmetric: bool, tensor_scale: Tensor | None) -> Stored:
+    qtype, packed_dim = find_qtype(scheme.qtype), _packed_dim(x, scheme)
+    if qtype.block:
+        codes, parameters = _choose_blocks(x, scheme, tensor_scale, encodes=True)
+        if tensor_scale is not None:
+            parameters = _kept(parameters, scheme, x.device, x.dtype)
+    else:
+        codes, scale, zero_point = ops._quantize_dynamic.default(
+            x, *scheme, symmetric, packed_dim is not None
+        )
+        parameters = _chosen(scale, zero_point, scheme, symmetric)
+    if qtype.float8:
+        codes = codes.view(qtype.storage)
     return Stored(codes, parameters, scheme, tuple(x.shape), x.dtype, packed_dim)
 
 
 def adopt(codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype) -> Stored:
     """Takes one code for each element, and keeps their memory unless they have to be packed."""
     qtype = find_qtype(scheme.qtype)
+    if codes.dtype == qtype.float8:
+        codes = codes.detach().view(qtype.storage)
     if codes.dtype != qtype.storage:
-        raise TypeError(f"torchq: {qtype.name} codes are {qtype.storage}, but got {codes.dtype}")
+        expected = qtype.float8 or qtype.storage
+        raise TypeError(f"torchq: {qtype.name} codes are {expected}, but got {codes.dtype}")
     if qtype.packed and not codes.is_meta and ((codes < qtype.qmin) | (codes > qtype.qmax)).any():
         raise ValueError(f"torchq: {qtype.name} codes must be from {qtype.qmin} to {qtype.qmax}")
     check_shapes(parameters, scheme, tuple(codes.shape), dtype)
@@ -69,7 +86,9 @@ def requantize(source: Stored, parameters: Parameters, scheme: Scheme) -> Stored
     """In one pass, where the native op applies."""
     old = source.parameters
     if (
-        old.offset is None
+        source.qtype.is_integer
+        and find_qtype(scheme.qtype).is_integer
+        and old.offset is None
         and parameters.offset is None
         and source.dtype == precision_of(old.scale.dtype) == torch.float32
         and (source.scheme.per_tensor or scheme.per_tensor or source.scheme[1:] == scheme[1:])
@@ -98,11 +117,23 @@ def _packed_dim(x: Tensor, scheme: Scheme) -> int | None:
     return x.ndim - 1 if x.ndim and find_qtype(scheme.qtype).packed else None
 
 
+def _choose_blocks(
+    x: Tensor, scheme: Scheme, tensor_scale: Tensor | None, encodes: bool
+) -> tuple[Tensor, Parameters]:
+    if tensor_scale is None and find_qtype(scheme.qtype).has_tensor_scale:
+        tensor_scale = ops.choose_qparams.default(x, "_nvfp4_tensor")[0]
+    packed = _packed_dim(x, scheme) is not None
+    codes, scale = ops._quantize_blocks.default(x, tensor_scale, scheme.qtype, encodes, packed)
+    return codes, Parameters(scale.view(torch.uint8), tensor_scale=tensor_scale)
+
+
 def _chosen(scale: Tensor, zero_point: Tensor, scheme: Scheme, symmetric: bool) -> Parameters:
     qtype = find_qtype(scheme.qtype)
     if not symmetric:
         return Parameters(scale, zero_point)
-    return Parameters(scale, None if qtype.qmin else zero_point.new_full((), 2 ** (qtype.bits - 1)))
+    if qtype.qmin or not qtype.is_integer:
+        return Parameters(scale)
+    return Parameters(scale, zero_point.new_full((), 2 ** (qtype.bits - 1)))
 
 
 def _kept(
@@ -110,7 +141,9 @@ def _kept(
 ) -> Parameters:
     """Copies, so that an optimizer's next step doesn't change the values."""
     qtype = find_qtype(scheme.qtype)
-    scale, zero_point, offset = given
+    scale, zero_point, offset, tensor_scale = given
+    if not qtype.is_integer:
+        zero_point = None
     if zero_point is not None and zero_point.is_floating_point():
         zero_point = zero_point.double().round().clamp(qtype.qmin, qtype.qmax)
 
@@ -118,11 +151,12 @@ def _kept(
         if scheme.per_tensor or parameter.shape != scale.shape:
             parameter = parameter.reshape(())
         if kept_dtype is None:
-            kept_dtype = parameter.dtype if parameter.itemsize == 2 else precision_of(dtype)
+            kept_dtype = parameter.dtype if parameter.itemsize <= 2 else precision_of(dtype)
         return parameter.detach().to(device, kept_dtype, copy=True)
 
     return Parameters(
         keep(scale),
         None if zero_point is None else keep(zero_point, qtype.storage),
         None if offset is None else keep(offset),
+        None if tensor_scale is None else keep(tensor_scale, precision_of(dtype)),
     )

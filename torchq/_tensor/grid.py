@@ -16,16 +16,22 @@ class NotQuantizedError(Exception):
 
 
 class Parameters(NamedTuple):
-    """Each has the scale's shape, or no dimensions. None stands for 0."""
+    """Each has the scale's shape, or no dimensions. At most one comes with the scale.
+
+    A block format's scales are held as their bits, in uint8.
+    """
 
     scale: Tensor
     zero_point: Tensor | None = None
     offset: Tensor | None = None
+    tensor_scale: Tensor | None = None
 
-    def operands(self, scheme: Scheme) -> tuple[object, ...]:
-        """A leaf op's arguments, from the scale to `offsets`."""
-        shift = self.zero_point if self.offset is None else self.offset
-        return self.scale, shift, *scheme, self.offset is not None
+    def operands(self, scheme: Scheme, seed: Tensor | None = None) -> tuple[object, ...]:
+        """A leaf op's arguments, from the scale to the seed."""
+        if self.offset is not None:
+            return self.scale, self.offset, *scheme, True, seed
+        second = self.zero_point if self.tensor_scale is None else self.tensor_scale
+        return self.scale, second, *scheme, False, seed
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Parameters":
         scale, *shifts = self

@@ -180,13 +180,15 @@ def _copy(
 def _relu(op: OpOverload, stored: Stored) -> Stored:
     _require(stored.parameters.offset is None)
     grid, codes = stored.grid, stored.unpack()
+    pack_along = -1 if stored.packed_dim is None else stored.packed_dim
+    if negative := stored.qtype.negative_codes:
+        below = (codes >= negative[0]) & (codes <= negative[-1])
+        return stored.with_codes(codes.masked_fill(below, stored.qtype.zero_code), None, pack_along)
     zero_point = grid.parameters.zero_point
     floor = codes.new_zeros(()) if zero_point is None else grid.spread(zero_point)
     if codes.dtype == torch.uint16:
         return stored.with_codes(codes.int().maximum(floor.int()).to(codes.dtype))
-    return stored.with_codes(
-        codes.maximum(floor), None, -1 if stored.packed_dim is None else stored.packed_dim
-    )
+    return stored.with_codes(codes.maximum(floor), None, pack_along)
 
 
 @_rule(aten.max_pool2d_with_indices.default)
@@ -197,7 +199,8 @@ def _max_pool(op: OpOverload, stored: Stored, *window: Any) -> tuple[Stored, Ten
     _require(not (len(window) > 3 and any(window[2]) and max(window[3]) > 1))
     # If two codes can decode to one value, only the values tell which gets the gradient.
     distinct = stored.dtype.itemsize >= 4 and stored.parameters.offset is None
-    if codes.is_cpu and distinct and codes.dtype in (torch.int8, torch.uint8, torch.int16):
+    ordered = stored.qtype.is_integer and codes.dtype in (torch.int8, torch.uint8, torch.int16)
+    if codes.is_cpu and distinct and ordered:
         pooled, indices = op(codes, *window)
     else:
         indices = op(stored.decode(), *window)[1]

@@ -57,20 +57,26 @@ class QTensor(Tensor):
     @property
     def scale(self) -> Tensor:
         """One scale for each block."""
-        return self._stored.parameters.scale
+        scale, qtype = self._stored.parameters.scale, self._stored.qtype
+        return scale.view(qtype.scale_dtype) if qtype.block else scale
+
+    @property
+    def tensor_scale(self) -> Tensor | None:
+        """nvfp4's second scale, which multiplies the others."""
+        return self._stored.parameters.tensor_scale
 
     @property
     def zero_point(self) -> Tensor:
         """The zero points, in the scale's shape and the dtype of ``int_repr()``."""
-        scale, zero_point, _ = self._stored.parameters
+        scale, zero_point, *_ = self._stored.parameters
         if zero_point is None:
             zero_point = scale.new_zeros((), dtype=self._stored.qtype.storage)
-        return zero_point.expand(scale.shape)
+        return self._as_codes(zero_point).expand(scale.shape)
 
     @property
     def offset(self) -> Tensor | None:
         """The real-valued offsets in the scale's shape, if it has any."""
-        scale, _, offset = self._stored.parameters
+        scale, _, offset, _ = self._stored.parameters
         return None if offset is None else offset.expand(scale.shape)
 
     @property
@@ -78,14 +84,15 @@ class QTensor(Tensor):
         """The stored codes, not a copy. Below 8 bits they are packed along the last dimension."""
         stored = self._stored
         if stored.packed_dim in (None, len(stored.size) - 1):
-            return stored.codes
+            return self._as_codes(stored.codes)
         return stored.with_codes(stored.unpack()).codes
 
     @property
     def quantizer(self) -> Quantizer:
         qtype, axis, block_size = self._stored.scheme
-        scale, zero_point, offset = self._stored.parameters.map(torch.clone)
-        return Quantizer(scale, zero_point, qtype, axis=axis, block_size=block_size, offset=offset)
+        parameters = self._stored.parameters.map(torch.clone)._asdict()
+        parameters["scale"] = parameters["scale"].view(self.scale.dtype)
+        return Quantizer(qtype=qtype, axis=axis, block_size=block_size, **parameters)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -101,7 +108,7 @@ class QTensor(Tensor):
     def int_repr(self) -> Tensor:
         """A copy of the codes, one for each element."""
         stored = self._stored
-        return self._codes.clone() if stored.packed_dim is None else stored.unpack()
+        return self._as_codes(self._codes.clone()) if stored.packed_dim is None else stored.unpack()
 
     def qscheme(self) -> Any:
         scheme = self._stored.scheme
@@ -154,7 +161,7 @@ class QTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         values = repr(self._stored.decode()).removeprefix("tensor(")[:-1].replace("\n ", "\n  ")
         details = [str(self._stored.scheme)]
-        for name, parameter in self._stored.parameters._asdict().items():
+        for name, parameter in {**self._stored.parameters._asdict(), "scale": self.scale}.items():
             if type(parameter) is Tensor and not parameter.ndim and not parameter.is_meta:
                 details.append(f"{name}={parameter.item():g}")
         details += ["requires_grad=True"] * self.requires_grad
@@ -189,7 +196,7 @@ class QTensor(Tensor):
         parts: dict[str, Tensor], context: Any, size: Sequence[int], strides: Sequence[int]
     ) -> "QTensor":
         *scheme, dtype, packed_dim = context
-        parameters = Parameters(parts["_scale"], parts.get("_zero_point"), parts.get("_offset"))
+        parameters = Parameters(parts["_scale"], *(parts.get(f"_{n}") for n in Parameters._fields[1:]))
         stored = Stored(
             parts["_codes"], parameters, Scheme(*scheme), tuple(size), dtype, packed_dim
         )
@@ -218,6 +225,7 @@ class QTensor(Tensor):
     _scale = property(lambda self: self._cell.stored.parameters.scale)
     _zero_point = property(lambda self: self._cell.stored.parameters.zero_point)
     _offset = property(lambda self: self._cell.stored.parameters.offset)
+    _tensor_scale = property(lambda self: self._cell.stored.parameters.tensor_scale)
 
     @property
     def _stored(self) -> Stored:
@@ -229,6 +237,10 @@ class QTensor(Tensor):
         if values.stride() == self.stride():
             return values
         return values.new_empty_strided(self.shape, self.stride()).copy_(values)
+
+    def _as_codes(self, bits: Tensor) -> Tensor:
+        float8 = self._stored.qtype.float8
+        return bits if float8 is None else bits.view(float8)
 
     def _attributes(self) -> dict[str, Any]:
         """What others have attached, such as nn.Parameter's mark."""

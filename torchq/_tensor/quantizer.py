@@ -30,14 +30,16 @@ class Quantizer:
         block_size: BlockSize = None,
         offset: Tensor | float | None = None,
         scale_dtype: torch.dtype | None = None,
+        tensor_scale: Tensor | float | None = None,
     ) -> None:
         self.scale = scale
         self.zero_point = zero_point
         self.qtype, self.axis, self.block_size = Scheme.of(qtype, axis, block_size)
         self.offset = offset
         self.scale_dtype = scale_dtype
+        self.tensor_scale = tensor_scale
 
-    def quantize(self, x: Tensor) -> "QTensor":
+    def quantize(self, x: Tensor, *, stochastic: bool = False) -> "QTensor":
         from torchq._functional import quantize
 
         return quantize(
@@ -49,9 +51,12 @@ class Quantizer:
             block_size=self.block_size,
             offset=self.offset,
             scale_dtype=self.scale_dtype,
+            tensor_scale=self.tensor_scale,
+            stochastic=stochastic,
         )
 
     def __repr__(self) -> str:
-        shift = f"zero_point={self.zero_point}" if self.offset is None else f"offset={self.offset}"
+        names = ("scale", "zero_point", "offset", "tensor_scale")
+        given = (f"{name}={value}" for name in names if (value := getattr(self, name)) is not None)
         scheme = Scheme(self.qtype, self.axis, self.block_size)
-        return f"Quantizer(scale={self.scale}, {shift}, {scheme})"
+        return f"Quantizer({', '.join(given)}, {scheme})"

@@ -38,7 +38,7 @@ def restore(state: dict[str, Any]) -> Stored:
             raise ValueError(f"its format is {version!r}")
         stored = Stored(
             state["codes"],
-            Parameters(state["scale"], state.get("zero_point"), state.get("offset")),
+            Parameters(state["scale"], *map(state.get, Parameters._fields[1:])),
             Scheme.of(state["qtype"], state["axis"], state["block_size"]),
             tuple(torch.Size(state["size"])),
             state["dtype"],
@@ -55,7 +55,7 @@ def restore(state: dict[str, Any]) -> Stored:
 
 def _check(stored: Stored) -> None:
     qtype, size, packed_dim = find_qtype(stored.scheme.qtype), stored.size, stored.packed_dim
-    scale, zero_point, offset = stored.parameters
+    scale, zero_point, offset, tensor_scale = stored.parameters
     for name, part in {"codes": stored.codes, "scale": scale, **stored.parts}.items():
         if not isinstance(part, Tensor) or part.layout != torch.strided or part.requires_grad:
             raise ValueError(f"{name} is not a plain tensor")
@@ -66,6 +66,12 @@ def _check(stored: Stored) -> None:
             raise ValueError(f"{name} has shape {list(part.shape)}")
     if zero_point is not None and (offset is not None or zero_point.dtype != qtype.storage):
         raise ValueError(f"zero_point must be {qtype.storage}, and can't go with an offset")
+    if zero_point is not None and not qtype.is_integer:
+        raise ValueError(f"{qtype.name} takes no zero_point")
+    if tensor_scale is not None and (offset is not None or not qtype.has_tensor_scale):
+        raise ValueError("tensor_scale is for nvfp4, and can't go with an offset")
+    if qtype.block and scale.dtype != torch.uint8:
+        raise ValueError(f"scale must be {torch.uint8}, but is {scale.dtype}")
     check_shapes(stored.parameters, stored.scheme, size, stored.dtype)
 
     if packed_dim not in (range(len(size)) if qtype.packed and size else [None]):

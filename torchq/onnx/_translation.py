@@ -39,6 +39,12 @@ def _float32(value: Value) -> Value:
     return cast(value, FLOAT)
 
 
+def _integer_type(name: str) -> QType:
+    if name.startswith("_") or not find_qtype(name).is_integer:
+        raise UnsupportedError(f"qtype {name.removeprefix('_').removesuffix('_tensor')}")
+    return find_qtype(name)
+
+
 class _Grid:
     """One call's parameters, for a tensor of the given sizes."""
 
@@ -52,8 +58,11 @@ class _Grid:
         axis: int | None,
         block_size: list[int] | None,
         offsets: bool,
+        seed: Value = None,
     ) -> None:
-        self.qtype = find_qtype(qtype)
+        if seed is not None:
+            raise UnsupportedError("stochastic rounding")
+        self.qtype = _integer_type(qtype)
         self.blocks = Blocks(Scheme.of(qtype, axis, block_size), sizes, tensor)
         self.scale, self.offset, self.zero_point = cast(scale, FLOAT), None, None
         if shift is None:
@@ -163,7 +172,7 @@ def _choose_qparams(
     block_size: list[int] | None = None,
     symmetric: bool = True,
 ) -> tuple[Value, Value]:
-    blocks, kind = Blocks(Scheme.of(qtype, axis, block_size), x.shape, x), find_qtype(qtype)
+    kind, blocks = _integer_type(qtype), Blocks(Scheme.of(qtype, axis, block_size), x.shape, x)
     x, zero, half = _float32(x), constant(0), 2 ** (kind.bits - 1)
     if symmetric:
         extent, levels = blocks.reduce(op.Abs(x), op.ReduceMax), half - 1
@@ -186,6 +195,10 @@ def _quantize_dynamic(x: Value, *arguments: Any) -> tuple[Value, Value, Value]:
     grid = _Grid(x, x.shape, scale, zero_point, qtype, axis, block_size, False)
     codes = grid.quantize(x)
     return pack(codes, x.shape[-1], grid.qtype) if packed else codes, scale, zero_point
+
+
+def _quantize_blocks(x: Value, tensor_scale: Value, qtype: str, *arguments: Any) -> None:
+    raise UnsupportedError(f"qtype {qtype}")
 
 
 def _requantize(q: Value, *arguments: Any) -> Value:
@@ -242,6 +255,7 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     ops._unpack.default: _unpack,
     ops.choose_qparams.default: _choose_qparams,
     ops._quantize_dynamic.default: _quantize_dynamic,
+    ops._quantize_blocks.default: _quantize_blocks,
     ops._requantize.default: _requantize,
     ops._quantize_range.default: _quantize_range,
     ops._dequantize_range.default: _dequantize_range,

@@ -62,19 +62,20 @@ struct Sums {
   }
 };
 
-template <Op op, bool offsets, class RowType>
+template <Op op, bool integer, bool offsets, class RowType>
 void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, int64_t first,
                   int columns, Sums& sums) {
   const RowType input{job.input + first}, grad{job.grad + first};
   const RowType grad_input{job.grad_input.data ? job.grad_input + first : Array{}};
   const float qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
+  const AnyLevels<Memory> levels(job.parameters.qtype);
   const auto shares = [&](int i, auto count, const Lanes& lanes) TORCHQ_INLINE_LAMBDA {
     const F x = input.get(i, count);
     const F operand = op == Op::Dequantize ? x - lanes.zero_point
                                            : (offsets ? x - lanes.offset : x) / lanes.scale;
     const auto share =
-        straight_through<op>(grad.get(i, count), operand, lanes.scale, qmin - lanes.zero_point,
-                             qmax - lanes.zero_point, offsets);
+        straight_through<op>(grad.get(i, count), operand, lanes.scale, grid_of<integer>(levels, qmin - lanes.zero_point,
+                             qmax - lanes.zero_point), offsets);
     if (grad_input.array.data) grad_input.set(i, share.input, count);
     return share;
   };
@@ -120,9 +121,9 @@ void write_sums(const BackwardJob& job, const Task& task, const T* scale, const 
   if (job.grad_zero_point.data) write(zero_point, task.strip.blocks, job.grad_zero_point + first);
 }
 
-template <Op op>
+template <Op op, bool integer>
 void backward_task_wide(const BackwardJob& job, Task& task) {
-  const auto kernel = job.parameters.float64 ? backward_wide<op, double> : backward_wide<op, float>;
+  const auto kernel = job.parameters.float64 ? backward_wide<op, integer, double> : backward_wide<op, integer, float>;
   double scale[kMaxSlots], zero_point[kMaxSlots];
   fill(scale, task.strip.blocks, 0.0);
   fill(zero_point, task.strip.blocks, 0.0);
@@ -130,14 +131,14 @@ void backward_task_wide(const BackwardJob& job, Task& task) {
   write_sums(job, task, scale, zero_point);
 }
 
-template <Op op, bool offsets>
+template <Op op, bool integer, bool offsets>
 void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
   const auto both = [&](Dtype dtype) {
     return job.input.dtype == dtype && job.grad.dtype == dtype;
   };
-  const auto row = both(Dtype::F32)    ? backward_row<op, offsets, TypedRow<float>>
-                   : both(Dtype::BF16) ? backward_row<op, offsets, TypedRow<BFloat16>>
-                                       : backward_row<op, offsets, AnyRow>;
+  const auto row = both(Dtype::F32)    ? backward_row<op, integer, offsets, TypedRow<float>>
+                   : both(Dtype::BF16) ? backward_row<op, integer, offsets, TypedRow<BFloat16>>
+                                       : backward_row<op, integer, offsets, AnyRow>;
   const Strip& strip = task.strip;
   Sums sums;
   sums.scale.clear(strip, kWidestVector);
@@ -152,7 +153,7 @@ void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
   write_sums(job, task, sums.scale.lanes, sums.zero_point.lanes);
 }
 
-template <Op op>
+template <Op op, bool integer = true>
 void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
   const bool wide = job.parameters.float64 || !fits_float32(job.input.dtype) ||
                     !fits_float32(job.grad.dtype) ||
@@ -160,12 +161,12 @@ void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
   // True division needs no reciprocal, and is exact for any scale.
   Grid grid(job.parameters, nullptr, job.input.dtype, Grid::Use::Decode);
   const auto vector_task =
-      job.parameters.offsets ? backward_task<op, true> : backward_task<op, false>;
+      job.parameters.offsets ? backward_task<op, integer, integer> : backward_task<op, integer, false>;
   for (int64_t index = first; index < end; ++index) {
     Task task(job.tiling, index);
     if (!wide) grid.prepare(task.strip);
     if (wide || !grid.ordinary()) {
-      backward_task_wide<op>(job, task);
+      backward_task_wide<op, integer>(job, task);
     } else {
       vector_task(job, grid, task);
     }
@@ -173,9 +174,12 @@ void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
 }
 
 void backward(const BackwardJob& job, int64_t first, int64_t end) {
-  if (job.op == Op::Quantize) return backward_of<Op::Quantize>(job, first, end);
+  const bool integer = job.parameters.qtype.is_integer();
   if (job.op == Op::Dequantize) return backward_of<Op::Dequantize>(job, first, end);
-  backward_of<Op::FakeQuantize>(job, first, end);
+  if (job.op == Op::Quantize) {
+    return (integer ? backward_of<Op::Quantize> : backward_of<Op::Quantize, false>)(job, first, end);
+  }
+  (integer ? backward_of<Op::FakeQuantize> : backward_of<Op::FakeQuantize, false>)(job, first, end);
 }
 
 }  // namespace

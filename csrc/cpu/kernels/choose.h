@@ -7,9 +7,9 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-template <bool symmetric>
+template <Sought sought>
 void scan(Array input, Task task, int64_t lead, float* low, float* high) {
-  RangeScan<symmetric> ranges(task.strip);
+  RangeScan<sought> ranges(task.strip);
   for (Tile tile; task.next(tile);) {
     as_values(input + tile.offset, [&](const auto* values) {
       for (int r = 0; r < tile.rows; ++r)
@@ -19,11 +19,13 @@ void scan(Array input, Task task, int64_t lead, float* low, float* high) {
   ranges.finish(low, high);
 }
 
-template <bool symmetric>
+template <Sought sought>
 void scan(Array input, Task task, int64_t /*lead*/, double* low, double* high) {
   fill(low, task.strip.blocks, 0.0);
   fill(high, task.strip.blocks, 0.0);
-  for (Tile tile; task.next(tile);) scan_wide(task.strip, tile, rows_of(input, tile), low, high);
+  for (Tile tile; task.next(tile);) {
+scan_wide<sought == Sought::FiniteMagnitude>(task.strip, tile, rows_of(input, tile), low, high);
+}
 }
 
 // The larger of two magnitudes, or NaN if either is.
@@ -42,17 +44,33 @@ void write_zero_points(const QType& qtype, const T* low, const T* scale, int cou
 }
 
 template <class T>
+void write_symmetric_scales(const Parameters& parameters, int64_t first, int count,
+                            const T* __restrict low, const T* __restrict high) {
+  const QType& qtype = parameters.qtype;
+  const T top = symmetric_top<T>(qtype), tensor_scale = parameters.shared_zero_point;
+  const auto write_each = [&](auto* __restrict scale, auto rule) TORCHQ_INLINE_LAMBDA {
+    for (int i = 0; i < count; ++i) scale[i] = rule(larger_or_nan(high[i], -low[i]));
+  };
+  void* const scales = (parameters.scale + first).data;
+  switch (qtype.scaling) {
+    case Scaling::Real:
+      return write_each(static_cast<T*>(scales), [=](T most) { return symmetric_scale(most, top); });
+    case Scaling::OfTensor:
+      return write_each(static_cast<T*>(scales), [=](T most) { return tensor_scale_for(most, top); });
+    case Scaling::PowerOfTwo:
+      return write_each(static_cast<uint8_t*>(scales), [=](T most) { return power_of_two_byte(most, top); });
+    case Scaling::Float8:
+      return write_each(static_cast<uint8_t*>(scales), [=](T most) { return float8_byte(most, top, tensor_scale); });
+  }
+}
+
+template <class T>
 void write_parameters(const ChooseJob& job, int64_t first, int count, const T* __restrict low,
                       const T* __restrict high) {
   const Parameters& parameters = job.map.parameters;
   const QType& qtype = parameters.qtype;
+  if (job.symmetric) return write_symmetric_scales(parameters, first, count, low, high);
   T* __restrict scale = static_cast<T*>(parameters.scale.data) + first;
-  if (job.symmetric) {
-    const T top = qtype.half_levels() - 1;
-    for (int i = 0; i < count; ++i)
-      scale[i] = symmetric_scale(larger_or_nan(high[i], -low[i]), top);
-    return;
-  }
   const T levels = qtype.qmax() - qtype.qmin();
   for (int i = 0; i < count; ++i) scale[i] = asymmetric_scale(low[i], high[i], levels);
   const auto write_as = qtype.bits > 16 ? write_zero_points<double, T> : write_zero_points<T, T>;
@@ -75,10 +93,12 @@ void choose_in(const ChooseJob& job, int64_t first, int64_t end) {
     // Both passes fetch the next strip, so that the scan finds it in the cache.
     const bool quantizes = tiling.parts == 1 && job.map.output.data;
     const int64_t lead = quantizes ? lesser<int64_t>(strip.columns, 8 * kTileElements) : 0;
-    if (job.symmetric) {
-      scan<true>(job.map.input, task, lead, low, high);
+    if (job.map.parameters.qtype.scaling == Scaling::OfTensor) {
+      scan<Sought::FiniteMagnitude>(job.map.input, task, lead, low, high);
+    } else if (job.symmetric) {
+      scan<Sought::Magnitude>(job.map.input, task, lead, low, high);
     } else {
-      scan<false>(job.map.input, task, lead, low, high);
+      scan<Sought::Range>(job.map.input, task, lead, low, high);
     }
     if (tiling.parts > 1) continue;
     write_parameters(job, strip.first, strip.blocks, low, high);

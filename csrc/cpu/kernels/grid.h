@@ -1,7 +1,7 @@
 // A strip's parameters, laid out for the vector loops.
 #pragma once
 
-#include "cpu/kernels/memory.h"
+#include "cpu/kernels/parameters.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
@@ -9,37 +9,9 @@ namespace {
 // Spreading writes whole vectors, which may overshoot the last slot.
 constexpr int kSlotCapacity = kMaxSlots + 5 * kWidestVector;
 
-template <class T>
-void read_scales(const Parameters& parameters, int64_t first, int count, T* to) {
-  if (!parameters.scale.data) return fill(to, count, static_cast<T>(parameters.shared_scale));
-  read(parameters.scale + first, count, to);
-}
-
-template <class T>
-void read_offsets(const Parameters& parameters, int64_t first, int count, T* to) {
-  if (!parameters.offsets) return fill<T>(to, count, kNoOffset);
-  if (!parameters.zero_point.data)
-    return fill(to, count, static_cast<T>(parameters.shared_zero_point));
-  read(parameters.zero_point + first, count, to);
-}
-
-template <class T>
-void read_zero_points(const Parameters& parameters, int64_t first, int count, T* to) {
-  if (parameters.offsets) return fill(to, count, T{});
-  if (parameters.zero_point.data && !is_floating(parameters.zero_point.dtype)) {
-    return read(parameters.zero_point + first, count, to);
-  }
-  const double qmin = parameters.qtype.qmin(), qmax = parameters.qtype.qmax();
-  if (!parameters.zero_point.data) {
-    return fill(to, count, static_cast<T>(steps_of(parameters.shared_zero_point, qmin, qmax)));
-  }
-  double unrounded[kMaxSlots];
-  read(parameters.zero_point + first, count, unrounded);
-  for (int i = 0; i < count; ++i) to[i] = static_cast<T>(steps_of(unrounded[i], qmin, qmax));
-}
-
 // One vector's parameters. `low` and `high` are the values of the end codes. For requantize,
-// `offset` and `source_scale` are the input's zero point and scale.
+// `offset` and `source_scale` are the input's zero point and scale. For a block format,
+// `reciprocal` is the multiplier.
 struct Lanes {
   F scale, reciprocal, residual, zero_point, offset, source_scale, low, high;
   I integer_zero_point;
@@ -63,17 +35,23 @@ class Grid {
     prepared_ = strip.first;
     const int slots = strip.slots();
     lay_out(read_scales<float>, parameters_, strip, scale_, 1);
-    lay_out(read_zero_points<float>, parameters_, strip, zero_point_, 0);
+    const QType& qtype = parameters_.qtype;
+    if (qtype.is_integer() || slots > cleared_) {
+      lay_out(read_zero_points<float>, parameters_, strip, zero_point_, 0);
+    }
     if (source_) {
       lay_out(read_scales<float>, *source_, strip, source_scale_, 1);
       lay_out(read_zero_points<float>, *source_, strip, offset_, 0);
-    } else if (parameters_.offsets || slots > cleared_offsets_) {
+    } else if (parameters_.offsets || slots > cleared_) {
       lay_out(read_offsets<float>, parameters_, strip, offset_, kNoOffset);
-      cleared_offsets_ = slots;
+      cleared_ = slots;
     }
-    ordinary_ = use_ == Use::Decode
-                    ? fit(zero_point_, slots)
-                    : derive(parameters_.qtype, slots) && (!source_ || fit(offset_, slots));
+    if (qtype.is_integer()) {
+      ordinary_ = use_ == Use::Decode ? fit(zero_point_, slots)
+                                      : derive(qtype, slots) && (!source_ || fit(offset_, slots));
+    } else if (qtype.is_block_format() && use_ == Use::Encode) {
+      lay_out(read_multipliers<float>, parameters_, strip, reciprocal_, 1);
+    }
   }
 
   // Whether the vector loops are exact for these parameters.
@@ -160,8 +138,8 @@ class Grid {
       source_scale_[kSlotCapacity], low_[kSlotCapacity], high_[kSlotCapacity];
   alignas(64) int32_t integer_zero_point_[kSlotCapacity];
   int64_t prepared_ = -1;
-  int cleared_offsets_ = 0;
-  bool ordinary_ = false;
+  int cleared_ = 0;  // slots that hold the stand-ins for absent parameters
+  bool ordinary_ = true;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // quantize, dequantize, fake_quantize and requantize: one pass over a tile.
 #pragma once
 
+#include "cpu/kernels/level_rows.h"
 #include "cpu/kernels/packed.h"
-#include "cpu/kernels/row.h"
 #include "cpu/kernels/wide.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
@@ -59,10 +59,10 @@ class Mapper {
     float values[kTileElements];
     if (job_.requantizes()) {
       const Rows decoded{{values, Dtype::F32}, tile.columns};
-      wide(Op::Dequantize, job_.source, strip, tile, input, decoded);
+      wide(Op::Dequantize, job_.source, nullptr, strip, tile, input, decoded);
       input = decoded;
     }
-    wide(job_.op, job_.parameters, strip, tile, input, output);
+    wide(job_.op, job_.parameters, job_.seed, strip, tile, input, output);
   }
 
   void map(const Strip& strip, const Tile& tile, Rows input, Rows output, int64_t lead) const {
@@ -70,11 +70,18 @@ class Mapper {
     // Where a strip is narrower than its rows, what comes next is in the row below.
     const bool jumps = tile.rows > 1 && input.stride > tile.columns;
     const int64_t ahead = (jumps ? input.stride : lead) * element_size(input.first.dtype);
-    const auto rows = [&](auto op, auto shifted, const auto* from, auto* to) {
-      using Typed =
-          Row<op(), shifted(), std::decay_t<decltype(*from)>, std::decay_t<decltype(*to)>>;
+    if (LevelRun::applies(job_)) {
       for (int r = 0; r < tile.rows; ++r) {
-        map_row(Typed{from + r * input.stride, to + r * output.stride, ahead}, grid_, strip,
+        const LevelRun run{job_, grid_, strip, tile.offset + r * tile.row_stride, ahead, tile.columns};
+        run.map(input[r], output[r]);
+      }
+      return;
+    }
+    const auto rows = [&](auto op, auto shifted, const auto* from, auto* to) {
+      using Out = std::decay_t<decltype(*to)>;
+      using Typed = Row<IntegerFormula<op(), shifted(), std::decay_t<decltype(*from)>, Out>, Out>;
+      for (int r = 0; r < tile.rows; ++r) {
+        map_row(Typed{{from + r * input.stride}, to + r * output.stride, ahead}, grid_, strip,
                 tile.columns, job_.parameters.qtype);
       }
     };

@@ -31,12 +31,23 @@ TORCHQ_INLINE void store(T* to, F value, Count count = {}) {
   }
 }
 
+TORCHQ_INLINE I lane_indices() {
+  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_raw(kIndices, Whole{});
+}
+
 // Zeroes the lanes beyond a count.
 TORCHQ_INLINE F first_lanes(F value, Whole) { return value; }
-TORCHQ_INLINE F first_lanes(F value, int count) {
-  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load_raw(kIndices, Whole{}) < count ? value : F{};
-}
+TORCHQ_INLINE F first_lanes(F value, int count) { return lane_indices() < count ? value : F{}; }
+
+// For the codecs of core/levels.h.
+struct Memory {
+  static TORCHQ_INLINE const LevelTables& tables() { return kLevelTables; }
+  static TORCHQ_INLINE float look_up(const float* sixteen, int64_t index) { return sixteen[index]; }
+  static TORCHQ_INLINE F look_up(const float* sixteen, I index) {
+    return TORCHQ_ISA::look_up(sixteen, index);
+  }
+};
 
 // Hardware prefetchers stop at the end of each 4 KB page.
 constexpr int64_t kPrefetchBytes = 2048;

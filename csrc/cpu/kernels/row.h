@@ -19,10 +19,10 @@ TORCHQ_INLINE F bounded_ratio(F x, const Lanes& lanes) {
 
 // `shifted` is false to spare the commonest loops an offset that changes nothing.
 template <Op op, bool shifted, class In, class Out>
-struct Row {
+struct IntegerFormula {
+  static constexpr bool kNarrows = sizeof(Out) == 1;
+
   const In* input;
-  Out* output;
-  int64_t ahead;  // bytes from the input being read to the input that is fetched meanwhile
 
   // What gets divided by the scale.
   template <class Count>
@@ -31,7 +31,6 @@ struct Row {
     return std::is_integral_v<In> ? x * lanes.source_scale : x;
   }
 
-  // Integers if Out is an integer type, else floats.
   template <class Count>
   TORCHQ_INLINE auto result(int i, Count count, const Lanes& lanes) const {
     if constexpr (op == Op::Dequantize) {
@@ -48,11 +47,18 @@ struct Row {
       }
     }
   }
+};
+
+// A Formula has the `input`, and its `result` is integers if Out is an integer type, else floats.
+template <class Formula, class Out>
+struct Row : Formula {
+  Out* output;
+  int64_t ahead;  // bytes from the input being read to the input that is fetched meanwhile
 
   template <class LanesAt>
   TORCHQ_INLINE void step(int i, LanesAt lanes_at) const {
     const auto vector = [&](int k) TORCHQ_INLINE_LAMBDA {
-      return result(i + k * kWidth, Whole{}, lanes_at(k));
+      return this->result(i + k * kWidth, Whole{}, lanes_at(k));
     };
     if constexpr (sizeof(Out) == 1) {
       const I bytes = low_bytes(vector(0), vector(1), vector(2), vector(3));
@@ -163,7 +169,7 @@ template <class AnyRow>
 __attribute__((noinline)) void map_row(const AnyRow row, const Grid& grid, const Strip& strip,
                                        int columns, [[maybe_unused]] const QType& qtype) {
 #ifdef TORCHQ_X86
-  if constexpr (sizeof(*row.output) == 1) {
+  if constexpr (AnyRow::kNarrows) {
     HopefulRow<AnyRow> hopeful{row, ByteNarrower(qtype.qmin(), qtype.qmax())};
     walk(hopeful, grid, strip, columns);
     if (!hopeful.narrower.failed()) return;

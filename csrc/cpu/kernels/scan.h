@@ -16,9 +16,13 @@ struct Greater {
   }
 };
 
-// When symmetric, `high` is the largest magnitude and `low` is not computed.
-template <bool symmetric>
+// For a magnitude, `high` is the largest and `low` is not computed.
+enum class Sought { Range, Magnitude, FiniteMagnitude };
+
+template <Sought sought>
 class RangeScan {
+  static constexpr bool symmetric = sought != Sought::Range;
+
  public:
   explicit RangeScan(const Strip& strip) : strip_(strip) {
     high_.clear(strip, kWidth);
@@ -68,7 +72,9 @@ class RangeScan {
     I high;
     U low;
 
-    TORCHQ_INLINE explicit Extremes(F x) : high(symmetric ? I(x) & 0x7fffffff : I(x)), low(U(x)) {}
+    TORCHQ_INLINE explicit Extremes(F x) : high(symmetric ? I(x) & 0x7fffffff : I(x)), low(U(x)) {
+ if (sought == Sought::FiniteMagnitude) high = high < Ieee<F>::kExponent ? high : I{};
+}
 
     TORCHQ_INLINE Extremes operator|(Extremes other) const {
       other.high = greater(high, other.high);

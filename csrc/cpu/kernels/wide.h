@@ -30,11 +30,12 @@ TORCHQ_INLINE void for_each_run(const Strip& strip, int first_column, int count,
 template <class T>
 struct Chunk {
   int column, count;
-  T scale[kChunk], offset[kChunk];
+  bool multiplies;
+  T scale[kChunk], offset[kChunk], multiplier[kChunk];
   double zero_point[kChunk];
 
   TORCHQ_INLINE double ratio(double x, int i) const {
-    return (static_cast<T>(x) - offset[i]) / scale[i];
+    return multiplies ? static_cast<T>(x) * multiplier[i] : (static_cast<T>(x) - offset[i]) / scale[i];
   }
 };
 
@@ -42,12 +43,14 @@ struct Chunk {
 template <class T, class Visit>
 TORCHQ_INLINE void for_each_chunk(const Parameters& parameters, const Strip& strip,
                                   const Tile& tile, Visit visit) {
-  T scale[kMaxSlots], offset[kMaxSlots];
+  T scale[kMaxSlots], offset[kMaxSlots], multiplier[kMaxSlots];
   double zero_point[kMaxSlots];
   read_scales(parameters, strip.first, strip.blocks, scale);
   read_offsets(parameters, strip.first, strip.blocks, offset);
   read_zero_points(parameters, strip.first, strip.blocks, zero_point);
   Chunk<T> chunk;
+  chunk.multiplies = parameters.qtype.is_block_format();
+  if (chunk.multiplies) read_multipliers<T>(parameters, strip.first, strip.blocks, multiplier);
   for (chunk.column = 0; chunk.column < tile.columns; chunk.column += kChunk) {
     chunk.count = lesser(tile.columns - chunk.column, kChunk);
     if (chunk.column == 0 || strip.blocks > 1) {
@@ -55,6 +58,7 @@ TORCHQ_INLINE void for_each_chunk(const Parameters& parameters, const Strip& str
         fill(chunk.scale + begin, end - begin, scale[block]);
         fill(chunk.offset + begin, end - begin, offset[block]);
         fill(chunk.zero_point + begin, end - begin, zero_point[block]);
+        if (chunk.multiplies) fill(chunk.multiplier + begin, end - begin, multiplier[block]);
       });
     }
     for (int row = 0; row < tile.rows; ++row) visit(row, chunk);
@@ -62,17 +66,29 @@ TORCHQ_INLINE void for_each_chunk(const Parameters& parameters, const Strip& str
 }
 
 template <class T>
-void map_wide(Op op, const Parameters& parameters, const Strip& strip, const Tile& tile, Rows input,
+void map_wide(Op op, const Parameters& parameters, const int64_t* seed, const Strip& strip, const Tile& tile, Rows input,
               Rows output) {
   const double qmin = parameters.qtype.qmin(), qmax = parameters.qtype.qmax();
-  const bool keeps_nan = is_floating(output.first.dtype);
+  const bool keeps_nan = is_floating(output.first.dtype), integer = parameters.qtype.is_integer();
+  const AnyLevels<Memory, T> levels(parameters.qtype);
   for_each_chunk<T>(parameters, strip, tile, [&](int row, const Chunk<T>& chunk) {
     const int count = chunk.count;
     const double* zero_point = chunk.zero_point;
     double values[kChunk];
     read(input[row] + chunk.column, count, values);
-    if (op == Op::Dequantize) {
+    const int64_t first = tile.offset + row * tile.row_stride + chunk.column;
+    if (op == Op::Dequantize && (integer || is_floating(input.first.dtype))) {
       for (int i = 0; i < count; ++i) values[i] -= zero_point[i];
+    } else if (op == Op::Dequantize) {
+      for (int i = 0; i < count; ++i) values[i] = levels.template value<float>(values[i]);
+    } else if (seed) {
+      for (int i = 0; i < count; ++i) {
+        const double ratio = chunk.ratio(values[i], i), noise = noise_at(*seed, first + i);
+        values[i] = integer ? random_steps_of(ratio, qmin - zero_point[i], qmax - zero_point[i], noise)
+                            : levels.template random_level<T>(ratio, noise);
+      }
+    } else if (!integer) {
+      for (int i = 0; i < count; ++i) values[i] = levels.level(chunk.ratio(values[i], i));
     } else {
       for (int i = 0; i < count; ++i) {
         values[i] = steps_of(chunk.ratio(values[i], i), qmin - zero_point[i], qmax - zero_point[i]);
@@ -82,6 +98,8 @@ void map_wide(Op op, const Parameters& parameters, const Strip& strip, const Til
       for (int i = 0; i < count; ++i) {
         values[i] = static_cast<T>(values[i]) * chunk.scale[i] + chunk.offset[i];
       }
+    } else if (!integer) {
+      for (int i = 0; i < count && !keeps_nan; ++i) values[i] = levels.code(values[i]);
     } else if (keeps_nan) {
       for (int i = 0; i < count; ++i) values[i] += zero_point[i];
     } else {
@@ -94,6 +112,7 @@ void map_wide(Op op, const Parameters& parameters, const Strip& strip, const Til
 }
 
 // Widens each block's `low` and `high`. A NaN stays in the one that has its sign.
+template <bool finite_only>
 void scan_wide(const Strip& strip, const Tile& tile, Rows input, double* low, double* high) {
   for (int row = 0; row < tile.rows; ++row) {
     const auto* values = static_cast<const double*>(input[row].data);
@@ -102,8 +121,9 @@ void scan_wide(const Strip& strip, const Tile& tile, Rows input, double* low, do
       int64_t positive = bit_cast<int64_t>(high[block]);
       uint64_t negative = bit_cast<uint64_t>(low[block]) | uint64_t{1} << 63;
       for (int i = begin; i < end; ++i) {
-        positive = greater(positive, bit_cast<int64_t>(values[i]));
-        negative = greater(negative, bit_cast<uint64_t>(values[i]));
+        const double value = finite_only && !(magnitude_of(values[i]) <= DBL_MAX) ? 0 : values[i];
+        positive = greater(positive, bit_cast<int64_t>(value));
+        negative = greater(negative, bit_cast<uint64_t>(value));
       }
       high[block] = bit_cast<double>(positive);
       low[block] = bit_cast<double>(negative);
@@ -111,10 +131,11 @@ void scan_wide(const Strip& strip, const Tile& tile, Rows input, double* low, do
   }
 }
 
-template <Op op, class T>
+template <Op op, bool integer, class T>
 void backward_wide(const BackwardJob& job, const Strip& strip, const Tile& tile, double* scale_sums,
                    double* zero_point_sums) {
   const double qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
+  const AnyLevels<Memory, T> levels(job.parameters.qtype);
   for_each_chunk<T>(job.parameters, strip, tile, [&](int row, const Chunk<T>& chunk) {
     const int count = chunk.count;
     const int64_t first = tile.offset + row * tile.row_stride + chunk.column;
@@ -126,8 +147,8 @@ void backward_wide(const BackwardJob& job, const Strip& strip, const Tile& tile,
       const double operand =
           op == Op::Dequantize ? input[i] - zero_point : chunk.ratio(input[i], i);
       const auto share =
-          straight_through<op, double>(grad[i], operand, chunk.scale[i], qmin - zero_point,
-                                       qmax - zero_point, job.parameters.offsets);
+          straight_through<op, double>(grad[i], operand, chunk.scale[i], grid_of<integer>(levels, qmin - zero_point,
+                                       qmax - zero_point), job.parameters.offsets);
       grad[i] = static_cast<T>(share.input);
       for_scale[i] = share.scale;
       for_zero_point[i] = share.zero_point;

@@ -83,6 +83,12 @@ TORCHQ_INLINE F bound(F value, F low, F high) {
   return _mm256_min_ps(high, _mm256_max_ps(low, value));
 }
 
+TORCHQ_INLINE F look_up(const float* sixteen, I index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen), __m256i(index)),
+                          _mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen + 8), __m256i(index)),
+                          F(U(index) << 28));
+}
+
 TORCHQ_INLINE I evens(I a, I b) {
   return I(_mm256_permute4x64_pd(__m256d(_mm256_shuffle_ps(F(a), F(b), 0x88)), 0xd8));
 }

@@ -96,6 +96,10 @@ TORCHQ_INLINE F bound(F value, F low, F high) {
   return _mm512_min_ps(high, _mm512_max_ps(low, value));
 }
 
+TORCHQ_INLINE F look_up(const float* sixteen, I index) {
+  return _mm512_permutexvar_ps(__m512i(index), _mm512_loadu_ps(sixteen));
+}
+
 TORCHQ_INLINE I evens(I a, I b) {
   const I order = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   return I(_mm512_permutex2var_epi32(__m512i(a), __m512i(order), __m512i(b)));

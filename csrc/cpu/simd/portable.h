@@ -75,6 +75,10 @@ TORCHQ_INLINE I nearest_int(F value) { return I(value + 0x1.8p23f) & (value == v
 
 TORCHQ_INLINE F bound(F value, F low, F high) { return lesser(greater(value, low), high); }
 
+TORCHQ_INLINE F look_up(const float* sixteen, I index) {
+  return F{sixteen[index[0]], sixteen[index[1]], sixteen[index[2]], sixteen[index[3]]};
+}
+
 TORCHQ_INLINE I evens(I a, I b) { return TORCHQ_SHUFFLE(I, a, b, 0, 2, 4, 6); }
 TORCHQ_INLINE I odds(I a, I b) { return TORCHQ_SHUFFLE(I, a, b, 1, 3, 5, 7); }
 

@@ -3,7 +3,7 @@
 // A Backend has these static functions, of which the last five are never given an empty tensor:
 //
 //   Tensor empty(size, stride, dtype, device)
-//   void check_values(const Call&, Op, const QType&, ScalarType precision)
+//   void check_values(const Tensor&, const Requirement&)
 //   Tensor total(const Tensor&)       the 0-d sum, the same from run to run
 //   void map(Device, const Layout&, const MapArgs&)
 //   void choose(Device, const Layout&, const MapArgs&, bool symmetric)
@@ -33,6 +33,7 @@ void register_leaves(torch::Library& m) {
   m.impl("_map_into", TORCHQ_FLAT(map_into<Backend>));
   m.impl("_fused_backward", TORCHQ_FLAT(fused_backward<Backend>));
   m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic<Backend>));
+  m.impl("_quantize_blocks", TORCHQ_FLAT(quantize_blocks<Backend>));
   m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed<Backend>));
   m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed<Backend>));
   m.impl("_requantize", TORCHQ_FLAT(requantize<Backend>));

@@ -1,6 +1,7 @@
 // The leaves that choose parameters from the data.
 #pragma once
 
+#include "ops/block_formats.h"
 #include "ops/leaves/operands.h"
 
 namespace torchq::leaves {
@@ -28,19 +29,48 @@ TensorPair run_choose(const Tensor& x, const Checked& checked, bool symmetric, c
 
 template <class Backend>
 TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric) {
-  const Checked checked = check_choice(x, scheme);
+  const Checked checked = check_choice(x, scheme, symmetric);
   return run_choose<Backend>(dense<Backend>(x), checked, symmetric, {}, {});
 }
 
 template <class Backend>
 TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed) {
-  const Checked checked = check_choice(x, scheme);
+  const Checked checked = check_choice(x, scheme, symmetric);
   const Tensor input = packed ? contiguous<Backend>(x) : dense<Backend>(x);
   Tensor codes = packed ? empty_packed<Backend>(x, checked.qtype)
                         : empty_laid_out_as<Backend>(input, storage_of(checked.qtype));
   auto [scale, zero_point] = run_choose<Backend>(input, checked, symmetric, codes,
                                                  packed ? packing_of(x.sizes()) : Packing{});
   return {std::move(codes), std::move(scale), std::move(zero_point)};
+}
+
+template <class Backend>
+TensorPair quantize_blocks(const BlockFormatCall& call) {
+  const auto [qtype, blocks] = check_block_format(call);
+  const Tensor x = call.packed ? contiguous<Backend>(call.x) : dense<Backend>(call.x);
+  const ScalarType precision = chosen_scale_dtype(x);
+  Tensor codes = !call.encodes ? empty<Backend>({0}, at::kByte, x)
+                 : call.packed ? empty_packed<Backend>(x, qtype)
+                               : empty_laid_out_as<Backend>(x, storage_of(qtype));
+  const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
+  Tensor scale = empty<Backend>(c10::asIntArrayRefUnchecked(shape), scale_storage_of(qtype), x);
+  Parameters parameters{qtype, precision == at::kDouble, array_of(scale), {}, 0, 1};
+  if (call.has_tensor_scale()) {
+    const Tensor& tensor_scale = *call.tensor_scale;
+    Backend::check_values(tensor_scale, *Requirement::of_zero_point(qtype, false, Op::Quantize, precision, precision));
+    parameters.one_zero_point = !tensor_scale.is_cpu();
+    if (tensor_scale.is_cpu()) {
+      parameters.shared_zero_point = only_value(tensor_scale);
+    } else {
+      parameters.zero_point = array_of(tensor_scale);
+    }
+  }
+  if (x.numel() == 0) return {std::move(codes), std::move(scale)};
+  const Geometry geometry(x, blocks);
+  Backend::choose(x.device(), geometry.layout(),
+                  {Op::Quantize, parameters, array_of(x), call.encodes ? array_of(codes) : Array{},
+                   call.packed ? packing_of(x.sizes()) : Packing{}}, true);
+  return {std::move(codes), geometry.in_caller_order(std::move(scale))};
 }
 
 }  // namespace torchq::leaves

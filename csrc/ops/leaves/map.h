@@ -12,14 +12,14 @@ void run_map(Op op, const Call& call, const Checked& checked, bool check, const 
              const Tensor& output, bool packed = false) {
   const Tensor& values = op == Op::Dequantize ? output : input;
   const ScalarType precision = precision_of(op, values.scalar_type(), call.scale.scalar_type());
-  if (check) Backend::check_values(call, op, checked.qtype, precision);
+  if (check) check_values<Backend>(call, op, checked.qtype, precision);
   if (values.numel() == 0) return;
   const Geometry geometry(values, checked.blocks);
   const Bound bound(call, geometry, checked.qtype, precision);
   const Array result = output_array_of(output);
   Backend::map(input.device(), geometry.layout(),
                {op, bound.parameters, array_of(input), result,
-                packed ? packing_of(values.sizes()) : Packing{}});
+                packed ? packing_of(values.sizes()) : Packing{}, {}, call.has_seed() ? call.seed->const_data_ptr<int64_t>() : nullptr});
 }
 
 template <class Backend, Op op>
@@ -67,8 +67,8 @@ template <class Backend>
 Tensor requantize(const RequantizeCall& call) {
   const Checked checked = check_requantize(call);
   const QType& source_type = qtype_named(call.source.scheme.qtype);
-  Backend::check_values(call.source, Op::Dequantize, source_type, at::kFloat);
-  Backend::check_values(call.target, Op::Quantize, checked.qtype, at::kFloat);
+  check_values<Backend>(call.source, Op::Dequantize, source_type, at::kFloat);
+  check_values<Backend>(call.target, Op::Quantize, checked.qtype, at::kFloat);
   const Tensor input = dense<Backend>(call.source.input);
   Tensor output = empty_laid_out_as<Backend>(input, storage_of(checked.qtype));
   if (input.numel() == 0) return output;

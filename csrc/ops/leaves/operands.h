@@ -7,6 +7,7 @@
 #include "core/args.h"
 #include "ops/checks.h"
 #include "ops/geometry.h"
+#include "ops/value_checks.h"
 
 namespace torchq::leaves {
 
@@ -27,7 +28,8 @@ class Bound {
       array = array_of(owner);
     };
     bind(call.scale, scale_, p.scale, p.shared_scale, p.one_scale);
-    if (!call.has_zero_point()) return;
+    p.shared_zero_point = qtype.is_block_format();
+    if (!call.has_zero_point() || !(qtype.is_integer() || qtype.is_block_format())) return;
     p.offsets = call.scheme.offsets;
     bind(*call.zero_point, zero_point_, p.zero_point, p.shared_zero_point, p.one_zero_point);
   }
@@ -37,6 +39,11 @@ class Bound {
  private:
   Tensor scale_, zero_point_;
 };
+
+template <class Backend>
+void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {
+  for_each_requirement(call, op, qtype, precision, Backend::check_values);
+}
 
 template <class Backend>
 Tensor empty(at::IntArrayRef size, ScalarType dtype, const Tensor& on) {

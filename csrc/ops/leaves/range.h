@@ -11,7 +11,7 @@ namespace torchq::leaves {
 inline Number end_of_range(const char* name, const Tensor& end, Op op) {
   if (!end.is_cpu()) return {array_of(end), 0};
   const double value = only_value(end);
-  if (op == Op::Quantize) check_finite(name, value, at::kFloat);
+  if (op == Op::Quantize) finite(name, at::kFloat).check(value);
   return {{}, static_cast<float>(value)};
 }
 

@@ -1,0 +1,34 @@
+// The leaf that chooses a block format's one-byte scales, and its checks.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace torchq {
+
+struct BlockFormatCall {
+  const Tensor& x;
+  const OptionalTensor& tensor_scale;
+  std::string_view qtype;
+  bool encodes;  // otherwise the codes that come back are empty
+  bool packed;
+
+  bool has_tensor_scale() const { return tensor_scale.has_value() && tensor_scale->defined(); }
+};
+
+template <TensorPair (*function)(const BlockFormatCall&)>
+struct Flat<function> {
+  static TensorPair call(const Tensor& x, const OptionalTensor& tensor_scale, std::string_view qtype,
+                         bool encodes, bool packed) {
+    return function({x, tensor_scale, qtype, encodes, packed});
+  }
+};
+
+Checked check_block_format(const BlockFormatCall& call);
+
+namespace leaf {
+
+// Gives the codes and the scales.
+TensorPair quantize_blocks(const BlockFormatCall& call);
+
+}  // namespace leaf
+}  // namespace torchq

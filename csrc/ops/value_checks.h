@@ -1,0 +1,53 @@
+// Checks of the parameters' values. Each device decides which parameters it can afford to read.
+#pragma once
+
+#include "ops/types.h"
+
+namespace torchq {
+
+// NaN is in no interval.
+struct Interval {
+  double low, high;
+
+  bool contains(double value) const { return low <= value && value <= high; }
+};
+
+// What one parameter's elements must be.
+class Requirement {
+ public:
+  static Requirement of_scale(const QType& qtype, ScalarType precision);
+  // Of the operand in the zero point's place, which has the dtype `given`. Empty if any value will do.
+  static std::optional<Requirement> of_zero_point(const QType& qtype, bool offsets, Op op,
+                                                  ScalarType given, ScalarType precision);
+
+  // `index` is the position in the flattened tensor, if it has more than one element.
+  [[noreturn]] void reject(double value, Axis index = {}) const;
+
+  void check(double value) const {
+    if (!interval.contains(float64 ? value : static_cast<float>(value))) reject(value);
+  }
+
+  enum class Kind { Scale, ScaleByte, TensorScale, ZeroPoint, Finite };
+
+  Kind kind;
+  const char* name;
+  Interval interval;
+  bool float64;  // the precision that values are compared in
+  const char* qtype = "";
+};
+
+Requirement positive(ScalarType precision);
+Requirement finite(const char* name, ScalarType precision);
+
+// Calls check(parameter, requirement) for each parameter that has one.
+template <class Check>
+void for_each_requirement(const Call& call, Op op, const QType& qtype, ScalarType precision,
+                          Check check) {
+  if (op != Op::Dequantize) check(call.scale, Requirement::of_scale(qtype, precision));
+  if (!call.has_zero_point()) return;
+  const auto requirement = Requirement::of_zero_point(qtype, call.scheme.offsets, op,
+                                                      call.zero_point->scalar_type(), precision);
+  if (requirement) check(*call.zero_point, *requirement);
+}
+
+}  // namespace torchq
