@@ -7,8 +7,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
 WORKERS ?= 2
-KERNEL_TESTS := $(addprefix tests/ops/test_,$(addsuffix .py,values shapes properties offsets range requantize))
-KERNEL_TESTS += -m "not huge"
+KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic
+KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
 NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
@@ -62,7 +62,7 @@ gpu: test
 cuda-on-cpu: build
 	$(MAKE) -j$(WORKERS) -f tests/cuda_on_cpu/Makefile PYTHON=$(PYTHON)
 	$(PYTHON) -m pytest -q -n $(WORKERS) -o pythonpath="build/cuda_on_cpu tests" $(KERNEL_TESTS) \
-	  tests/ops/test_gradients.py -k "not (avx or bad or raise)"
+	  tests/ops/test_gradients.py -k "not (avx or bad or raise or compilers)"
 
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: $(CUDA_OBJECTS) $(SETUP)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torchq
 from benchmarks import peers
-from benchmarks.cases import Case, learnable, relatives_of_quantize
+from benchmarks.cases import Case, formats, learnable, relatives_of_quantize
 from benchmarks.chart import Result, draw
 from benchmarks.timing import race
 
@@ -132,6 +132,7 @@ def main() -> None:
     run(cases, TINY)
     results = run(cases, SMALL, LARGE)
     run(relatives_of_quantize, SMALL, LARGE)
+    run(formats, SMALL, LARGE)
     if options.chart:
         draw(results, machine, options.chart)
 

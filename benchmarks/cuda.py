@@ -10,7 +10,7 @@ from torch import Tensor
 
 import torchq
 from benchmarks import peers
-from benchmarks.cases import Case, learnable, relatives_of_quantize
+from benchmarks.cases import Case, formats, learnable, relatives_of_quantize
 from benchmarks.timing import race
 
 ops = torch.ops.torchq
@@ -70,6 +70,7 @@ def cases(x: Tensor) -> Iterator[Case]:
         int4_bytes,
     )
     yield Case("dequantize packed int4", int4().dequantize, {}, int4_bytes)
+    yield from formats(x)
     if in_float32:
         yield from relatives_of_quantize(x)
 

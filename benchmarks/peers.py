@@ -1,6 +1,7 @@
 """What users would run in place of torchq."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import onnx
 import onnxruntime
@@ -45,6 +46,27 @@ def dynamic_packed_int4(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
     scale = groups.abs().amax(-1, keepdim=True) / 7
     codes = (groups / scale).round().clamp(-8, 7).to(torch.int8).flatten(-2).view(torch.uint8)
     return (codes[..., ::2] & 15) | (codes[..., 1::2] << 4), scale
+
+
+def float8(x: Tensor, scale: Tensor) -> Tensor:
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def quantizers(x: Tensor, qtype: str) -> dict[str, Callable[[], object]]:
+    """The library that people use for this format, if it is installed."""
+    if qtype == "nf4" and find_spec("bitsandbytes"):
+        from bitsandbytes.functional import quantize_4bit
+
+        return {"bitsandbytes": lambda: quantize_4bit(x, blocksize=64, quant_type="nf4")}
+    if qtype == "nf4" or not find_spec("torchao"):
+        return {}
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+    if qtype == "nvfp4":
+        tensor_scale = nvfp4_tensor.per_tensor_amax_to_scale
+        return {"torchao": lambda: nvfp4_tensor.nvfp4_quantize(x, 16, tensor_scale(x.abs().max()))}
+    element = torch.float8_e4m3fn if qtype == "mxfp8" else torch.float4_e2m1fn_x2
+    return {"torchao": lambda: mx_tensor.to_mx(x, element, 32)}
 
 
 def compiled(formula: Callable[..., object], *arguments: object) -> Callable[[], object]:

@@ -128,7 +128,9 @@ def random_case(seed, qtypes=reference.QTYPES, specials=True, largest=150_000):
 
 def random_qtensor(rng, shape, device="cpu", qtype=None, dtype=None):
     """Any scheme, with chosen parameters, a shared zero point, or offsets."""
-    qtype = qtype or rng.choice(["int8", "uint8", "int4", "uint4", *reference.QTYPES, *level_reference.QTYPES])
+    qtype = qtype or rng.choice(
+        ["int8", "uint8", "int4", "uint4", *reference.QTYPES, *level_reference.QTYPES]
+    )
     dtype = dtype or rng.choice([torch.float32, *reference.FLOATS])
     x = relaid(torch.randn(shape).to(dtype), rng, device)
     blocks = random_blocks(rng, len(shape), extents=[-1, -1, 1, 2, 3, 4, 4, 6, 8, 16])

@@ -55,7 +55,9 @@ def quantize(
     (tensor([ 0, -3,  7], dtype=torch.int8), tensor([ 0.0000, -0.7500,  1.7500]))
     """
     scheme = arguments.scheme_for("x", x, scale, qtype, axis, block_size)
-    given = arguments.parameters_for(scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric)
+    given = arguments.parameters_for(
+        scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric
+    )
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise RuntimeError(
             "torchq: a QTensor can't be made under torch.func or forward-mode autograd; use "
@@ -111,10 +113,14 @@ def fake_quantize(
     tensor([1., 0.])
     """
     scheme = arguments.scheme_for("x", x, scale, qtype, axis, block_size)
-    given = arguments.parameters_for(scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric)
+    given = arguments.parameters_for(
+        scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric
+    )
     if scale is None:
         given = encoding.choose(x, scheme, symmetric, scale_dtype, given[-1])
-    operands = Parameters(*given).operands(scheme, ops._draw_seed.default(x) if stochastic else None)
+    operands = Parameters(*given).operands(
+        scheme, ops._draw_seed.default(x) if stochastic else None
+    )
     result: Tensor = ops._fake_quantize.default(x, *operands, x.dtype, scale is not None)
     return result
 

@@ -42,8 +42,9 @@ TORCH_LIBRARY(torchq, m) {
   define("dequantize_blocks(Tensor q, Tensor scale, Tensor? tensor_scale, str qtype, ScalarType? dtype=None) -> Tensor");
   define("fake_quantize_blocks(Tensor x, " + format + ") -> Tensor");
 
+  // TorchScript reads the tag on ATen's ops alone, but never merges or folds a conservative op.
   const auto define_random = [&](const std::string& schema) {
-    m.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+    m.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE), {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
   };
   const std::string given = "(Tensor x, Tensor scale, Tensor? zero_point=None, " + scheme;
   define_random("quantize_stochastic" + given + ", ScalarType? dtype=None) -> Tensor");

@@ -80,7 +80,11 @@ def test_zeros_stay_zeros_and_extremes_stay_finite(kernels, qtype, dtype):
     x = torch.zeros(2, 64, device=kernels, dtype=dtype)
     assert_same_bits(round_trip(x, qtype), x)
     limits = torch.finfo(dtype)
-    for value in (limits.tiny * limits.eps, limits.tiny, *(limits.max * (1 - n * limits.eps) for n in range(9))):
+    for value in (
+        limits.tiny * limits.eps,
+        limits.tiny,
+        *(limits.max * (1 - n * limits.eps) for n in range(9)),
+    ):
         x[1] = value
         y = round_trip(x, qtype)
         assert y.isfinite().all() and (y[0] == 0).all() and (y[1] >= 0).all()
@@ -131,7 +135,9 @@ MISTAKES = {
     "x must be float32": lambda: ops.quantize_blocks(X.int(), "mxfp4"),
     "scale must be float8_e8m0fnu": lambda: ops.dequantize_blocks(X, X[:, :1], None, "mxfp4"),
     r"scale must have shape \[2, 2\]": lambda: ops.dequantize_blocks(X, X.byte(), ONE, "nvfp4"),
-    "scales have no gradient": lambda: ops.fake_quantize_blocks(X, "nvfp4", LEARNED).sum().backward(),
+    "scales have no gradient": lambda: (
+        ops.fake_quantize_blocks(X, "nvfp4", LEARNED).sum().backward()
+    ),
 }
 
 

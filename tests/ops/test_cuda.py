@@ -30,7 +30,10 @@ def every_kernel(x, blocks):
         ops.fake_quantize_offset(x, scale, scale * 0.3, **blocks),
         ops.requantize(codes.int() * 999, scale, None, scale * 777, zero_point, **blocks),
         ops.dequantize_range(*ops.quantize_range(x, x.min(), x.max())),
-        *(torchq.quantize(x, qtype=name, **blocks).dequantize() for name in level_reference.ELEMENT_TYPES),
+        *(
+            torchq.quantize(x, qtype=name, **blocks).dequantize()
+            for name in level_reference.ELEMENT_TYPES
+        ),
         *(torchq.quantize(x, qtype=name).dequantize() for name in level_reference.BLOCK_FORMATS),
         *torch.autograd.grad(fake, leaves, x),
     ]

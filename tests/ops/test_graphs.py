@@ -164,7 +164,9 @@ class Table(nn.Module):
             self.register_buffer(name, part)
 
     def forward(self):
-        return torch.ops.torchq.dequantize_blocks(self.codes, self.scale, self.tensor_scale, self.qtype)
+        return torch.ops.torchq.dequantize_blocks(
+            self.codes, self.scale, self.tensor_scale, self.qtype
+        )
 
 
 @pytest.mark.parametrize("qtype", ["mxfp8", "mxfp4", "nvfp4"])

@@ -81,7 +81,9 @@ def test_chosen_scales_put_the_largest_value_on_the_largest_level(kernels, seed)
     if codes.dtype == torch.uint8:
         size = blocks.get("block_size")
         leaf = qtype, blocks.get("axis"), [size] if isinstance(size, int) else size
-        assert_same_bits(ops._quantize_dynamic(x, *leaf, True, True)[0], reference.pack(bits, "uint4"))
+        assert_same_bits(
+            ops._quantize_dynamic(x, *leaf, True, True)[0], reference.pack(bits, "uint4")
+        )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -115,7 +117,9 @@ def test_gradients_follow_the_table(kernels, seed, create_graph):
     total, size = (
         s.new_zeros(scale.numel()).index_add(0, index, t.flatten()) for t in (terms, terms.abs())
     )
-    assert ((found[-1].cpu().flatten() - total).abs() <= 64 * torch.finfo(scale.dtype).eps * size).all()
+    assert (
+        (found[-1].cpu().flatten() - total).abs() <= 64 * torch.finfo(scale.dtype).eps * size
+    ).all()
 
 
 @each_type
@@ -152,7 +156,8 @@ def test_blocks_of_zeros_extremes_nan_and_infinities(kernels, qtype, dtype):
 
 @each_type
 def test_transforms_agree_with_plain_autograd(device, qtype):
-    x, scale = torch.randn(3, 4, 5, device=device) * 3, torch.rand(3, 4, device=device) + 0.5
+    x = torch.randn(3, 4, 5, device=device, dtype=torch.float64) * 3
+    scale = torch.rand_like(x[..., 0]) + 0.5
 
     def loss(x, scale):
         codes = ops.quantize(x, scale, None, qtype, 0)

@@ -63,7 +63,9 @@ def test_quantize_linear_to_float_types(cases, kernels, suffix):
     assert_same_bits(ops.quantize(inputs[0] + 0.0, *inputs[1:], **scheme), expected)
 
 
-@pytest.mark.parametrize("suffix", [*TYPES, *FLOAT_TYPES, "_e4m3fn_float16", "_e4m3fn_zero_point", "_blocked"])
+@pytest.mark.parametrize(
+    "suffix", [*TYPES, *FLOAT_TYPES, "_e4m3fn_float16", "_e4m3fn_zero_point", "_blocked"]
+)
 def test_dequantize_linear(cases, kernels, suffix):
     inputs, (expected,), scheme = unpack(cases[f"test_dequantizelinear{suffix}"], kernels)
     assert_same_bits(ops.dequantize(*inputs, **scheme), expected)

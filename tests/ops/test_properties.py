@@ -51,7 +51,9 @@ def test_packed_ops(kernels, seed):
     (packed,) = case.on(kernels, packed)
     assert_same_bits(ops._unpack(packed, case.qtype, x.shape), codes)
     assert_same_bits(
-        ops._dequantize_packed(packed, *parameters, *case.leaf_scheme, False, None, x.shape, x.dtype),
+        ops._dequantize_packed(
+            packed, *parameters, *case.leaf_scheme, False, None, x.shape, x.dtype
+        ),
         reference.dequantize(codes, *case.operands[1:], x.dtype, **case.blocks),
     )
 

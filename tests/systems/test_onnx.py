@@ -161,6 +161,20 @@ def test_a_newer_opset(check):
     check(Function(lambda x: [ops.fake_quantize(x, 0.125, 3)]), *batches(), opset_version=23)
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        *(({"qtype": name}, name) for name in ("nf4", "float8_e5m2", "mxfp4", "nvfp4")),
+        ({"stochastic": True}, "stochastic"),
+    ],
+)
+def test_other_types_and_roundings_are_refused_by_name(options, name):
+    with pytest.raises(NotImplementedError, match=name):
+        torchq.onnx.export(
+            Function(lambda x: torchq.fake_quantize(x, **options)), torch.ones(2, 32), None
+        )
+
+
 def test_what_it_cannot_write_is_refused_by_name(tmp_path):
     model, path = Function(lambda x: ops.fake_quantize(x, 0.1)), tmp_path / "model.onnx"
     with pytest.raises(NotImplementedError, match="float64"):

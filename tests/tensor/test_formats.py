@@ -55,18 +55,28 @@ def test_its_parts_and_its_quantizer_rebuild_it(device, qtype):
 def test_requantizing_to_and_from_integers(qtype):
     integers, qt = torchq.quantize(X), torchq.quantize(X, qtype=qtype)
     for source, quantizer in ((integers, qt.quantizer), (qt, integers.quantizer)):
-        assert_holds(quantizer.quantize(source), quantizer.quantize(source.dequantize()).dequantize())
+        assert_holds(
+            quantizer.quantize(source), quantizer.quantize(source.dequantize()).dequantize()
+        )
 
 
 def test_torch_dtypes_name_them():
-    for dtype, name in ((torch.float8_e5m2, "float8_e5m2"), (torch.float4_e2m1fn_x2, "float4_e2m1")):
+    for dtype, name in (
+        (torch.float8_e5m2, "float8_e5m2"),
+        (torch.float4_e2m1fn_x2, "float4_e2m1"),
+    ):
         assert torchq.quantize(X, qtype=dtype).qtype == name
-    assert_holds(torchq.from_codes(X.to(torch.float8_e4m3fn), 2.0), X.to(torch.float8_e4m3fn).float() * 2)
+    assert_holds(
+        torchq.from_codes(X.to(torch.float8_e4m3fn), 2.0), X.to(torch.float8_e4m3fn).float() * 2
+    )
 
 
 def test_a_given_tensor_scale_is_used_and_copied():
     given = torch.tensor([0.01])
-    qt, expected = torchq.quantize(X, qtype="nvfp4", tensor_scale=given), ops.fake_quantize_blocks(X, "nvfp4", given)
+    qt, expected = (
+        torchq.quantize(X, qtype="nvfp4", tensor_scale=given),
+        ops.fake_quantize_blocks(X, "nvfp4", given),
+    )
     given.zero_()
     assert_holds(qt, expected)
     assert_holds(torchq.quantize(X, qtype="nvfp4", tensor_scale=0.01), expected)
@@ -88,10 +98,16 @@ MISTAKES = {
     "mxfp8 is symmetric": lambda: torchq.quantize(X, qtype="mxfp8", symmetric=False),
     "int8 takes no tensor_scale": lambda: torchq.quantize(X, tensor_scale=1.0),
     "tensor_scale must be finite": lambda: torchq.quantize(X, qtype="nvfp4", tensor_scale=-1.0),
-    "scale must be a tensor of torch.float8_e8m0fnu": lambda: torchq.quantize(X, 0.5, qtype="mxfp4"),
+    "scale must be a tensor of torch.float8_e8m0fnu": lambda: torchq.quantize(
+        X, 0.5, qtype="mxfp4"
+    ),
     "but got the byte 255": lambda: torchq.quantize(X, NAN_BYTES, qtype="mxfp4"),
-    "torch's quantized tensors hold integers": lambda: torchq.to_torch(torchq.quantize(X, qtype="nf4")),
-    "its quantized tensors hold integers": lambda: torchq.onnxifi.describe(torchq.quantize(X, qtype="float8_e5m2")),
+    "torch's quantized tensors hold integers": lambda: torchq.to_torch(
+        torchq.quantize(X, qtype="nf4")
+    ),
+    "its quantized tensors hold integers": lambda: torchq.onnxifi.describe(
+        torchq.quantize(X, qtype="float8_e5m2")
+    ),
 }
 
 

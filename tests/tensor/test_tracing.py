@@ -39,7 +39,11 @@ def test_a_compiled_model_with_a_quantized_parameter_trains(device, scheme):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_enters_and_leaves_compiled_code(scheme, dynamic):
     def function(qt):
-        return torch.cat([qt[1:], qt]).relu().t(), qt.dequantize() * qt.scale.float().sum(), qt.int_repr()
+        return (
+            torch.cat([qt[1:], qt]).relu().t(),
+            qt.dequantize() * qt.scale.float().sum(),
+            qt.int_repr(),
+        )
 
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for rows in (4, 7):

@@ -29,7 +29,9 @@ def create(
     result: QTensor
     if torch.compiler.is_compiling():
         result = ops._qtensor.default(x, *parameters, seed, *request.scheme, *request[1:])
-    elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *parameters)):
+    elif torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (x, *parameters)
+    ):
         result = _quantize_with_gradients(request, seed, x, *parameters)
     else:
         result = _quantize(request, seed, x, *parameters)

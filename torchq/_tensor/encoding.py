@@ -35,7 +35,9 @@ def choose(
     return _chosen(scale, zero_point, scheme, symmetric)
 
 
-def encode(x: Tensor, parameters: Parameters, scheme: Scheme, check: bool, seed: Tensor | None = None) -> Stored:
+def encode(
+    x: Tensor, parameters: Parameters, scheme: Scheme, check: bool, seed: Tensor | None = None
+) -> Stored:
     qtype, packed_dim = find_qtype(scheme.qtype), _packed_dim(x, scheme)
     operands = parameters.operands(scheme, seed)
     if packed_dim is None:
@@ -46,7 +48,9 @@ def encode(x: Tensor, parameters: Parameters, scheme: Scheme, check: bool, seed:
     return Stored(codes, kept, scheme, tuple(x.shape), x.dtype, packed_dim)
 
 
-def encode_dynamic(x: Tensor, scheme: Scheme, symmetric: bool, tensor_scale: Tensor | None) -> Stored:
+def encode_dynamic(
+    x: Tensor, scheme: Scheme, symmetric: bool, tensor_scale: Tensor | None
+) -> Stored:
     qtype, packed_dim = find_qtype(scheme.qtype), _packed_dim(x, scheme)
     if qtype.block:
         codes, parameters = _choose_blocks(x, scheme, tensor_scale, encodes=True)

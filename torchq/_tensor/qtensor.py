@@ -196,7 +196,9 @@ class QTensor(Tensor):
         parts: dict[str, Tensor], context: Any, size: Sequence[int], strides: Sequence[int]
     ) -> "QTensor":
         *scheme, dtype, packed_dim = context
-        parameters = Parameters(parts["_scale"], *(parts.get(f"_{n}") for n in Parameters._fields[1:]))
+        parameters = Parameters(
+            parts["_scale"], *(parts.get(f"_{n}") for n in Parameters._fields[1:])
+        )
         stored = Stored(
             parts["_codes"], parameters, Scheme(*scheme), tuple(size), dtype, packed_dim
         )

@@ -35,7 +35,8 @@ struct Chunk {
   double zero_point[kChunk];
 
   TORCHQ_INLINE double ratio(double x, int i) const {
-    return multiplies ? static_cast<T>(x) * multiplier[i] : (static_cast<T>(x) - offset[i]) / scale[i];
+    // Subtracting kNoOffset itself would turn -0 into 0.
+    return multiplies ? static_cast<T>(x) * multiplier[i] : (static_cast<T>(x) - (offset[i] + 0)) / scale[i];
   }
 };
 
