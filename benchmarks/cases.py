@@ -50,6 +50,9 @@ def formats(x: Tensor) -> Iterator[Case]:
         )
         moved = size + quantize().nbytes / x.numel()
         yield Case(f"{qtype} quantize", quantize, peers.quantizers(x, qtype), moved)
+        if qtype == "mxfp8":
+            op = partial(ops.quantize_blocks, x, qtype)
+            yield Case("mxfp8 quantize_blocks", op, peers.quantizers(x, qtype), moved)
         if qtype == "nvfp4":
             one_pass = partial(quantize, tensor_scale=quantize().tensor_scale)
             yield Case(

@@ -39,8 +39,8 @@ def quantize(
     Args:
         scale: One for each block. If None, the parameters are chosen from x.
         zero_point: One for each block, or one for all. If None, it is 0 beside a given scale.
-        qtype: A name such as "int8", "float8_e4m3fn", "nf4" or "mxfp4", or a torch dtype. A type that
-            isn't an integer rounds ``x / scale`` to its nearest level.
+        qtype: A name such as "int8", "float8_e4m3fn", "nf4" or "mxfp4", or a torch dtype. A type
+            that isn't an integer rounds ``x / scale`` to its nearest level.
         axis: Gives each index along this dimension its own parameters.
         block_size: Gives each block of this shape its own. It lines up with the trailing
             dimensions, and -1 is a whole dimension.

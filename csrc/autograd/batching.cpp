@@ -18,7 +18,8 @@ class Level {
   bool batches(const OptionalTensor& t) const { return at::functorch::isBatchedAtLevel(t, level_); }
 
   bool batches(const Call& call) const {
-    return batches(call.input) || batches(call.scale) || batches(call.zero_point) || batches(call.seed);
+    return batches(call.input) || batches(call.scale) || batches(call.zero_point) ||
+           batches(call.seed);
   }
 
   // The size of the batch, from whichever operand has it.
@@ -83,8 +84,9 @@ Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf
   if (call.has_seed() && examples != 0) {
     std::vector<Tensor> results;
     for (int64_t i = 0; i < examples; ++i) {
-      results.push_back(leaf(Call{*level.example(call.input, i), *level.example(call.scale, i),
-                                  level.example(call.zero_point, i), call.scheme, level.example(call.seed, i)}));
+      results.push_back(
+          leaf(Call{*level.example(call.input, i), *level.example(call.scale, i),
+                    level.example(call.zero_point, i), call.scheme, level.example(call.seed, i)}));
     }
     return at::stack(results);
   }
@@ -156,7 +158,8 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
 
 TensorPair quantize_blocks(const BlockFormatCall& call) {
   const Level level;
-  if (!level.batches(call.x) && !level.batches(call.tensor_scale)) return leaf::quantize_blocks(call);
+  if (!level.batches(call.x) && !level.batches(call.tensor_scale))
+    return leaf::quantize_blocks(call);
   const auto [qtype, blocks] = check_block_format(call);
   const c10::SymInt examples = level.examples({call.x, call.tensor_scale});
   const auto run = [&](const Tensor& x, const OptionalTensor& tensor_scale) {
@@ -172,12 +175,15 @@ TensorPair quantize_blocks(const BlockFormatCall& call) {
     }
     codes = at::stack(all_codes), scale = at::stack(scales);
   } else {
-    const Tensor batch = level.unwrap(call.x).expand_symint(Level::prepend(examples, call.x.sym_sizes()));
-    std::tie(codes, scale) = run(call.x.dim() == 0 ? batch.unsqueeze(1) : batch,
-                                 level.batches(call.tensor_scale) ? std::nullopt : call.tensor_scale);
+    const Tensor batch =
+        level.unwrap(call.x).expand_symint(Level::prepend(examples, call.x.sym_sizes()));
+    std::tie(codes, scale) =
+        run(call.x.dim() == 0 ? batch.unsqueeze(1) : batch,
+            level.batches(call.tensor_scale) ? std::nullopt : call.tensor_scale);
   }
   const c10::SymIntArrayRef size = call.x.sym_sizes();
-  if (call.encodes) codes = call.packed ? level.wrap(codes, packed_shape(size, qtype)) : level.wrap(codes, size);
+  if (call.encodes)
+    codes = call.packed ? level.wrap(codes, packed_shape(size, qtype)) : level.wrap(codes, size);
   return {call.encodes ? codes : codes.flatten(), level.wrap(scale, blocks.scale_shape(size))};
 }
 

@@ -55,7 +55,8 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
     const auto [for_input, for_scale, for_zero_point] = leaf::backward(
-        op_, {input, scale, zero_point, {qtype_, axis_, block_size, offsets_}, seed_}, grads[0], wanted);
+        op_, {input, scale, zero_point, {qtype_, axis_, block_size, offsets_}, seed_}, grads[0],
+        wanted);
     return {for_input, for_scale, for_zero_point};
   }
 
@@ -88,7 +89,8 @@ void attach_tangent(Op op, const Call& call, const Tensor& result) {
   const OptionalTensor zero_point =
       call.has_zero_point() ? primal(*call.zero_point) : OptionalTensor();
   const Call primals{input, scale, zero_point, call.scheme, call.seed};
-  check_backward(op, primals, result, {false, tangent(call.scale).defined(), tangent(call.zero_point).defined()});
+  check_backward(op, primals, result,
+                 {false, tangent(call.scale).defined(), tangent(call.zero_point).defined()});
   const Jacobian jacobian(op, primals, (op == Op::Dequantize ? result : input).scalar_type());
   const Tensor sum =
       jacobian.forward(tangent(call.input), tangent(call.scale), tangent(call.zero_point));
@@ -122,7 +124,8 @@ auto below_autograd(Function function, const Arguments&... arguments) {
 template <Op op>
 Tensor map(const Call& call, ScalarType dtype, bool check) {
   // torch's casts to float8 have gradients, which the kernels can't write in that dtype.
-  if (op == Op::Dequantize && at::isFloat8Type(call.input.scalar_type()) && is_recording(call.input)) {
+  if (op == Op::Dequantize && at::isFloat8Type(call.input.scalar_type()) &&
+      is_recording(call.input)) {
     const Tensor levels = call.input.to(at::kFloat);
     return leaf::map(op, {levels, call.scale, call.zero_point, call.scheme}, dtype, check);
   }
@@ -164,7 +167,8 @@ TensorTriple composed_backward(const Call& call, std::string_view name, const Te
 // does it know how a stochastic rounding fell, which matters to fake_quantize's scale alone.
 TensorTriple backward(const Call& call, std::string_view name, const Tensor& grad, Wanted wanted) {
   const Op op = op_named(name);
-  if (is_recording(call) || is_recording(grad) || (call.has_seed() && op == Op::FakeQuantize && wanted[1])) {
+  if (is_recording(call) || is_recording(grad) ||
+      (call.has_seed() && op == Op::FakeQuantize && wanted[1])) {
     return composed_backward(call, name, grad, wanted);
   }
   const Tensor input = op == Op::Dequantize ? with_levels(call) : call.input;
@@ -179,8 +183,8 @@ TORCH_LIBRARY_IMPL(torchq, Autograd, m) {
   m.impl("_quantize_range", TORCHQ_FLAT(quantize_range));
   m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range));
   for (const char* without_gradient :
-       {"choose_qparams", "_quantize_dynamic", "_quantize_blocks", "_quantize_packed", "_requantize", "_pack",
-        "_unpack", "_map_into", "_fused_backward"}) {
+       {"choose_qparams", "_quantize_dynamic", "_quantize_blocks", "_quantize_packed",
+        "_requantize", "_pack", "_unpack", "_map_into", "_fused_backward"}) {
     m.impl(without_gradient, torch::CppFunction::makeFallthrough());
   }
 }

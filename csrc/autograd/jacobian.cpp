@@ -19,17 +19,22 @@ bool is_whole(int64_t extent, const c10::SymInt& size) {
 
 // The floating codes that the call's own rounding gave.
 Tensor codes_of(const Call& call, ScalarType dtype) {
-  const OptionalTensor zero_point = call.has_zero_point() ? call.zero_point->detach() : OptionalTensor();
-  return leaf::map(Op::Quantize, {call.input.detach(), call.scale.detach(), zero_point, call.scheme, call.seed}, dtype, false);
+  const OptionalTensor zero_point =
+      call.has_zero_point() ? call.zero_point->detach() : OptionalTensor();
+  return leaf::map(Op::Quantize,
+                   {call.input.detach(), call.scale.detach(), zero_point, call.scheme, call.seed},
+                   dtype, false);
 }
 
 }  // namespace
 
 Tensor with_levels(const Call& call) {
   const QType& qtype = qtype_named(call.scheme.qtype);
-  if (qtype.is_integer() || qtype.is_block_format() || is_real(call.input.scalar_type())) return call.input;
+  if (qtype.is_integer() || qtype.is_block_format() || is_real(call.input.scalar_type()))
+    return call.input;
   const Tensor one = at::ones({}, call.input.options().dtype(at::kFloat));
-  return leaf::map(Op::Dequantize, {call.input.detach(), one, {}, {qtype.name, {}, {}}}, at::kFloat, false);
+  return leaf::map(Op::Dequantize, {call.input.detach(), one, {}, {qtype.name, {}, {}}}, at::kFloat,
+                   false);
 }
 
 Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
@@ -40,7 +45,8 @@ Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
   const QType& qtype = qtype_named(call.scheme.qtype);
   if (qtype.is_block_format()) {
     const Tensor ones = at::ones_like(call.input, precision_);
-    scale_ = leaf::map(Op::Dequantize, {ones, call.scale, call.zero_point, call.scheme}, precision_, false);
+    scale_ = leaf::map(Op::Dequantize, {ones, call.scale, call.zero_point, call.scheme}, precision_,
+                       false);
   } else {
     scale_ = spread(call.scale, precision_);
   }

@@ -29,7 +29,7 @@ struct MapArgs {
   Parameters parameters;
   Array input, output;
   Packing packing;
-  Parameters source{};  // decodes the input first, when integer codes are quantized
+  Parameters source{};            // decodes the input first, when integer codes are quantized
   const int64_t* seed = nullptr;  // in the device's memory; null to round to nearest
 
   TORCHQ_INLINE bool requantizes() const { return op == Op::Quantize && !is_floating(input.dtype); }

@@ -33,17 +33,24 @@ struct Minifloat {
     return ratio == ratio ? with_sign_of(ratio, chosen) : ratio;
   }
 
-  // A type of fewer than 8 bits has no NaN, and gives it the code of zero.
   template <class V>
   TORCHQ_INLINE BitsOf<V> code(V ratio) const {
+    return code_in_low_byte(ratio) & 0xff;
+  }
+
+  // The other bytes are arbitrary. A type of fewer than 8 bits gives NaN the code of zero.
+  template <class V>
+  TORCHQ_INLINE BitsOf<V> code_in_low_byte(V ratio) const {
     using E = Ieee<V>;
+    const int places = E::kMantissa - mantissa_bits;
     const V magnitude = saturated(ratio);
-    // The sum's last bits count the spacings, starting from the codes of the lower binades.
-    const auto below = (binade(magnitude) >> (E::kMantissa - mantissa_bits)) -
-                       ((least_exponent + E::kBias) << mantissa_bits);
-    const auto sum = bits_of(magnitude + bit_cast<V>(bits_of(shifter(magnitude)) + below));
+    // As in `round`, but the shifter's last bits start at the count of codes in lower binades.
+    const auto adjustment =
+        (typename E::Int{places} << E::kMantissa) - ((least_exponent + E::kBias) << mantissa_bits);
+    const auto counter = (binade(magnitude) >> places) + (binade(magnitude) + adjustment);
     const auto sign = (bits_of(ratio) >> (E::kSize - bits)) & (1 << (bits - 1));
-    return ratio == ratio ? (sum & 0xff) | sign : BitsOf<V>{} + (bits == 8 ? 0x7f : 0);
+    const auto number = bits_of(magnitude + bit_cast<V>(counter)) | sign;
+    return ratio == ratio ? number : BitsOf<V>{} + (bits == 8 ? 0x7f : 0);
   }
 
   template <class V>
@@ -74,7 +81,8 @@ struct Minifloat {
   // NaN becomes the largest.
   template <class V>
   TORCHQ_INLINE V saturated(V ratio) const {
-    return lesser(V{} + largest, magnitude_of(ratio));
+    const typename Ieee<V>::Scalar top = largest;
+    return bit_cast<V>(lesser(bits_of(magnitude_of(ratio)), BitsOf<V>{} + bits_of(top)));
   }
 
   // The bits of the power of two below. Subnormals share the lowest binade's spacing.

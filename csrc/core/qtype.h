@@ -85,7 +85,8 @@ inline constexpr QType kQTypes[] = {
 inline constexpr QType kNarrowInt8{"_narrow_int8", 8, true, true};
 
 // choose_qparams gives nvfp4's tensor scale for this.
-inline constexpr QType kTensorScale = scaled(floating("_nvfp4_tensor", kE2M1), Scaling::OfTensor, 0);
+inline constexpr QType kTensorScale =
+    scaled(floating("_nvfp4_tensor", kE2M1), Scaling::OfTensor, 0);
 
 // Either codec of core/levels.h, at the cost of a branch.
 template <class Memory, class T = float>

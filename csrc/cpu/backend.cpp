@@ -91,7 +91,8 @@ struct Backend {
     const bool few =
         split.elements >= 2 * kElementsPerThread && whole.strips() < 8 * at::get_num_threads();
     const Tiling& tiling = few ? split : whole;
-    if (symmetric && args.parameters.zero_point.data) share_zero_point(args.parameters, tiling.blocks());
+    if (symmetric && args.parameters.zero_point.data)
+      share_zero_point(args.parameters, tiling.blocks());
 
     const Tensor partials =
         tiling.parts > 1 ? scratch(2 * tiling.parts * tiling.blocks(), args.parameters) : Tensor();

@@ -83,7 +83,8 @@ void run(Queue& queue, const Indexer& indexer, const BackwardArgs& args) {
     reduce(queue, indexer, reducer,
            {static_cast<T*>(args.grad_scale.data), static_cast<T*>(args.grad_zero_point.data)});
   };
-  if (args.parameters.qtype.is_integer()) return with_reader(ParameterReader<T, V>(args.parameters));
+  if (args.parameters.qtype.is_integer())
+    return with_reader(ParameterReader<T, V>(args.parameters));
   with_reader(LevelReader<T, V>(args.parameters));
 }
 

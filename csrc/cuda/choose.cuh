@@ -1,7 +1,7 @@
 // Choosing parameters, alone or fused with quantizing, which keeps a block in registers meanwhile.
 //
-// A Choice is a reducer's `totals`. Its `widen` takes a chunk into a range, and its `settle` gives a
-// range's parameters in the form that a formula's `derive` takes.
+// A Choice is a reducer's `totals`. Its `widen` takes a chunk into a range, and its `settle` gives
+// a range's parameters in the form that a formula's `derive` takes.
 #pragma once
 
 #include "cuda/map.cuh"
@@ -54,8 +54,8 @@ template <class Choice, class Formula, class X, class Out>
 __global__ void __launch_bounds__(kMaxThreads)
     choose_and_quantize(TORCHQ_IN_PLACE Indexer indexer, TORCHQ_IN_PLACE Chunks<kFusedWidth> chunks,
                         TORCHQ_IN_PLACE Teams teams, TORCHQ_IN_PLACE Choice choice,
-                        TORCHQ_IN_PLACE Formula formula,
-                        TORCHQ_IN_PLACE Typed<X, kFusedWidth> in, TORCHQ_IN_PLACE Out out) {
+                        TORCHQ_IN_PLACE Formula formula, TORCHQ_IN_PLACE Typed<X, kFusedWidth> in,
+                        TORCHQ_IN_PLACE Out out) {
   constexpr int W = kFusedWidth, kChunks = kFusedBytes / W / sizeof(X);
   const int64_t index = teams.task(blockIdx.x, threadIdx.x);
   const int member = teams.member(threadIdx.x);
@@ -97,7 +97,8 @@ inline int64_t fused_threads(const Indexer& indexer, const MapArgs& args) {
 // False for blocks that a thread block can't hold, or that are too narrow for its vectors.
 inline bool can_fuse(const Indexer& indexer, const MapArgs& args) {
   if (!args.output.data || args.parameters.float64 || args.parameters.qtype.bits > 8) return false;
-  if (args.packing.codes && !(packs_directly(args) && indexer.rows_are_multiples_of(kGroup))) return false;
+  if (args.packing.codes && !(packs_directly(args) && indexer.rows_are_multiples_of(kGroup)))
+    return false;
   return indexer.columns() >= kGroup && fused_threads(indexer, args) <= kMaxThreads;
 }
 

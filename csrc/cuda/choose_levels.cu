@@ -17,7 +17,9 @@ struct Choice {
 
   __host__ __device__ bool wanted() const { return true; }
 
-  TORCHQ_DEVICE Pair<T> combine(Pair<T> a, Pair<T> b) const { return {0, greater_or_nan(a.second, b.second)}; }
+  TORCHQ_DEVICE Pair<T> combine(Pair<T> a, Pair<T> b) const {
+    return {0, greater_or_nan(a.second, b.second)};
+  }
 
   template <class In, int N>
   TORCHQ_DEVICE void widen(const In& in, const typename In::Raw& raw, Pair<T> (&ranges)[N]) const {
@@ -25,7 +27,8 @@ struct Choice {
 #pragma unroll
       for (int i = 0; i < In::kWidth; ++i) {
         const T magnitude = fabs(in.get(raw, i));
-        if (magnitude <= Limits<T>::kLargest) ranges[i % N].second = greater(ranges[i % N].second, magnitude);
+        if (magnitude <= Limits<T>::kLargest)
+          ranges[i % N].second = greater(ranges[i % N].second, magnitude);
       }
     } else {
 #pragma unroll
@@ -38,7 +41,8 @@ struct Choice {
   TORCHQ_DEVICE Scale<T> settle(Pair<T> range, int64_t block, bool writes) const {
     const T most = range.second;
     if (zero_points) {
-      const T scale = reader.scaling == Scaling::Real ? symmetric_scale(most, largest) : tensor_scale_for(most, largest);
+      const T scale = reader.scaling == Scaling::Real ? symmetric_scale(most, largest)
+                                                      : tensor_scale_for(most, largest);
       if (writes) static_cast<T*>(reader.scales.data)[block] = scale, zero_points[block] = 0;
       return {scale, 0};
     }
@@ -57,7 +61,8 @@ struct Choice {
 };
 
 template <class To, class Levels, Formats formats>
-constexpr auto fused = fuse<To, Choice<float>, EncodeLevels<Encoded::Integer, float, Levels, formats>>;
+constexpr auto fused =
+    fuse<To, Choice<float>, EncodeLevels<Encoded::Integer, float, Levels, formats>>;
 
 }  // namespace
 
@@ -68,10 +73,11 @@ void choose_for_levels(Queue& queue, const Layout& layout, const MapArgs& args) 
     return choose_then_map<Choice>(queue, layout, args);
   }
   const bool block = qtype.is_block_format();
-  const auto run =
-      qtype.codec == Codec::Table ? fused<PackedCodes, Table, Formats::Plain>
-      : qtype.bits == 8 ? (block ? fused<uint8_t, Float8, Formats::Block> : fused<uint8_t, Float8, Formats::Plain>)
-                        : (block ? fused<PackedCodes, Float4, Formats::Block> : fused<PackedCodes, Float4, Formats::Plain>);
+  const auto run = qtype.codec == Codec::Table ? fused<PackedCodes, Table, Formats::Plain>
+                   : qtype.bits == 8 ? (block ? fused<uint8_t, Float8, Formats::Block>
+                                              : fused<uint8_t, Float8, Formats::Plain>)
+                                     : (block ? fused<PackedCodes, Float4, Formats::Block>
+                                              : fused<PackedCodes, Float4, Formats::Plain>);
   run(queue, indexer, args, Choice<float>(args.parameters));
 }
 

@@ -8,7 +8,8 @@ namespace {
 template <class T>
 void decode_untyped(Queue& queue, const Indexer& indexer, const MapArgs& args) {
   if (is_floating(args.input.dtype)) {
-    return launch_untyped_map(queue, indexer, DecodeLevels<T, FloatingLevels>(args.parameters), args);
+    return launch_untyped_map(queue, indexer, DecodeLevels<T, FloatingLevels>(args.parameters),
+                              args);
   }
   launch_untyped_map(queue, indexer, DecodeLevels<T, AnyLevels<Memory>>(args.parameters), args);
 }
@@ -20,7 +21,8 @@ void decode_to(Queue& queue, const Indexer& indexer, const MapArgs& args) {
     return launch_map<PackedCodes, Y>(queue, indexer, DecodeLevels<float, Table>(parameters), args);
   }
   if (args.input.dtype == Dtype::U8) {
-    return launch_map<uint8_t, Y>(queue, indexer, DecodeLevels<float, AnyLevels<Memory>>(parameters), args);
+    return launch_map<uint8_t, Y>(queue, indexer,
+                                  DecodeLevels<float, AnyLevels<Memory>>(parameters), args);
   }
   if (args.input.dtype != Dtype::F32) return decode_untyped<float>(queue, indexer, args);
   launch_map<float, Y>(queue, indexer, DecodeLevels<float, FloatingLevels>(parameters), args);

@@ -80,7 +80,9 @@ struct ParameterReader {
     return {scale, clamp(rounded, qmin, qmax)};
   }
 
-  TORCHQ_DEVICE Steps<V> steps(V zero_point) const { return {qmin - zero_point, qmax - zero_point}; }
+  TORCHQ_DEVICE Steps<V> steps(V zero_point) const {
+    return {qmin - zero_point, qmax - zero_point};
+  }
 
   Array scales, zero_points;
   int64_t scale_mask, zero_point_mask;
@@ -117,7 +119,8 @@ struct Encode {
   }
 
   TORCHQ_DEVICE Result exact(T x, const Block& block) const {
-    return finish(parameters.steps(block.zero_point).level((x - block.offset) / block.scale), block);
+    return finish(parameters.steps(block.zero_point).level((x - block.offset) / block.scale),
+                  block);
   }
 
   static TORCHQ_DEVICE Result finish(V steps, const Block& block) {

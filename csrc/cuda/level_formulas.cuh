@@ -60,7 +60,8 @@ struct ScaleReader {
         scaling(p.qtype.scaling) {}
 
   TORCHQ_DEVICE T tensor_scale(int64_t block) const {
-    return tensor_scales.data ? read<T>(tensor_scales, block & tensor_scale_mask) : shared_tensor_scale;
+    return tensor_scales.data ? read<T>(tensor_scales, block & tensor_scale_mask)
+                              : shared_tensor_scale;
   }
 
   TORCHQ_DEVICE Scale<T> of_byte(int byte, T tensor_scale) const {
@@ -69,9 +70,11 @@ struct ScaleReader {
   }
 
   TORCHQ_DEVICE Scale<T> operator[](int64_t block) const {
-    if (scaling == Scaling::Real) return {scales.data ? read<T>(scales, block & scale_mask) : shared_scale, 0};
+    if (scaling == Scaling::Real)
+      return {scales.data ? read<T>(scales, block & scale_mask) : shared_scale, 0};
     const auto* bytes = static_cast<const uint8_t*>(scales.data);
-    return of_byte(bytes ? bytes[block & scale_mask] : static_cast<int>(shared_scale), tensor_scale(block));
+    return of_byte(bytes ? bytes[block & scale_mask] : static_cast<int>(shared_scale),
+                   tensor_scale(block));
   }
 
   Array scales, tensor_scales;
@@ -91,7 +94,8 @@ struct EncodeLevels {
     bool ordinary;
   };
 
-  explicit EncodeLevels(const Parameters& p) : scales(p), levels(p.qtype), largest(p.qtype.largest) {}
+  explicit EncodeLevels(const Parameters& p)
+      : scales(p), levels(p.qtype), largest(p.qtype.largest) {}
 
   TORCHQ_DEVICE bool multiplies() const {
     return formats == Formats::Any ? scales.scaling != Scaling::Real : formats == Formats::Block;
@@ -102,14 +106,17 @@ struct EncodeLevels {
   TORCHQ_DEVICE Block derive(Scale<T> given) const {
     if (multiplies() || std::is_same_v<T, double>) return {given, true};
     const T scale = given.scale;
-    return {{scale, __frcp_rn(scale)}, scale >= kLeastOrdinaryScale && scale <= kGreatestOrdinaryScale};
+    return {{scale, __frcp_rn(scale)},
+            scale >= kLeastOrdinaryScale && scale <= kGreatestOrdinaryScale};
   }
 
   TORCHQ_DEVICE T ratio(T x, const Block& block) const {
     return multiplies() ? x * block.multiplier : x / block.scale;
   }
 
-  TORCHQ_DEVICE Result exact(T x, const Block& block) const { return finish(ratio(x, block), block); }
+  TORCHQ_DEVICE Result exact(T x, const Block& block) const {
+    return finish(ratio(x, block), block);
+  }
 
   TORCHQ_DEVICE Result fast(T x, const Block& block) const {
     if constexpr (std::is_same_v<T, double>) {
@@ -118,8 +125,9 @@ struct EncodeLevels {
       if (multiplies()) return finish(x * block.multiplier, block);
       // The correction would lose the sign of a zero, and turn an infinity into NaN.
       const float magnitude = lesser_or_nan(magnitude_of(x), largest * block.scale);
-      const float ratio = divide_by_reciprocal(magnitude, block.scale, block.multiplier,
-                                               [](float a, float b, float c) { return fmaf(a, b, c); });
+      const float ratio =
+          divide_by_reciprocal(magnitude, block.scale, block.multiplier,
+                               [](float a, float b, float c) { return fmaf(a, b, c); });
       return finish(with_sign_of(x, ratio), block);
     }
   }
@@ -165,7 +173,9 @@ struct DecodeLevels {
   }
 
   template <class Code>
-  TORCHQ_DEVICE T fast(Code code, const Block& block) const { return exact(code, block); }
+  TORCHQ_DEVICE T fast(Code code, const Block& block) const {
+    return exact(code, block);
+  }
 
   ScaleReader<T> scales;
   Levels levels;

@@ -32,7 +32,9 @@ void quantize_levels(Queue& queue, const Layout& layout, const MapArgs& args) {
   const Indexer indexer(layout);
   const Parameters& parameters = args.parameters;
   const bool fake = args.op == Op::FakeQuantize, floating = is_floating(args.output.dtype);
-  const auto untyped = [&](const auto& formula) { launch_untyped_map(queue, indexer, formula, args); };
+  const auto untyped = [&](const auto& formula) {
+    launch_untyped_map(queue, indexer, formula, args);
+  };
   if (parameters.float64) {
     if (fake) return untyped(AnyFormula<Encoded::Decoded, double>(parameters));
     if (floating) return untyped(AnyFormula<Encoded::Floating, double>(parameters));
@@ -41,7 +43,8 @@ void quantize_levels(Queue& queue, const Layout& layout, const MapArgs& args) {
   if (!fake && floating && args.output.dtype != Dtype::F32) {
     return untyped(AnyFormula<Encoded::Floating>(parameters));
   }
-  with_float_type(args.input.dtype, [&](auto x) { encode_typed<decltype(x)>(queue, indexer, args); });
+  with_float_type(args.input.dtype,
+                  [&](auto x) { encode_typed<decltype(x)>(queue, indexer, args); });
 }
 
 }  // namespace torchq::cuda

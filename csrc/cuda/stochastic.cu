@@ -44,7 +44,8 @@ struct EncodeRandomly {
     typename Levels::Block of_levels;
   };
 
-  explicit EncodeRandomly(const Parameters& p) : integers(p), levels(p), is_integer(p.qtype.is_integer()) {}
+  explicit EncodeRandomly(const Parameters& p)
+      : integers(p), levels(p), is_integer(p.qtype.is_integer()) {}
 
   TORCHQ_DEVICE Block prepare(int64_t block) const {
     return is_integer ? Block{integers.prepare(block), {}} : Block{{}, levels.prepare(block)};
@@ -55,15 +56,19 @@ struct EncodeRandomly {
     const T x = sample.x;
     if (!is_integer) {
       const T ratio = levels.ratio(x, both.of_levels);
-      return levels.finish(levels.levels.template random_level<T>(ratio, sample.noise), both.of_levels);
+      return levels.finish(levels.levels.template random_level<T>(ratio, sample.noise),
+                           both.of_levels);
     }
     const auto& block = both.of_integers;
     const auto [low, high] = integers.parameters.steps(block.zero_point);
-    return integers.finish(random_steps_of<V>((x - block.offset) / block.scale, low, high, sample.noise), block);
+    return integers.finish(
+        random_steps_of<V>((x - block.offset) / block.scale, low, high, sample.noise), block);
   }
 
   template <class X>
-  TORCHQ_DEVICE Result fast(Sample<X> sample, const Block& block) const { return exact(sample, block); }
+  TORCHQ_DEVICE Result fast(Sample<X> sample, const Block& block) const {
+    return exact(sample, block);
+  }
 
   Integers integers;
   Levels levels;
@@ -99,7 +104,8 @@ void quantize_randomly(Queue& queue, const Layout& layout, const MapArgs& args) 
     return with_float_type(args.input.dtype, [&](auto x) {
       using X = decltype(x);
       if (fake) return encode_typed<Encoded::Decoded, X, X>(queue, indexer, args);
-      if (output == Dtype::F32) return encode_typed<Encoded::Floating, X, float>(queue, indexer, args);
+      if (output == Dtype::F32)
+        return encode_typed<Encoded::Floating, X, float>(queue, indexer, args);
       encode_typed<Encoded::Integer, X, uint8_t>(queue, indexer, args);
     });
   }

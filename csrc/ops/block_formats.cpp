@@ -41,12 +41,13 @@ TensorTriple quantize_blocks(const Tensor& x, std::string_view name, const Optio
   const ScalarType dtype =
       wanted.value_or(is_recording(x) ? floating_codes(x.scalar_type(), format.qtype) : storage);
   auto [codes, scale] = leaf::quantize_blocks({x, tensor_scale, name, dtype == storage, false});
-  if (dtype != storage) {
-    codes = leaf::map(Op::Quantize, {x, scale, tensor_scale, format.scheme()}, dtype, false);
-  }
-  return {codes, scale,
-          given ? given->clone()
-                : tensor_scale ? *tensor_scale : at::ones({}, x.options().dtype(chosen_scale_dtype(x)))};
+  codes = dtype == storage
+              ? codes.view(storage)
+              : leaf::map(Op::Quantize, {x, scale, tensor_scale, format.scheme()}, dtype, false);
+  const Tensor used = given          ? given->clone()
+                      : tensor_scale ? *tensor_scale
+                                     : at::ones({}, x.options().dtype(chosen_scale_dtype(x)));
+  return {codes, scale.view(scale_storage_of(format.qtype)), used};
 }
 
 Tensor dequantize_blocks(const Tensor& q, const Tensor& scale, const OptionalTensor& tensor_scale,
@@ -60,7 +61,8 @@ Tensor fake_quantize_blocks(const Tensor& x, std::string_view name, const Option
   const Format format(name, x);
   const OptionalTensor tensor_scale = format.tensor_scale(x, given);
   const Tensor scale = std::get<1>(leaf::quantize_blocks({x, tensor_scale, name, false, false}));
-  return leaf::map(Op::FakeQuantize, {x, scale, tensor_scale, format.scheme()}, x.scalar_type(), false);
+  return leaf::map(Op::FakeQuantize, {x, scale, tensor_scale, format.scheme()}, x.scalar_type(),
+                   false);
 }
 
 void register_block_ops(torch::Library& m) {
@@ -81,7 +83,8 @@ Checked check_block_format(const BlockFormatCall& call) {
     check_takes_tensor_scale(format.qtype);
     check_floating("tensor_scale", call.tensor_scale->scalar_type());
     check_device("tensor_scale", *call.tensor_scale, call.x);
-    TORCH_CHECK(is_single(*call.tensor_scale), "torchq: tensor_scale must have one element, but has shape ",
+    TORCH_CHECK(is_single(*call.tensor_scale),
+                "torchq: tensor_scale must have one element, but has shape ",
                 call.tensor_scale->sym_sizes());
   }
   return {format.qtype, Blocks(format.scheme(), call.x.dim())};

@@ -17,8 +17,8 @@ struct BlockFormatCall {
 
 template <TensorPair (*function)(const BlockFormatCall&)>
 struct Flat<function> {
-  static TensorPair call(const Tensor& x, const OptionalTensor& tensor_scale, std::string_view qtype,
-                         bool encodes, bool packed) {
+  static TensorPair call(const Tensor& x, const OptionalTensor& tensor_scale,
+                         std::string_view qtype, bool encodes, bool packed) {
     return function({x, tensor_scale, qtype, encodes, packed});
   }
 };
@@ -27,7 +27,7 @@ Checked check_block_format(const BlockFormatCall& call);
 
 namespace leaf {
 
-// Gives the codes and the scales.
+// Gives the codes and the scales, both as their bits in uint8.
 TensorPair quantize_blocks(const BlockFormatCall& call);
 
 }  // namespace leaf

@@ -32,8 +32,8 @@ struct Scheme {
 
 inline const OptionalTensor kNoSeed;
 
-// Borrows everything. For a block format, `zero_point` is the tensor scale. With a seed, rounding is
-// stochastic.
+// Borrows everything. For a block format, `zero_point` is the tensor scale. With a seed, rounding
+// is stochastic.
 struct Call {
   const Tensor& input;
   const Tensor& scale;

@@ -20,9 +20,9 @@ std::string describe(const Scheme& scheme) {
 }
 
 void check_codes(ScalarType codes, const QType& qtype) {
-  TORCH_CHECK(is_real(codes) || holds_codes(codes, qtype), "torchq: q has dtype ", dtype_name(codes),
-              ", which can't hold the codes of qtype ", qtype.name, "; expected ",
-              dtype_name(storage_of(qtype)));
+  TORCH_CHECK(is_real(codes) || holds_codes(codes, qtype), "torchq: q has dtype ",
+              dtype_name(codes), ", which can't hold the codes of qtype ", qtype.name,
+              "; expected ", dtype_name(storage_of(qtype)));
 }
 
 Checked check_operands(Op op, const Call& call) {
@@ -32,9 +32,10 @@ Checked check_operands(Op op, const Call& call) {
   if (op != Op::Dequantize && checked.qtype.is_block_format() && call.has_zero_point()) {
     check_takes_tensor_scale(checked.qtype);
   }
-  TORCH_CHECK(!call.has_seed() || (op != Op::Dequantize && call.seed->scalar_type() == at::kLong &&
-                                   is_single(*call.seed) && call.seed->device() == call.input.device()),
-              "torchq: a seed is for quantizing, and must be one int64 on the input's device");
+  TORCH_CHECK(
+      !call.has_seed() || (op != Op::Dequantize && call.seed->scalar_type() == at::kLong &&
+                           is_single(*call.seed) && call.seed->device() == call.input.device()),
+      "torchq: a seed is for quantizing, and must be one int64 on the input's device");
   return checked;
 }
 
@@ -47,14 +48,15 @@ void check_zero_point(const Call& call, const QType& qtype) {
   TORCH_CHECK(!call.scheme.offsets || qtype.is_integer(),
               "torchq: only integer types take an offset, but qtype is ", qtype.name);
   if (real) check_floating(name, dtype);
-  TORCH_CHECK(dtype == storage_of(qtype) || is_real(dtype) || (kernel_dtype(dtype) && !at::isFloatingType(dtype)),
+  TORCH_CHECK(dtype == storage_of(qtype) || is_real(dtype) ||
+                  (kernel_dtype(dtype) && !at::isFloatingType(dtype)),
               "torchq: zero_point must be int8, uint8, int16, uint16, int32, int64 or floating, "
               "but got ",
               dtype_name(dtype));
   check_device(name, zero_point, call.input);
   TORCH_CHECK(is_single(zero_point) || same_shape(zero_point.sym_sizes(), call.scale.sym_sizes()),
-              "torchq: ", name, " must have one element or the scale's shape ", call.scale.sym_sizes(),
-              ", but has shape ", zero_point.sym_sizes());
+              "torchq: ", name, " must have one element or the scale's shape ",
+              call.scale.sym_sizes(), ", but has shape ", zero_point.sym_sizes());
 }
 
 }  // namespace
@@ -85,8 +87,8 @@ Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
   const Tensor& scale = call.scale;
   if (checked.qtype.is_block_format()) {
     const ScalarType expected = scale_storage_of(checked.qtype);
-    TORCH_CHECK(scale.scalar_type() == expected || scale.scalar_type() == at::kByte, "torchq: ",
-                checked.qtype.name, "'s scale must be ", dtype_name(expected),
+    TORCH_CHECK(scale.scalar_type() == expected || scale.scalar_type() == at::kByte,
+                "torchq: ", checked.qtype.name, "'s scale must be ", dtype_name(expected),
                 ", or its bits in uint8, but got ", dtype_name(scale.scalar_type()));
   } else {
     check_floating("scale", scale.scalar_type());
@@ -108,11 +110,11 @@ Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
 }
 
 void check_result_codes(ScalarType dtype, const QType& qtype) {
-  TORCH_CHECK(
-      dtype == storage_of(qtype) || ((is_real(dtype) || !qtype.is_integer()) && holds_codes(dtype, qtype)),
-      "torchq: the result's dtype must be ", dtype_name(storage_of(qtype)),
-      " or a floating dtype that holds every ", qtype.name, " code exactly, but got ",
-      dtype_name(dtype));
+  TORCH_CHECK(dtype == storage_of(qtype) ||
+                  ((is_real(dtype) || !qtype.is_integer()) && holds_codes(dtype, qtype)),
+              "torchq: the result's dtype must be ", dtype_name(storage_of(qtype)),
+              " or a floating dtype that holds every ", qtype.name, " code exactly, but got ",
+              dtype_name(dtype));
 }
 
 Checked check_choice(const Tensor& x, const Scheme& scheme, bool symmetric) {
@@ -146,8 +148,9 @@ Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wante
       call.input.device(), ", but has shape ", grad.sym_sizes(), " on ", grad.device());
   TORCH_CHECK(!wanted[0] || is_real(call.input.scalar_type()),
               "torchq: integer codes have no gradient");
-  TORCH_CHECK(!checked.qtype.is_block_format() || !(wanted[1] || wanted[2]), "torchq: ",
-              checked.qtype.name, "'s scales have no gradient, but one requires it; detach it");
+  TORCH_CHECK(!checked.qtype.is_block_format() || !(wanted[1] || wanted[2]),
+              "torchq: ", checked.qtype.name,
+              "'s scales have no gradient, but one requires it; detach it");
   TORCH_CHECK(!wanted[2] || (call.has_zero_point() && is_real(call.zero_point->scalar_type())),
               "torchq: only a floating zero_point has a gradient");
   return checked;

@@ -38,13 +38,17 @@ TORCH_LIBRARY(torchq, m) {
   define("fake_quantize_offset(Tensor x" + offset + scheme + ") -> Tensor");
 
   const std::string format = "str qtype, Tensor? tensor_scale=None";
-  define("quantize_blocks(Tensor x, " + format + ", ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)");
-  define("dequantize_blocks(Tensor q, Tensor scale, Tensor? tensor_scale, str qtype, ScalarType? dtype=None) -> Tensor");
+  define("quantize_blocks(Tensor x, " + format +
+         ", ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)");
+  define(
+      "dequantize_blocks(Tensor q, Tensor scale, Tensor? tensor_scale, str qtype, ScalarType? "
+      "dtype=None) -> Tensor");
   define("fake_quantize_blocks(Tensor x, " + format + ") -> Tensor");
 
   // TorchScript reads the tag on ATen's ops alone, but never merges or folds a conservative op.
   const auto define_random = [&](const std::string& schema) {
-    m.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE), {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+    m.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE),
+          {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
   };
   const std::string given = "(Tensor x, Tensor scale, Tensor? zero_point=None, " + scheme;
   define_random("quantize_stochastic" + given + ", ScalarType? dtype=None) -> Tensor");
@@ -69,7 +73,9 @@ TORCH_LIBRARY(torchq, m) {
   }
   define("_quantize_dynamic(Tensor x, " + settled +
          ", bool symmetric, bool packed) -> (Tensor, Tensor, Tensor)");
-  define("_quantize_blocks(Tensor x, Tensor? tensor_scale, str qtype, bool encodes, bool packed) -> (Tensor, Tensor)");
+  define(
+      "_quantize_blocks(Tensor x, Tensor? tensor_scale, str qtype, bool encodes, bool packed) -> "
+      "(Tensor, Tensor)");
   define("_quantize_packed(" + operands + ", bool check) -> Tensor");
   define("_dequantize_packed(" + operands + ", SymInt[] size, ScalarType dtype) -> Tensor");
   define("_requantize(" + source + "Tensor? new_zero_point, " + settled + ") -> Tensor");

@@ -17,13 +17,15 @@ const QType& qtype_named(std::string_view name) {
   if (name == kNarrowInt8.name) return kNarrowInt8;
   if (name == kTensorScale.name) return kTensorScale;
   TORCH_CHECK(false, "torchq: unknown qtype '", name,
-              "'; expected int2 to int8, uint2 to uint8, int16, uint16, int32, ", qtype_names(false));
+              "'; expected int2 to int8, uint2 to uint8, int16, uint16, int32, ",
+              qtype_names(false));
 }
 
 std::string qtype_names(bool block_formats) {
   std::vector<std::string> names;
   for (const QType& qtype : kQTypes) {
-    if (!qtype.is_integer() && qtype.is_block_format() == block_formats) names.push_back(qtype.name);
+    if (!qtype.is_integer() && qtype.is_block_format() == block_formats)
+      names.push_back(qtype.name);
   }
   return c10::Join(", ", names);
 }
@@ -33,7 +35,9 @@ const QType& qtype_held_in(ScalarType codes) {
   for (const QType& qtype : kQTypes) {
     if (qtype.bits % 8 == 0 && storage_of(qtype) == storage) return qtype;
   }
-  TORCH_CHECK(false, "torchq: q must be int8, uint8, int16, uint16, int32, float8_e4m3fn, float8_e5m2 or floating, but got ",
+  TORCH_CHECK(false,
+              "torchq: q must be int8, uint8, int16, uint16, int32, float8_e4m3fn, float8_e5m2 or "
+              "floating, but got ",
               dtype_name(codes));
 }
 

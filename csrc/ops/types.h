@@ -22,7 +22,8 @@ inline ScalarType scale_storage_of(const QType& qtype) {
 
 // Whether a dtype holds values. Float8 counts as floating in torch, but holds codes here.
 inline bool is_real(ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble;
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf ||
+         dtype == at::kDouble;
 }
 
 // Whether every code of the qtype is exact in the dtype.

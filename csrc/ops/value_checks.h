@@ -16,7 +16,8 @@ struct Interval {
 class Requirement {
  public:
   static Requirement of_scale(const QType& qtype, ScalarType precision);
-  // Of the operand in the zero point's place, which has the dtype `given`. Empty if any value will do.
+  // Of the operand in the zero point's place, which has the dtype `given`. Empty if any value will
+  // do.
   static std::optional<Requirement> of_zero_point(const QType& qtype, bool offsets, Op op,
                                                   ScalarType given, ScalarType precision);
 

@@ -23,7 +23,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("current_isa", torchq::cpu::current_isa);
   m.def("use_isa", torchq::cpu::use_isa);
   m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });
-  // Takes a storage's `_cdata`. torch binds this in its CUDA builds alone.
+  // Takes a storage's address. torch binds this in its CUDA builds alone.
   m.def("refuse_data_access", [](uintptr_t storage, std::string message) {
     reinterpret_cast<c10::StorageImpl*>(storage)
         ->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
@@ -31,8 +31,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("qtypes", [] {
     py::list table;
     for (const torchq::QType& qtype : torchq::kQTypes) {
-      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(), levels_of(qtype),
-                                  qtype.block, qtype.scaling == torchq::Scaling::Float8));
+      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(),
+                                  levels_of(qtype), qtype.block,
+                                  qtype.scaling == torchq::Scaling::Float8));
     }
     return table;
   });

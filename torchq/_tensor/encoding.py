@@ -61,8 +61,8 @@ def encode_dynamic(
             x, *scheme, symmetric, packed_dim is not None
         )
         parameters = _chosen(scale, zero_point, scheme, symmetric)
-    if qtype.float8:
-        codes = codes.view(qtype.storage)
+        if qtype.float8:
+            codes = codes.view(qtype.storage)
     return Stored(codes, parameters, scheme, tuple(x.shape), x.dtype, packed_dim)
 
 
@@ -128,7 +128,7 @@ def _choose_blocks(
         tensor_scale = ops.choose_qparams.default(x, "_nvfp4_tensor")[0]
     packed = _packed_dim(x, scheme) is not None
     codes, scale = ops._quantize_blocks.default(x, tensor_scale, scheme.qtype, encodes, packed)
-    return codes, Parameters(scale.view(torch.uint8), tensor_scale=tensor_scale)
+    return codes, Parameters(scale, None, None, tensor_scale)
 
 
 def _chosen(scale: Tensor, zero_point: Tensor, scheme: Scheme, symmetric: bool) -> Parameters:

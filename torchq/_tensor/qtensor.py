@@ -46,7 +46,7 @@ class QTensor(Tensor):
             device=stored.codes.device,
         )
         # Code that reads the memory directly would otherwise follow a null pointer.
-        native.refuse_data_access(self.untyped_storage()._cdata, _NO_MEMORY)
+        native.refuse_data_access(torch._C._storage_address(self), _NO_MEMORY)
         self._cell = cell
         return self
 

@@ -42,12 +42,16 @@ class Stored:
     @property
     def strides(self) -> tuple[int, ...]:
         """Those of `decode()`."""
-        if self.packed_dim is None and torch.ops.aten.is_non_overlapping_and_dense(self.codes):
-            return self.codes.stride()
+        codes = self.codes
+        if self.packed_dim is None and (
+            codes.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(codes)
+        ):
+            return codes.stride()
         strides, span = [0] * len(self.size), 1
         for dim in reversed(self._packed_last):
             strides[dim] = span
-            span *= torch.sym_max(self.size[dim], 1)
+            n = self.size[dim]
+            span *= (n or 1) if type(n) is int else torch.sym_max(n, 1)
         return tuple(strides)
 
     @property

@@ -73,9 +73,9 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
     const F x = input.get(i, count);
     const F operand = op == Op::Dequantize ? x - lanes.zero_point
                                            : (offsets ? x - lanes.offset : x) / lanes.scale;
-    const auto share =
-        straight_through<op>(grad.get(i, count), operand, lanes.scale, grid_of<integer>(levels, qmin - lanes.zero_point,
-                             qmax - lanes.zero_point), offsets);
+    const auto share = straight_through<op>(
+        grad.get(i, count), operand, lanes.scale,
+        grid_of<integer>(levels, qmin - lanes.zero_point, qmax - lanes.zero_point), offsets);
     if (grad_input.array.data) grad_input.set(i, share.input, count);
     return share;
   };
@@ -123,7 +123,8 @@ void write_sums(const BackwardJob& job, const Task& task, const T* scale, const 
 
 template <Op op, bool integer>
 void backward_task_wide(const BackwardJob& job, Task& task) {
-  const auto kernel = job.parameters.float64 ? backward_wide<op, integer, double> : backward_wide<op, integer, float>;
+  const auto kernel = job.parameters.float64 ? backward_wide<op, integer, double>
+                                             : backward_wide<op, integer, float>;
   double scale[kMaxSlots], zero_point[kMaxSlots];
   fill(scale, task.strip.blocks, 0.0);
   fill(zero_point, task.strip.blocks, 0.0);
@@ -160,8 +161,8 @@ void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
                     (op != Op::Dequantize && job.parameters.qtype.bits > 16);
   // True division needs no reciprocal, and is exact for any scale.
   Grid grid(job.parameters, nullptr, job.input.dtype, Grid::Use::Decode);
-  const auto vector_task =
-      job.parameters.offsets ? backward_task<op, integer, integer> : backward_task<op, integer, false>;
+  const auto vector_task = job.parameters.offsets ? backward_task<op, integer, integer>
+                                                  : backward_task<op, integer, false>;
   for (int64_t index = first; index < end; ++index) {
     Task task(job.tiling, index);
     if (!wide) grid.prepare(task.strip);
@@ -177,7 +178,8 @@ void backward(const BackwardJob& job, int64_t first, int64_t end) {
   const bool integer = job.parameters.qtype.is_integer();
   if (job.op == Op::Dequantize) return backward_of<Op::Dequantize>(job, first, end);
   if (job.op == Op::Quantize) {
-    return (integer ? backward_of<Op::Quantize> : backward_of<Op::Quantize, false>)(job, first, end);
+    return (integer ? backward_of<Op::Quantize> : backward_of<Op::Quantize, false>)(job, first,
+                                                                                    end);
   }
   (integer ? backward_of<Op::FakeQuantize> : backward_of<Op::FakeQuantize, false>)(job, first, end);
 }

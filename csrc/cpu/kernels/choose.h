@@ -24,8 +24,8 @@ void scan(Array input, Task task, int64_t /*lead*/, double* low, double* high) {
   fill(low, task.strip.blocks, 0.0);
   fill(high, task.strip.blocks, 0.0);
   for (Tile tile; task.next(tile);) {
-scan_wide<sought == Sought::FiniteMagnitude>(task.strip, tile, rows_of(input, tile), low, high);
-}
+    scan_wide<sought == Sought::FiniteMagnitude>(task.strip, tile, rows_of(input, tile), low, high);
+  }
 }
 
 // The larger of two magnitudes, or NaN if either is.
@@ -54,13 +54,17 @@ void write_symmetric_scales(const Parameters& parameters, int64_t first, int cou
   void* const scales = (parameters.scale + first).data;
   switch (qtype.scaling) {
     case Scaling::Real:
-      return write_each(static_cast<T*>(scales), [=](T most) { return symmetric_scale(most, top); });
+      return write_each(static_cast<T*>(scales),
+                        [=](T most) { return symmetric_scale(most, top); });
     case Scaling::OfTensor:
-      return write_each(static_cast<T*>(scales), [=](T most) { return tensor_scale_for(most, top); });
+      return write_each(static_cast<T*>(scales),
+                        [=](T most) { return tensor_scale_for(most, top); });
     case Scaling::PowerOfTwo:
-      return write_each(static_cast<uint8_t*>(scales), [=](T most) { return power_of_two_byte(most, top); });
+      return write_each(static_cast<uint8_t*>(scales),
+                        [=](T most) { return power_of_two_byte(most, top); });
     case Scaling::Float8:
-      return write_each(static_cast<uint8_t*>(scales), [=](T most) { return float8_byte(most, top, tensor_scale); });
+      return write_each(static_cast<uint8_t*>(scales),
+                        [=](T most) { return float8_byte(most, top, tensor_scale); });
   }
 }
 

@@ -23,7 +23,9 @@ struct LevelFormula {
     } else {
       const F x = load(input + i, count);
       const F ratio = multiplies ? x * lanes.reciprocal : x / lanes.scale;
-      if constexpr (op == Op::Quantize) {
+      if constexpr (op == Op::Quantize && std::is_same_v<Levels, Minifloat>) {
+        return levels.code_in_low_byte(ratio);
+      } else if constexpr (op == Op::Quantize) {
         return levels.code(ratio);
       } else {
         return levels.level(ratio) * lanes.scale;
@@ -75,7 +77,8 @@ struct LevelRun {
     const QType& qtype = job.parameters.qtype;
     const Tabulated<Memory> table{qtype.table};
     if (job.op == Op::Dequantize) {
-      return qtype.bits == 8 ? decode(qtype.minifloat, input, output) : decode(table, input, output);
+      return qtype.bits == 8 ? decode(qtype.minifloat, input, output)
+                             : decode(table, input, output);
     }
     if (job.seed || (job.op == Op::Quantize && is_floating(output.dtype))) {
       return encode_in_stages(input, output);
@@ -93,7 +96,8 @@ struct LevelRun {
 
   template <class Levels>
   void decode(Levels levels, Array input, Array output) const {
-    const LevelFormula<Op::Dequantize, Levels, uint8_t> formula{static_cast<uint8_t*>(input.data), levels};
+    const LevelFormula<Op::Dequantize, Levels, uint8_t> formula{static_cast<uint8_t*>(input.data),
+                                                                levels};
     as_values(output, [&](auto* values) { run(formula, values); });
   }
 
@@ -113,7 +117,8 @@ struct LevelRun {
   template <bool integer, bool random>
   void stage(const float* x, bool keeps_nan, float* codes) const {
     const QType& qtype = job.parameters.qtype;
-    run(StagingFormula<integer, random>{x, AnyLevels<Memory>(qtype), static_cast<float>(qtype.qmin()),
+    run(StagingFormula<integer, random>{x, AnyLevels<Memory>(qtype),
+                                        static_cast<float>(qtype.qmin()),
                                         static_cast<float>(qtype.qmax()), qtype.is_block_format(),
                                         keeps_nan, random ? *job.seed : 0, first},
         codes);
@@ -135,7 +140,8 @@ struct LevelRun {
     const auto first_pass = qtype.is_integer() ? &LevelRun::stage<true, true>
                             : job.seed         ? &LevelRun::stage<false, true>
                                                : &LevelRun::stage<false, false>;
-    (this->*first_pass)(x, is_floating(output.dtype), finished ? static_cast<float*>(output.data) : buffer);
+    (this->*first_pass)(x, is_floating(output.dtype),
+                        finished ? static_cast<float*>(output.data) : buffer);
     if (finished) return;
     if (job.op == Op::FakeQuantize) {
       return as_values(output, [&](auto* values) {

@@ -72,7 +72,8 @@ class Mapper {
     const int64_t ahead = (jumps ? input.stride : lead) * element_size(input.first.dtype);
     if (LevelRun::applies(job_)) {
       for (int r = 0; r < tile.rows; ++r) {
-        const LevelRun run{job_, grid_, strip, tile.offset + r * tile.row_stride, ahead, tile.columns};
+        const LevelRun run{job_,  grid_,       strip, tile.offset + r * tile.row_stride,
+                           ahead, tile.columns};
         run.map(input[r], output[r]);
       }
       return;

@@ -20,7 +20,8 @@ void read_block_scales(const Parameters& parameters, int64_t first, int count, T
   const auto decode = [&](Scaling scaling) TORCHQ_INLINE_LAMBDA {
     for (int i = 0; i < count; ++i) to[i] = BlockScale<T>(scaling, bytes[i], to[i]).*member;
   };
-  parameters.qtype.scaling == Scaling::Float8 ? decode(Scaling::Float8) : decode(Scaling::PowerOfTwo);
+  parameters.qtype.scaling == Scaling::Float8 ? decode(Scaling::Float8)
+                                              : decode(Scaling::PowerOfTwo);
 }
 
 template <class T>

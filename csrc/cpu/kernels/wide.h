@@ -36,7 +36,8 @@ struct Chunk {
 
   TORCHQ_INLINE double ratio(double x, int i) const {
     // Subtracting kNoOffset itself would turn -0 into 0.
-    return multiplies ? static_cast<T>(x) * multiplier[i] : (static_cast<T>(x) - (offset[i] + 0)) / scale[i];
+    return multiplies ? static_cast<T>(x) * multiplier[i]
+                      : (static_cast<T>(x) - (offset[i] + 0)) / scale[i];
   }
 };
 
@@ -67,8 +68,8 @@ TORCHQ_INLINE void for_each_chunk(const Parameters& parameters, const Strip& str
 }
 
 template <class T>
-void map_wide(Op op, const Parameters& parameters, const int64_t* seed, const Strip& strip, const Tile& tile, Rows input,
-              Rows output) {
+void map_wide(Op op, const Parameters& parameters, const int64_t* seed, const Strip& strip,
+              const Tile& tile, Rows input, Rows output) {
   const double qmin = parameters.qtype.qmin(), qmax = parameters.qtype.qmax();
   const bool keeps_nan = is_floating(output.first.dtype), integer = parameters.qtype.is_integer();
   const AnyLevels<Memory, T> levels(parameters.qtype);
@@ -85,8 +86,9 @@ void map_wide(Op op, const Parameters& parameters, const int64_t* seed, const St
     } else if (seed) {
       for (int i = 0; i < count; ++i) {
         const double ratio = chunk.ratio(values[i], i), noise = noise_at(*seed, first + i);
-        values[i] = integer ? random_steps_of(ratio, qmin - zero_point[i], qmax - zero_point[i], noise)
-                            : levels.template random_level<T>(ratio, noise);
+        values[i] = integer
+                        ? random_steps_of(ratio, qmin - zero_point[i], qmax - zero_point[i], noise)
+                        : levels.template random_level<T>(ratio, noise);
       }
     } else if (!integer) {
       for (int i = 0; i < count; ++i) values[i] = levels.level(chunk.ratio(values[i], i));
@@ -147,9 +149,9 @@ void backward_wide(const BackwardJob& job, const Strip& strip, const Tile& tile,
       const double zero_point = chunk.zero_point[i];
       const double operand =
           op == Op::Dequantize ? input[i] - zero_point : chunk.ratio(input[i], i);
-      const auto share =
-          straight_through<op, double>(grad[i], operand, chunk.scale[i], grid_of<integer>(levels, qmin - zero_point,
-                                       qmax - zero_point), job.parameters.offsets);
+      const auto share = straight_through<op, double>(
+          grad[i], operand, chunk.scale[i],
+          grid_of<integer>(levels, qmin - zero_point, qmax - zero_point), job.parameters.offsets);
       grad[i] = static_cast<T>(share.input);
       for_scale[i] = share.scale;
       for_zero_point[i] = share.zero_point;

@@ -11,7 +11,8 @@ TensorTriple fused_backward(const Call& call, std::string_view name, const Tenso
   const Op op = op_named(name);
   const Checked checked = check_backward(op, call, grad, wanted);
   TORCH_CHECK(checked.qtype.is_integer() || is_real(call.input.scalar_type()),
-              "torchq: _fused_backward takes the levels of ", checked.qtype.name, ", not its codes");
+              "torchq: _fused_backward takes the levels of ", checked.qtype.name,
+              ", not its codes");
   const Tensor input = dense<Backend>(call.input);
   const ScalarType values = (op == Op::Dequantize ? grad : input).scalar_type();
   const ScalarType precision = precision_of(op, values, call.scale.scalar_type());

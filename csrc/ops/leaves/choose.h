@@ -51,13 +51,14 @@ TensorPair quantize_blocks(const BlockFormatCall& call) {
   const ScalarType precision = chosen_scale_dtype(x);
   Tensor codes = !call.encodes ? empty<Backend>({0}, at::kByte, x)
                  : call.packed ? empty_packed<Backend>(x, qtype)
-                               : empty_laid_out_as<Backend>(x, storage_of(qtype));
+                               : empty_laid_out_as<Backend>(x, at::kByte);
   const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
-  Tensor scale = empty<Backend>(c10::asIntArrayRefUnchecked(shape), scale_storage_of(qtype), x);
+  Tensor scale = empty<Backend>(c10::asIntArrayRefUnchecked(shape), at::kByte, x);
   Parameters parameters{qtype, precision == at::kDouble, array_of(scale), {}, 0, 1};
   if (call.has_tensor_scale()) {
     const Tensor& tensor_scale = *call.tensor_scale;
-    Backend::check_values(tensor_scale, *Requirement::of_zero_point(qtype, false, Op::Quantize, precision, precision));
+    Backend::check_values(tensor_scale, *Requirement::of_zero_point(qtype, false, Op::Quantize,
+                                                                    precision, precision));
     parameters.one_zero_point = !tensor_scale.is_cpu();
     if (tensor_scale.is_cpu()) {
       parameters.shared_zero_point = only_value(tensor_scale);
@@ -69,7 +70,8 @@ TensorPair quantize_blocks(const BlockFormatCall& call) {
   const Geometry geometry(x, blocks);
   Backend::choose(x.device(), geometry.layout(),
                   {Op::Quantize, parameters, array_of(x), call.encodes ? array_of(codes) : Array{},
-                   call.packed ? packing_of(x.sizes()) : Packing{}}, true);
+                   call.packed ? packing_of(x.sizes()) : Packing{}},
+                  true);
   return {std::move(codes), geometry.in_caller_order(std::move(scale))};
 }
 

@@ -18,8 +18,13 @@ void run_map(Op op, const Call& call, const Checked& checked, bool check, const 
   const Bound bound(call, geometry, checked.qtype, precision);
   const Array result = output_array_of(output);
   Backend::map(input.device(), geometry.layout(),
-               {op, bound.parameters, array_of(input), result,
-                packed ? packing_of(values.sizes()) : Packing{}, {}, call.has_seed() ? call.seed->const_data_ptr<int64_t>() : nullptr});
+               {op,
+                bound.parameters,
+                array_of(input),
+                result,
+                packed ? packing_of(values.sizes()) : Packing{},
+                {},
+                call.has_seed() ? call.seed->const_data_ptr<int64_t>() : nullptr});
 }
 
 template <class Backend, Op op>
