@@ -69,6 +69,8 @@ compile-cuda: $(CUDA_OBJECTS) $(SETUP)
 	nvcc -std=c++20 -Xcompiler=-fsyntax-only,-Wall,-Wextra,-Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
 	  -isystem $$($(PYTHON) -c 'import torch; print(torch.__path__[0])')/include -c csrc/cuda/backend.cpp -o /dev/null
 
+# Each of the two architectures compiles code that the other leaves out.
 build/nvcc/%.o: csrc/cuda/%.cu $(wildcard csrc/core/*.h csrc/cuda/*h)
 	@mkdir -p $(@D)
-	nvcc -std=c++17 -arch=sm_75 --fmad=false --expt-relaxed-constexpr -Werror all-warnings -Icsrc -c $< -o $@
+	nvcc -std=c++17 -gencode arch=compute_75,code=compute_75 -gencode arch=compute_90,code=sm_90 \
+	  --fmad=false --expt-relaxed-constexpr -Werror all-warnings -Icsrc -c $< -o $@

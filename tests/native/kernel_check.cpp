@@ -59,8 +59,32 @@ void check(const Example& example, std::mt19937& random) {
   CHECK(unpacked == codes);
 }
 
+// Each 4-bit code must name a nearest level, as the table gives them.
+void check_levels(const Example& example, std::mt19937& random) {
+  const int64_t count = example.elements();
+  const QType qtype = random() % 2 ? floating("", kE2M1, kE2M1Table) : tabulated("", kNf4Table);
+  const float* levels = kLevelTables.at[qtype.table].level;
+  std::vector<float> x(count), decoded(count), scale(example.blocks);
+  for (float& value : x) value = std::normal_distribution<float>()(random);
+  for (float& value : scale) value = 1.0f / (1 << random() % 3);
+  std::vector<uint8_t> codes(count);
+  const Tiling tiling(example.layout);
+  const Parameters parameters{qtype, false, {scale.data()}, {}};
+  const Array code_array{codes.data(), Dtype::U8};
+  kernels().map({{Op::Quantize, parameters, {x.data()}, code_array, {}}, tiling}, 0, tiling.tasks());
+  kernels().map({{Op::Dequantize, parameters, code_array, {decoded.data()}, {}}, tiling}, 0, tiling.tasks());
+  for (int64_t i = 0; i < count; ++i) {
+    const float step = scale[example.block_of[i]];
+    CHECK(codes[i] < 16 && decoded[i] == levels[codes[i]] * step);
+    for (int code = 0; code < 16; ++code) {
+      CHECK(std::abs(decoded[i] - x[i]) <= std::abs(levels[code] * step - x[i]) + 1e-7f);
+    }
+  }
+}
+
 int main() {
   std::mt19937 random;
   for (int i = 0; i < 150; ++i) check(Example(random), random);
+  for (int i = 0; i < 30; ++i) check_levels(Example(random), random);
   puts(current_isa().c_str());
 }

@@ -129,6 +129,17 @@ def test_a_non_finite_value_spoils_its_own_block_alone(kernels, dtype, special, 
     assert_same_bits(round_trip(x), clean.masked_fill(spoiled, math.nan))
 
 
+@pytest.mark.parametrize("block_size", [16, 32, 64, [3, 32]], ids=str)
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_long_rows_of_short_blocks(kernels, block_size, symmetric):
+    x = torch.randn(7, 5120)
+    scale, zero_point = reference.choose_qparams(x, "int4", symmetric, block_size=block_size)
+    x[0, 0], scale[0, 0] = math.nan, math.nan
+    actual = ops.choose_qparams(x.to(kernels), "int4", None, block_size, symmetric)
+    assert_same_bits(actual[0], scale)
+    assert_same_bits(actual[1].flatten()[1:], zero_point.flatten()[1:])
+
+
 def test_a_short_block_takes_its_parameters_from_real_elements(kernels):
     memory = torch.full((64,), 1e6, device=kernels)
     x = memory[:37].fill_(7)

@@ -86,6 +86,9 @@ def test_every_released_format_opens():
         ({"codes": torch.zeros(1).byte()}, "codes must be"),
         ({"codes": None}, "codes is not"),
         ({"scale": torch.ones(2, 3)}, "scale must have shape"),
+        ({"tensor_scale": torch.ones(())}, "tensor_scale is for nvfp4"),
+        ({"qtype": "mxfp4"}, "scale must be torch.uint8"),
+        ({"qtype": "nf4", "zero_point": torch.ones(()).byte()}, "nf4 takes no zero_point"),
         ({"zero_point": torch.ones(2, 4)}, "zero_point must be"),
     ],
 )
