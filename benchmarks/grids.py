@@ -1,4 +1,4 @@
-"""Prints each type's size, range and error on normal data, and draws the grids of the small ones."""
+"""Prints each type's size, range and error on normal data, and draws the small types' grids."""
 
 import argparse
 from pathlib import Path

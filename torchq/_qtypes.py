@@ -17,6 +17,7 @@ class QType(NamedTuple):
     qmin: int
     qmax: int
     storage: torch.dtype
+    top: float  # the step or level that a symmetric block's greatest magnitude becomes
     # The rest is for types that aren't integers.
     negative_codes: range | None = None
     zero_code: int = 0
@@ -44,12 +45,13 @@ def _describe(
 ) -> QType:
     storage = getattr(torch, f"{'int' if qmin else 'uint'}{max(bits, 8)}")
     if not levels:
-        return QType(name, bits, qmin, qmax, storage)
+        return QType(name, bits, qmin, qmax, storage, 2 ** (bits - 1) - 1)
     negative = [code for code, level in enumerate(levels) if level < 0]
     float8 = None
     if bits == 8:
         float8 = torch.float8_e5m2 if math.inf in levels else torch.float8_e4m3fn
-    details = range(negative[0], negative[-1] + 1), levels.index(0), float8
+    top = max(filter(math.isfinite, levels))
+    details = top, range(negative[0], negative[-1] + 1), levels.index(0), float8
     return QType(name, bits, qmin, qmax, storage, *details, block or None, two_scales)
 
 

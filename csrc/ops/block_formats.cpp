@@ -53,6 +53,8 @@ TensorTriple quantize_blocks(const Tensor& x, std::string_view name, const Optio
 Tensor dequantize_blocks(const Tensor& q, const Tensor& scale, const OptionalTensor& tensor_scale,
                          std::string_view name, std::optional<ScalarType> dtype) {
   const Format format(name, q);
+  TORCH_CHECK(tensor_scale || format.qtype.scaling != Scaling::Float8, "torchq: ", name,
+              " needs the tensor_scale that came with its scales");
   return leaf::map(Op::Dequantize, {q, scale, tensor_scale, format.scheme()},
                    dtype.value_or(tensor_scale ? tensor_scale->scalar_type() : at::kFloat), true);
 }

@@ -151,6 +151,8 @@ Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wante
   TORCH_CHECK(!checked.qtype.is_block_format() || !(wanted[1] || wanted[2]),
               "torchq: ", checked.qtype.name,
               "'s scales have no gradient, but one requires it; detach it");
+  TORCH_CHECK(!wanted[2] || checked.qtype.is_integer(), "torchq: ", checked.qtype.name,
+              "'s zero_point is always 0, but it requires a gradient; leave it out");
   TORCH_CHECK(!wanted[2] || (call.has_zero_point() && is_real(call.zero_point->scalar_type())),
               "torchq: only a floating zero_point has a gradient");
   return checked;

@@ -178,6 +178,12 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
   return {leaf::map(Op::Quantize, {x, scale, zero_point, scheme}, dtype, false), scale, zero_point};
 }
 
+void register_random_ops(torch::Library& m) {
+  m.impl("quantize_stochastic", TORCH_FN((stochastic<Op::Quantize, OptionalDtype>)));
+  m.impl("fake_quantize_stochastic", TORCH_FN(stochastic<Op::FakeQuantize>));
+  m.impl("_draw_seed", TORCH_FN(draw_seed));
+}
+
 void register_public_ops(torch::Library& m) {
   using Name = std::string_view;
   Overloads<Op::Quantize, Name, Axis, BlockSize, OptionalDtype>::register_in(m);
@@ -186,9 +192,7 @@ void register_public_ops(torch::Library& m) {
   m.impl("quantize_offset", TORCH_FN(with_offset<Op::Quantize>));
   m.impl("dequantize_offset", TORCH_FN(dequantize_offset));
   m.impl("fake_quantize_offset", TORCH_FN(fake_quantize_offset));
-  m.impl("quantize_stochastic", TORCH_FN((stochastic<Op::Quantize, OptionalDtype>)));
-  m.impl("fake_quantize_stochastic", TORCH_FN(stochastic<Op::FakeQuantize>));
-  m.impl("_draw_seed", TORCH_FN(draw_seed));
+  register_random_ops(m);
   m.impl("quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
 }
 
@@ -196,6 +200,9 @@ TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) { register_public_ops(m
 
 // Without this, vmap would loop over the batch instead of reaching the leaves' rules.
 TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) { register_public_ops(m); }
+
+// vmap must see the seed being drawn even if no operand is batched.
+TORCH_LIBRARY_IMPL(torchq, FuncTorchVmapMode, m) { register_random_ops(m); }
 
 }  // namespace
 }  // namespace torchq

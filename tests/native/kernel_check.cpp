@@ -71,8 +71,10 @@ void check_levels(const Example& example, std::mt19937& random) {
   const Tiling tiling(example.layout);
   const Parameters parameters{qtype, false, {scale.data()}, {}};
   const Array code_array{codes.data(), Dtype::U8};
-  kernels().map({{Op::Quantize, parameters, {x.data()}, code_array, {}}, tiling}, 0, tiling.tasks());
-  kernels().map({{Op::Dequantize, parameters, code_array, {decoded.data()}, {}}, tiling}, 0, tiling.tasks());
+  kernels().map({{Op::Quantize, parameters, {x.data()}, code_array, {}}, tiling}, 0,
+                tiling.tasks());
+  kernels().map({{Op::Dequantize, parameters, code_array, {decoded.data()}, {}}, tiling}, 0,
+                tiling.tasks());
   for (int64_t i = 0; i < count; ++i) {
     const float step = scale[example.block_of[i]];
     CHECK(codes[i] < 16 && decoded[i] == levels[codes[i]] * step);

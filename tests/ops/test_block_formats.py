@@ -132,6 +132,7 @@ MISTAKES = {
     "mxfp8 takes no tensor_scale": lambda: ops.quantize_blocks(X, "mxfp8", ONE),
     "tensor_scale must have one element": lambda: ops.quantize_blocks(X, "nvfp4", X),
     "tensor_scale must be finite and at least": lambda: ops.quantize_blocks(X, "nvfp4", ONE * 0),
+    "needs the tensor_scale": lambda: ops.dequantize_blocks(X, X[:, :2].byte(), None, "nvfp4"),
     "x must be float32": lambda: ops.quantize_blocks(X.int(), "mxfp4"),
     "scale must be float8_e8m0fnu": lambda: ops.dequantize_blocks(X, X[:, :1], None, "mxfp4"),
     r"scale must have shape \[2, 2\]": lambda: ops.dequantize_blocks(X, X.byte(), ONE, "nvfp4"),

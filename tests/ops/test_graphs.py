@@ -147,12 +147,14 @@ def test_opcheck(device, blocks, recording):
 @pytest.mark.parametrize("qtype", ["mxfp8", "mxfp4", "nvfp4"])
 def test_opcheck_of_block_formats(device, qtype, recording):
     x = torch.randn(40, 3, device=device).t().requires_grad_(recording)
-    # torch's check of the schema can't compare float8 inputs, so they go in as their bits.
+    # torch's check of the schema can't compare float8 tensors, so it gets their bits, and the leaf.
     codes, scale, tensor_scale = ops.quantize_blocks(x, qtype)
     codes = codes.detach().requires_grad_() if recording else bits_of(codes)
     torch.library.opcheck(ops.fake_quantize_blocks, (x, qtype))
     torch.library.opcheck(ops.dequantize_blocks, (codes, bits_of(scale), tensor_scale, qtype))
-    torch.library.opcheck(ops.quantize_blocks, (x, qtype))
+    torch.library.opcheck(ops._quantize_blocks, (x, None, qtype, True, False))
+    others = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
+    torch.library.opcheck(ops.quantize_blocks, (x, qtype), test_utils=others)
 
 
 class Table(nn.Module):

@@ -201,6 +201,9 @@ MISTAKES = {
         X, X, torch.tensor([0, 0, 0.25, 0]), "float8_e5m2", 0
     ),
     "must be 0 for float8_e4m3fn": lambda: ops.dequantize(X.to(torch.float8_e4m3fn), ONE, ONE),
+    "zero_point is always 0": lambda: (
+        ops.fake_quantize(X, ONE, torch.zeros((), requires_grad=True), "nf4").sum().backward()
+    ),
     "only integer types take an offset": lambda: ops.quantize_offset(X, ONE, ONE, "float4_e2m1"),
     "symmetric must be True": lambda: ops.choose_qparams(X, "nf4", symmetric=False),
     "holds every nf4 code exactly": lambda: ops.quantize(X, 1.0, 0, "nf4", dtype=torch.bfloat16),

@@ -1,6 +1,7 @@
 """Stochastic rounding."""
 
 import random
+from functools import partial
 
 import level_reference as levels
 import pytest
@@ -131,11 +132,15 @@ def test_the_scales_gradient_uses_the_codes_that_were_drawn(device, qtype):
         torch.testing.assert_close(torch.autograd.grad(result.sum(), (x, scale)), expected)
 
 
-def test_vmap_honours_its_randomness(device):
+@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize(
+    "function", [ops.quantize_stochastic, partial(torchq.fake_quantize, stochastic=True)]
+)
+def test_vmap_honours_its_randomness(device, function, batched):
     x, scale = torch.full((3, 200), 0.5, device=device), torch.tensor(1.0)
 
-    def call(x):
-        return ops.quantize_stochastic(x, scale)
+    def call(example):
+        return function(example if batched else x[0], scale)
 
     assert len(func.vmap(call, randomness="same")(x).unique(dim=0)) == 1
     assert len(func.vmap(call, randomness="different")(x).unique(dim=0)) == 3

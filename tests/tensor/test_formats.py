@@ -51,6 +51,35 @@ def test_its_parts_and_its_quantizer_rebuild_it(device, qtype):
     assert_holds(qt.copy_(x.flip(0)), qt.quantizer.quantize(x.flip(0)).dequantize())
 
 
+@pytest.mark.parametrize("qtype", ["int4", *levels.QTYPES])
+def test_from_codes_takes_its_zero_points_and_a_nan_block(qtype):
+    qt = torchq.quantize(X.masked_fill(X == 1, torch.nan), qtype=qtype)
+    parts = qt.int_repr(), qt.scale, qt.zero_point, qtype
+    assert_holds(torchq.from_codes(*parts, tensor_scale=qt.tensor_scale), qt.dequantize())
+
+
+@pytest.mark.parametrize("qtype", levels.BLOCK_FORMATS)
+@pytest.mark.parametrize("shape", [(), (0, 4)])
+def test_a_reshaped_tensor_of_one_element_or_none_takes_a_copy(qtype, shape):
+    qt = torchq.quantize(torch.full(shape, 3.0), qtype=qtype).flatten().clone()
+    values = -qt.dequantize()
+    assert_holds(qt.copy_(values), values)
+
+
+def test_q_scale_includes_the_tensor_scale():
+    assert torchq.quantize(torch.tensor([1.0, 3.0]), qtype="nvfp4")[0].q_scale() == pytest.approx(
+        0.5
+    )
+
+
+@pytest.mark.parametrize("qtype", ["int8", "uint4", "int7", "int16", *levels.ELEMENT_TYPES])
+@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_scales_keep_the_largest_values_finite(qtype, scale_dtype):
+    x = torch.tensor([65504, -65504], dtype=torch.float16)
+    y = torchq.fake_quantize(x, qtype=qtype, scale_dtype=scale_dtype)
+    torch.testing.assert_close(y, x, rtol=2 * torch.finfo(scale_dtype).eps, atol=0)
+
+
 @each_type
 def test_requantizing_to_and_from_integers(qtype):
     integers, qt = torchq.quantize(X), torchq.quantize(X, qtype=qtype)
@@ -101,6 +130,7 @@ MISTAKES = {
     "scale must be a tensor of torch.float8_e8m0fnu": lambda: torchq.quantize(
         X, 0.5, qtype="mxfp4"
     ),
+    "needs the tensor_scale": lambda: torchq.quantize(X, NAN_BYTES, qtype="nvfp4"),
     "but got the byte 255": lambda: torchq.quantize(X, NAN_BYTES, qtype="mxfp4"),
     "torch's quantized tensors hold integers": lambda: torchq.to_torch(
         torchq.quantize(X, qtype="nf4")

@@ -76,6 +76,19 @@ def test_it_is_made_inside_compiled_code(scheme, mode):
 
 
 @each_scheme
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_flow_through_one_that_leaves_compiled_code(scheme, dynamic):
+    def function(x):
+        return torchq.quantize(x * 2, **scheme)
+
+    x, grad = torch.randn(4, 8, requires_grad=True), torch.randn(8, 4)
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(x).t(), x, grad) for f in (compiled, function))
+    )
+
+
+@each_scheme
 @pytest.mark.parametrize("build", [network, Quantizing])
 def test_an_exported_program_saves_and_decomposes(scheme, build):
     model, file = build(scheme).requires_grad_(False), io.BytesIO()

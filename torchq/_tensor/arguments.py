@@ -24,9 +24,9 @@ def scheme_for(
     if block is None:
         return scheme
     own = Scheme(scheme.qtype, None, (block,) if tensor.ndim else None)
-    if scheme.per_tensor:
-        return own
     # Given scales may come from a transposed or sliced QTensor, whose blocks have followed it.
+    if scheme.per_tensor:
+        return scheme if isinstance(scale, Tensor) and not scale.ndim else own
     if scale is None and scheme != own:
         raise ValueError(
             f"torchq: {scheme.qtype} has blocks of {block} along the last dimension, so it takes "
@@ -54,12 +54,15 @@ def parameters_for(
         raise ValueError(f"torchq: scale_dtype must be float16 or bfloat16, but got {scale_dtype}")
     if tensor_scale is not None and not qtype.has_tensor_scale:
         raise ValueError(f"torchq: {qtype.name} takes no tensor_scale")
+    if qtype.has_tensor_scale and scale is not None and tensor_scale is None:
+        raise ValueError(f"torchq: {qtype.name} needs the tensor_scale that came with its scales")
 
     if zero_point is not None and not isinstance(zero_point, Tensor):
         zero_point = None if zero_point == 0 else torch.tensor(zero_point, device="cpu")
     if not qtype.block:
         return _real(scale, scale_dtype), zero_point, _real(offset, scale_dtype), None
-    if zero_point is not None or offset is not None or scale_dtype is not None or not symmetric:
+    shifted = zero_point is not None and zero_point.is_cpu and zero_point.float().any()
+    if shifted or offset is not None or scale_dtype is not None or not symmetric:
         raise ValueError(
             f"torchq: {qtype.name} is symmetric and has one-byte scales, so it takes no "
             "zero_point, offset, scale_dtype or symmetric=False"

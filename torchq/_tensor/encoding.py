@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchq._library import ops
-from torchq._qtypes import find_qtype
+from torchq._qtypes import QType, find_qtype
 from torchq._tensor.grid import Parameters
 from torchq._tensor.scheme import Scheme
 from torchq._tensor.stored import Stored
@@ -28,10 +28,7 @@ def choose(
         return _choose_blocks(x, scheme, tensor_scale, encodes=False)[1]
     scale, zero_point = ops.choose_qparams.default(x, *scheme, symmetric)
     if scale_dtype is not None:
-        # Rounded up, so that the range still covers the block.
-        near = scale.to(scale_dtype)
-        above = near.nextafter(near.new_full((), math.inf))
-        scale = torch.where(near < scale, above, near).clamp(max=torch.finfo(scale_dtype).max)
+        scale = _rounded_scale(scale, scale_dtype, find_qtype(scheme.qtype), x.dtype, symmetric)
     return _chosen(scale, zero_point, scheme, symmetric)
 
 
@@ -75,11 +72,17 @@ def adopt(codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dt
         expected = qtype.float8 or qtype.storage
         raise TypeError(f"torchq: {qtype.name} codes are {expected}, but got {codes.dtype}")
     if qtype.packed and not codes.is_meta and ((codes < qtype.qmin) | (codes > qtype.qmax)).any():
-        raise ValueError(f"torchq: {qtype.name} codes must be from {qtype.qmin} to {qtype.qmax}")
+        raise ValueError(
+            f"torchq: {qtype.name} codes must be from {qtype.qmin} to {qtype.qmax}, "
+            "one for each element as int_repr() gives them"
+        )
     check_shapes(parameters, scheme, tuple(codes.shape), dtype)
     # Per channel and on the CPU, quantizing checks every parameter's value.
     flat = parameters.map(lambda p: p.new_ones(p.numel(), device="cpu") if p.is_meta else p.cpu())
     flat = flat.map(torch.flatten)
+    # A block that wasn't finite has a NaN scale, which is no mistake.
+    spoiled = flat.scale.view(qtype.scale_dtype).float() if qtype.block else flat.scale
+    flat = flat._replace(scale=flat.scale.masked_fill(spoiled.isnan(), 1))
     zeros = torch.zeros(flat.scale.shape, dtype=dtype, device="cpu")
     ops._quantize.default(zeros, *flat.operands(Scheme(qtype.name, 0, None)), qtype.storage, True)
     kept = _kept(parameters, scheme, codes.device, dtype)
@@ -119,6 +122,22 @@ def check_shapes(
 
 def _packed_dim(x: Tensor, scheme: Scheme) -> int | None:
     return x.ndim - 1 if x.ndim and find_qtype(scheme.qtype).packed else None
+
+
+def _rounded_scale(
+    exact: Tensor, dtype: torch.dtype, qtype: QType, values: torch.dtype, symmetric: bool
+) -> Tensor:
+    """Rounded up, so that the range still covers the block, unless its end would overflow."""
+    near = exact.to(dtype)
+    above = near.nextafter(near.new_full((), math.inf))
+    scale = torch.where(near < exact, above, near).clamp(max=torch.finfo(dtype).max)
+    # One step down brings an integer type's extra negative code within reach, hence a second.
+    for _ in range(2 * symmetric):
+        wide, steps = scale.to(exact.dtype), torch.full_like(exact, qtype.top)
+        if qtype.is_integer:
+            steps = (exact / wide * steps).round().clamp(max=qtype.top + 1)
+        scale = scale.where(~(steps * wide).to(values).isinf(), scale.nextafter(near.new_zeros(())))
+    return scale
 
 
 def _choose_blocks(

@@ -143,7 +143,8 @@ class Grid:
 
     def reshape(self, size: Sequence[int]) -> "Grid":
         if math.prod(size) == 0:
-            parameters = Parameters(self.parameters.scale.new_ones(()))
+            scale, *_, tensor_scale = self.parameters.map(lambda p: p.new_ones(()))
+            parameters = Parameters(scale, tensor_scale=tensor_scale)
             return Grid(tuple(size), (WHOLE,) * len(size), parameters, False)
         kept = [dim for dim, n in enumerate(self.size) if n != 1]
         grid = self._regrouped([self.size[d] for d in kept], [self.extents[d] for d in kept])

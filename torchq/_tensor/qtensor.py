@@ -122,7 +122,7 @@ class QTensor(Tensor):
 
     def q_scale(self) -> float:
         self._require_per_tensor("q_scale")
-        return float(self.scale)
+        return float(self.scale) * (1 if self.tensor_scale is None else float(self.tensor_scale))
 
     def q_zero_point(self) -> int:
         self._require_per_tensor("q_zero_point")
@@ -203,6 +203,13 @@ class QTensor(Tensor):
             parts["_codes"], parameters, Scheme(*scheme), tuple(size), dtype, packed_dim
         )
         return QTensor(Cell(stored), strides)
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """Tells torch.compile that the gradient of a QTensor result is a plain tensor."""
+        tangent: Tensor = self._codes.new_empty_strided(self.shape, self.stride(), dtype=self.dtype)
+        # The caller goes on to ask for its parts, as it would of any subclass.
+        vars(tangent)["__tensor_flatten__"] = lambda: ([], None)
+        return tangent
 
     @classmethod
     def __torch_function__(

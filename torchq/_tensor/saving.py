@@ -68,8 +68,8 @@ def _check(stored: Stored) -> None:
         raise ValueError(f"zero_point must be {qtype.storage}, and can't go with an offset")
     if zero_point is not None and not qtype.is_integer:
         raise ValueError(f"{qtype.name} takes no zero_point")
-    if tensor_scale is not None and (offset is not None or not qtype.has_tensor_scale):
-        raise ValueError("tensor_scale is for nvfp4, and can't go with an offset")
+    if (tensor_scale is not None) != qtype.has_tensor_scale:
+        raise ValueError("tensor_scale is for nvfp4, which must have one")
     if qtype.block and scale.dtype != torch.uint8:
         raise ValueError(f"scale must be {torch.uint8}, but is {scale.dtype}")
     check_shapes(stored.parameters, stored.scheme, size, stored.dtype)
