@@ -153,8 +153,30 @@ def test_opcheck_of_block_formats(device, qtype, recording):
     torch.library.opcheck(ops.fake_quantize_blocks, (x, qtype))
     torch.library.opcheck(ops.dequantize_blocks, (codes, bits_of(scale), tensor_scale, qtype))
     torch.library.opcheck(ops._quantize_blocks, (x, None, qtype, True, False))
-    others = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
+    others = "test_autograd_registration", "test_faketensor"
     torch.library.opcheck(ops.quantize_blocks, (x, qtype), test_utils=others)
+
+
+# opcheck's own test of this sums every output, and torch has no sum of float8 scales.
+@pytest.mark.parametrize("recording", [True, False])
+@pytest.mark.parametrize("qtype", ["mxfp8", "mxfp4", "nvfp4"])
+def test_compiled_quantize_blocks_gives_the_eager_parts_and_gradient(device, qtype, recording):
+    torch.compiler.reset()
+
+    def eager(x):
+        return torch.ops.torchq.quantize_blocks(x, qtype)
+
+    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape in (40, 3), (71, 5):
+        x = torch.randn(shape, device=device).t().requires_grad_(recording)
+        actual, expected = compiled(x), eager(x)
+        for part, expected_part in zip(actual, expected, strict=True):
+            assert_same_bits(part, expected_part)
+        if recording:
+            grad = torch.randn_like(x)
+            assert_same_bits(
+                *(torch.autograd.grad(parts[0], x, grad)[0] for parts in (actual, expected))
+            )
 
 
 class Table(nn.Module):

@@ -46,7 +46,8 @@ class QTensor(Tensor):
             device=stored.codes.device,
         )
         # Code that reads the memory directly would otherwise follow a null pointer.
-        native.refuse_data_access(torch._C._storage_address(self), _NO_MEMORY)
+        storage = torch._C._storage_address(self)  # type: ignore[attr-defined]
+        native.refuse_data_access(storage, _NO_MEMORY)
         self._cell = cell
         return self
 
