@@ -163,7 +163,8 @@ TensorPair quantize_blocks(const BlockFormatCall& call) {
   const auto [qtype, blocks] = check_block_format(call);
   const c10::SymInt examples = level.examples({call.x, call.tensor_scale});
   const auto run = [&](const Tensor& x, const OptionalTensor& tensor_scale) {
-    return leaf::quantize_blocks({x, tensor_scale, call.qtype, call.encodes, call.packed});
+    return leaf::quantize_blocks(
+        {x, tensor_scale, call.qtype, call.encodes, call.packed, call.typed});
   };
   Tensor codes, scale;
   if (level.batches(call.tensor_scale) && examples != 0) {

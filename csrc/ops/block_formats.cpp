@@ -40,14 +40,14 @@ TensorTriple quantize_blocks(const Tensor& x, std::string_view name, const Optio
   const ScalarType storage = storage_of(format.qtype);
   const ScalarType dtype =
       wanted.value_or(is_recording(x) ? floating_codes(x.scalar_type(), format.qtype) : storage);
-  auto [codes, scale] = leaf::quantize_blocks({x, tensor_scale, name, dtype == storage, false});
-  codes = dtype == storage
-              ? codes.view(storage)
-              : leaf::map(Op::Quantize, {x, scale, tensor_scale, format.scheme()}, dtype, false);
+  auto [codes, scale] =
+      leaf::quantize_blocks({x, tensor_scale, name, dtype == storage, false, true});
+  if (dtype != storage)
+    codes = leaf::map(Op::Quantize, {x, scale, tensor_scale, format.scheme()}, dtype, false);
   const Tensor used = given          ? given->clone()
                       : tensor_scale ? *tensor_scale
                                      : at::ones({}, x.options().dtype(chosen_scale_dtype(x)));
-  return {codes, scale.view(scale_storage_of(format.qtype)), used};
+  return {codes, scale, used};
 }
 
 Tensor dequantize_blocks(const Tensor& q, const Tensor& scale, const OptionalTensor& tensor_scale,
@@ -94,9 +94,9 @@ Checked check_block_format(const BlockFormatCall& call) {
 
 TensorPair leaf::quantize_blocks(const BlockFormatCall& call) {
   static const auto leaf =
-      find<TensorPair(const Tensor&, const OptionalTensor&, std::string_view, bool, bool)>(
+      find<TensorPair(const Tensor&, const OptionalTensor&, std::string_view, bool, bool, bool)>(
           "torchq::_quantize_blocks");
-  return leaf.call(call.x, call.tensor_scale, call.qtype, call.encodes, call.packed);
+  return leaf.call(call.x, call.tensor_scale, call.qtype, call.encodes, call.packed, call.typed);
 }
 
 }  // namespace torchq

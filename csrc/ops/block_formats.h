@@ -11,15 +11,20 @@ struct BlockFormatCall {
   std::string_view qtype;
   bool encodes;  // otherwise the codes that come back are empty
   bool packed;
+  bool typed = false;  // otherwise codes and scales come back as their bits in uint8
 
   bool has_tensor_scale() const { return tensor_scale.has_value() && tensor_scale->defined(); }
+  ScalarType code_dtype(const QType& type) const { return typed ? storage_of(type) : at::kByte; }
+  ScalarType scale_dtype(const QType& type) const {
+    return typed ? scale_storage_of(type) : at::kByte;
+  }
 };
 
 template <TensorPair (*function)(const BlockFormatCall&)>
 struct Flat<function> {
   static TensorPair call(const Tensor& x, const OptionalTensor& tensor_scale,
-                         std::string_view qtype, bool encodes, bool packed) {
-    return function({x, tensor_scale, qtype, encodes, packed});
+                         std::string_view qtype, bool encodes, bool packed, bool typed) {
+    return function({x, tensor_scale, qtype, encodes, packed, typed});
   }
 };
 
@@ -27,7 +32,7 @@ Checked check_block_format(const BlockFormatCall& call);
 
 namespace leaf {
 
-// Gives the codes and the scales, both as their bits in uint8.
+// Gives the codes and the scales.
 TensorPair quantize_blocks(const BlockFormatCall& call);
 
 }  // namespace leaf

@@ -57,8 +57,8 @@ TensorPair quantize_blocks(const BlockFormatCall& call) {
   const Tensor& x = call.x;
   return {!call.encodes ? empty({c10::SymInt(0)}, at::kByte, x)
           : call.packed ? empty_packed(x, qtype)
-                        : empty_laid_out_as(x, at::kByte),
-          empty(blocks.scale_shape(x.sym_sizes()), at::kByte, x)};
+                        : empty_laid_out_as(x, call.code_dtype(qtype)),
+          empty(blocks.scale_shape(x.sym_sizes()), call.scale_dtype(qtype), x)};
 }
 
 Tensor quantize_packed(const Call& call, bool /*check*/) {

@@ -74,7 +74,8 @@ TORCH_LIBRARY(torchq, m) {
   define("_quantize_dynamic(Tensor x, " + settled +
          ", bool symmetric, bool packed) -> (Tensor, Tensor, Tensor)");
   define(
-      "_quantize_blocks(Tensor x, Tensor? tensor_scale, str qtype, bool encodes, bool packed) -> "
+      "_quantize_blocks(Tensor x, Tensor? tensor_scale, str qtype, bool encodes, bool packed, "
+      "bool typed=False) -> "
       "(Tensor, Tensor)");
   define("_quantize_packed(" + operands + ", bool check) -> Tensor");
   define("_dequantize_packed(" + operands + ", SymInt[] size, ScalarType dtype) -> Tensor");

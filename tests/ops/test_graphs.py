@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import assert_same_bits, bits_of, ops
 from torch import nn
+from torch._export.serde.serialize import _TORCH_TO_SERIALIZE_DTYPE
 
 
 class Network(nn.Module):
@@ -13,6 +14,8 @@ class Network(nn.Module):
 
     def __init__(self):
         super().__init__()
+        # torch.export.save had no name for the dtype of MX's scales in torch 2.11.
+        self.format = "mxfp8" if torch.float8_e8m0fnu in _TORCH_TO_SERIALIZE_DTYPE else "nvfp4"
         self.weight = nn.Parameter(torch.randn(6))
         self.scale = nn.Parameter(torch.rand(6) * 0.02 + 0.01)
         self.zero_point = nn.Parameter(torch.randn(6) * 3)
@@ -28,8 +31,8 @@ class Network(nn.Module):
         x = torch.ops.torchq.fake_quantize_offset(x, self.scale, self.weight, axis=1)
         codes = torch.ops.torchq.quantize(x, self.scale, None, "float8_e4m3fn", 1)
         x = torch.ops.torchq.dequantize(codes, self.scale, axis=1)
-        codes, scale, tensor_scale = torch.ops.torchq.quantize_blocks(x, "mxfp8")
-        x = torch.ops.torchq.dequantize_blocks(codes, scale, tensor_scale, "mxfp8")
+        codes, scale, tensor_scale = torch.ops.torchq.quantize_blocks(x, self.format)
+        x = torch.ops.torchq.dequantize_blocks(codes, scale, tensor_scale, self.format)
         x = x + torch.ops.torchq.fake_quantize_blocks(x, "nvfp4")
         codes, low, high = torch.ops.torchq.quantize_range(x, -self.scale[0] * 9, self.scale[1] * 9)
         x = torch.ops.torchq.dequantize_range(codes, low, high)

@@ -51,9 +51,9 @@ TensorPair quantize_blocks(const BlockFormatCall& call) {
   const ScalarType precision = chosen_scale_dtype(x);
   Tensor codes = !call.encodes ? empty<Backend>({0}, at::kByte, x)
                  : call.packed ? empty_packed<Backend>(x, qtype)
-                               : empty_laid_out_as<Backend>(x, at::kByte);
+                               : empty_laid_out_as<Backend>(x, call.code_dtype(qtype));
   const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
-  Tensor scale = empty<Backend>(c10::asIntArrayRefUnchecked(shape), at::kByte, x);
+  Tensor scale = empty<Backend>(c10::asIntArrayRefUnchecked(shape), call.scale_dtype(qtype), x);
   Parameters parameters{qtype, precision == at::kDouble, array_of(scale), {}, 0, 1};
   if (call.has_tensor_scale()) {
     const Tensor& tensor_scale = *call.tensor_scale;
