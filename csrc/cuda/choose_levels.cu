@@ -43,13 +43,13 @@ struct Choice {
     if (zero_points) {
       const T scale = reader.scaling == Scaling::Real ? symmetric_scale(most, largest)
                                                       : tensor_scale_for(most, largest);
-      if (writes) static_cast<T*>(reader.scales.data)[block] = scale, zero_points[block] = 0;
+      if (writes) static_cast<T*>(reader.scales.array.data)[block] = scale, zero_points[block] = 0;
       return {scale, 0};
     }
-    const T tensor_scale = reader.tensor_scale(0);
+    const T tensor_scale = reader.tensor_scales[0];
     const int byte = reader.scaling == Scaling::Float8 ? float8_byte(most, largest, tensor_scale)
                                                        : power_of_two_byte(most, largest);
-    if (writes) static_cast<uint8_t*>(reader.scales.data)[block] = byte;
+    if (writes) static_cast<uint8_t*>(reader.scales.array.data)[block] = byte;
     return reader.of_byte(byte, tensor_scale);
   }
 

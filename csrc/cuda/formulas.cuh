@@ -49,28 +49,42 @@ struct Affine {
   T offset = kNoOffset;
 };
 
+// A parameter of each block: an array's element, its only element, or a number if there is no
+// array.
+template <class T>
+struct PerBlock {
+  PerBlock(Array array, bool has_one, double shared)
+      : array(array), mask(has_one ? 0 : -1), shared(shared) {}
+
+  TORCHQ_DEVICE T operator[](int64_t block) const {
+    return array.data ? read<T>(array, block & mask) : shared;
+  }
+
+  Array array;
+  int64_t mask;
+  T shared;
+};
+
 // Device tensors are not checked, so a zero point is clamped here, and a NaN moves to the scale.
 template <class T, class V>
 struct ParameterReader {
   explicit ParameterReader(const Parameters& p)
-      : scales(p.scale),
+      : scales(p.scale, p.one_scale, p.shared_scale),
         zero_points(p.zero_point),
-        scale_mask(p.one_scale ? 0 : -1),
         zero_point_mask(p.one_zero_point ? 0 : -1),
-        shared{static_cast<T>(p.shared_scale), 0},
         qmin(p.qtype.qmin()),
         qmax(p.qtype.qmax()),
         offsets(p.offsets) {
     if (offsets) {
-      shared.offset = p.shared_zero_point;
+      shared_offset = p.shared_zero_point;
     } else {
-      shared.zero_point = steps_of<double>(p.shared_zero_point, qmin, qmax);
+      shared_zero_point = steps_of<double>(p.shared_zero_point, qmin, qmax);
     }
   }
 
   TORCHQ_DEVICE Affine<T, V> operator[](int64_t block) const {
-    const T scale = scales.data ? read<T>(scales, block & scale_mask) : shared.scale;
-    if (!zero_points.data) return {scale, shared.zero_point, shared.offset};
+    const T scale = scales[block];
+    if (!zero_points.data) return {scale, shared_zero_point, shared_offset};
     block &= zero_point_mask;
     if (offsets) return {scale, 0, read<T>(zero_points, block)};
     const V rounded = zero_points.dtype == Dtype::F64
@@ -84,9 +98,11 @@ struct ParameterReader {
     return {qmin - zero_point, qmax - zero_point};
   }
 
-  Array scales, zero_points;
-  int64_t scale_mask, zero_point_mask;
-  Affine<T, V> shared;
+  PerBlock<T> scales;
+  Array zero_points;
+  int64_t zero_point_mask;
+  V shared_zero_point = 0;
+  T shared_offset = kNoOffset;
   V qmin, qmax;
   bool offsets;
 };

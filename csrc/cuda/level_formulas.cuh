@@ -51,18 +51,9 @@ struct Scale {
 template <class T>
 struct ScaleReader {
   explicit ScaleReader(const Parameters& p)
-      : scales(p.scale),
-        tensor_scales(p.zero_point),
-        scale_mask(p.one_scale ? 0 : -1),
-        tensor_scale_mask(p.one_zero_point ? 0 : -1),
-        shared_scale(p.shared_scale),
-        shared_tensor_scale(p.shared_zero_point),
+      : scales(p.scale, p.one_scale, p.shared_scale),
+        tensor_scales(p.zero_point, p.one_zero_point, p.shared_zero_point),
         scaling(p.qtype.scaling) {}
-
-  TORCHQ_DEVICE T tensor_scale(int64_t block) const {
-    return tensor_scales.data ? read<T>(tensor_scales, block & tensor_scale_mask)
-                              : shared_tensor_scale;
-  }
 
   TORCHQ_DEVICE Scale<T> of_byte(int byte, T tensor_scale) const {
     const BlockScale<T> decoded(scaling, byte, tensor_scale);
@@ -70,16 +61,13 @@ struct ScaleReader {
   }
 
   TORCHQ_DEVICE Scale<T> operator[](int64_t block) const {
-    if (scaling == Scaling::Real)
-      return {scales.data ? read<T>(scales, block & scale_mask) : shared_scale, 0};
-    const auto* bytes = static_cast<const uint8_t*>(scales.data);
-    return of_byte(bytes ? bytes[block & scale_mask] : static_cast<int>(shared_scale),
-                   tensor_scale(block));
+    if (scaling == Scaling::Real) return {scales[block], 0};
+    const auto* bytes = static_cast<const uint8_t*>(scales.array.data);
+    return of_byte(bytes ? bytes[block & scales.mask] : static_cast<int>(scales.shared),
+                   tensor_scales[block]);
   }
 
-  Array scales, tensor_scales;
-  int64_t scale_mask, tensor_scale_mask;
-  T shared_scale, shared_tensor_scale;
+  PerBlock<T> scales, tensor_scales;
   Scaling scaling;
 };
 

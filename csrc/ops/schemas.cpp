@@ -75,8 +75,7 @@ TORCH_LIBRARY(torchq, m) {
          ", bool symmetric, bool packed) -> (Tensor, Tensor, Tensor)");
   define(
       "_quantize_blocks(Tensor x, Tensor? tensor_scale, str qtype, bool encodes, bool packed, "
-      "bool typed=False) -> "
-      "(Tensor, Tensor)");
+      "bool typed=False) -> (Tensor, Tensor)");
   define("_quantize_packed(" + operands + ", bool check) -> Tensor");
   define("_dequantize_packed(" + operands + ", SymInt[] size, ScalarType dtype) -> Tensor");
   define("_requantize(" + source + "Tensor? new_zero_point, " + settled + ") -> Tensor");

@@ -40,15 +40,4 @@ class Requirement {
 Requirement positive(ScalarType precision);
 Requirement finite(const char* name, ScalarType precision);
 
-// Calls check(parameter, requirement) for each parameter that has one.
-template <class Check>
-void for_each_requirement(const Call& call, Op op, const QType& qtype, ScalarType precision,
-                          Check check) {
-  if (op != Op::Dequantize) check(call.scale, Requirement::of_scale(qtype, precision));
-  if (!call.has_zero_point()) return;
-  const auto requirement = Requirement::of_zero_point(qtype, call.scheme.offsets, op,
-                                                      call.zero_point->scalar_type(), precision);
-  if (requirement) check(*call.zero_point, *requirement);
-}
-
 }  // namespace torchq

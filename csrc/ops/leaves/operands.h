@@ -42,7 +42,12 @@ class Bound {
 
 template <class Backend>
 void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {
-  for_each_requirement(call, op, qtype, precision, Backend::check_values);
+  if (op != Op::Dequantize)
+    Backend::check_values(call.scale, Requirement::of_scale(qtype, precision));
+  if (!call.has_zero_point()) return;
+  const auto requirement = Requirement::of_zero_point(qtype, call.scheme.offsets, op,
+                                                      call.zero_point->scalar_type(), precision);
+  if (requirement) Backend::check_values(*call.zero_point, *requirement);
 }
 
 template <class Backend>
