@@ -128,6 +128,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/digits"), help="folder for models")
     parser.add_argument("--evaluate", type=Path, nargs="+", help="only score these saved models")
     options = parser.parse_args()
+    if not hasattr(torch.jit, "script"):
+        sys.exit(f"torch {torch.__version__} has no TorchScript; `make demo` installs one that has")
     warnings.filterwarnings("ignore", ".*deprecated")
     if options.evaluate:
         return evaluate(options.evaluate)

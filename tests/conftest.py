@@ -7,6 +7,11 @@ import torchq
 native = torchq._library.native
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+
+
 @pytest.fixture(autouse=True)
 def restore_global_state():
     isa, threads = native.current_isa(), torch.get_num_threads()

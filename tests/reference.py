@@ -27,6 +27,11 @@ def precision(*dtypes):
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
+def rounded(values, dtype):
+    """To 16 bits by way of float32, which torch's own cast skips from 2.16."""
+    return values.to(precision(dtype)).to(dtype)
+
+
 def block_index(shape, axis=None, block_size=None):
     """The scale's shape, and for each element the flat index of its scale."""
     if block_size is not None:
@@ -77,7 +82,7 @@ def dequantize(q, scale, zero_point=None, qtype="int32", dtype=None, **blocks):
     dtype = dtype or scale.dtype
     wide = precision(dtype, scale.dtype)
     steps = q.double() - zero_points(zero_point, qtype, q.shape, **blocks)
-    return (steps.to(wide) * spread(scale.to(wide), q.shape, **blocks)).to(dtype)
+    return rounded(steps.to(wide) * spread(scale.to(wide), q.shape, **blocks), dtype)
 
 
 def fake_quantize(x, scale, zero_point=None, qtype="int8", **blocks):
@@ -154,7 +159,7 @@ def offset_codes(x, scale, offset, qtype, **blocks):
 def offset_values(q, scale, offset, dtype, **blocks):
     wide = precision(dtype, scale.dtype)
     product = dequantize(q, scale, dtype=wide, **blocks)
-    return (product + spread(offset.to(wide), q.shape, **blocks)).to(dtype)
+    return rounded(product + spread(offset.to(wide), q.shape, **blocks), dtype)
 
 
 def range_codes(x, low, high, qtype):

@@ -6,6 +6,7 @@ import random
 from dataclasses import dataclass
 
 import level_reference
+import pytest
 import reference
 import torch
 
@@ -28,6 +29,12 @@ def assert_same_bits(actual, expected):
     a, b = actual.double(), expected.double()
     same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())
     assert same.all(), f"{a[~same][:5]} != {b[~same][:5]} at {(~same).nonzero()[:5].tolist()}"
+
+
+def conversions(by_name):
+    """Test parameters, with those that need TorchScript marked."""
+    marks = dict.fromkeys(("script", "trace"), pytest.mark.torchscript)
+    return [pytest.param(f, id=name, marks=marks.get(name, ())) for name, f in by_name.items()]
 
 
 def bits_of(codes):

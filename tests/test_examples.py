@@ -11,7 +11,7 @@ import torch
 
 import torchq
 
-pytestmark = pytest.mark.xdist_group("examples")
+pytestmark = [pytest.mark.xdist_group("examples"), pytest.mark.torchscript]
 ROOT = Path(__file__).parents[1]
 
 

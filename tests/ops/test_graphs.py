@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from support import assert_same_bits, bits_of, ops
+from support import assert_same_bits, bits_of, conversions, ops
 from torch import nn
 from torch._export.serde.serialize import _TORCH_TO_SERIALIZE_DTYPE
 
@@ -61,7 +61,7 @@ CONVERSIONS = {
 
 
 @pytest.mark.parametrize("recording", [True, False])
-@pytest.mark.parametrize("convert", CONVERSIONS.values(), ids=CONVERSIONS)
+@pytest.mark.parametrize("convert", conversions(CONVERSIONS))
 def test_a_converted_model_trains_and_runs_as_the_original(device, convert, recording):
     model = Network().to(device)
     with torch.set_grad_enabled(recording):
@@ -97,6 +97,7 @@ def test_a_decomposed_program_gives_the_same_values(device, recording):
     assert_same_bits(program.module()(x), model(x))
 
 
+@pytest.mark.torchscript
 def test_scripted_codes_follow_the_mode():
     @torch.jit.script
     def function(x):
@@ -197,6 +198,7 @@ class Table(nn.Module):
 
 
 @pytest.mark.parametrize("qtype", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.torchscript
 def test_a_scripted_module_stores_a_block_format(qtype):
     table = Table(qtype)
     assert_same_bits(reloaded(torch.jit, torch.jit.script(table))(), table())

@@ -8,7 +8,7 @@ import pytest
 import reference
 import torch
 import torch.utils.checkpoint
-from support import SEEDS, assert_same_bits, bits_of, ops, random_case
+from support import SEEDS, assert_same_bits, bits_of, conversions, ops, random_case
 from torch import func
 
 import torchq
@@ -175,7 +175,7 @@ CONVERSIONS = {
 
 
 @pytest.mark.parametrize("recording", [True, False])
-@pytest.mark.parametrize("convert", CONVERSIONS.values(), ids=CONVERSIONS)
+@pytest.mark.parametrize("convert", conversions(CONVERSIONS))
 def test_graph_compilers_see_it_as_random(convert, recording):
     inputs = torch.full((300,), 0.5, requires_grad=recording), torch.tensor(1.0)
     converted = convert(inputs)

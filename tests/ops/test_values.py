@@ -140,6 +140,13 @@ def test_long_rows_of_short_blocks(kernels, block_size, symmetric):
     assert_same_bits(actual[1].flatten()[1:], zero_point.flatten()[1:])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_float64_product_goes_through_float32_to_16_bits(kernels, dtype):
+    above_a_tie = torch.tensor(1 + torch.finfo(dtype).eps / 2 + 2**-40, dtype=torch.float64)
+    codes = torch.ones(LENGTH, dtype=torch.int8, device=kernels)
+    assert_same_bits(ops.dequantize(codes, above_a_tie, dtype=dtype), codes.to(dtype))
+
+
 def test_a_short_block_takes_its_parameters_from_real_elements(kernels):
     memory = torch.full((64,), 1e6, device=kernels)
     x = memory[:37].fill_(7)

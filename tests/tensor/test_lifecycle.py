@@ -50,7 +50,10 @@ COPIES = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda t: pickle.loads(pickle.dumps(t)),
     "torch.save": lambda t: torch.load(saved(t)),
-    "old torch.save": lambda t: torch.load(saved(t, _use_new_zipfile_serialization=False)),
+    # From 2.16, torch reads its old format only with weights_only=False.
+    "old torch.save": lambda t: torch.load(
+        saved(t, _use_new_zipfile_serialization=False), weights_only=torch.__version__ < "2.16"
+    ),
 }
 
 
@@ -196,8 +199,14 @@ def test_a_data_loader_gives_quantized_batches(workers):
 def test_reading_its_memory_directly_raises():
     qt, plain = torchq.quantize(torch.ones(4, 6)), torch.ones(4, 6)
     plain.data = qt
-    scripted = torch.jit.script(layer())
-    assert scripted(torch.ones(6)).shape == (4,)
-    for read in (qt.data_ptr, plain.sum, lambda: torch.jit.save(scripted, io.BytesIO())):
+    for read in (qt.data_ptr, plain.sum):
         with pytest.raises(RuntimeError, match="no floating values in memory"):
             read()
+
+
+@pytest.mark.torchscript
+def test_a_scripted_module_that_holds_one_runs_but_is_not_saved():
+    scripted = torch.jit.script(layer())
+    assert scripted(torch.ones(6)).shape == (4,)
+    with pytest.raises(RuntimeError, match="no floating values in memory"):
+        torch.jit.save(scripted, io.BytesIO())
