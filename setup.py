@@ -95,7 +95,7 @@ def extensions() -> list[Extension]:
     return [
         extension(
             LIBRARY,
-            files(*cuda_sources, "cpu/kernels/*.cpp", "cpu/*.cpp", "ops/*.cpp", "autograd/*.cpp"),
+            files(*cuda_sources, "cpu/*/*.cpp", "cpu/*.cpp", "ops/*.cpp", "autograd/*.cpp"),
             libraries=["c10", "torch_cpu", *["c10_cuda", "torch_cuda", "cudart"] * cuda],
             library_dirs=library_paths(device),
             extra_link_args=[

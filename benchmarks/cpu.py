@@ -100,10 +100,11 @@ def measure(
             yield Result(size, case.name, peer, times[peer] / ours)
 
 
-def processor() -> str:
+def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    processor, threads = next(names, platform.machine()), torch.get_num_threads()
+    return f"{processor}, {torchq.cpu_isa()}, {threads} threads, torch {torch.__version__}"
 
 
 def main() -> None:
@@ -117,10 +118,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
 
-    machine = (
-        f"{processor()}, {torchq.cpu_isa()}, {options.threads} threads, torch {torch.__version__}"
-    )
-    print(machine)
+    print(machine())
     print(
         f"{'float32':<45}{'torchq µs':>10}  {'peer':<14}{'peer µs':>10}"
         f"{'ratio':>9}{'GB/s':>8}{'copy GB/s':>11}"
@@ -134,7 +132,7 @@ def main() -> None:
     run(relatives_of_quantize, SMALL, LARGE)
     run(formats, SMALL, LARGE)
     if options.chart:
-        draw(results, machine, options.chart)
+        draw(results, machine(), options.chart)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,16 @@ import torch
 from torch import Tensor
 
 
+def onnx_session(graph: onnx.GraphProto) -> onnxruntime.InferenceSession:
+    opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Otherwise its idle threads slow the next contender.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
 def onnx_runtime_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Callable[[], object]:
     """QuantizeLinear along axis 0, with its input and output bound beforehand."""
     helper, types = onnx.helper, onnx.TensorProto
@@ -22,12 +32,7 @@ def onnx_runtime_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Calla
             onnx.numpy_helper.from_array(zero_point.to(torch.int8).numpy(), "zero_point"),
         ],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Otherwise its idle threads slow the next contender.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnx_session(graph)
     binding = session.io_binding()
     binding.bind_cpu_input("x", x.numpy())
     output = onnxruntime.OrtValue.ortvalue_from_numpy(torch.empty_like(x, dtype=torch.int8).numpy())

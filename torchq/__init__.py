@@ -3,9 +3,10 @@
 Importing the package registers the native ops in ``torch.ops.torchq``.
 """
 
-from torchq import mxnet, onnx, onnxifi
+from torchq import mxnet, nn, onnx, onnxifi
 from torchq._functional import dequantize, fake_quantize, from_codes, quantize, quantize_linear
 from torchq._library import cpu_isa, library_path
+from torchq._models import quantize_model
 from torchq._qtypes import (
     per_channel_affine,
     per_channel_affine_float_qparams,
@@ -16,6 +17,7 @@ from torchq._qtypes import (
     quint4x2,
     quint8,
 )
+from torchq._recipes import Activations, Recipe, Weights
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.qtensor import _rebuild_qtensor as _rebuild_qtensor
 from torchq._tensor.quantizer import Quantizer
@@ -37,6 +39,7 @@ from torchq._torch_api import (
 __all__ = [  # noqa: RUF022
     "quantize", "dequantize", "fake_quantize", "quantize_linear", "from_codes",
     "QTensor", "Quantizer",
+    "quantize_model", "Recipe", "Weights", "Activations", "nn",
     "cpu_isa", "library_path",
     # Other systems
     "mxnet", "onnx", "onnxifi", "from_torch", "to_torch",

@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "ops/block_formats.h"
+#include "ops/linear.h"
 
 namespace torchq::autograd {
 namespace {
@@ -203,7 +204,39 @@ Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType 
   return map<Op::Dequantize>({codes, call.scale, call.zero_point, call.scheme}, dtype, true);
 }
 
+// A batch of inputs is more rows. A batch of anything else takes the composed form.
+Tensor linear(const LinearCall& call) {
+  {
+    const Level level;
+    const auto& [weights, x, bias, input] = call;
+    if (!level.batches(weights) && !level.batches(bias) && !level.batches(input.scale)) {
+      if (!level.batches(x)) return leaf::linear(call);
+      check_linear(call);
+      const InputScheme settled{input.qtype, input.block_size, input.scale, 0};
+      return level.wrap(leaf::linear({weights, level.unwrap(x), bias,
+                                      quantizes_input(call) ? settled : kFloatingInput}),
+                        with_last(x, weights.input.sym_size(0)));
+    }
+  }
+  return composed_linear(call);
+}
+
+Tensor matmul(const MatmulCall& call) {
+  {
+    const Level level;
+    if (!level.batches(call.weights)) {
+      if (!level.batches(call.x)) return leaf::matmul(call);
+      check_matmul(call);
+      return level.wrap(leaf::matmul({call.weights, level.unwrap(call.x), call.columns}),
+                        with_last(call.x, call.columns));
+    }
+  }
+  return composed_matmul(call);
+}
+
 TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) {
+  m.impl("_linear", TORCHQ_FLAT(linear));
+  m.impl("_matmul", TORCHQ_FLAT(matmul));
   m.impl("_quantize", TORCHQ_FLAT(map<Op::Quantize>));
   m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
   m.impl("_fake_quantize", TORCHQ_FLAT(map<Op::FakeQuantize>));

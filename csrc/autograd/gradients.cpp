@@ -1,34 +1,17 @@
 // Attaches straight-through gradients to the leaves.
-//
-// The node is written as ATen's generated ones are, because torch.func refuses
-// torch::autograd::Function.
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
 
 #include "autograd/jacobian.h"
+#include "autograd/node.h"
 #include "ops/range.h"
 #include "ops/recording.h"
 
 namespace torchq::autograd {
 namespace {
 
-using torch::autograd::SavedVariable;
-using torch::autograd::variable_list;
-
-class StraightThroughNode : public torch::autograd::TraceableFunction {
+class StraightThroughNode : public CallNode {
  public:
-  StraightThroughNode(Op op, const Call& call)
-      : op_(op),
-        input_(call.input, false),
-        scale_(call.scale, false),
-        zero_point_(call.zero_point, false),
-        seed_(call.seed),
-        qtype_(qtype_named(call.scheme.qtype).name),
-        axis_(call.scheme.axis),
-        offsets_(call.scheme.offsets) {
-    if (call.scheme.block_size) block_size_ = call.scheme.block_size->vec();
+  StraightThroughNode(Op op, const Call& call) : CallNode(call), op_(op) {
     set_next_edges(torch::autograd::collect_next_edges(call.input, call.scale, call.zero_point));
   }
 
@@ -38,47 +21,16 @@ class StraightThroughNode : public torch::autograd::TraceableFunction {
                                    : "FakeQuantizeBackward";
   }
 
-  void release_variables() override {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    input_.reset_data();
-    scale_.reset_data();
-    zero_point_.reset_data();
-  }
-
  private:
-  variable_list apply(variable_list&& grads) override {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (!grads[0].defined()) return variable_list(3);
-    const Tensor input = input_.unpack(), scale = scale_.unpack(), saved = zero_point_.unpack();
-    const OptionalTensor zero_point = saved.defined() ? OptionalTensor(saved) : std::nullopt;
-    const BlockSize block_size = block_size_ ? BlockSize(*block_size_) : std::nullopt;
+  variable_list gradients(const Call& call, const Tensor& grad) override {
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
-    const auto [for_input, for_scale, for_zero_point] = leaf::backward(
-        op_, {input, scale, zero_point, {qtype_, axis_, block_size, offsets_}, seed_}, grads[0],
-        wanted);
+    const auto [for_input, for_scale, for_zero_point] = leaf::backward(op_, call, grad, wanted);
     return {for_input, for_scale, for_zero_point};
   }
 
   const Op op_;
-  SavedVariable input_, scale_, zero_point_;
-  const OptionalTensor seed_;
-  const std::string_view qtype_;
-  const Axis axis_;
-  const bool offsets_;
-  std::optional<std::vector<int64_t>> block_size_;
 };
-
-// Newer releases of torch hold nodes by intrusive pointer.
-template <class Pointer = decltype(torch::autograd::Edge::function)>
-Pointer make_node(Op op, const Call& call) {
-  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
-    using Node = typename Pointer::element_type;
-    return Pointer(new StraightThroughNode(op, call), [](Node* node) { deleteNode(node); });
-  } else {
-    return c10::make_intrusive<StraightThroughNode>(op, call);
-  }
-}
 
 void attach_tangent(Op op, const Call& call, const Tensor& result) {
   const auto tangent = [](const OptionalTensor& t) {
@@ -100,7 +52,7 @@ void attach_tangent(Op op, const Call& call, const Tensor& result) {
 void attach_gradients(Op op, const Call& call, const Tensor& result) {
   if (!is_real(result.scalar_type())) return;
   if (torch::autograd::compute_requires_grad(call.input, call.scale, call.zero_point)) {
-    torch::autograd::set_history(result, make_node(op, call));
+    torch::autograd::set_history(result, make_node<StraightThroughNode>(op, call));
   }
   const auto has_tangent = [](const Tensor& t) { return t._fw_grad(0).defined(); };
   if (has_tangent(call.input) || has_tangent(call.scale) ||
@@ -113,12 +65,6 @@ void attach_gradients(Op op, const RangeCall& call, const Tensor& result) {
   if (!call.scale) return;
   attach_gradients(op, {call.input, *call.scale, call.offset, {call.qtype().name, {}, {}, true}},
                    result);
-}
-
-template <class Function, class... Arguments>
-auto below_autograd(Function function, const Arguments&... arguments) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return function(arguments...);
 }
 
 template <Op op>

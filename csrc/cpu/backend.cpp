@@ -1,6 +1,7 @@
 // The CPU's side of the leaves: sharing each job's tasks among torch's threads.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include "cpu/allocator.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
+#include "cpu/linear.h"
 #include "ops/leaves/all.h"
 
 namespace torchq::cpu {
@@ -51,6 +53,14 @@ void add_parts(Array parts_of_sums, int64_t parts, int64_t blocks, Array sums) {
 
 Tensor scratch(int64_t elements, const Parameters& parameters) {
   return at::detail::empty_cpu({elements}, parameters.float64 ? at::kDouble : at::kFloat);
+}
+
+bool has_bfloat16_products() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
 struct Backend {
@@ -135,6 +145,39 @@ struct Backend {
     layout.append({args.count, args.count});
     const Parameters parameters{kNarrowInt8, false, {}, {}, range.scale, range.offset, true};
     map(device, layout, {Op::Dequantize, parameters, args.input, args.output, {}});
+  }
+
+  // A tile of float32 that stays in the second or third cache.
+  static constexpr int64_t kDecodedTileElements = 1 << 19;
+
+  // ATen's 16-bit products beat float32 only with instructions of their own, and given many rows.
+  static ScalarType product_dtype(ScalarType x, int64_t rows) {
+    const bool native = x == at::kBFloat16 && rows >= 128 && has_bfloat16_products();
+    return native || x == at::kDouble ? x : at::kFloat;
+  }
+
+  static bool has_float8_product(at::Device) { return false; }
+
+  static bool has_linear(at::Device, const LinearArgs& args) {
+    const bool leaves_to_aten =
+        args.input.dtype == Dtype::BF16 && product_dtype(at::kBFloat16, args.rows) == at::kBFloat16;
+    return !leaves_to_aten && has_linear_kernel(args.weights, args.input_scales.block);
+  }
+
+  static void linear(at::Device, const LinearArgs& args) {
+    const LinearPlan plan = plan_linear(args);
+    // torch's allocator aligns to 64 bytes.
+    c10::Allocator& allocator = *c10::GetCPUAllocator();
+    const at::DataPtr arranged = allocator.allocate(plan.arranged_bytes);
+    const LinearJob job{args, static_cast<uint8_t*>(arranged.get())};
+    run(plan.arrange, job, args.rows, args.rows * args.weights.columns);
+    // A product costs about an eighth of quantizing an element.
+    const int64_t work =
+        args.weights.rows * args.weights.columns / 8 * lesser<int64_t>(args.rows, 1024);
+    parallel_for(plan.tasks, work, [&](int64_t begin, int64_t end) {
+      const at::DataPtr scratch = allocator.allocate(plan.scratch_bytes);
+      plan.multiply(job, begin, end, static_cast<uint8_t*>(scratch.get()));
+    });
   }
 
   // Fills in a symmetric scheme's zero points, and spares the kernels from reading them back.

@@ -4,7 +4,12 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 #include "cpu/kernels.h"
+#include "cpu/linear.h"
 
 namespace torchq::cpu {
 namespace {
@@ -21,6 +26,9 @@ std::vector<const Kernels*> supported() {
     sets.push_back(&kAvx512Kernels);
   }
   if (avx2) sets.push_back(&kAvx2Kernels);
+#endif
+#ifdef __aarch64__
+  sets.push_back(&kNeonKernels);
 #endif
   sets.push_back(&kPortableKernels);
   return sets;
@@ -44,6 +52,20 @@ const Kernels& kernels() {
     chosen = forced && *forced ? named(forced) : supported().front();
   }
   return *chosen;
+}
+
+// The integer products need more than the other kernels do. Without it, the next best set serves.
+LinearPlan plan_linear(const LinearArgs& args) {
+  [[maybe_unused]] const Kernels* set = &kernels();
+#ifdef __x86_64__
+  if (set == &kAvx512Kernels && __builtin_cpu_supports("avx512vnni")) return plan_linear_vnni(args);
+  if (set != &kPortableKernels) return plan_linear_avx2(args);
+#endif
+#ifdef __aarch64__
+  static const bool has_dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (set == &kNeonKernels && has_dotprod) return plan_linear_dotprod(args);
+#endif
+  return plan_linear_portable(args);
 }
 
 std::vector<std::string> supported_isas() {

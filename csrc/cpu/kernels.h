@@ -49,5 +49,8 @@ extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
 #endif
+#ifdef __aarch64__
+extern const Kernels kNeonKernels;
+#endif
 
 }  // namespace torchq::cpu

@@ -13,10 +13,11 @@ void explain(const c10::OperatorHandle&, torch::jit::Stack*) {
 }
 
 TORCH_LIBRARY_IMPL(torchq, CUDA, m) {
-  for (const char* leaf : {"_quantize", "_dequantize", "_fake_quantize", "_map_into",
-                           "_fused_backward", "choose_qparams", "_quantize_dynamic",
-                           "_quantize_blocks", "_quantize_packed", "_dequantize_packed", "_pack",
-                           "_unpack", "_requantize", "_quantize_range", "_dequantize_range"}) {
+  for (const char* leaf :
+       {"_quantize", "_dequantize", "_fake_quantize", "_map_into", "_fused_backward",
+        "choose_qparams", "_quantize_dynamic", "_quantize_blocks", "_quantize_packed",
+        "_dequantize_packed", "_pack", "_unpack", "_requantize", "_quantize_range",
+        "_dequantize_range", "_linear", "_matmul"}) {
     m.impl(leaf, torch::CppFunction::makeFromBoxedFunction<&explain>());
   }
 }

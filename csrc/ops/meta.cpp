@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "ops/block_formats.h"
+#include "ops/linear.h"
 #include "ops/range.h"
 #include "ops/requantize.h"
 
@@ -97,6 +98,16 @@ Tensor dequantize_range(const RangeCall& call) {
   return empty_laid_out_as(call.input, at::kFloat);
 }
 
+Tensor linear(const LinearCall& call) {
+  check_linear(call);
+  return empty(with_last(call.x, call.weights.input.sym_size(0)), call.x.scalar_type(), call.x);
+}
+
+Tensor matmul(const MatmulCall& call) {
+  check_matmul(call);
+  return empty(with_last(call.x, call.columns), call.x.scalar_type(), call.x);
+}
+
 TORCH_LIBRARY_IMPL(torchq, Meta, m) {
   m.impl("_quantize", TORCHQ_FLAT(map<Op::Quantize>));
   m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
@@ -112,6 +123,8 @@ TORCH_LIBRARY_IMPL(torchq, Meta, m) {
   m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range));
   m.impl("_pack", TORCH_FN(pack));
   m.impl("_unpack", TORCH_FN(unpack));
+  m.impl("_linear", TORCHQ_FLAT(linear));
+  m.impl("_matmul", TORCHQ_FLAT(matmul));
 }
 
 }  // namespace

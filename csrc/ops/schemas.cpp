@@ -63,6 +63,14 @@ TORCH_LIBRARY(torchq, m) {
          "str qtype=\"uint8\", ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)");
   define("dequantize_range(Tensor q" + range + "str? qtype=None) -> Tensor");
 
+  const std::string matrix = "Tensor codes, Tensor scale, Tensor? zero_point=None, " + scheme;
+  const std::string others = "Tensor? offset=None, Tensor? tensor_scale=None, ";
+  define("linear(Tensor x, " + matrix + ", Tensor? bias=None, " + others +
+         "str? input_qtype=None, int input_block_size=-1, Tensor? input_scale=None, "
+         "int input_min_rows=0) -> Tensor");
+  define("embedding(Tensor indices, " + matrix + ", " + others +
+         "int? columns=None, ScalarType? dtype=None) -> Tensor");
+
   // `Call` describes the operands. `check` is false for parameters that were chosen from the data,
   // which may be NaN.
   const std::string settled = "str qtype, int? axis, int[]? block_size";
@@ -85,6 +93,13 @@ TORCH_LIBRARY(torchq, m) {
   define("_dequantize_range(" + over_range + ") -> Tensor");
   define("_pack(Tensor codes, str qtype) -> Tensor");
   define("_unpack(Tensor packed, str qtype, SymInt[] size) -> Tensor");
+
+  const std::string product =
+      "Tensor codes, Tensor scale, Tensor? zero_point, " + settled + ", bool offsets, Tensor x";
+  define("_linear(" + product +
+         ", Tensor? bias, str? input_qtype, int input_block_size, Tensor? input_scale, "
+         "int input_min_rows) -> Tensor");
+  define("_matmul(" + product + ", SymInt columns) -> Tensor");
 
   // `op` is "quantize", "dequantize" or "fake_quantize".
   m.def(("_map_into(" + operands + ", str op, Tensor(a!) out) -> ()").c_str());

@@ -5,7 +5,7 @@ OUT := build/cuda_on_cpu
 TORCH := $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
 TOOLKIT := $(shell nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
 SOURCES := $(filter-out %/backend.cpp,$(wildcard csrc/*/*.cu csrc/ops/*.cpp csrc/autograd/*.cpp \
-  csrc/cpu/*.cpp csrc/cpu/kernels/*.cpp)) $(wildcard $(HERE)/*.cpp)
+  csrc/cpu/*.cpp csrc/cpu/*/*.cpp)) $(wildcard $(HERE)/*.cpp)
 OBJECTS := $(SOURCES:%=$(OUT)/%.o)
 FLAGS := -std=c++20 -O1 -fPIC -MMD -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/compat \
   -isystem $(TORCH)/include -isystem $(TOOLKIT)/include

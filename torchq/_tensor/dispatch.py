@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchq._tensor import shaping
+from torchq._tensor import products, shaping
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import NotQuantizedError
 from torchq._tensor.operators import RULES
@@ -48,6 +48,10 @@ def dispatch(
             return None
         if op is aten.detach_.default:
             return first
+    if op in products.OPERATORS and not kwargs:
+        product = products.OPERATORS[op](cls, *args)
+        if product is not None:
+            return product
     if op in RULES and isinstance(first, cls | list | tuple):
         try:
             return _by_rule(cls, op, args, kwargs)

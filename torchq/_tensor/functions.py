@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchq._tensor import products
 from torchq._tensor.dispatch import ReadOnlyError, refuse_write
 
 if TYPE_CHECKING:
@@ -32,12 +34,17 @@ _CASTING = (
     "special_log_softmax",
     "float_power",
 )
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def call(
     cls: type["QTensor"], func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    if func in products.FUNCTIONS and not kwargs and _is_frozen(cls, args):
+        product = products.FUNCTIONS[func](cls, *args)
+        if product is not None:
+            return product
     if func.__name__ in _ACCESSORS and len(args) == 1 and isinstance(args[0], cls):
         return getattr(args[0], func.__name__)()
     if func in _READERS or (func is Tensor.__format__ and args[1]):
@@ -72,6 +79,17 @@ def call(
     if type(result) in (tuple, list):
         return type(result)(unaliased(item) for item in result)
     return unaliased(result)
+
+
+def _is_frozen(cls: type["QTensor"], args: Sequence[Any]) -> bool:
+    """Whether nothing but these kernels needs to see the QTensors. Tracers take the long way."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    recording = torch.is_grad_enabled()
+    return all(
+        not (recording and t.requires_grad) if isinstance(t, cls) else type(t) in _PLAIN
+        for t in args
+    )
 
 
 def _set_data(cls: type["QTensor"], target: "QTensor", source: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from torchq import _qtypes
 from torchq._library import native
-from torchq._tensor import dispatch, functions, saving
+from torchq._tensor import dispatch, functions, saving, shaping
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
 from torchq._tensor.quantizer import Quantizer
@@ -83,10 +83,7 @@ class QTensor(Tensor):
     @property
     def codes(self) -> Tensor:
         """The stored codes, not a copy. Below 8 bits they are packed along the last dimension."""
-        stored = self._stored
-        if stored.packed_dim in (None, len(stored.size) - 1):
-            return self._as_codes(stored.codes)
-        return stored.with_codes(stored.unpack()).codes
+        return self._as_codes(shaping.in_rows(self._stored).codes)
 
     @property
     def quantizer(self) -> Quantizer:

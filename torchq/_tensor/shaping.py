@@ -56,6 +56,13 @@ def reshape(stored: Stored, size: Sequence[int]) -> Stored:
     return stored.with_codes(stored.unpack().reshape(size), grid)
 
 
+def in_rows(stored: Stored) -> Stored:
+    """The same, but packed along the last dimension if it is packed."""
+    if stored.packed_dim in (None, len(stored.size) - 1):
+        return stored
+    return stored.with_codes(stored.unpack())
+
+
 def expand(stored: Stored, size: Sequence[int]) -> Stored:
     if len(size) != len(stored.size):
         stored = reshape(stored, (1,) * (len(size) - len(stored.size)) + stored.size)

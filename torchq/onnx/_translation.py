@@ -197,6 +197,35 @@ def _quantize_dynamic(x: Value, *arguments: Any) -> tuple[Value, Value, Value]:
     return pack(codes, x.shape[-1], grid.qtype) if packed else codes, scale, zero_point
 
 
+def _matrix(codes: Value, scale: Value, shift: Value, *arguments: Any) -> Value:
+    qtype, *scheme, columns = arguments
+    size = [codes.shape[0], columns]
+    grid = _Grid(codes, size, cast(scale, FLOAT), shift, qtype, *scheme)
+    return grid.dequantize(_unpack(codes, qtype, size) if grid.qtype.packed else codes, FLOAT)
+
+
+def _linear(*arguments: Any) -> Value:
+    *weights, x, bias, qtype, block_size, scale, min_rows = arguments
+    values = _float32(x)
+    if qtype is not None:
+        if min_rows > 1:
+            raise UnsupportedError("input_min_rows")
+        blocks = [block_size] if scale is None else None
+        if scale is None:
+            scale = _choose_qparams(x, qtype, None, blocks)[0]
+        grid = _Grid(x, x.shape, scale, None, qtype, None, blocks, False)
+        values = grid.dequantize(grid.quantize(x), FLOAT)
+    result = op.MatMul(values, op.Transpose(_matrix(*weights, x.shape[-1])))
+    if bias is not None:
+        result = op.Add(result, cast(bias, FLOAT))
+    return op.Cast(result, to=x.dtype)
+
+
+def _matmul(*arguments: Any) -> Value:
+    *weights, x, columns = arguments
+    return op.Cast(op.MatMul(_float32(x), _matrix(*weights, columns)), to=x.dtype)
+
+
 def _quantize_blocks(x: Value, tensor_scale: Value, qtype: str, *arguments: Any) -> None:
     raise UnsupportedError(f"qtype {qtype}")
 
@@ -251,6 +280,8 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     ops._fake_quantize.default: _fake_quantize,
     ops._quantize_packed.default: _quantize_packed,
     ops._dequantize_packed.default: _dequantize_packed,
+    ops._linear.default: _linear,
+    ops._matmul.default: _matmul,
     ops._pack.default: _pack,
     ops._unpack.default: _unpack,
     ops.choose_qparams.default: _choose_qparams,

@@ -1,7 +1,6 @@
 #ifdef __x86_64__
 
-// System headers come before the target changes, so that their inline functions run on any CPU.
-#include "cpu/simd/x86.h"
+#include "cpu/simd/target.h"
 
 TORCHQ_BEGIN_TARGET("avx2,fma,f16c")
 

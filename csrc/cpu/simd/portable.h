@@ -1,15 +1,9 @@
-// Four lanes in the compiler's generic vectors, which become SSE2 on x86-64 and NEON on Arm.
+// Four lanes in the compiler's generic vectors, for any CPU.
 #pragma once
 
 #define TORCHQ_ISA portable
 #define TORCHQ_VECTOR_BYTES 16
 #include "cpu/simd/types.h"
-
-#ifdef __clang__
-#define TORCHQ_SHUFFLE(Type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define TORCHQ_SHUFFLE(Type, a, b, ...) __builtin_shuffle(a, b, Type{__VA_ARGS__})
-#endif
 
 namespace torchq::cpu::portable {
 

@@ -21,6 +21,12 @@
 
 #include "core/half.h"
 
+#ifdef __clang__
+#define TORCHQ_SHUFFLE(Type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define TORCHQ_SHUFFLE(Type, a, b, ...) __builtin_shuffle(a, b, Type{__VA_ARGS__})
+#endif
+
 namespace torchq::cpu::TORCHQ_ISA {
 
 constexpr int kWidth = TORCHQ_VECTOR_BYTES / 4;
@@ -30,6 +36,7 @@ typedef int32_t I __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef uint32_t U __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef uint8_t Bytes __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef int16_t Words __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
+typedef uint16_t UnsignedWords __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef uint64_t Groups __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 
 // In place of a count: every lane. With a count below kWidth, the other lanes load as zero.

@@ -1,6 +1,6 @@
 // The leaves' kernels, up to the point where a device takes over: checks, dense operands, outputs.
 //
-// A Backend has these static functions, of which the last five are never given an empty tensor:
+// A Backend has these static functions, and those that run kernels are never given an empty tensor:
 //
 //   Tensor empty(size, stride, dtype, device)
 //   void check_values(const Tensor&, const Requirement&)
@@ -11,12 +11,21 @@
 //   void backward(Device, const Layout&, const BackwardArgs&)
 //   void pack(Device, const PackArgs&)
 //   void map_range(Device, const RangeArgs&)
+//   bool has_linear(Device, const LinearArgs&)    looks at everything but the input's addresses
+//   void linear(Device, const LinearArgs&)
+//
+// For the products that go to ATen, it has:
+//
+//   kDecodedTileElements              how many weights to dequantize at a time
+//   ScalarType product_dtype(ScalarType x, int64_t rows)
+//   bool has_float8_product(Device)
 #pragma once
 
 #include <torch/library.h>
 
 #include "ops/leaves/backward.h"
 #include "ops/leaves/choose.h"
+#include "ops/leaves/linear.h"
 #include "ops/leaves/map.h"
 #include "ops/leaves/packing.h"
 #include "ops/leaves/range.h"
@@ -41,6 +50,8 @@ void register_leaves(torch::Library& m) {
   m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range<Backend>));
   m.impl("_pack", TORCH_FN(pack<Backend>));
   m.impl("_unpack", TORCH_FN(unpack<Backend>));
+  m.impl("_linear", TORCHQ_FLAT(linear<Backend>));
+  m.impl("_matmul", TORCHQ_FLAT(matmul<Backend>));
 }
 
 }  // namespace torchq

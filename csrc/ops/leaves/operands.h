@@ -16,6 +16,20 @@ class Bound {
  public:
   Bound(const Call& call, const Geometry& geometry, const QType& qtype, ScalarType precision)
       : parameters{qtype, precision == at::kDouble, {}, {}} {
+    bind_all(call, [&](const Tensor& given) { return geometry.in_kernel_order(given); });
+  }
+
+  // For contiguous codes, in float32.
+  Bound(const Call& call, const QType& qtype) : parameters{qtype, false, {}, {}} {
+    bind_all(call, [](const Tensor& given) { return given.contiguous(); });
+  }
+
+  Parameters parameters;
+
+ private:
+  template <class Order>
+  void bind_all(const Call& call, Order in_kernel_order) {
+    const QType& qtype = parameters.qtype;
     Parameters& p = parameters;
     const auto bind = [&](const Tensor& given, Tensor& owner, Array& array, double& shared,
                           bool& one) {
@@ -24,7 +38,7 @@ class Bound {
         return;
       }
       one = given.numel() == 1;
-      owner = one ? given : geometry.in_kernel_order(given);
+      owner = one ? given : in_kernel_order(given);
       array = array_of(owner);
     };
     bind(call.scale, scale_, p.scale, p.shared_scale, p.one_scale);
@@ -34,9 +48,6 @@ class Bound {
     bind(*call.zero_point, zero_point_, p.zero_point, p.shared_zero_point, p.one_zero_point);
   }
 
-  Parameters parameters;
-
- private:
   Tensor scale_, zero_point_;
 };
 

@@ -1,6 +1,10 @@
-// Compiles the rest of a file for an instruction set that the build's flags don't enable.
+// Compiles the rest of a file for an instruction set that the build's flags don't enable. System
+// headers come here, before the target changes, so that their inline functions run on any CPU.
 #pragma once
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#else
 // GCC 12 warns about the placeholder operands inside its own intrinsics.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -9,11 +13,13 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#endif
 
 #include <cfloat>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #define TORCHQ_PRAGMA(...) _Pragma(#__VA_ARGS__)
 #ifdef __clang__

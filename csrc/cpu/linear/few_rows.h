@@ -1,0 +1,206 @@
+// For few input rows, where the weights' bytes set the time: dot products along the stored rows.
+//
+// A *step* is as many runs as a vector has lanes. Its products are summed to one lane a run, and
+// that vector meets the runs' scales:
+//
+//   stored row   | run 0 | run 1 | ... | run 7 |   x   arranged input
+//   sums             0       1     ...     7       ->  input scale * (scale * sum + offset * Σx)
+#pragma once
+
+#include "cpu/linear/operands.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+template <class Fields>
+class FewRows {
+  using Element = typename Fields::Element;
+  using Field = typename Fields::Field;
+  using Sum = typename Fields::Sum;
+  static constexpr bool kInteger = !std::is_same_v<Element, float>;
+  static constexpr int kCodesInRun = Fields::kCodesInRun, kCodesInStep = kCodesInRun * kWidth;
+  static constexpr int kCodesInVector = 8 * sizeof(I) / Fields::kBits;
+  static constexpr int kVectorsInStep = kCodesInStep / kCodesInVector;
+  static constexpr int kBytesInStep = kVectorsInStep * sizeof(I);
+
+  struct InputStep {
+    Element elements[kCodesInStep];
+    F scales, sums;  // of each run
+  };
+
+ public:
+  static LinearPlan plan(const LinearArgs& args) {
+    const int64_t steps = steps_in(args.weights);
+    return {
+        arrange, multiply, ceil_div(args.weights.rows, kWidth),
+        args.rows * steps * int64_t{sizeof(InputStep)},
+        (2 * parameter_vectors(args.weights) + steps * (1 + kVectorsInStep)) * int64_t{sizeof(F)}};
+  }
+
+ private:
+  static int64_t steps_in(const WeightMatrix& weights) {
+    return ceil_div(weights.columns, kCodesInStep);
+  }
+
+  // A task's rows, and the 16 entries that `look_up` reads.
+  static int64_t parameter_vectors(const WeightMatrix& weights) {
+    return weights.groups() + 16 / kWidth;
+  }
+
+  // `split(v, fields)` gives the v-th vector's fields.
+  template <class Split>
+  static TORCHQ_INLINE F sum_runs(const InputStep& input, int vectors, Split split) {
+    Sum sums[kVectorsInStep];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectorsInStep; ++v) {
+      sums[v] = Sum{};
+      if (v >= vectors) continue;
+      Field fields[Fields::kFields];
+      split(v, fields);
+      const Element* elements = input.elements + v * kCodesInVector;
+      Sum sum{};
+#pragma GCC unroll 16
+      for (int f = 0; f < Fields::kFields; ++f) {
+        const Element* partners = elements + f * (kCodesInVector / Fields::kFields);
+        sum = add_products(sum, fields[f], load_vector<Field>(partners));
+      }
+      sums[v] = finished<Field>(sum);
+    }
+    return to_floats(sum_neighbours<kVectorsInStep>(sums));
+  }
+
+  static void arrange(const LinearJob& job, int64_t first_row, int64_t end_row) {
+    const int64_t columns = job.weights.columns;
+    InputStep* step =
+        reinterpret_cast<InputStep*>(job.arranged) + first_row * steps_in(job.weights);
+    for (int64_t row = first_row; row < end_row; ++row) {
+      InputScaleCursor scales(job, row);
+      for (int64_t column = 0; column < columns; column += kCodesInStep, ++step) {
+        const int count = lesser<int64_t>(columns - column, kCodesInStep);
+        arrange_input<Fields::kFields, kCodesInVector>(job.input + (row * columns + column), count,
+                                                       kCodesInStep, step->elements);
+        // Summed as the products are, so that a block at its zero point gives exactly zero.
+        step->sums = sum_runs(*step, kVectorsInStep, [&](int, auto& fields) TORCHQ_INLINE_LAMBDA {
+          for (Field& field : fields) field = Fields::ones();
+        });
+        step->scales = F{};
+        for (int run = 0; kInteger && run * kCodesInRun < count; ++run) {
+          step->scales[run] = scales.take(kCodesInRun);
+        }
+      }
+    }
+  }
+
+  static void multiply(const LinearJob& job, int64_t first_task, int64_t end_task,
+                       uint8_t* scratch) {
+    const FewRows kernel(job, scratch);
+    for (int64_t task = first_task; task < end_task; ++task) kernel.run(task * kWidth);
+  }
+
+  enum class Scales { ForRow, ForRuns, ForGroups };
+
+  FewRows(const LinearJob& job, uint8_t* scratch)
+      : job_(job),
+        fields_(job.weights.parameters.qtype),
+        reader_(job.weights, fields_),
+        row_bytes_(job.weights.row_bytes()),
+        steps_(steps_in(job.weights)),
+        whole_steps_(job.weights.columns / kCodesInStep),
+        last_runs_(ceil_div(job.weights.columns % kCodesInStep, kCodesInRun)),
+        scales_(reinterpret_cast<float*>(scratch)),
+        offsets_(scales_ + parameter_vectors(job.weights) * kWidth),
+        group_of_run_(reinterpret_cast<int32_t*>(offsets_ + (offsets_ - scales_))),
+        spare_row_(reinterpret_cast<uint8_t*>(group_of_run_ + steps_ * kWidth)) {
+    const int64_t runs_in_group = ceil_div(job.weights.block_columns, kCodesInRun);
+    dot_ = reader_.groups == 1  ? &FewRows::dot_rows<Scales::ForRow>
+           : runs_in_group == 1 ? &FewRows::dot_rows<Scales::ForRuns>
+                                : &FewRows::dot_rows<Scales::ForGroups>;
+    if (reader_.groups == 1 || runs_in_group == 1) return;
+    for (int64_t run = 0, group = 0, left = runs_in_group; run < steps_ * kWidth; ++run, --left) {
+      if (left == 0) ++group, left = runs_in_group;
+      group_of_run_[run] = group;
+    }
+  }
+
+  void run(int64_t first) const {
+    const int count = lesser<int64_t>(job_.weights.rows - first, kWidth);
+    reader_.read(first, count, scales_, offsets_);
+    for (int64_t row = 0; row < job_.rows; ++row) {
+      const InputStep* input = reinterpret_cast<const InputStep*>(job_.arranged) + row * steps_;
+      const F totals = (this->*dot_)(first, count, input);
+      write_outputs(job_, &totals, 1, row, 1, first, count);
+    }
+  }
+
+  // A row is read in whole vectors. What follows it meets zeros, but must be there to read.
+  TORCHQ_INLINE const uint8_t* readable_row(int64_t row) const {
+    const uint8_t* codes = job_.weights.codes + row * row_bytes_;
+    if ((job_.weights.rows - row) * row_bytes_ >= round_up(row_bytes_, sizeof(I))) return codes;
+    return static_cast<const uint8_t*>(memcpy(spare_row_, codes, row_bytes_));
+  }
+
+  template <Scales kind>
+  F dot_rows(int64_t first, int count, const InputStep* input) const {
+    F totals[kWidth];
+    for (int r = 0; r < count; ++r) {
+      if (kind != Scales::ForRow) reader_.prefetch_row(first + kWidth + r);
+      totals[r] = dot<kind>(readable_row(first + r), input, r * reader_.groups);
+    }
+    for (int r = count; r < kWidth; ++r) totals[r] = F{};
+    return sum_neighbours<kWidth>(totals);
+  }
+
+  template <Scales kind>
+  TORCHQ_INLINE F dot(const uint8_t* codes, const InputStep* input, int64_t first_group) const {
+    const Fields fields = fields_;
+    const bool has_offsets = reader_.has_offsets;
+    const auto scaled = [&](int64_t step, F sums) TORCHQ_INLINE_LAMBDA {
+      const auto for_runs = [&](const float* row) TORCHQ_INLINE_LAMBDA {
+        if constexpr (kind == Scales::ForRow) return splat(*row);
+        if constexpr (kind == Scales::ForRuns) return load(row + step * kWidth);
+        const int32_t* groups = group_of_run_ + step * kWidth;
+        return look_up(row + groups[0], load_raw(groups, Whole{}) - groups[0]);
+      };
+      sums *= for_runs(scales_ + first_group);
+      if (has_offsets)
+        sums = multiply_add(for_runs(offsets_ + first_group), input[step].sums, sums);
+      return kInteger ? sums * input[step].scales : sums;
+    };
+
+    F total{};
+    for (int64_t step = 0; step < whole_steps_; ++step, codes += kBytesInStep) {
+      prefetch<kBytesInStep>(codes, kPrefetchBytes);
+      total += scaled(
+          step, sum_runs(input[step], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
+            fields.split(load_vector<I>(codes + v * sizeof(I)), out);
+          }));
+    }
+    if (last_runs_ == 0) return total;
+
+    const int bytes = row_bytes_ - whole_steps_ * kBytesInStep;
+    const auto split = [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
+      prefetch<sizeof(I)>(codes + v * sizeof(I), kPrefetchBytes);
+      I vector = load_vector<I>(codes + v * sizeof(I));
+      if constexpr (Fields::kHasNan) {
+        const Bytes position = Bytes(lane_indices() * 0x04040404 + 0x03020100);
+        vector &= I(position < static_cast<uint8_t>(lesser<int>(bytes - v * sizeof(I), sizeof(I))));
+      }
+      fields.split(vector, out);
+    };
+    const F sums = sum_runs(input[whole_steps_], ceil_div(bytes, sizeof(I)), split);
+    return total + first_lanes(scaled(whole_steps_, sums), last_runs_);
+  }
+
+  const LinearJob& job_;
+  const Fields fields_;
+  const GroupReader reader_;
+  const int64_t row_bytes_, steps_, whole_steps_;
+  const int last_runs_;
+  float *const scales_, *const offsets_;
+  int32_t* const group_of_run_;
+  uint8_t* const spare_row_;
+  F (FewRows::*dot_)(int64_t, int, const InputStep*) const;
+};
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

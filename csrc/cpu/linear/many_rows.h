@@ -1,0 +1,274 @@
+// For many input rows, where the products set the time. A task is kTileOutputs outputs of a *band*
+// of rows. It transposes their codes into a tile, one chunk at a time, for the whole band to use.
+//
+// The input is arranged as [chunks][rows], so that a tile's share of it is read in order.
+#pragma once
+
+#include "cpu/linear/tile_product.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+// Enough to spread the cost of decoding, and few enough for the band's totals to stay in cache.
+constexpr int kMaxBandRows = 384;
+
+template <class Fields>
+class ManyRows {
+  using Element = typename Fields::Element;
+  using Field = typename Fields::Field;
+  using Chunk = InputChunk<Element>;
+  static constexpr bool kInteger = !std::is_same_v<Element, float>;
+  static constexpr int kBits = Fields::kBits, kChunkBytes = kChunk * kBits / 8;
+  static constexpr int kLines = kChunk * sizeof(Element) / 4, kLanesInRun = kRun * kBits / 32;
+
+  struct Workspace {
+    Field lines[kLines][kTileVectors];
+    F totals[kMaxBandRows][kTileVectors];
+    // Rows a power of two apart would evict one another while they are transposed.
+    uint8_t codes[kTileOutputs][kChunkBytes];
+  };
+
+ public:
+  static LinearPlan plan(const LinearArgs& args) {
+    const WeightMatrix& weights = args.weights;
+    return {arrange, multiply,
+            ceil_div(args.rows, band_rows(args)) * ceil_div(weights.rows, kTileOutputs),
+            args.rows * ceil_div(weights.columns, kChunk) * int64_t{sizeof(Chunk)},
+            int64_t{sizeof(Workspace)} + 4 * parameter_vectors(weights) * int64_t{sizeof(F)}};
+  }
+
+ private:
+  // Bands are also cut smaller where there would be too few tasks to share.
+  static int64_t band_rows(const LinearArgs& args) {
+    constexpr int kEnoughTasks = 16, kLeastBandRows = 48;
+    const int64_t for_sharing = lesser(kEnoughTasks / ceil_div(args.weights.rows, kTileOutputs),
+                                       args.rows / kLeastBandRows);
+    const int64_t bands = greater(ceil_div(args.rows, kMaxBandRows), for_sharing);
+    return round_up(ceil_div(args.rows, bands), kTileRows);
+  }
+
+  static int64_t parameter_vectors(const WeightMatrix& weights) {
+    return round_up(weights.groups(), 4) * kTileVectors + 1;
+  }
+
+  // With one scale for each output and no zero point, the products need no weight parameters.
+  static bool is_plain(const WeightMatrix& weights) {
+    return kInteger && kBits == 8 && weights.groups() == 1 && !weights.is_shifted() &&
+           weights.parameters.qtype.is_signed;
+  }
+
+  static int segment_size(const LinearArgs& args) {
+    if (!kInteger || (!kFullBytes && kBits < 8)) return kRun;
+    const auto dividing = [&](int64_t block) {
+      return block == args.weights.columns ? kChunk : lesser<int64_t>(block & -block, kChunk);
+    };
+    return lesser(dividing(args.weights.block_columns), dividing(args.input_scales.block));
+  }
+
+  static void arrange(const LinearJob& job, int64_t first_row, int64_t end_row) {
+    const int64_t columns = job.weights.columns;
+    const int segment = segment_size(job);
+    const bool plain = is_plain(job.weights);
+    const int bias = Fields(job.weights.parameters.qtype).bias;
+    for (int64_t row = first_row; row < end_row; ++row) {
+      InputScaleCursor scales(job, row);
+      Chunk* chunk = reinterpret_cast<Chunk*>(job.arranged) + row;
+      for (int64_t column = 0; column < columns; column += kChunk, chunk += job.rows) {
+        const int count = lesser<int64_t>(columns - column, kChunk);
+        arrange_input<kInteger ? Fields::kFields : 1, kRun>(job.input + (row * columns + column),
+                                                            count, kChunk, chunk->elements);
+        if constexpr (kInteger) {
+          int32_t sums[kChunk / kRun] = {};
+          if (!plain || bias != 0) sum_runs(*chunk, sums);
+          for (int first = 0, s = 0; first < count; first += segment, ++s) {
+            int32_t sum = 0;
+            for (int run = first / kRun; run < (first + segment) / kRun; ++run) sum += sums[run];
+            chunk->scales[s] = scales.take(segment);
+            if (plain) {
+              chunk->starts[s] = bias * sum;
+            } else {
+              chunk->sums[s] = sum;
+            }
+          }
+        }
+      }
+    }
+  }
+
+  static TORCHQ_INLINE void sum_runs(const Chunk& chunk, int32_t (&sums)[kChunk / kRun]) {
+    constexpr int kLanes = kRun * sizeof(Element) / 4, kInVector = sizeof(I) / sizeof(Element);
+    constexpr int kRuns = kWidth < kChunk / kRun ? kWidth : kChunk / kRun;
+    for (int run = 0; run < kChunk / kRun; run += kRuns) {
+      I lanes[kLanes] = {};
+#pragma GCC unroll 16
+      for (int v = 0; v < kRuns * kRun / kInVector; ++v) {
+        const Field inputs = load_vector<Field>(chunk.elements + run * kRun + v * kInVector);
+        lanes[v] = finished<Field>(add_products(I{}, Fields::ones(), inputs));
+      }
+      const I folded = sum_neighbours<kLanes>(lanes);
+      memcpy(sums + run, &folded, kRuns * sizeof(int32_t));
+    }
+  }
+
+  static void multiply(const LinearJob& job, int64_t first_task, int64_t end_task,
+                       uint8_t* scratch) {
+    ManyRows kernel(job, scratch);
+    const int64_t tiles = ceil_div(job.weights.rows, kTileOutputs), band = band_rows(job);
+    for (int64_t task = first_task; task < end_task; ++task) {
+      const int64_t first_row = task / tiles * band;
+      kernel.run(task % tiles * kTileOutputs, first_row, lesser(job.rows - first_row, band));
+    }
+  }
+
+  ManyRows(const LinearJob& job, uint8_t* scratch)
+      : job_(job),
+        weights_(job.weights),
+        fields_(weights_.parameters.qtype),
+        reader_(weights_, fields_),
+        row_bytes_(weights_.row_bytes()),
+        work_(*reinterpret_cast<Workspace*>(scratch)),
+        scales_(reinterpret_cast<F*>(&work_ + 1)),
+        offsets_(scales_ + parameter_vectors(weights_)) {
+    tile_.lines = work_.lines;
+    tile_.runs_in_segment = segment_size(job) / kRun;
+    if (!reader_.has_offsets) memset(offsets_, 0, (offsets_ - scales_) * sizeof(F));
+  }
+
+  void run(int64_t first, int64_t first_row, int rows) {
+    const int count = lesser<int64_t>(weights_.rows - first, kTileOutputs);
+    const bool plain = is_plain(weights_);
+    read_parameters(first, count);
+    look_ahead(first + count, rows);
+    memset(work_.totals, 0, rows * sizeof(work_.totals[0]));
+    const Chunk* input = reinterpret_cast<const Chunk*>(job_.arranged) + first_row;
+    group_ = 0, left_in_group_ = weights_.block_columns;
+    for (int64_t column = 0; column < weights_.columns; column += kChunk, input += job_.rows) {
+      tile_.columns = lesser<int64_t>(weights_.columns - column, kChunk);
+      gather_codes(first, count, column);
+      decode();
+      if constexpr (kInteger && kBits == 8) {
+        if (plain) add_tile<Field, true>(tile_, input, rows, work_.totals[0]);
+      }
+      if (!plain) add_tile<Field, false>(tile_, input, rows, work_.totals[0]);
+    }
+    for (int r = 0; plain && r < rows; ++r) {
+      for (int v = 0; v < kTileVectors; ++v) work_.totals[r][v] *= scales_[v];
+    }
+    write_outputs(job_, work_.totals[0], kTileVectors, first_row, rows, first, count);
+  }
+
+  // As [groups][kTileVectors].
+  void read_parameters(int64_t first, int count) {
+    const int64_t groups = reader_.groups, vectors = offsets_ - scales_;
+    float* by_row = reinterpret_cast<float*>(offsets_ + vectors);
+    reader_.read(first, count, by_row, by_row + vectors * kWidth);
+    for (int kind = 0; kind < 1 + reader_.has_offsets; ++kind, by_row += vectors * kWidth) {
+      F* by_group = kind == 0 ? scales_ : offsets_;
+      memset(by_row + count * groups, 0, (kTileOutputs - count) * groups * sizeof(float));
+      for (int64_t g = 0; g < groups; g += 4) {
+        for (int v = 0; v < kTileVectors; ++v) {
+          F columns[4];
+          load_transposed(by_row + v * kWidth * groups + g, groups * sizeof(float), columns);
+          for (int c = 0; c < 4; ++c) by_group[(g + c) * kTileVectors + v] = columns[c];
+        }
+      }
+    }
+  }
+
+  void look_ahead(int64_t next, int rows) {
+    const int64_t count = lesser<int64_t>(weights_.rows - next, kTileOutputs);
+    const uint8_t* codes = weights_.codes + next * row_bytes_;
+    const int bytes_in_run = ceil_div(kTileOutputs * kRun * kBits / 8, ceil_div(rows, kTileRows));
+    tile_.lookahead = {codes, codes + count * row_bytes_,
+                       static_cast<int>(round_up(bytes_in_run, 64))};
+    next_parameter_row_ = next;
+    end_parameter_row_ = next + count;
+  }
+
+  void gather_codes(int64_t first, int count, int64_t column) {
+    const uint8_t* codes = weights_.codes + first * row_bytes_ + column * kBits / 8;
+    const int bytes = packed_bytes(tile_.columns, kBits);
+    if (bytes < kChunkBytes || count < kTileOutputs) memset(work_.codes, 0, sizeof(work_.codes));
+    for (int r = 0; r < count; ++r, codes += row_bytes_) {
+      if (bytes < kChunkBytes) {
+        memcpy(work_.codes[r], codes, bytes);
+        continue;
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kChunkBytes; i += sizeof(I)) {
+        store_raw(reinterpret_cast<int32_t*>(work_.codes[r] + i), load_vector<I>(codes + i),
+                  Whole{});
+      }
+    }
+    const int64_t share = ceil_div(kTileOutputs, ceil_div(weights_.columns, kChunk));
+    for (int64_t i = 0; i < share && next_parameter_row_ < end_parameter_row_; ++i) {
+      reader_.prefetch_row(next_parameter_row_++);
+    }
+  }
+
+  // Where the parameters of the next codes are. Padding stays in the last group.
+  TORCHQ_INLINE int64_t take_group(int codes) {
+    if (left_in_group_ <= 0 && group_ + 1 < reader_.groups) {
+      ++group_, left_in_group_ = weights_.block_columns;
+    }
+    left_in_group_ -= codes;
+    return group_ * kTileVectors;
+  }
+
+  void decode() {
+    constexpr int kCodesInLane = 32 / kBits;
+    const int piece = kInteger ? tile_.runs_in_segment * kRun : Fields::kCodesInRun;
+    int64_t group_of_piece[kChunk / Fields::kCodesInRun] = {};
+    for (int i = 0; i * piece < tile_.columns; ++i) {
+      group_of_piece[i] = take_group(piece);
+      if (!kInteger) continue;
+      tile_.scales[i] = scales_ + group_of_piece[i];
+      tile_.offsets[i] = offsets_ + group_of_piece[i];
+    }
+
+    const Fields fields = fields_;
+    const F *scales = scales_, *offsets = offsets_;
+    Workspace& work = work_;
+    const int lanes = round_up(tile_.columns, kRun) / kCodesInLane;
+    for (int v = 0; v < kTileVectors; ++v) {
+      for (unsigned first = 0; first < static_cast<unsigned>(lanes); first += 4) {
+        I codes[4];
+        load_transposed(work.codes[v * kWidth] + 4 * first, kChunkBytes, codes);
+#pragma GCC unroll 4
+        for (unsigned c = 0; c < 4; ++c) {
+          const unsigned lane = first + c;
+          Field split[Fields::kFields];
+          fields.split(codes[c], split);
+          if constexpr (kInteger) {
+            // In the order that `arrange` gives a run.
+            const unsigned line =
+                lane / kLanesInRun * kLanesInRun * Fields::kFields + lane % kLanesInRun;
+#pragma GCC unroll 4
+            for (int f = 0; f < Fields::kFields; ++f)
+              work.lines[line + f * kLanesInRun][v] = split[f];
+          } else {
+            const int64_t group = group_of_piece[lane * kCodesInLane / Fields::kCodesInRun] + v;
+            const F scale = scales[group], offset = offsets[group];
+#pragma GCC unroll 16
+            for (int f = 0; f < Fields::kFields; ++f) {
+              work.lines[lane * kCodesInLane + f][v] = multiply_add(split[f], scale, offset);
+            }
+          }
+        }
+      }
+    }
+  }
+
+  const LinearJob& job_;
+  const WeightMatrix& weights_;
+  const Fields fields_;
+  const GroupReader reader_;
+  const int64_t row_bytes_;
+  Workspace& work_;
+  F *const scales_, *const offsets_;
+  WeightTile tile_{};
+  int64_t group_ = 0, left_in_group_ = 0, next_parameter_row_ = 0, end_parameter_row_ = 0;
+};
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

@@ -1,0 +1,165 @@
+// Reading a linear layer's parameters and input, and writing its output.
+#pragma once
+
+#include "cpu/kernels/parameters.h"
+#include "cpu/linear/codes.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+// Writes whole vectors, so `to` needs room beyond the count.
+void read_floats(Array from, int64_t count, float* to) {
+  as_values(from, [&](const auto* values) {
+    int64_t i = 0;
+    for (; i + kWidth <= count; i += kWidth) store(to + i, load(values + i));
+    if (i < count) store(to + i, load(values + i, static_cast<int>(count - i)));
+  });
+}
+
+// A group's weights are scale * element + offset, for the elements of codes.h.
+class GroupReader {
+ public:
+  template <class Fields>
+  GroupReader(const WeightMatrix& weights, const Fields& fields)
+      : groups(weights.groups()),
+        has_offsets(weights.is_shifted() || fields.bias != 0),
+        weights_(weights),
+        bias_(fields.bias),
+        unit_(Fields::kUnit) {}
+
+  // Fills [rows][groups] of each, and up to a vector beyond. Skips offsets if there are none.
+  void read(int64_t first_row, int rows, float* scales, float* offsets) const {
+    if (weights_.block_rows == 1) {
+      return read_span(first_row * groups, rows * groups, scales, offsets);
+    }
+    for (int r = 0; r < rows; ++r) {
+      const int64_t first = floor_div(first_row + r, weights_.block_rows) * groups;
+      read_span(first, groups, scales + r * groups, offsets + r * groups);
+    }
+  }
+
+  void prefetch_row(int64_t row) const {
+    if (weights_.block_rows != 1 || groups == 1) return;
+    const auto fetch = [&](Array array) {
+      const int64_t bytes = array.data ? groups * element_size(array.dtype) : 0;
+      for (int64_t i = 0; i < bytes; i += 64) prefetch<64>(array.data, row * bytes + i);
+    };
+    fetch(weights_.parameters.scale);
+    fetch(weights_.parameters.zero_point);
+  }
+
+  const int64_t groups;
+  const bool has_offsets;
+
+ private:
+  void read_span(int64_t first, int64_t count, float* scales, float* offsets) const {
+    for (int64_t i = 0; i < count; i += kMaxSlots) {
+      read_piece(first + i, lesser<int64_t>(count - i, kMaxSlots), scales + i, offsets + i);
+    }
+  }
+
+  void read_piece(int64_t first, int count, float* __restrict scales,
+                  float* __restrict offsets) const {
+    const Parameters& p = weights_.parameters;
+    const auto is_plain = [](Array array) {
+      return array.data && is_floating(array.dtype) && array.dtype != Dtype::F64;
+    };
+    if (is_plain(p.scale)) {
+      read_floats(p.scale + first, count, scales);
+    } else {
+      read_scales(p, first, count, scales);
+    }
+    const float bias = bias_, unit = unit_;
+    if (unit != 1) {
+      for (int i = 0; i < count; ++i) scales[i] *= unit;
+    }
+    if (!has_offsets) return;
+    if (!p.offsets) {
+      read_zero_points(p, first, count, offsets);
+      for (int i = 0; i < count; ++i) offsets[i] = (bias - offsets[i]) * scales[i];
+      return;
+    }
+    if (is_plain(p.zero_point)) {
+      read_floats(p.zero_point + first, count, offsets);
+    } else {
+      read_offsets(p, first, count, offsets);
+    }
+    if (bias != 0) {
+      for (int i = 0; i < count; ++i) offsets[i] += bias * scales[i];
+    }
+  }
+
+  const WeightMatrix& weights_;
+  const float bias_, unit_;
+};
+
+// Copies `count` elements of the input, and adds zeros up to `padded`. In each span, the elements
+// that meet one field are put together.
+template <int fields, int span, class Element>
+TORCHQ_INLINE void arrange_input(Array from, int64_t count, int64_t padded,
+                                 Element* __restrict to) {
+  constexpr bool kFloating = std::is_same_v<Element, float>;
+  using Source = std::conditional_t<kFloating, float, int8_t>;
+  const auto arrange_span = [&](const Source* __restrict source, Element* __restrict target)
+                                TORCHQ_INLINE_LAMBDA {
+                                  for (int i = 0; i < span / fields; ++i) {
+#pragma GCC unroll 16
+                                    for (int f = 0; f < fields; ++f)
+                                      target[f * (span / fields) + i] = source[i * fields + f];
+                                  }
+                                };
+  int64_t done = 0;
+  if (from.dtype == (kFloating ? Dtype::F32 : Dtype::I8)) {
+    for (; done + span <= count; done += span) {
+      arrange_span(static_cast<const Source*>(from.data) + done, to + done);
+    }
+  }
+  for (; done < count; done += span) {
+    const int length = lesser<int64_t>(count - done, span);
+    Source staged[span] = {};
+    if constexpr (kFloating) {
+      read_floats(from + done, length, staged);
+    } else {
+      memcpy(staged, (from + done).data, length);
+    }
+    arrange_span(staged, to + done);
+  }
+  if (done < padded) memset(to + done, 0, (padded - done) * sizeof(Element));
+}
+
+// Walks along a row of an int8 input's scales.
+class InputScaleCursor {
+ public:
+  TORCHQ_INLINE InputScaleCursor(const LinearArgs& args, int64_t row)
+      : block_(args.input_scales.block), left_(block_), scale_(args.input_scales.values) {
+    if (scale_) scale_ += row * ceil_div(args.weights.columns, block_);
+  }
+
+  // The scale of the next codes, which lie in one block.
+  TORCHQ_INLINE float take(int codes) {
+    if (left_ <= 0) ++scale_, left_ = block_;
+    left_ -= codes;
+    return *scale_;
+  }
+
+ private:
+  int64_t block_, left_;
+  const float* scale_;
+};
+
+// Adds the bias to `count` outputs of each of some rows, and stores them.
+void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row, int64_t first_row,
+                   int rows, int64_t first_column, int count) {
+  F bias[kTileVectors] = {};
+  if (args.bias.data) read_floats(args.bias + first_column, count, reinterpret_cast<float*>(bias));
+  as_values(args.output + (first_row * args.weights.rows + first_column), [&](auto* output) {
+    for (int r = 0; r < rows; ++r, output += args.weights.rows, totals += vectors_in_row) {
+      for_each_vector(0, count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+        store(output + i, totals[i / kWidth] + bias[i / kWidth], lanes);
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

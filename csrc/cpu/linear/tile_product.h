@@ -1,0 +1,151 @@
+// The inner loops for many input rows: a few rows of input times a decoded tile of weights.
+//
+// A tile has an output in each lane, so an input's lane is broadcast and no sum crosses lanes:
+//
+//                     kTileVectors
+//   input row 0   x   |  line 0  |        a line is one field of each output's codes
+//   input row 1       |  line 1  |
+//        :            |    :     |        down to the end of a *chunk* of columns
+//
+// Integer sums become floating after each *segment*, in which no scale changes.
+#pragma once
+
+#include "cpu/linear/operands.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+constexpr int kChunk = 256, kTileOutputs = kTileVectors * kWidth;
+
+template <class Element>
+struct InputChunk {
+  Element elements[kChunk];
+  // Of each segment. For a plain tile, `sums` is what the codes' bias adds, and is in `starts`.
+  float scales[kChunk / kRun];
+  union {
+    float sums[kChunk / kRun];
+    int32_t starts[kChunk / kRun];
+  };
+};
+
+template <>
+struct InputChunk<float> {
+  float elements[kChunk];
+};
+
+// Fetches the next task's codes a little at a time, so that memory works while the products do.
+struct Lookahead {
+  const uint8_t *next, *end;
+  int bytes_in_run;
+
+  TORCHQ_INLINE void advance() {
+    if (next >= end) return;
+    for (int i = 0; i < bytes_in_run; i += 64) __builtin_prefetch(next + i, 0, 2);
+    next += bytes_in_run;
+  }
+};
+
+struct WeightTile {
+  const void* lines;
+  int columns, runs_in_segment;
+  // For each segment, kTileVectors of each. A plain tile leaves scaling to its caller.
+  const F *scales[kChunk / kRun], *offsets[kChunk / kRun];
+  Lookahead lookahead;
+};
+
+template <int rows, class Field, class Sum, class Element>
+TORCHQ_INLINE void add_line(Sum (&sums)[rows][kTileVectors], const Field* line,
+                            const InputChunk<Element>* input, int column) {
+  Field weights[kTileVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kTileVectors; ++v) weights[v] = line[v];
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; ++r) {
+    using Lane = std::conditional_t<std::is_same_v<Field, F>, float, int32_t>;
+    const Field inputs = Field(splat(load_vector<Lane>(input[r].elements + column)));
+#pragma GCC unroll 4
+    for (int v = 0; v < kTileVectors; ++v)
+      sums[r][v] = add_products(sums[r][v], weights[v], inputs);
+  }
+}
+
+template <int rows, class Visit>
+TORCHQ_INLINE void for_each_sum(Visit visit) {
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kTileVectors; ++v) visit(r, v);
+  }
+}
+
+template <int rows>
+__attribute__((noinline)) void add_floats(WeightTile& tile, const InputChunk<float>* input,
+                                          F* totals) {
+  F sums[rows][kTileVectors];
+  for_each_sum<rows>([&](int r, int v) TORCHQ_INLINE_LAMBDA { sums[r][v] = F{}; });
+  const F* line = static_cast<const F*>(tile.lines);
+  for (int first = 0; first < tile.columns; first += kRun) {
+    tile.lookahead.advance();
+    const int end = lesser(first + kRun, tile.columns);
+#pragma GCC unroll 2
+    for (int column = first; column < end; ++column, line += kTileVectors) {
+      add_line(sums, line, input, column);
+    }
+  }
+  for_each_sum<rows>([&](int r, int v)
+                         TORCHQ_INLINE_LAMBDA { totals[r * kTileVectors + v] += sums[r][v]; });
+}
+
+template <int rows, class Field, bool plain, class Element>
+__attribute__((noinline)) void add_integers(WeightTile& tile, const InputChunk<Element>* input,
+                                            F* __restrict totals) {
+  constexpr int kColumnsInLine = 4 / sizeof(Element);
+  constexpr bool kOneRun = std::is_same_v<Field, Bytes> && !kFullBytes;
+  constexpr bool kStartsFromBias = plain && kFullBytes && !kSignedBytes;
+  const Field* line = static_cast<const Field*>(tile.lines);
+  const int columns = tile.columns, segment_size = tile.runs_in_segment * kRun;
+  for (int segment = 0, column = 0; column < columns; ++segment) {
+    I sums[rows][kTileVectors];
+    for_each_sum<rows>([&](int r, int v) TORCHQ_INLINE_LAMBDA {
+      sums[r][v] = kStartsFromBias ? splat(input[r].starts[segment]) : I{};
+    });
+    const int end = lesser(column + segment_size, columns);
+    do {
+      tile.lookahead.advance();
+#pragma GCC unroll 8
+      for (int i = 0; i < kRun; i += kColumnsInLine, line += kTileVectors) {
+        add_line(sums, line, input, column + i);
+      }
+      column += kRun;
+    } while (!kOneRun && column < end);
+
+    const F *scales = tile.scales[segment], *offsets = tile.offsets[segment];
+    for_each_sum<rows>([&](int r, int v) TORCHQ_INLINE_LAMBDA {
+      F sum = to_floats(finished<Field>(sums[r][v]));
+      if (!plain) sum = multiply_add(offsets[v], splat(input[r].sums[segment]), sum * scales[v]);
+      F& total = totals[r * kTileVectors + v];
+      total = multiply_add(sum, splat(input[r].scales[segment]), total);
+    });
+  }
+}
+
+// Adds the tile's products to totals[rows][kTileVectors].
+template <class Field, bool plain, class Element>
+void add_tile(WeightTile& tile, const InputChunk<Element>* input, int rows, F* totals) {
+  const auto in_steps_of = [&](auto step) TORCHQ_INLINE_LAMBDA {
+    for (; rows >= step; rows -= step, input += step, totals += step * kTileVectors) {
+      if constexpr (std::is_same_v<Field, F>) {
+        add_floats<step>(tile, input, totals);
+      } else {
+        add_integers<step, Field, plain>(tile, input, totals);
+      }
+    }
+  };
+  in_steps_of(std::integral_constant<int, kTileRows>{});
+  in_steps_of(std::integral_constant<int, 4>{});
+  in_steps_of(std::integral_constant<int, 2>{});
+  in_steps_of(std::integral_constant<int, 1>{});
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

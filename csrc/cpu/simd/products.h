@@ -1,0 +1,119 @@
+// What the linear kernels need of an instruction set. Its section here defines:
+//
+//   kTileRows, kTileVectors   the shape of a block of sums that fits the registers
+//   load_quads                each quad from an address of its own, a stride apart
+//   multiply_add              a * b + c, fused or not
+//   add_products              adds the products of each lane's elements to a sum, for Bytes (codes,
+//                             then int8 inputs) and, unless kFullBytes, for Words
+//   finish_sums               turns sums of Bytes into int32
+//   kFullBytes                whether Bytes may use all 8 bits. If not, codes are below 16, and a
+//                             sum takes at most 8 additions before it is finished
+//   kSignedBytes              whether those codes are signed
+//
+// On x86 the products are volatile assembly: left to itself, GCC regroups them and spills the sums.
+#pragma once
+
+namespace torchq::cpu::TORCHQ_ISA {
+
+#if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
+
+constexpr int kTileRows = 8, kTileVectors = 3;
+constexpr bool kFullBytes = true, kSignedBytes = false;
+
+TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t stride) {
+  const auto quad = [&](int i) TORCHQ_INLINE_LAMBDA {
+    return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i * stride));
+  };
+  const __m512i two = _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(quad(0)), 0xf0, quad(1));
+  const __m512i three = _mm512_mask_broadcast_i32x4(two, 0xf00, quad(2));
+  return I(_mm512_mask_broadcast_i32x4(three, 0xf000, quad(3)));
+}
+
+TORCHQ_INLINE F multiply_add(F a, F b, F c) { return fused_multiply_add(a, b, c); }
+
+TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+  return sums;
+}
+
+TORCHQ_INLINE I finish_sums(I sums) { return sums; }
+
+#elif defined(TORCHQ_X86)
+
+// vpmaddubsw saturates at 16 bits, so 8-bit codes are widened to stay exact.
+constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr bool kFullBytes = false, kSignedBytes = false;
+
+TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t stride) {
+  return I(_mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(from + stride),
+                               reinterpret_cast<const __m128i*>(from)));
+}
+
+TORCHQ_INLINE F multiply_add(F a, F b, F c) { return fused_multiply_add(a, b, c); }
+
+TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
+  I products;
+  asm volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(codes), "x"(inputs));
+  if (__builtin_constant_p(sums[0])) return I(Words(sums) + Words(products));
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));
+  return sums;
+}
+
+TORCHQ_INLINE I add_products(I sums, Words codes, Words inputs) {
+  I products;
+  asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(codes), "x"(inputs));
+  if (__builtin_constant_p(sums[0])) return sums + products;
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+  return sums;
+}
+
+TORCHQ_INLINE I finish_sums(I sums) {
+  return I(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+
+#else
+
+TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t) {
+  return load_raw(reinterpret_cast<const int32_t*>(from), Whole{});
+}
+
+#ifdef TORCHQ_DOTPROD
+
+constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr bool kFullBytes = true, kSignedBytes = true;
+
+TORCHQ_INLINE F multiply_add(F a, F b, F c) { return vfmaq_f32(c, a, b); }
+
+TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
+  return vdotq_s32(sums, int8x16_t(codes), int8x16_t(inputs));
+}
+
+TORCHQ_INLINE I finish_sums(I sums) { return sums; }
+
+#else
+
+constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr bool kFullBytes = false, kSignedBytes = false;
+
+TORCHQ_INLINE F multiply_add(F a, F b, F c) { return a * b + c; }
+
+TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
+  const Words even_inputs = Words(UnsignedWords(inputs) << 8) >> 8, odd_inputs = Words(inputs) >> 8;
+  return I(Words(sums) + (Words(codes) & 0xff) * even_inputs + (Words(codes) >> 8) * odd_inputs);
+}
+
+TORCHQ_INLINE I finish_sums(I sums) { return (I(U(sums) << 16) >> 16) + (sums >> 16); }
+
+// A product of two int8 values fits 16 bits.
+TORCHQ_INLINE I add_products(I sums, Words codes, Words inputs) {
+  return sums + finish_sums(I(codes * inputs));
+}
+
+#endif
+#endif
+
+TORCHQ_INLINE F add_products(F sums, F levels, F inputs) {
+  return multiply_add(levels, inputs, sums);
+}
+
+}  // namespace torchq::cpu::TORCHQ_ISA

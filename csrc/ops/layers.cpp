@@ -1,0 +1,115 @@
+// The public ops on a stored matrix: linear and embedding.
+#include <ATen/autocast_mode.h>
+#include <torch/library.h>
+
+#include "ops/linear.h"
+
+namespace torchq {
+namespace {
+
+// Whichever of the three goes with the scale. Leaves take it in the zero point's place.
+const OptionalTensor& second_parameter(std::string_view name, const OptionalTensor& zero_point,
+                                       const OptionalTensor& offset,
+                                       const OptionalTensor& tensor_scale) {
+  const QType& qtype = qtype_named(name);
+  TORCH_CHECK(!zero_point || !offset, "torchq: give a zero_point or an offset, but not both");
+  TORCH_CHECK(!qtype.is_block_format() || !(zero_point || offset), "torchq: ", name,
+              " takes no zero_point or offset");
+  if (tensor_scale) check_takes_tensor_scale(qtype);
+  TORCH_CHECK(tensor_scale || qtype.scaling != Scaling::Float8, "torchq: ", name,
+              " needs the tensor_scale that came with its scales");
+  return tensor_scale ? tensor_scale : offset ? offset : zero_point;
+}
+
+Tensor linear(const Tensor& x, const Tensor& codes, const Tensor& scale,
+              const OptionalTensor& zero_point, std::string_view qtype, Axis axis,
+              BlockSize block_size, const OptionalTensor& bias, const OptionalTensor& offset,
+              const OptionalTensor& tensor_scale, std::optional<std::string_view> input_qtype,
+              int64_t input_block_size, const OptionalTensor& input_scale, int64_t input_min_rows) {
+  return leaf::linear({{codes,
+                        scale,
+                        second_parameter(qtype, zero_point, offset, tensor_scale),
+                        {qtype, axis, block_size, offset.has_value()}},
+                       x,
+                       bias,
+                       {input_qtype, input_block_size, input_scale, input_min_rows}});
+}
+
+// Autocast gives x, and so the result, the dtype that it would give F.linear's.
+template <at::DeviceType device, class Signature>
+struct Autocast;
+
+template <at::DeviceType device, class... Rest>
+struct Autocast<device, Tensor(const Tensor&, Rest...)> {
+  static Tensor call(const Tensor& x, Rest... rest) {
+    const c10::impl::ExcludeDispatchKeyGuard beneath(
+        at::autocast::get_autocast_dispatch_key_from_device_type(device));
+    return linear(at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), x, device),
+                  rest...);
+  }
+};
+
+// torch can't index every dtype of codes, but moves the same bits as another.
+Tensor select_rows(const Tensor& matrix, const Tensor& rows) {
+  const ScalarType dtype = matrix.scalar_type();
+  if (dtype != at::kUInt16 && !at::isFloat8Type(dtype)) return matrix.index_select(0, rows);
+  return matrix.view(dtype == at::kUInt16 ? at::kShort : at::kByte)
+      .index_select(0, rows)
+      .view(dtype);
+}
+
+// Gathers the rows' codes and parameters, and decodes those alone.
+Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale,
+                 const OptionalTensor& zero_point, std::string_view name, Axis axis,
+                 BlockSize block_size, const OptionalTensor& offset,
+                 const OptionalTensor& tensor_scale, std::optional<int64_t> given_columns,
+                 std::optional<ScalarType> dtype) {
+  const OptionalTensor& second = second_parameter(name, zero_point, offset, tensor_scale);
+  const int bits = qtype_named(name).bits;
+  const c10::SymInt columns = given_columns      ? c10::SymInt(*given_columns)
+                              : codes.dim() != 2 ? c10::SymInt(0)
+                                                 : codes.sym_size(1) * 8 / std::min(bits, 8);
+  const Scheme stored{name, axis, block_size, offset.has_value()};
+  const auto [qtype, blocks] = check_matrix({codes, scale, second, stored}, columns);
+  TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt,
+              "torchq: indices must be int64 or int32, but got ",
+              dtype_name(indices.scalar_type()));
+
+  const Tensor rows = indices.reshape(-1), picked = select_rows(codes, rows);
+  const int64_t band = blocks.extents()[0], extents[] = {1, blocks.extents()[1]};
+  const bool gathers = varies_by_row(scale, blocks);
+  const Tensor bands = gathers && band > 1 ? rows.floor_divide(band) : rows;
+  const auto of_rows = [&](const Tensor& parameter) {
+    return varies_by_row(parameter, blocks) ? select_rows(parameter, bands) : parameter;
+  };
+  Scheme scheme = stored;
+  if (gathers && block_size) scheme.block_size = at::IntArrayRef(extents);
+  if (is_single(scale)) scheme.axis.reset(), scheme.block_size.reset();
+
+  const ScalarType by_default = qtype.is_block_format() ? at::kFloat : scale.scalar_type();
+  const Tensor values =
+      decoded_matrix({picked, of_rows(scale), second ? of_rows(*second) : second, scheme}, columns,
+                     dtype.value_or(by_default));
+  c10::SymDimVector shape(indices.sym_sizes().begin(), indices.sym_sizes().end());
+  shape.push_back(columns);
+  return values.reshape_symint(shape);
+}
+
+void register_layers(torch::Library& m) {
+  m.impl("linear", TORCH_FN(linear));
+  m.impl("embedding", TORCH_FN(embedding));
+}
+
+TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) { register_layers(m); }
+TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) { register_layers(m); }
+
+TORCH_LIBRARY_IMPL(torchq, AutocastCPU, m) {
+  m.impl("linear", TORCH_FN((Autocast<at::kCPU, decltype(linear)>::call)));
+}
+
+TORCH_LIBRARY_IMPL(torchq, AutocastCUDA, m) {
+  m.impl("linear", TORCH_FN((Autocast<at::kCUDA, decltype(linear)>::call)));
+}
+
+}  // namespace
+}  // namespace torchq

@@ -1,0 +1,146 @@
+#include "ops/linear.h"
+
+#include <ATen/ops/linear.h>
+#include <c10/util/accumulate.h>
+
+namespace torchq {
+namespace {
+
+void check_operand(const char* name, const Tensor& operand, const Tensor& codes) {
+  check_floating(name, operand.scalar_type());
+  TORCH_CHECK(operand.device() == codes.device(), "torchq: ", name, " is on device ",
+              operand.device(), " but the weights are on ", codes.device());
+}
+
+void check_x(const Tensor& x, const Tensor& codes) {
+  check_operand("x", x, codes);
+  TORCH_CHECK(x.dim() > 0, "torchq: x must have at least one dimension, but has none");
+}
+
+void check_input_scheme(const InputScheme& input, const Tensor& x) {
+  TORCH_CHECK(input.qtype || (!input.has_scale() && input.block_size == Blocks::kWhole),
+              "torchq: input_scale and input_block_size need an input_qtype, such as 'int8'");
+  if (!input.qtype) return;
+  TORCH_CHECK(*input.qtype == "int8" || *input.qtype == "float8_e4m3fn",
+              "torchq: input_qtype must be 'int8', 'float8_e4m3fn' or None, but got '",
+              *input.qtype, "'");
+  TORCH_CHECK(input.block_size > 0 || input.block_size == Blocks::kWhole,
+              "torchq: input_block_size must be positive, or -1 for a whole row, but got ",
+              input.block_size);
+  if (!input.has_scale()) return;
+  TORCH_CHECK(input.block_size == Blocks::kWhole,
+              "torchq: give input_scale or input_block_size, not both");
+  check_floating("input_scale", input.scale->scalar_type());
+  check_device("input_scale", *input.scale, x);
+  TORCH_CHECK(is_single(*input.scale), "torchq: input_scale must have one element, but has shape ",
+              input.scale->sym_sizes());
+}
+
+}  // namespace
+
+Checked check_matrix(const Call& weights, const c10::SymInt& columns) {
+  const Tensor& codes = weights.input;
+  const QType& qtype = qtype_named(weights.scheme.qtype);
+  TORCH_CHECK(codes.dim() == 2, "torchq: codes must be a matrix, but have shape ",
+              codes.sym_sizes());
+  const c10::SymInt size[] = {codes.sym_size(0), columns};
+  if (qtype.bits < 8) {
+    check_packed(codes, qtype, size);
+    return check_parameters(weights, size);
+  }
+  const ScalarType dtype = codes.scalar_type();
+  TORCH_CHECK(
+      dtype == storage_of(qtype) || is_real(dtype) || (dtype == at::kByte && !qtype.is_integer()),
+      "torchq: ", qtype.name, " codes must be ", dtype_name(storage_of(qtype)), ", but got ",
+      dtype_name(dtype));
+  TORCH_SYM_CHECK(codes.sym_size(1).sym_eq(columns), "torchq: expected codes with ", columns,
+                  " columns, one for each input, but they have shape ", codes.sym_sizes());
+  return check_parameters(weights, size);
+}
+
+Checked check_linear(const LinearCall& call) {
+  const Tensor& codes = call.weights.input;
+  check_x(call.x, codes);
+  Checked checked = check_matrix(call.weights, call.x.sym_size(-1));
+  check_input_scheme(call.input, call.x);
+  if (!call.has_bias()) return checked;
+  check_operand("bias", *call.bias, codes);
+  TORCH_CHECK(call.bias->dim() == 1 &&
+                  call.bias->sym_size(0).sym_eq(codes.sym_size(0)).expect_true(__FILE__, __LINE__),
+              "torchq: bias must have shape [", codes.sym_size(0), "], but has shape ",
+              call.bias->sym_sizes());
+  return checked;
+}
+
+Checked check_matmul(const MatmulCall& call) {
+  const Tensor& codes = call.weights.input;
+  check_x(call.x, codes);
+  Checked checked = check_matrix(call.weights, call.columns);
+  TORCH_SYM_CHECK(call.x.sym_size(-1).sym_eq(codes.sym_size(0)), "torchq: x must have ",
+                  codes.sym_size(0), " columns, but has shape ", call.x.sym_sizes());
+  return checked;
+}
+
+c10::SymDimVector with_last(const Tensor& x, c10::SymInt last) {
+  c10::SymDimVector shape(x.sym_sizes().begin(), x.sym_sizes().end());
+  shape.back() = std::move(last);
+  return shape;
+}
+
+bool varies_by_row(const Tensor& parameter, const Blocks& blocks) {
+  return blocks.extents()[0] != Blocks::kWhole && parameter.dim() > 0 && !is_single(parameter);
+}
+
+bool quantizes_input(const LinearCall& call) {
+  const c10::SymIntArrayRef size = call.x.sym_sizes();
+  return call.input.qtype &&
+         (call.input.min_rows <= 1 ||
+          c10::multiply_integers(size.slice(0, size.size() - 1)) >= call.input.min_rows);
+}
+
+Tensor decoded_matrix(const Call& weights, const c10::SymInt& columns, ScalarType dtype) {
+  if (qtype_named(weights.scheme.qtype).bits >= 8) {
+    return leaf::map(Op::Dequantize, weights, dtype, true);
+  }
+  return leaf::dequantize_packed(weights, {weights.input.sym_size(0), columns}, dtype);
+}
+
+Tensor rounded_input(const Tensor& x, const InputScheme& input) {
+  const Scheme scheme{*input.qtype, {}, input.has_scale() ? BlockSize() : input.block_size};
+  const Tensor scale =
+      input.has_scale() ? *input.scale : std::get<0>(leaf::choose_qparams(x, scheme, true));
+  return leaf::map(Op::FakeQuantize, {x, scale, {}, scheme}, x.scalar_type(), input.has_scale());
+}
+
+Tensor composed_linear(const LinearCall& call) {
+  check_linear(call);
+  const ScalarType dtype = call.x.scalar_type();
+  return at::linear(quantizes_input(call) ? rounded_input(call.x, call.input) : call.x,
+                    decoded_matrix(call.weights, call.x.sym_size(-1), dtype),
+                    call.has_bias() ? call.bias->to(dtype) : OptionalTensor());
+}
+
+Tensor composed_matmul(const MatmulCall& call) {
+  check_matmul(call);
+  return call.x.matmul(decoded_matrix(call.weights, call.columns, call.x.scalar_type()));
+}
+
+namespace leaf {
+
+Tensor linear(const LinearCall& call) {
+  static const auto leaf = find<decltype(Flat<&linear>::call)>("torchq::_linear");
+  const auto& [w, x, bias, input] = call;
+  return leaf.call(w.input, w.scale, w.zero_point, w.scheme.qtype, w.scheme.axis,
+                   w.scheme.block_size, w.scheme.offsets, x, bias, input.qtype, input.block_size,
+                   input.scale, input.min_rows);
+}
+
+Tensor matmul(const MatmulCall& call) {
+  static const auto leaf = find<decltype(Flat<&matmul>::call)>("torchq::_matmul");
+  const Call& w = call.weights;
+  return leaf.call(w.input, w.scale, w.zero_point, w.scheme.qtype, w.scheme.axis,
+                   w.scheme.block_size, w.scheme.offsets, call.x, call.columns);
+}
+
+}  // namespace leaf
+}  // namespace torchq

@@ -1,0 +1,85 @@
+// Products with a quantized matrix: their arguments and checks.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace torchq {
+
+// Whether and how x is quantized before the product.
+struct InputScheme {
+  std::optional<std::string_view> qtype;
+  int64_t block_size;
+  const OptionalTensor& scale;  // calibrated; otherwise chosen for each block
+  int64_t min_rows;
+
+  bool has_scale() const { return scale.has_value() && scale->defined(); }
+};
+
+inline const InputScheme kFloatingInput{std::nullopt, Blocks::kWhole, kNoSeed, 0};
+
+// `weights.input` is the codes of a matrix with a row for each output. Borrows everything.
+struct LinearCall {
+  const Call& weights;
+  const Tensor& x;
+  const OptionalTensor& bias;
+  InputScheme input;
+
+  bool has_bias() const { return bias.has_value() && bias->defined(); }
+};
+
+// x times the matrix itself, not its transpose. Packed codes don't tell their `columns`.
+struct MatmulCall {
+  const Call& weights;
+  const Tensor& x;
+  c10::SymInt columns;
+};
+
+template <class Result, Result (*function)(const LinearCall&)>
+struct Flat<function> {
+  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& zero_point,
+                     std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
+                     const Tensor& x, const OptionalTensor& bias,
+                     std::optional<std::string_view> input_qtype, int64_t input_block_size,
+                     const OptionalTensor& input_scale, int64_t input_min_rows) {
+    return function({{codes, scale, zero_point, {qtype, axis, block_size, offsets}},
+                     x,
+                     bias,
+                     {input_qtype, input_block_size, input_scale, input_min_rows}});
+  }
+};
+
+template <class Result, Result (*function)(const MatmulCall&)>
+struct Flat<function> {
+  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& zero_point,
+                     std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
+                     const Tensor& x, c10::SymInt columns) {
+    return function(
+        {{codes, scale, zero_point, {qtype, axis, block_size, offsets}}, x, std::move(columns)});
+  }
+};
+
+Checked check_matrix(const Call& weights, const c10::SymInt& columns);
+Checked check_linear(const LinearCall& call);
+Checked check_matmul(const MatmulCall& call);
+
+// x's shape, with another last dimension.
+c10::SymDimVector with_last(const Tensor& x, c10::SymInt last);
+
+// Whether the parameter has a row for each band of the matrix's rows.
+bool varies_by_row(const Tensor& parameter, const Blocks& blocks);
+
+// These are made of other ops, so they have every gradient and batching rule.
+Tensor decoded_matrix(const Call& weights, const c10::SymInt& columns, ScalarType dtype);
+Tensor rounded_input(const Tensor& x, const InputScheme& input);
+Tensor composed_linear(const LinearCall& call);
+Tensor composed_matmul(const MatmulCall& call);
+
+bool quantizes_input(const LinearCall& call);
+
+namespace leaf {
+
+Tensor linear(const LinearCall& call);
+Tensor matmul(const MatmulCall& call);
+
+}  // namespace leaf
+}  // namespace torchq

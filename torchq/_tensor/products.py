@@ -1,0 +1,107 @@
+"""Matrix products that reach the quantized kernels, without decoding the whole QTensor.
+
+Each rule returns None for arguments that it doesn't suit, so that torch has its say on them.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchq._library import ops
+from torchq._tensor.stored import Stored
+
+if TYPE_CHECKING:
+    from torchq._tensor.qtensor import QTensor
+
+aten = torch.ops.aten
+Rule = Callable[..., Tensor | None]
+
+
+def _linear(cls: type["QTensor"], x: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    return _product(cls, x, weight, 1, bias)
+
+
+def _matmul(cls: type["QTensor"], left: Any, right: Any) -> Tensor | None:
+    if isinstance(right, cls) and right.ndim == 2:
+        return _product(cls, left, right, 0)
+    if not isinstance(right, Tensor) or right.ndim < 2:
+        return _product(cls, right, left, 1)
+    transposed = _product(cls, right.mT, left, 1)
+    return None if transposed is None else transposed.mT.contiguous()
+
+
+def _mm(cls: type["QTensor"], left: Tensor, right: Tensor) -> Tensor | None:
+    return _matmul(cls, left, right) if left.ndim == right.ndim == 2 else None
+
+
+def _mv(cls: type["QTensor"], matrix: Tensor, vector: Tensor) -> Tensor | None:
+    return _product(cls, vector, matrix, 1) if vector.ndim == 1 else None
+
+
+def _addmm(cls: type["QTensor"], bias: Tensor, x: Tensor, matrix: Tensor) -> Tensor | None:
+    return _product(cls, x, matrix, 0, bias) if x.ndim == 2 else None
+
+
+# Above autograd, these spare a frozen matrix the views and casts that torch would make of it.
+FUNCTIONS: dict[Callable[..., Any], Rule] = {
+    torch.nn.functional.linear: _linear,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+}
+OPERATORS: dict[Any, Rule] = {
+    aten.mm.default: _mm,
+    aten.mv.default: _mv,
+    aten.addmm.default: _addmm,
+}
+
+
+def _product(
+    cls: type["QTensor"], x: Any, matrix: Any, dim: int, bias: Any = None
+) -> Tensor | None:
+    """Sums x's last dimension against the matrix's `dim`."""
+    if not isinstance(matrix, cls) or matrix.ndim != 2 or not isinstance(x, Tensor) or not x.ndim:
+        return None
+    stored, dtype = matrix._stored, _product_dtype(matrix)
+    if not (_suits(x, stored, dtype) and x.shape[-1] == stored.size[dim]):
+        return None
+    if bias is not None and not (
+        _suits(bias, stored, dtype) and bias.shape == (stored.size[1 - dim],)
+    ):
+        return None
+    x, bias = (t.dequantize() if isinstance(t, cls) else t for t in (x, bias))
+    if _is_transposed(stored):
+        stored, dim = stored.permute([1, 0]), 1 - dim
+    x = x if x.dtype == dtype else x.to(dtype)
+    operands = (stored.codes, *stored.parameters.operands(stored.scheme)[:-1], x)
+    result: Tensor
+    if dim == 1:
+        result = ops._linear.default(*operands, bias, None, -1, None, 0)
+    else:
+        result = ops._matmul.default(*operands, stored.size[1])
+    return result if dim == 1 or bias is None else result + bias.to(dtype)
+
+
+def _product_dtype(tensor: Tensor) -> torch.dtype:
+    """Autocast's, if it would cast this operand."""
+    if torch._C._is_any_autocast_enabled() and tensor.dtype != torch.float64:
+        device = tensor.device.type
+        if tensor.is_floating_point() and device != "meta" and torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def _suits(operand: Any, matrix: Stored, dtype: torch.dtype) -> bool:
+    return (
+        isinstance(operand, Tensor)
+        and operand.layout == torch.strided
+        and not operand.is_nested
+        and _product_dtype(operand) == dtype
+        and operand.device == matrix.codes.device
+    )
+
+
+def _is_transposed(matrix: Stored) -> bool:
+    if matrix.packed_dim is not None:
+        return matrix.packed_dim == 0
+    return bool(matrix.codes.stride(1) > matrix.codes.stride(0) == 1)

@@ -1,0 +1,43 @@
+"""The quantized embedding layer."""
+
+import torch
+from torch import Tensor
+
+from torchq._recipes import Recipe
+from torchq._tensor.qtensor import QTensor
+from torchq._weights import quantize_weights
+from torchq.nn._matrix import Matrix, as_matrix
+
+
+class Embedding(torch.nn.Module):
+    """Looks up rows of a quantized table, and decodes those alone.
+
+    Args:
+        weight: The table, or the `matrix` of a layer to tie this one to.
+        padding_idx: Kept for code that reads it. The table is frozen, so it has no effect.
+
+    >>> table = torchq.quantize(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), scale=0.5)
+    >>> torchq.nn.Embedding(table)(torch.tensor([1]))
+    tensor([[3., 4.]])
+    """
+
+    def __init__(self, weight: QTensor | Matrix, padding_idx: int | None = None) -> None:
+        super().__init__()
+        self.matrix = as_matrix(weight)
+        self.num_embeddings, self.embedding_dim = self.matrix.rows, self.matrix.columns
+        self.padding_idx = padding_idx
+
+    @staticmethod
+    def from_float(layer: torch.nn.Embedding, recipe: Recipe | str = "int8") -> "Embedding":
+        """A new layer, stored as the recipe's embeddings are."""
+        if layer.max_norm is not None:
+            raise ValueError("torchq: max_norm rewrites the table, so it can't be quantized")
+        table = quantize_weights(layer.weight, Recipe.of(recipe).embeddings)
+        return Embedding(table, layer.padding_idx)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.matrix.forward()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.matrix.look_up(input)

@@ -1,0 +1,110 @@
+"""A layer's quantized weights, as plain buffers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchq._tensor import shaping
+from torchq._tensor.cell import Cell
+from torchq._tensor.grid import Parameters
+from torchq._tensor.qtensor import QTensor
+from torchq._tensor.scheme import Scheme
+from torchq._tensor.stored import Stored
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Matrix(torch.nn.Module):
+    """Holds a two-dimensional QTensor's codes and parameters. Tied layers share one.
+
+    A cast of the module changes what the codes decode to, and never the parameters' precision.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    offset: Tensor | None
+    tensor_scale: Tensor | None
+    decoded: Tensor  # empty; it has the dtype that the codes decode to
+
+    def __init__(self, weight: QTensor) -> None:
+        super().__init__()
+        if not isinstance(weight, QTensor) or weight.ndim != 2:
+            found = f"shape {list(weight.shape)}" if isinstance(weight, QTensor) else type(weight)
+            raise TypeError(f"torchq: weight must be a QTensor of two dimensions, but got {found}")
+        stored = shaping.in_rows(weight._stored).map(_compact)
+        self.rows, self.columns = stored.size
+        self.qtype, self.axis, block_size = stored.scheme
+        self.block_size = None if block_size is None else list(block_size)
+        for name, part in {"codes": stored.codes, **stored.parameters._asdict()}.items():
+            self.register_buffer(name, part)
+        marker = stored.codes.new_empty(0, dtype=stored.dtype)
+        self.register_buffer("decoded", marker, persistent=False)
+
+    def forward(self) -> Tensor:
+        """The weights: a read-only QTensor, or plain values in a graph that is being recorded."""
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
+            if not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+                stored = self._stored()
+                with torch.inference_mode(self.codes.is_inference()):
+                    return QTensor(Cell(stored, view_of=Cell(stored)))
+        return self.look_up(torch.arange(self.rows, device=self.codes.device))
+
+    @torch.jit.export
+    def look_up(self, indices: Tensor) -> Tensor:
+        """The values of these rows."""
+        rows: Tensor = torch.ops.torchq.embedding(
+            indices,
+            self.codes,
+            self.scale,
+            self.zero_point,
+            self.qtype,
+            self.axis,
+            self.block_size,
+            self.offset,
+            self.tensor_scale,
+            self.columns,
+            self.decoded.dtype,
+        )
+        return rows
+
+    def extra_repr(self) -> str:
+        return f"{self.rows}x{self.columns}, {Scheme.of(self.qtype, self.axis, self.block_size)}"
+
+    def _stored(self) -> Stored:
+        parameters = Parameters(self.scale, self.zero_point, self.offset, self.tensor_scale)
+        scheme = Scheme.of(self.qtype, self.axis, self.block_size)
+        stored = Stored(
+            self.codes, parameters, scheme, (self.rows, self.columns), self.decoded.dtype, 1
+        )
+        return stored if stored.qtype.packed else stored.with_storage(self.codes, None, None)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(
+            lambda t: fn(t) if t is self.decoded else keeping_dtype(fn, t), recurse
+        )
+
+
+def keeping_dtype(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """What a Module's conversion does to a tensor's place. Most casts pass over integers."""
+    bits = tensor.view(_BITS[tensor.itemsize]) if tensor.is_floating_point() else tensor
+    converted = convert(bits)
+    if converted is bits:
+        return tensor
+    return (
+        converted.view(tensor.dtype)
+        if converted.dtype == bits.dtype
+        else tensor.to(converted.device)
+    )
+
+
+def as_matrix(weight: QTensor | Matrix) -> Matrix:
+    return weight if isinstance(weight, Matrix) else Matrix(weight)
+
+
+def _compact(part: Tensor) -> Tensor:
+    """A view of a larger tensor would keep all of it alive, and save all of it."""
+    whole = part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes
+    return part.detach() if whole else part.clone(memory_format=torch.contiguous_format)
