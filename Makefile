@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
 WORKERS ?= 2
-KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic
+KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
 NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))

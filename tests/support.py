@@ -15,6 +15,8 @@ import torchq
 ops = torch.ops.torchq
 ISAS = torchq._library.native.supported_isas()
 ON_CUDA = torch.cuda.is_available() and torchq._library.native.has_cuda()
+# `make cuda-on-cpu` serves CPU tensors with the CUDA kernels.
+EMULATES_CUDA = "cuda_on_cpu" in torchq.__file__
 DEVICES = ["cpu", *["cuda"] * ON_CUDA]
 SEEDS = range(int(os.environ.get("TORCHQ_TEST_SEEDS", "150")))
 
@@ -153,6 +155,13 @@ def random_qtensor(rng, shape, device="cpu", qtype=None, dtype=None):
     scale = ops.choose_qparams(x, qtype, **blocks)[0]
     shift = {"zero_point": 1} if kind == "shared" else {"offset": torch.randn_like(scale)}
     return torchq.quantize(x, scale, qtype=qtype, **shift, **blocks)
+
+
+def operands(qt):
+    """A QTensor as keywords for the ops linear and embedding."""
+    q = qt.quantizer
+    names = ("scale", "zero_point", "qtype", "axis", "block_size", "offset", "tensor_scale")
+    return {"codes": qt.codes, **{name: getattr(q, name) for name in names}}
 
 
 def assert_holds(actual, expected):

@@ -130,7 +130,7 @@ TORCH_LIBRARY_IMPL(torchq, Autograd, m) {
   m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range));
   for (const char* without_gradient :
        {"choose_qparams", "_quantize_dynamic", "_quantize_blocks", "_quantize_packed",
-        "_requantize", "_pack", "_unpack", "_map_into", "_fused_backward"}) {
+        "_requantize", "_pack", "_unpack", "_map_into", "_fused_backward", "_look_up"}) {
     m.impl(without_gradient, torch::CppFunction::makeFallthrough());
   }
 }

@@ -1,8 +1,7 @@
-// The CPU's side of the leaves: sharing each job's tasks among torch's threads.
+// The CPU's side of the leaves: cutting each job into tasks for the kernels.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
-#include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,32 +11,11 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/linear.h"
+#include "cpu/threads.h"
 #include "ops/leaves/all.h"
 
 namespace torchq::cpu {
 namespace {
-
-// Fewer elements than this take less time than waking another thread.
-constexpr int64_t kElementsPerThread = 16384;
-
-// Runs body(begin, end) over `count` items, which hold `elements` elements in all. The loop inside
-// libtorch uses torch's own pool, so this library needs no OpenMP.
-template <class Body>
-void parallel_for(int64_t count, int64_t elements, Body body) {
-  if (count == 1 || elements < 2 * kElementsPerThread) return body(0, count);
-  const int64_t grain = std::max<int64_t>(count / (elements / kElementsPerThread), 1);
-  const auto trampoline = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<Body*>(context))(begin, end);
-  };
-  TORCH_CHECK(torch_parallel_for(0, count, grain, trampoline, &body) == AOTI_TORCH_SUCCESS,
-              "torchq: torch's thread pool failed to run a kernel");
-}
-
-template <class Job>
-void run(void (*kernel)(const Job&, int64_t, int64_t), const Job& job, int64_t count,
-         int64_t elements) {
-  parallel_for(count, elements, [&](int64_t begin, int64_t end) { kernel(job, begin, end); });
-}
 
 template <class T>
 void add_parts(Array parts_of_sums, int64_t parts, int64_t blocks, Array sums) {

@@ -2,7 +2,7 @@
 // allocates nothing, starts no thread and throws nothing.
 #pragma once
 
-#include "core/args.h"
+#include "core/linear.h"
 #include "core/range.h"
 #include "cpu/tiling.h"
 
@@ -32,6 +32,13 @@ struct IntervalCheck {
   double low, high;
 };
 
+// `output` has a row for each of `rows`, which are in range.
+struct LookUpJob {
+  WeightMatrix table;
+  const int64_t* rows;
+  Array output;
+};
+
 struct Kernels {
   const char* name;
   void (*map)(const MapJob&, int64_t first_task, int64_t end_task);
@@ -40,6 +47,7 @@ struct Kernels {
   void (*backward)(const BackwardJob&, int64_t first_task, int64_t end_task);
   void (*pack)(const PackArgs&, int64_t first_code, int64_t end_code);
   void (*quantize_range)(const RangeArgs&, int64_t first_element, int64_t end_element);
+  void (*look_up)(const LookUpJob&, int64_t first_row, int64_t end_row);
   // The index of the first value that fails, or `end`.
   int64_t (*first_outside)(const IntervalCheck&, int64_t first, int64_t end);
 };

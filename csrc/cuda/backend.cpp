@@ -10,6 +10,13 @@
 namespace torchq::cuda {
 namespace {
 
+int capability_of(at::DeviceIndex device) {
+  int major = 0, minor = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  return 10 * major + minor;
+}
+
 class CurrentStream final : public Queue {
  public:
   explicit CurrentStream(at::Device device)
@@ -23,6 +30,7 @@ class CurrentStream final : public Queue {
   }
 
   void check_launch() const override { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
+  int capability() const override { return capability_of(stream_.device_index()); }
 
  private:
   c10::cuda::CUDAGuard guard_;
@@ -66,6 +74,27 @@ struct Backend {
   static void map_range(at::Device device, const RangeArgs& args) {
     CurrentStream queue(device);
     cuda::map_range(queue, args);
+  }
+
+  static bool has_linear(at::Device device, const LinearArgs& args) {
+    CurrentStream queue(device);
+    return cuda::has_linear(queue, args);
+  }
+
+  static void linear(at::Device device, const LinearArgs& args) {
+    CurrentStream queue(device);
+    cuda::linear(queue, args);
+  }
+
+  // Most layers are one tile, and a large vocabulary's head doesn't take gigabytes.
+  static constexpr int64_t kDecodedTileElements = 1 << 27;
+
+  static ScalarType product_dtype(ScalarType x, int64_t) { return x; }
+
+  // The devices for which ATen has the kernel.
+  static bool has_float8_product(at::Device device) {
+    const int capability = capability_of(device.index());
+    return capability == 89 || capability / 10 == 9 || capability / 10 == 10;
   }
 };
 

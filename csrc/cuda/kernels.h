@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/args.h"
 #include "core/layout.h"
+#include "core/linear.h"
 #include "core/range.h"
 
 namespace torchq::cuda {
@@ -16,6 +16,8 @@ class Queue {
   // Memory for the kernels that are launched while the queue lives.
   virtual void* scratch(int64_t bytes) = 0;
   virtual void check_launch() const = 0;
+  // The device's compute capability, such as 90 for 9.0.
+  virtual int capability() const = 0;
 
  protected:
   ~Queue() = default;
@@ -34,6 +36,12 @@ void choose_for_levels(Queue& queue, const Layout& layout, const MapArgs& args);
 void backward(Queue& queue, const Layout& layout, const BackwardArgs& args);
 void pack(Queue& queue, const PackArgs& args);
 void map_range(Queue& queue, const RangeArgs& args);
+
+bool has_linear(Queue& queue, const LinearArgs& args);
+void linear(Queue& queue, const LinearArgs& args);
+// Its input must also be aligned to 16 bytes.
+bool suits_tensor_cores(const Queue& queue, const LinearArgs& args);
+void linear_on_tensor_cores(Queue& queue, const LinearArgs& args);
 
 // Whether the packed rows form one stream without padding, which the float32 kernels can address.
 inline bool packs_directly(const MapArgs& args) {

@@ -63,14 +63,20 @@ Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale
                  const OptionalTensor& zero_point, std::string_view name, Axis axis,
                  BlockSize block_size, const OptionalTensor& offset,
                  const OptionalTensor& tensor_scale, std::optional<int64_t> given_columns,
-                 std::optional<ScalarType> dtype) {
+                 std::optional<ScalarType> given_dtype) {
   const OptionalTensor& second = second_parameter(name, zero_point, offset, tensor_scale);
-  const int bits = qtype_named(name).bits;
+  const QType& qtype = qtype_named(name);
   const c10::SymInt columns = given_columns      ? c10::SymInt(*given_columns)
                               : codes.dim() != 2 ? c10::SymInt(0)
-                                                 : codes.sym_size(1) * 8 / std::min(bits, 8);
+                                                 : codes.sym_size(1) * 8 / std::min(qtype.bits, 8);
   const Scheme stored{name, axis, block_size, offset.has_value()};
-  const auto [qtype, blocks] = check_matrix({codes, scale, second, stored}, columns);
+  const Call table{codes, scale, second, stored};
+  const ScalarType dtype =
+      given_dtype.value_or(qtype.is_block_format() ? at::kFloat : scale.scalar_type());
+  if (has_look_up_kernel(table, indices, dtype)) {
+    return leaf::look_up(table, indices, columns.expect_int(), dtype);
+  }
+  const Blocks blocks = check_matrix(table, columns).blocks;
   TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt,
               "torchq: indices must be int64 or int32, but got ",
               dtype_name(indices.scalar_type()));
@@ -86,10 +92,8 @@ Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale
   if (gathers && block_size) scheme.block_size = at::IntArrayRef(extents);
   if (is_single(scale)) scheme.axis.reset(), scheme.block_size.reset();
 
-  const ScalarType by_default = qtype.is_block_format() ? at::kFloat : scale.scalar_type();
-  const Tensor values =
-      decoded_matrix({picked, of_rows(scale), second ? of_rows(*second) : second, scheme}, columns,
-                     dtype.value_or(by_default));
+  const Tensor values = decoded_matrix(
+      {picked, of_rows(scale), second ? of_rows(*second) : second, scheme}, columns, dtype);
   c10::SymDimVector shape(indices.sym_sizes().begin(), indices.sym_sizes().end());
   shape.push_back(columns);
   return values.reshape_symint(shape);

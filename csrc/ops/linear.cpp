@@ -1,7 +1,10 @@
 #include "ops/linear.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/linear.h>
 #include <c10/util/accumulate.h>
+
+#include "ops/recording.h"
 
 namespace torchq {
 namespace {
@@ -91,6 +94,16 @@ bool varies_by_row(const Tensor& parameter, const Blocks& blocks) {
   return blocks.extents()[0] != Blocks::kWhole && parameter.dim() > 0 && !is_single(parameter);
 }
 
+bool has_look_up_kernel(const Call& table, const Tensor& indices, ScalarType dtype) {
+  const Tensor& second = table.has_zero_point() ? *table.zero_point : table.scale;
+  const ScalarType index = indices.scalar_type();
+  return table.input.is_cpu() && indices.is_cpu() && (index == at::kLong || index == at::kInt) &&
+         table.input.element_size() == 1 && is_real(dtype) &&
+         precision_of(Op::Dequantize, dtype, table.scale.scalar_type()) == at::kFloat &&
+         !is_recording(table) &&
+         !at::areAnyTensorSubclassLike({indices, table.input, table.scale, second});
+}
+
 bool quantizes_input(const LinearCall& call) {
   const c10::SymIntArrayRef size = call.x.sym_sizes();
   return call.input.qtype &&
@@ -140,6 +153,12 @@ Tensor matmul(const MatmulCall& call) {
   const Call& w = call.weights;
   return leaf.call(w.input, w.scale, w.zero_point, w.scheme.qtype, w.scheme.axis,
                    w.scheme.block_size, w.scheme.offsets, call.x, call.columns);
+}
+
+Tensor look_up(const Call& w, const Tensor& indices, int64_t columns, ScalarType dtype) {
+  static const auto leaf = find<decltype(Flat<&look_up>::call)>("torchq::_look_up");
+  return leaf.call(w.input, w.scale, w.zero_point, w.scheme.qtype, w.scheme.axis,
+                   w.scheme.block_size, w.scheme.offsets, w.seed, indices, columns, dtype);
 }
 
 }  // namespace leaf

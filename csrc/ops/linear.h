@@ -68,6 +68,9 @@ c10::SymDimVector with_last(const Tensor& x, c10::SymInt last);
 // Whether the parameter has a row for each band of the matrix's rows.
 bool varies_by_row(const Tensor& parameter, const Blocks& blocks);
 
+// Whether the leaf _look_up serves. It has no gradient and no rule for tracers.
+bool has_look_up_kernel(const Call& table, const Tensor& indices, ScalarType dtype);
+
 // These are made of other ops, so they have every gradient and batching rule.
 Tensor decoded_matrix(const Call& weights, const c10::SymInt& columns, ScalarType dtype);
 Tensor rounded_input(const Tensor& x, const InputScheme& input);
@@ -80,6 +83,7 @@ namespace leaf {
 
 Tensor linear(const LinearCall& call);
 Tensor matmul(const MatmulCall& call);
+Tensor look_up(const Call& table, const Tensor& indices, int64_t columns, ScalarType dtype);
 
 }  // namespace leaf
 }  // namespace torchq

@@ -100,6 +100,8 @@ TORCH_LIBRARY(torchq, m) {
          ", Tensor? bias, str? input_qtype, int input_block_size, Tensor? input_scale, "
          "int input_min_rows) -> Tensor");
   define("_matmul(" + product + ", SymInt columns) -> Tensor");
+  m.def(("_look_up(" + operands + ", Tensor indices, int columns, ScalarType dtype) -> Tensor")
+            .c_str());
 
   // `op` is "quantize", "dequantize" or "fake_quantize".
   m.def(("_map_into(" + operands + ", str op, Tensor(a!) out) -> ()").c_str());

@@ -17,6 +17,7 @@ class HostQueue final : public Queue {
  public:
   cudaStream_t stream() const override { return nullptr; }
   void check_launch() const override {}
+  int capability() const override { return 90; }
 
   void* scratch(int64_t bytes) override {
     return scratch_.emplace_back(poisoned(at::detail::empty_cpu({bytes}, at::kByte))).data_ptr();
@@ -29,10 +30,10 @@ class HostQueue final : public Queue {
 template <auto kernel>
 constexpr auto on_host = nullptr;
 
-template <class... Arguments, void (*kernel)(Queue&, Arguments...)>
+template <class Result, class... Arguments, Result (*kernel)(Queue&, Arguments...)>
 constexpr auto on_host<kernel> = [](at::Device, Arguments... arguments) {
   HostQueue queue;
-  kernel(queue, arguments...);
+  return kernel(queue, arguments...);
 };
 
 struct Backend {
@@ -48,6 +49,12 @@ struct Backend {
   static constexpr auto backward = on_host<cuda::backward>;
   static constexpr auto pack = on_host<cuda::pack>;
   static constexpr auto map_range = on_host<cuda::map_range>;
+  static constexpr auto has_linear = on_host<cuda::has_linear>;
+  static constexpr auto linear = on_host<cuda::linear>;
+
+  static constexpr int64_t kDecodedTileElements = 1 << 19;
+  static ScalarType product_dtype(ScalarType x, int64_t) { return x; }
+  static bool has_float8_product(at::Device) { return true; }
 };
 
 TORCH_LIBRARY_IMPL(torchq, CPU, m) { register_leaves<Backend>(m); }

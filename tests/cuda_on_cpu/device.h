@@ -37,6 +37,11 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   return value;
 }
 
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  return __shfl_xor_sync(mask, value, lane ^ threadIdx.x % 32);
+}
+
 using std::fabs, std::max, std::min;
 
 inline float __uint_as_float(uint32_t bits) { return torchq::bit_cast<float>(bits); }

@@ -1,5 +1,6 @@
-// Runs the CPU kernels that this processor selects against the plain formulas, and names them.
+// Runs the CPU kernels of each instruction set that this processor has against the plain formulas.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "check.h"
@@ -84,9 +85,47 @@ void check_levels(const Example& example, std::mt19937& random) {
   }
 }
 
+// Every dtype and special value, against the portable kernels, which the Python tests check.
+void check_against_portable(const Example& example, std::mt19937& random) {
+  const int64_t count = example.elements();
+  const QType& qtype = kQTypes[random() % 11];
+  const Dtype dtype = std::array{Dtype::F32, Dtype::F16, Dtype::BF16}[random() % 3];
+  const size_t bytes = count * element_size(dtype);
+  std::vector<uint32_t> x(count);
+  for (uint32_t& bits : x) bits = random();
+  std::vector<float> scale(example.blocks);
+  for (float& value : scale) value = std::exp(std::normal_distribution<float>(0, 3)(random));
+  const Tiling tiling(example.layout);
+  const Parameters parameters{qtype, false, {scale.data()}, {}, 0, qtype.is_integer() ? 3.0 : 0};
+  const auto run = [&](const Kernels& set, Op op, Array input, Dtype result) {
+    std::vector<uint32_t> output(count);
+    set.map({{op, parameters, input, {output.data(), result}, {}}, tiling}, 0, tiling.tasks());
+    return output;
+  };
+  auto codes = run(kPortableKernels, Op::Quantize, {x.data(), dtype}, qtype.storage());
+  CHECK(run(kernels(), Op::Quantize, {x.data(), dtype}, qtype.storage()) == codes);
+  const Array stored{codes.data(), qtype.storage()};
+  const auto expected = run(kPortableKernels, Op::Dequantize, stored, dtype);
+  const auto actual = run(kernels(), Op::Dequantize, stored, dtype);
+  const auto element = [&](const std::vector<uint32_t>& values, size_t at) {
+    uint32_t bits = 0;
+    memcpy(&bits, reinterpret_cast<const char*>(values.data()) + at, element_size(dtype));
+    const float value = dtype == Dtype::F16 ? from_float16<float>(bits)
+                                            : bit_cast<float>(bits << (dtype == Dtype::BF16) * 16);
+    return value == value ? bits : ~0u;
+  };
+  for (size_t at = 0; at < bytes; at += element_size(dtype)) {
+    CHECK(element(actual, at) == element(expected, at));
+  }
+}
+
 int main() {
   std::mt19937 random;
-  for (int i = 0; i < 150; ++i) check(Example(random), random);
-  for (int i = 0; i < 30; ++i) check_levels(Example(random), random);
-  puts(current_isa().c_str());
+  for (const std::string& isa : supported_isas()) {
+    use_isa(isa);
+    for (int i = 0; i < 150; ++i) check(Example(random), random);
+    for (int i = 0; i < 30; ++i) check_levels(Example(random), random);
+    for (int i = 0; i < 150 && isa != "portable"; ++i) check_against_portable(Example(random), random);
+    puts(isa.c_str());
+  }
 }

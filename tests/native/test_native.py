@@ -3,19 +3,25 @@
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
-KERNELS = [CSRC / "cpu/isa.cpp", CSRC / "cpu/tiling.cpp", *CSRC.glob("cpu/kernels/*.cpp")]
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 
 
 def needs(*programs):
     missing = [program for program in programs if not shutil.which(program)]
     return pytest.mark.skipif(bool(missing), reason=f"needs {missing}")
+
+
+def kernel_files(root, suffix):
+    cpu = root / "cpu"
+    return [cpu / f"isa.{suffix}", cpu / f"tiling.{suffix}", *sorted(cpu.glob(f"*/*.{suffix}"))]
 
 
 def build(folder, name, *more, compiler="c++"):
@@ -31,17 +37,32 @@ def test_cuda_threads_reach_each_element_once(tmp_path):
     assert subprocess.run([build(tmp_path, "indexing_check")]).returncode == 0
 
 
+def check_kernels(folder, objects, emulator, expected, *flags, compiler="c++"):
+    """`expected` has the instruction sets that each processor should find and pass."""
+    for name in ("kernel_check", "linear_check"):
+        program = build(folder, name, *objects, *flags, compiler=compiler)
+        for processor, isas in expected.items():
+            output = subprocess.check_output([emulator, "-cpu", processor, program], text=True)
+            assert output.split() == isas
+
+
 @needs("aarch64-linux-gnu-g++", "qemu-aarch64")
 def test_kernels_on_aarch64(tmp_path):
-    program = build(tmp_path, "kernel_check", *KERNELS, "-static", compiler="aarch64-linux-gnu-g++")
-    assert subprocess.check_output(["qemu-aarch64", program], text=True) == "portable\n"
+    compiler, sources = "aarch64-linux-gnu-g++", kernel_files(CSRC, "cpp")
+    objects = [tmp_path / f"{source.parent.name}_{source.stem}.o" for source in sources]
+    for source, target in zip(sources, objects, strict=True):
+        subprocess.run([compiler, *FLAGS, "-O1", "-c", source, "-o", target], check=True)
+    # The first has no dot product.
+    expected = {name: ["neon", "portable"] for name in ("cortex-a53", "neoverse-n1")}
+    check_kernels(tmp_path, objects, "qemu-aarch64", expected, "-static", compiler=compiler)
 
 
 @needs("qemu-x86_64")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
 def test_older_processors_get_kernels_that_they_can_run(tmp_path):
-    program = build(tmp_path, "kernel_check", *KERNELS)
-    for processor, isa in (("core2duo", "portable\n"), ("Haswell", "avx2\n")):
-        assert (
-            subprocess.check_output(["qemu-x86_64", "-cpu", processor, program], text=True) == isa
-        )
+    flavour = f"{sys.implementation.cache_tag}-torch-{torch.__version__}"
+    built = CSRC.parent / "build" / flavour / "torchq.libtorchq" / "csrc"
+    # The library's own objects, where the checkout has built them.
+    objects = kernel_files(built, "o") if built.exists() else kernel_files(CSRC, "cpp")
+    expected = {"core2duo": ["portable"], "Haswell": ["avx2", "portable"]}
+    check_kernels(tmp_path, objects, "qemu-x86_64", expected)

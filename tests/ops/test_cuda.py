@@ -50,7 +50,8 @@ def test_every_cpu_kernel_has_a_cuda_counterpart():
         {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
         for key in ("CPU", "CUDA")
     )
-    assert on_cpu and on_cpu == on_cuda
+    # On CUDA, embedding is a gather and a dequantize.
+    assert on_cpu == on_cuda | {"torchq::_look_up"}
 
 
 @pytest.mark.skipif(torchq._library.native.has_cuda(), reason="needs a build without CUDA")

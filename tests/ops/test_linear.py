@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import SEEDS, assert_same_bits, ops, random_qtensor, relaid
+from support import EMULATES_CUDA, SEEDS, assert_same_bits, operands, ops, random_qtensor, relaid
 
 import torchq
 
@@ -21,12 +21,6 @@ each_input = pytest.mark.parametrize(
 each_width = pytest.mark.parametrize(
     "scheme", [{"axis": 0}, {"qtype": "int4", "block_size": 32}], ids=["int8", "int4"]
 )
-
-
-def operands(qt):
-    q = qt.quantizer
-    names = ("scale", "zero_point", "qtype", "axis", "block_size", "offset", "tensor_scale")
-    return {"codes": qt.codes, **{name: getattr(q, name) for name in names}}
 
 
 def rounded(x, input_qtype=None, input_block_size=-1, input_scale=None):
@@ -45,7 +39,9 @@ def assert_product(actual, x, qt, bias=None, **inputs):
     expected = values @ weight.T + bias
     terms = values.abs() @ (weight.abs() + weight.abs().mean()).T + bias.abs()
     # GPUs, and CPUs that have bfloat16 products, round the operands to x's dtype.
-    rounds_operands = x.is_cuda or (x.dtype == torch.bfloat16 and x[..., 0].numel() >= 128)
+    rounds_operands = (
+        x.is_cuda or EMULATES_CUDA or (x.dtype == torch.bfloat16 and x[..., 0].numel() >= 128)
+    )
     eps = torch.finfo(x.dtype).eps
     allowed = terms * max(eps * rounds_operands, 3e-6 * min(1, eps * 2**23)) + expected.abs() * eps
     allowed += torch.finfo(x.dtype).tiny * eps
@@ -86,6 +82,18 @@ def test_random_layers(kernels, seed):
         for inputs in ({}, {"input_qtype": "int8", **rng.choice([blocks, blocks, calibrated])}):
             actual = ops.linear(x, **operands(qt), bias=bias, **inputs)
             assert_product(actual, x, qt, bias, **inputs)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9, 17, 33, 64])
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("qtype", ["int8", "uint8", "int4", "uint4", "float8_e4m3fn", "mxfp8"])
+def test_shapes_that_suit_tensor_cores(device, rows, dtype, qtype):
+    rng = random.Random(f"{rows} {dtype} {qtype}")
+    w = torch.randn(rng.choice([5, 33]), rng.choice([32, 160, 1184]), device=device)
+    scheme = {"block_size": rng.choice([-1, 32, 128, [4, 64]]), "symmetric": rng.random() < 0.5}
+    qt = torchq.quantize(w, qtype=qtype, **(scheme if "int" in qtype else {}))
+    x, bias = torch.randn(rows, w.shape[1], device=device).to(dtype), w[:, 0].to(dtype)
+    assert_product(ops.linear(x, **operands(qt), bias=bias), x, qt, bias)
 
 
 @pytest.mark.parametrize("qtype", ["int3", "uint6", "int16", "uint16", "int32", "int8"])
@@ -265,7 +273,7 @@ def test_bad_arguments_are_named(change, message):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_embedding_gives_the_dequantized_rows(device, seed):
     rng = random.Random(seed)
-    qt = random_qtensor(rng, (rng.choice([1, 5, 40]), rng.choice([1, 7, 32, 50])), device)
+    qt = random_qtensor(rng, (rng.choice([1, 5, 40]), rng.choice([1, 7, 32, 50, 2100])), device)
     indices = torch.randint(len(qt), rng.choice([(), (0,), (1,), (9,), (2, 3)]), device=device)
     indices = indices.to(rng.choice([torch.int32, torch.int64]))
     actual = ops.embedding(indices, **operands(qt), columns=qt.shape[1], dtype=qt.dtype)

@@ -47,7 +47,9 @@ def _addmm(cls: type["QTensor"], bias: Tensor, x: Tensor, matrix: Tensor) -> Ten
 # Above autograd, these spare a frozen matrix the views and casts that torch would make of it.
 FUNCTIONS: dict[Callable[..., Any], Rule] = {
     torch.nn.functional.linear: _linear,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
 }
 OPERATORS: dict[Any, Rule] = {
     aten.mm.default: _mm,
@@ -79,7 +81,8 @@ def _product(
         result = ops._linear.default(*operands, bias, None, -1, None, 0)
     else:
         result = ops._matmul.default(*operands, stored.size[1])
-    return result if dim == 1 or bias is None else result + bias.to(dtype)
+        result = result if bias is None else result + bias.to(dtype)
+    return result
 
 
 def _product_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,7 +1,7 @@
 """The quantized linear layer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -68,22 +68,28 @@ class Linear(torch.nn.Module):
         return self.matrix.forward()
 
     def forward(self, input: Tensor) -> Tensor:
-        matrix = self.matrix
+        if torch.jit.is_scripting():
+            matrix, bias, input_scale = self.matrix, self.bias, self.input_scale
+        else:
+            # Each look-up through Module.__getattr__ costs as much as thousands of weights.
+            matrix = cast(Matrix, self._modules["matrix"])
+            bias, input_scale = self._parameters["bias"], self._buffers["input_scale"]
+        codes, scale, zero_point, offset, tensor_scale = matrix.parts()
         qtype, block_size, min_rows = self._on_cuda if input.is_cuda else self._on_cpu
         output: Tensor = torch.ops.torchq.linear(
             input,
-            matrix.codes,
-            matrix.scale,
-            matrix.zero_point,
+            codes,
+            scale,
+            zero_point,
             matrix.qtype,
             matrix.axis,
             matrix.block_size,
-            self.bias,
-            matrix.offset,
-            matrix.tensor_scale,
+            bias,
+            offset,
+            tensor_scale,
             None if qtype == "" else qtype,
             block_size,
-            None if qtype == "" else self.input_scale,
+            None if qtype == "" else input_scale,
             min_rows,
         )
         return output
@@ -97,9 +103,11 @@ class Linear(torch.nn.Module):
         return ", ".join(details)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(
-            lambda t: keeping_dtype(fn, t) if t is self.input_scale else fn(t), recurse
-        )
+        def convert(tensor: Tensor) -> Tensor:
+            kept = tensor is self._buffers["input_scale"]
+            return keeping_dtype(fn, tensor) if kept else fn(tensor)
+
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
 
 def _plain(activations: Activations | None, scale: Tensor | None) -> tuple[str, int, int]:

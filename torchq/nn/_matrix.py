@@ -55,20 +55,35 @@ class Matrix(torch.nn.Module):
     @torch.jit.export
     def look_up(self, indices: Tensor) -> Tensor:
         """The values of these rows."""
+        codes, scale, zero_point, offset, tensor_scale = self.parts()
         rows: Tensor = torch.ops.torchq.embedding(
             indices,
-            self.codes,
-            self.scale,
-            self.zero_point,
+            codes,
+            scale,
+            zero_point,
             self.qtype,
             self.axis,
             self.block_size,
-            self.offset,
-            self.tensor_scale,
+            offset,
+            tensor_scale,
             self.columns,
             self.decoded.dtype,
         )
         return rows
+
+    @torch.jit.export
+    def parts(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The codes, scale, zero point, offset and tensor scale."""
+        if not torch.jit.is_scripting():
+            held: Any = self._buffers
+            return (
+                held["codes"],
+                held["scale"],
+                held["zero_point"],
+                held["offset"],
+                held["tensor_scale"],
+            )
+        return self.codes, self.scale, self.zero_point, self.offset, self.tensor_scale
 
     def extra_repr(self) -> str:
         return f"{self.rows}x{self.columns}, {Scheme.of(self.qtype, self.axis, self.block_size)}"
@@ -82,9 +97,10 @@ class Matrix(torch.nn.Module):
         return stored if stored.qtype.packed else stored.with_storage(self.codes, None, None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(
-            lambda t: fn(t) if t is self.decoded else keeping_dtype(fn, t), recurse
-        )
+        def convert(tensor: Tensor) -> Tensor:
+            return fn(tensor) if tensor is self.decoded else keeping_dtype(fn, tensor)
+
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
 
 def keeping_dtype(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@
 #include "cpu/kernels/backward.h"
 #include "cpu/kernels/choose.h"
 #include "cpu/kernels/interval_check.h"
+#include "cpu/kernels/look_up.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quantize_range.h"
 
@@ -14,7 +15,8 @@ namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name, map, choose, choose_from_partials, backward, pack, quantize_range, first_outside};
+  return {name,           map,          choose,       choose_from_partials, backward, pack,
+          quantize_range, look_up_rows, first_outside};
 }
 
 }  // namespace

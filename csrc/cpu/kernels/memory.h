@@ -120,6 +120,14 @@ TORCHQ_INLINE To convert(From value) {
 
 template <class T>
 void read(Array from, int count, T* __restrict to) {
+  if constexpr (std::is_same_v<T, float>) {
+    // The compiler doesn't find the instruction for this one.
+    if (from.dtype == Dtype::F16) {
+      return for_each_vector(0, count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+        store(to + i, load(static_cast<const Float16*>(from.data) + i, lanes), lanes);
+      });
+    }
+  }
   as_any(from, [&](const auto* values) {
     for (int i = 0; i < count; ++i) to[i] = convert<T>(values[i]);
   });

@@ -130,6 +130,20 @@ TORCHQ_INLINE Sum finished(Sum sums) {
   return sums;
 }
 
+// Gives one lane for each `count` lanes, which hold a run. Its sums fit even before they are
+// finished.
+template <class Field, int count, class Sum>
+TORCHQ_INLINE Sum finish_runs(const Sum* sums) {
+  if constexpr (std::is_same_v<Field, Bytes> && !kFullBytes) {
+    Words halves[count];
+#pragma GCC unroll 8
+    for (int v = 0; v < count; ++v) halves[v] = Words(sums[v]);
+    return finish_sums(I(sum_neighbours<count>(halves)));
+  } else {
+    return sum_neighbours<count>(sums);
+  }
+}
+
 template <class V>
 TORCHQ_INLINE V load_vector(const void* from) {
   V vector;

@@ -64,9 +64,9 @@ class FewRows {
         const Element* partners = elements + f * (kCodesInVector / Fields::kFields);
         sum = add_products(sum, fields[f], load_vector<Field>(partners));
       }
-      sums[v] = finished<Field>(sum);
+      sums[v] = sum;
     }
-    return to_floats(sum_neighbours<kVectorsInStep>(sums));
+    return to_floats(finish_runs<Field, kVectorsInStep>(sums));
   }
 
   static void arrange(const LinearJob& job, int64_t first_row, int64_t end_row) {
@@ -124,7 +124,7 @@ class FewRows {
 
   void run(int64_t first) const {
     const int count = lesser<int64_t>(job_.weights.rows - first, kWidth);
-    reader_.read(first, count, scales_, offsets_);
+    reader_.read_rows(first, count, scales_, offsets_);
     for (int64_t row = 0; row < job_.rows; ++row) {
       const InputStep* input = reinterpret_cast<const InputStep*>(job_.arranged) + row * steps_;
       const F totals = (this->*dot_)(first, count, input);

@@ -103,9 +103,9 @@ class ManyRows {
 #pragma GCC unroll 16
       for (int v = 0; v < kRuns * kRun / kInVector; ++v) {
         const Field inputs = load_vector<Field>(chunk.elements + run * kRun + v * kInVector);
-        lanes[v] = finished<Field>(add_products(I{}, Fields::ones(), inputs));
+        lanes[v] = add_products(I{}, Fields::ones(), inputs);
       }
-      const I folded = sum_neighbours<kLanes>(lanes);
+      const I folded = finish_runs<Field, kLanes>(lanes);
       memcpy(sums + run, &folded, kRuns * sizeof(int32_t));
     }
   }
@@ -161,7 +161,7 @@ class ManyRows {
   void read_parameters(int64_t first, int count) {
     const int64_t groups = reader_.groups, vectors = offsets_ - scales_;
     float* by_row = reinterpret_cast<float*>(offsets_ + vectors);
-    reader_.read(first, count, by_row, by_row + vectors * kWidth);
+    reader_.read_rows(first, count, by_row, by_row + vectors * kWidth);
     for (int kind = 0; kind < 1 + reader_.has_offsets; ++kind, by_row += vectors * kWidth) {
       F* by_group = kind == 0 ? scales_ : offsets_;
       memset(by_row + count * groups, 0, (kTileOutputs - count) * groups * sizeof(float));

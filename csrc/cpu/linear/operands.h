@@ -7,15 +7,6 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-// Writes whole vectors, so `to` needs room beyond the count.
-void read_floats(Array from, int64_t count, float* to) {
-  as_values(from, [&](const auto* values) {
-    int64_t i = 0;
-    for (; i + kWidth <= count; i += kWidth) store(to + i, load(values + i));
-    if (i < count) store(to + i, load(values + i, static_cast<int>(count - i)));
-  });
-}
-
 // A group's weights are scale * element + offset, for the elements of codes.h.
 class GroupReader {
  public:
@@ -27,8 +18,8 @@ class GroupReader {
         bias_(fields.bias),
         unit_(Fields::kUnit) {}
 
-  // Fills [rows][groups] of each, and up to a vector beyond. Skips offsets if there are none.
-  void read(int64_t first_row, int rows, float* scales, float* offsets) const {
+  // Fills [rows][groups] of each. Skips offsets if there are none.
+  void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {
     if (weights_.block_rows == 1) {
       return read_span(first_row * groups, rows * groups, scales, offsets);
     }
@@ -61,14 +52,7 @@ class GroupReader {
   void read_piece(int64_t first, int count, float* __restrict scales,
                   float* __restrict offsets) const {
     const Parameters& p = weights_.parameters;
-    const auto is_plain = [](Array array) {
-      return array.data && is_floating(array.dtype) && array.dtype != Dtype::F64;
-    };
-    if (is_plain(p.scale)) {
-      read_floats(p.scale + first, count, scales);
-    } else {
-      read_scales(p, first, count, scales);
-    }
+    read_scales(p, first, count, scales);
     const float bias = bias_, unit = unit_;
     if (unit != 1) {
       for (int i = 0; i < count; ++i) scales[i] *= unit;
@@ -79,11 +63,7 @@ class GroupReader {
       for (int i = 0; i < count; ++i) offsets[i] = (bias - offsets[i]) * scales[i];
       return;
     }
-    if (is_plain(p.zero_point)) {
-      read_floats(p.zero_point + first, count, offsets);
-    } else {
-      read_offsets(p, first, count, offsets);
-    }
+    read_offsets(p, first, count, offsets);
     if (bias != 0) {
       for (int i = 0; i < count; ++i) offsets[i] += bias * scales[i];
     }
@@ -118,7 +98,7 @@ TORCHQ_INLINE void arrange_input(Array from, int64_t count, int64_t padded,
     const int length = lesser<int64_t>(count - done, span);
     Source staged[span] = {};
     if constexpr (kFloating) {
-      read_floats(from + done, length, staged);
+      read(from + done, length, staged);
     } else {
       memcpy(staged, (from + done).data, length);
     }
@@ -151,7 +131,7 @@ class InputScaleCursor {
 void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row, int64_t first_row,
                    int rows, int64_t first_column, int count) {
   F bias[kTileVectors] = {};
-  if (args.bias.data) read_floats(args.bias + first_column, count, reinterpret_cast<float*>(bias));
+  if (args.bias.data) read(args.bias + first_column, count, reinterpret_cast<float*>(bias));
   as_values(args.output + (first_row * args.weights.rows + first_column), [&](auto* output) {
     for (int r = 0; r < rows; ++r, output += args.weights.rows, totals += vectors_in_row) {
       for_each_vector(0, count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {

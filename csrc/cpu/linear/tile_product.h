@@ -98,7 +98,7 @@ __attribute__((noinline)) void add_floats(WeightTile& tile, const InputChunk<flo
 
 template <int rows, class Field, bool plain, class Element>
 __attribute__((noinline)) void add_integers(WeightTile& tile, const InputChunk<Element>* input,
-                                            F* __restrict totals) {
+                                            F* totals) {
   constexpr int kColumnsInLine = 4 / sizeof(Element);
   constexpr bool kOneRun = std::is_same_v<Field, Bytes> && !kFullBytes;
   constexpr bool kStartsFromBias = plain && kFullBytes && !kSignedBytes;
@@ -112,13 +112,15 @@ __attribute__((noinline)) void add_integers(WeightTile& tile, const InputChunk<E
     const int end = lesser(column + segment_size, columns);
     do {
       tile.lookahead.advance();
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < kRun; i += kColumnsInLine, line += kTileVectors) {
         add_line(sums, line, input, column + i);
       }
       column += kRun;
     } while (!kOneRun && column < end);
 
+    // Or GCC keeps a second copy of the totals on the stack, and stores to both.
+    asm volatile("" ::: "memory");
     const F *scales = tile.scales[segment], *offsets = tile.offsets[segment];
     for_each_sum<rows>([&](int r, int v) TORCHQ_INLINE_LAMBDA {
       F sum = to_floats(finished<Field>(sums[r][v]));

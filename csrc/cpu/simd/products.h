@@ -32,7 +32,7 @@ TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t stride) {
 TORCHQ_INLINE F multiply_add(F a, F b, F c) { return fused_multiply_add(a, b, c); }
 
 TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "vm"(inputs));
   return sums;
 }
 
@@ -53,7 +53,7 @@ TORCHQ_INLINE F multiply_add(F a, F b, F c) { return fused_multiply_add(a, b, c)
 
 TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
   I products;
-  asm volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(codes), "x"(inputs));
+  asm volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(codes), "xm"(inputs));
   if (__builtin_constant_p(sums[0])) return I(Words(sums) + Words(products));
   asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;
@@ -61,7 +61,7 @@ TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
 
 TORCHQ_INLINE I add_products(I sums, Words codes, Words inputs) {
   I products;
-  asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(codes), "x"(inputs));
+  asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(codes), "xm"(inputs));
   if (__builtin_constant_p(sums[0])) return sums + products;
   asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;

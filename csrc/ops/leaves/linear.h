@@ -31,14 +31,12 @@ class Linear {
     if (suits_float8_product()) return by_float8_product();
     const Tensor codes = contiguous<Backend>(call_.weights.input);
     const Bound bound(call_.weights, checked_.qtype);
-    const at::IntArrayRef extents = checked_.blocks.extents();
-    LinearArgs args{{static_cast<const uint8_t*>(codes.const_data_ptr()), outputs_, columns_,
-                     within(extents[0], outputs_), within(extents[1], columns_), bound.parameters},
+    LinearArgs args{matrix_of(codes, columns_, checked_.blocks, bound),
                     rows_,
                     {nullptr, Dtype::I8},
                     {},
                     {},
-                    {nullptr, within(call_.input.block_size, columns_)}};
+                    {nullptr, extent_within(call_.input.block_size, columns_)}};
     if (quantizes_ && *call_.input.qtype == "int8" && Backend::has_linear(x_.device(), args)) {
       const auto [input, scales] = integer_input();
       args.input_scales.values = scales.template const_data_ptr<float>();
@@ -53,10 +51,6 @@ class Linear {
   }
 
  private:
-  static int64_t within(int64_t extent, int64_t size) {
-    return extent == Blocks::kWhole ? size : lesser(extent, size);
-  }
-
   at::DimVector result_shape() const {
     at::DimVector shape(x_.sizes().begin(), x_.sizes().end());
     shape.back() = outputs_;
@@ -114,10 +108,11 @@ class Linear {
   bool suits_float8_product() const {
     const std::string_view e4m3 = "float8_e4m3fn";
     return quantizes_ && *call_.input.qtype == e4m3 && checked_.qtype.name == e4m3 &&
-           !call_.input.has_scale() && within(call_.input.block_size, columns_) == columns_ &&
+           !call_.input.has_scale() &&
+           extent_within(call_.input.block_size, columns_) == columns_ &&
            checked_.blocks.extents()[0] == 1 &&
-           within(checked_.blocks.extents()[1], columns_) == columns_ && columns_ % 16 == 0 &&
-           outputs_ % 16 == 0 && x_.scalar_type() == at::kBFloat16 &&
+           extent_within(checked_.blocks.extents()[1], columns_) == columns_ &&
+           columns_ % 16 == 0 && outputs_ % 16 == 0 && x_.scalar_type() == at::kBFloat16 &&
            Backend::has_float8_product(x_.device());
   }
 

@@ -4,7 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/strides.h>
 
-#include "core/args.h"
+#include "core/linear.h"
 #include "ops/checks.h"
 #include "ops/geometry.h"
 #include "ops/value_checks.h"
@@ -50,6 +50,22 @@ class Bound {
 
   Tensor scale_, zero_point_;
 };
+
+inline int64_t extent_within(int64_t extent, int64_t size) {
+  return extent == Blocks::kWhole ? size : lesser(extent, size);
+}
+
+// For contiguous codes.
+inline WeightMatrix matrix_of(const Tensor& codes, int64_t columns, const Blocks& blocks,
+                              const Bound& bound) {
+  const int64_t rows = codes.size(0);
+  return {static_cast<const uint8_t*>(codes.const_data_ptr()),
+          rows,
+          columns,
+          extent_within(blocks.extents()[0], rows),
+          extent_within(blocks.extents()[1], columns),
+          bound.parameters};
+}
 
 template <class Backend>
 void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {

@@ -1,0 +1,112 @@
+// Dequantizes chosen rows of a matrix whose codes have 8 bits or fewer.
+#pragma once
+
+#include "cpu/kernels/packed.h"
+#include "cpu/kernels/parameters.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+class RowDecoder {
+ public:
+  explicit RowDecoder(const WeightMatrix& table)
+      : table_(table),
+        qtype_(table.parameters.qtype),
+        groups_(table.groups()),
+        row_bytes_(table.row_bytes()),
+        shifted_(table.is_shifted() || table.parameters.offsets) {}
+
+  // Chosen rows are far apart, so no hardware prefetcher finds the next.
+  TORCHQ_INLINE void prefetch_row(int64_t row) const {
+    for (int64_t i = 0; i < lesser(row_bytes_ + 63, kPrefetchBytes); i += 64) {
+      prefetch<64>(table_.codes, row * row_bytes_ + i);
+    }
+    const Array scale = table_.parameters.scale;
+    if (scale.data) prefetch<128>((scale + first_group(row)).data, 0);
+  }
+
+  template <class Out>
+  void decode(int64_t row, Out* output) {
+    for (int64_t first = 0; first < table_.columns; first += kMaxSlots) {
+      const int count = lesser<int64_t>(table_.columns - first, kMaxSlots);
+      const uint8_t* codes = table_.codes + row * row_bytes_;
+      if (qtype_.bits < 8) {
+        unpack_run(qtype_, {table_.columns, table_.columns}, codes, first, count, unpacked_);
+      }
+      codes = qtype_.bits < 8 ? unpacked_ : codes + first;
+      const int64_t group = floor_div(first, table_.block_columns);
+      read_groups(first_group(row) + group, ceil_div(first + count, table_.block_columns) - group);
+      decode_slice(codes, (group + 1) * table_.block_columns - first, count, output + first);
+    }
+  }
+
+ private:
+  TORCHQ_INLINE int64_t first_group(int64_t row) const {
+    return floor_div(row, table_.block_rows) * groups_;
+  }
+
+  void read_groups(int64_t first, int count) {
+    read_scales(table_.parameters, first, count, scales_);
+    if (!shifted_) return;
+    read_zero_points(table_.parameters, first, count, zero_points_);
+    read_offsets(table_.parameters, first, count, offsets_);
+  }
+
+  template <class Out>
+  TORCHQ_INLINE void decode_slice(const uint8_t* codes, int64_t first_end, int count,
+                                  Out* output) const {
+    const auto run = [&](auto value) TORCHQ_INLINE_LAMBDA {
+      int64_t end = first_end;
+      for (int begin = 0, g = 0; begin < count; ++g, end += table_.block_columns) {
+        const int stop = lesser<int64_t>(end, count);
+        const auto of_group = value(g);
+        for_each_vector(begin, stop, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+          store(output + i, of_group(i, lanes), lanes);
+        });
+        begin = stop;
+      }
+    };
+    const auto unshifted = [&](auto level) TORCHQ_INLINE_LAMBDA {
+      run([&](int g) TORCHQ_INLINE_LAMBDA {
+        return [&, scale = scales_[g]](int i, auto lanes)
+                   TORCHQ_INLINE_LAMBDA { return level(i, lanes) * scale; };
+      });
+    };
+    const auto integers = [&](const auto* steps) TORCHQ_INLINE_LAMBDA {
+      const auto level = [&](int i, auto lanes)
+                             TORCHQ_INLINE_LAMBDA { return load(steps + i, lanes); };
+      if (!shifted_) return unshifted(level);
+      run([&](int g) TORCHQ_INLINE_LAMBDA {
+        return [&, scale = scales_[g], zero_point = zero_points_[g], offset = offsets_[g]](
+                   int i, auto lanes)
+                   TORCHQ_INLINE_LAMBDA { return (level(i, lanes) - zero_point) * scale + offset; };
+      });
+    };
+    if (qtype_.is_signed) return integers(reinterpret_cast<const int8_t*>(codes));
+    if (qtype_.is_integer()) return integers(codes);
+    const AnyLevels<Memory> levels(qtype_);
+    unshifted([&](int i, auto lanes)
+                  TORCHQ_INLINE_LAMBDA { return levels.value<F>(load_raw(codes + i, lanes)); });
+  }
+
+  const WeightMatrix& table_;
+  const QType& qtype_;
+  const int64_t groups_, row_bytes_;
+  const bool shifted_;
+  float scales_[kMaxSlots], zero_points_[kMaxSlots], offsets_[kMaxSlots];
+  uint8_t unpacked_[kMaxSlots];
+};
+
+void look_up_rows(const LookUpJob& job, int64_t first, int64_t end) {
+  constexpr int kRowsAhead = 3;
+  RowDecoder decoder(job.table);
+  as_values(job.output, [&](auto* output) {
+    for (int64_t i = first; i < end; ++i) {
+      if (i + kRowsAhead < end) decoder.prefetch_row(job.rows[i + kRowsAhead]);
+      decoder.decode(job.rows[i], output + i * job.table.columns);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

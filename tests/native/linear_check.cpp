@@ -1,0 +1,132 @@
+// Runs the linear and embedding kernels of each instruction set that this processor has.
+#include <cmath>
+#include <memory>
+
+#include "check.h"
+#include "core/half.h"
+#include "cpu/isa.h"
+#include "cpu/kernels.h"
+#include "cpu/linear.h"
+
+using namespace torchq;
+using namespace torchq::cpu;
+
+std::mt19937 random_bits;
+
+int pick(std::initializer_list<int> choices) {
+  return choices.begin()[random_bits() % choices.size()];
+}
+
+// Filled with NaN, to show up a kernel that uses what it hasn't written.
+auto buffer(int64_t bytes) {
+  void* memory = nullptr;
+  CHECK(posix_memalign(&memory, 64, bytes) == 0);
+  return std::unique_ptr<uint8_t, void (*)(void*)>(
+      static_cast<uint8_t*>(memset(memory, 0xff, bytes)), free);
+}
+
+// Scales are powers of two and other numbers are small integers, so that most sums are exact.
+struct Layer {
+  Layer(const QType& qtype, bool extreme)
+      : qtype(qtype),
+        rows(pick({1, 5, 16, 49, 70})),
+        columns(pick({3, 32, 100, 256, 520, 1024})),
+        block(lesser(pick({32, 32, 64, 96, 128, 9999}), columns)),
+        groups(ceil_div(columns, block)),
+        shift(qtype.is_integer() ? pick({0, 0, 1, 2}) : 0),
+        codes(rows * packed_bytes(columns, qtype.bits)) {
+    for (int i = 0; i < rows * groups; ++i) {
+      scales.push_back(to_float16<uint32_t>(1.0f / pick({1, 2})));
+      shifts.push_back(qtype.qmin() + static_cast<int>(random_bits() % 4));
+    }
+    for (int i = 0; i < rows * columns; ++i) {
+      const int row = i / columns, bit = i % columns * qtype.bits;
+      int code = qtype.qmin() + static_cast<int>(random_bits() % (1 << qtype.bits));
+      if (extreme && qtype.is_integer()) code = row % 2 ? qtype.qmin() : qtype.qmax();
+      if (!std::isfinite(level(code))) code = 0;
+      codes[row * packed_bytes(columns, qtype.bits) + bit / 8] |= (code & low_bits(qtype.bits))
+                                                                  << bit % 8;
+      const int group = row * groups + i % columns / block;
+      const float scale = from_float16<float>(uint32_t{scales[group]});
+      values.push_back((level(code) - (shift == 1) * shifts[group]) * scale +
+                       (shift == 2) * shifts[group]);
+    }
+  }
+
+  float level(int code) const {
+    if (qtype.is_integer()) return code;
+    return qtype.bits == 8 ? qtype.minifloat.value<float>(code)
+                           : kLevelTables.at[qtype.table].level[code];
+  }
+
+  WeightMatrix matrix() {
+    const Array second = shift ? Array{shifts.data()} : Array{};
+    return {codes.data(), rows,
+            columns,      1,
+            block,        {qtype, false, {scales.data(), Dtype::F16}, second, 0, 0, shift == 2}};
+  }
+
+  const QType& qtype;
+  const int rows, columns, block, groups;
+  const int shift;  // 1 for zero points, 2 for offsets
+  std::vector<uint8_t> codes;
+  std::vector<uint16_t> scales;
+  std::vector<float> shifts, values;
+};
+
+void check_linear(Layer& layer, bool integer, bool extreme) {
+  const int rows = pick({1, 2, 3, 15}), columns = layer.columns;
+  const int block = lesser(pick({32, 64, 96, 9999}), columns), blocks = ceil_div(columns, block);
+  std::vector<int8_t> codes(rows * columns);
+  std::vector<float> x(codes.size()), scales(rows * blocks), bias(layer.rows), y(rows * layer.rows);
+  for (float& scale : scales) scale = pick({1, 2});
+  for (float& value : bias) value = pick({-3, 0, 7});
+  for (int i = 0; i < rows * columns; ++i) {
+    codes[i] = extreme ? (i / columns % 2 ? 127 : -128) : static_cast<int8_t>(random_bits());
+    x[i] = codes[i] * scales[i / columns * blocks + i % columns / block];
+  }
+  LinearArgs args{layer.matrix(), rows, {x.data()}, {bias.data()}, {y.data()}, {}};
+  if (integer) args.input = {codes.data(), Dtype::I8}, args.input_scales = {scales.data(), block};
+  CHECK(has_linear_kernel(args.weights, args.input_scales.block));
+  const LinearPlan plan = plan_linear(args);
+  const auto arranged = buffer(plan.arranged_bytes), scratch = buffer(plan.scratch_bytes);
+  const LinearJob job{args, arranged.get()};
+  plan.arrange(job, 0, rows);
+  plan.multiply(job, 0, plan.tasks, scratch.get());
+
+  for (int i = 0; i < rows * layer.rows; ++i) {
+    double sum = bias[i % layer.rows], magnitude = 0;
+    for (int c = 0; c < columns; ++c) {
+      const double term =
+          double{x[i / layer.rows * columns + c]} * layer.values[i % layer.rows * columns + c];
+      sum += term, magnitude += std::abs(term);
+    }
+    const bool exact = layer.qtype.is_integer() && magnitude < 1 << 21;
+    CHECK(std::abs(y[i] - sum) <= (exact ? 0 : 2e-6 * (magnitude + 7)));
+  }
+}
+
+void check_look_up(Layer& layer) {
+  const int64_t rows[] = {layer.rows - 1, 0};
+  std::vector<float> found(2 * layer.columns);
+  kernels().look_up({layer.matrix(), rows, {found.data()}}, 0, 2);
+  for (int i = 0; i < 2 * layer.columns; ++i) {
+    CHECK(found[i] == layer.values[rows[i / layer.columns] * layer.columns + i % layer.columns]);
+  }
+}
+
+int main() {
+  for (const std::string& isa : supported_isas()) {
+    use_isa(isa);
+    for (const QType& qtype : kQTypes) {
+      if (8 % qtype.bits != 0 || qtype.is_block_format()) continue;
+      for (int i = 0; i < 16; ++i) {
+        Layer layer(qtype, i % 4 == 0);
+        check_linear(layer, false, i % 4 == 0);
+        if (qtype.is_integer()) check_linear(layer, true, i % 4 == 0);
+        check_look_up(layer);
+      }
+    }
+    puts(isa.c_str());
+  }
+}
