@@ -9,7 +9,7 @@ endif
 WORKERS ?= 2
 KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
-NATIVE := $(shell find $(wildcard csrc tests examples) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
 .PHONY: build test lint format bench demo sanitize gpu compile-cuda cuda-on-cpu
@@ -39,6 +39,7 @@ format: $(SETUP)
 
 bench: build
 	$(PYTHON) -m benchmarks.cpu --chart docs/cpu.svg
+	$(PYTHON) -m benchmarks.linear
 
 demo: build
 	$(PYTHON) -m examples.digits
@@ -57,6 +58,7 @@ gpu: test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 TORCHQ_TEST_SEEDS=40 compute-sanitizer --error-exitcode 1 \
 	  $(PYTHON) -m pytest -q -k cuda $(KERNEL_TESTS)
 	$(PYTHON) -m benchmarks.cuda
+	$(PYTHON) -m benchmarks.linear_cuda
 
 # Parameters on a GPU are not checked, so the tests of those checks are left out.
 cuda-on-cpu: build

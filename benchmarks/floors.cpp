@@ -1,17 +1,18 @@
 // Loops that run at a core's limits. Each returns how much it did.
 #include <cstdint>
 
-#define TWELVE(step) \
-  step(0) step(1) step(2) step(3) step(4) step(5) step(6) step(7) step(16) step(17) step(18) step(19)
+#define TWELVE(step)                                                                         \
+  step(0) step(1) step(2) step(3) step(4) step(5) step(6) step(7) step(16) step(17) step(18) \
+      step(19)
 #define TWELVE_LOW(step) \
   step(0) step(1) step(2) step(3) step(4) step(5) step(6) step(7) step(8) step(9) step(10) step(11)
 
 // The calling convention lets a function overwrite the registers used here.
-#define PEAK(name, products, instructions)                       \
-  extern "C" double name(int64_t rounds) {                       \
+#define PEAK(name, products, instructions)                           \
+  extern "C" double name(int64_t rounds) {                           \
     for (int64_t i = 0; i < rounds; ++i) asm volatile(instructions); \
-    asm volatile(FINISH);                                        \
-    return 12.0 * products * rounds;                             \
+    asm volatile(FINISH);                                            \
+    return 12.0 * products * rounds;                                 \
   }
 
 #ifdef __x86_64__

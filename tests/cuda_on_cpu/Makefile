@@ -7,7 +7,7 @@ TOOLKIT := $(shell nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p
 SOURCES := $(filter-out %/backend.cpp,$(wildcard csrc/*/*.cu csrc/ops/*.cpp csrc/autograd/*.cpp \
   csrc/cpu/*.cpp csrc/cpu/*/*.cpp)) $(wildcard $(HERE)/*.cpp)
 OBJECTS := $(SOURCES:%=$(OUT)/%.o)
-FLAGS := -std=c++20 -O1 -fPIC -MMD -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/compat \
+FLAGS := -std=c++20 -O1 -fPIC -MMD -MP -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/compat \
   -isystem $(TORCH)/include -isystem $(TOOLKIT)/include
 # A GPU faults on a misaligned vector.
 DEVICE_FLAGS := -x c++ -include $(HERE)/device.h -fsanitize=alignment -fsanitize-undefined-trap-on-error

@@ -109,7 +109,7 @@ void check_against_portable(const Example& example, std::mt19937& random) {
   const auto actual = run(kernels(), Op::Dequantize, stored, dtype);
   const auto element = [&](const std::vector<uint32_t>& values, size_t at) {
     uint32_t bits = 0;
-    memcpy(&bits, reinterpret_cast<const char*>(values.data()) + at, element_size(dtype));
+    memcpy(&bits, reinterpret_cast<const char*>(values.data()) + at, dtype == Dtype::F32 ? 4 : 2);
     const float value = dtype == Dtype::F16 ? from_float16<float>(bits)
                                             : bit_cast<float>(bits << (dtype == Dtype::BF16) * 16);
     return value == value ? bits : ~0u;
@@ -125,7 +125,8 @@ int main() {
     use_isa(isa);
     for (int i = 0; i < 150; ++i) check(Example(random), random);
     for (int i = 0; i < 30; ++i) check_levels(Example(random), random);
-    for (int i = 0; i < 150 && isa != "portable"; ++i) check_against_portable(Example(random), random);
+    for (int i = 0; i < 150 && isa != "portable"; ++i)
+      check_against_portable(Example(random), random);
     puts(isa.c_str());
   }
 }

@@ -81,7 +81,8 @@ def _product(
         result = ops._linear.default(*operands, bias, None, -1, None, 0)
     else:
         result = ops._matmul.default(*operands, stored.size[1])
-        result = result if bias is None else result + bias.to(dtype)
+        if bias is not None:
+            result = torch.add(result, bias.to(dtype))
     return result
 
 
