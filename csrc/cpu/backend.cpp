@@ -152,9 +152,17 @@ struct Backend {
     // A product costs about an eighth of quantizing an element.
     const int64_t work =
         args.weights.rows * args.weights.columns / 8 * lesser<int64_t>(args.rows, 1024);
+    const int threads = at::get_num_threads();
+    // Each range starts with nothing fetched, which short work would not win back.
+    const bool balances = plan.tasks >= 4 * threads && work / threads >= 16 * kElementsPerThread;
+    TaskQueue queue(plan.tasks, threads, ceil_div(plan.tasks, 16 * threads));
     parallel_for(plan.tasks, work, [&](int64_t begin, int64_t end) {
       const at::DataPtr scratch = allocator.allocate(plan.scratch_bytes);
-      plan.multiply(job, begin, end, static_cast<uint8_t*>(scratch.get()));
+      const auto multiply = [&] {
+        plan.multiply(job, begin, end, static_cast<uint8_t*>(scratch.get()));
+      };
+      if (!balances) return multiply();
+      while (queue.take(begin, end)) multiply();
     });
   }
 

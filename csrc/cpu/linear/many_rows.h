@@ -18,6 +18,7 @@ class ManyRows {
   using Field = typename Fields::Field;
   using Chunk = InputChunk<Element>;
   static constexpr bool kInteger = !std::is_same_v<Element, float>;
+  static constexpr int kChunk = kChunkOf<Element>;
   static constexpr int kBits = Fields::kBits, kChunkBytes = kChunk * kBits / 8;
   static constexpr int kLines = kChunk * sizeof(Element) / 4, kLanesInRun = kRun * kBits / 32;
 

@@ -15,12 +15,18 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-constexpr int kChunk = 256, kTileOutputs = kTileVectors * kWidth;
+constexpr int kTileOutputs = kTileVectors * kWidth, kLongestChunk = 512;
+
+// Longer chunks save calls, but other tiles would outgrow the first cache or gain nothing.
+template <class Element>
+constexpr int kChunkOf = sizeof(Element) == 2 ? kLongestChunk : 256;
 
 template <class Element>
 struct InputChunk {
+  static constexpr int kChunk = kChunkOf<Element>;
+
   Element elements[kChunk];
-  // Of each segment. For a plain tile, `sums` is what the codes' bias adds, and is in `starts`.
+  // Of each segment. A plain tile needs the sum only to undo its codes' bias, as it starts.
   float scales[kChunk / kRun];
   union {
     float sums[kChunk / kRun];
@@ -30,7 +36,7 @@ struct InputChunk {
 
 template <>
 struct InputChunk<float> {
-  float elements[kChunk];
+  float elements[kChunkOf<float>];
 };
 
 // Fetches the next task's codes a little at a time, so that memory works while the products do.
@@ -49,7 +55,7 @@ struct WeightTile {
   const void* lines;
   int columns, runs_in_segment;
   // For each segment, kTileVectors of each. A plain tile leaves scaling to its caller.
-  const F *scales[kChunk / kRun], *offsets[kChunk / kRun];
+  const F *scales[kLongestChunk / kRun], *offsets[kLongestChunk / kRun];
   Lookahead lookahead;
 };
 
