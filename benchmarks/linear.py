@@ -1,7 +1,6 @@
 """Quantized layers on the CPU beside their peers and their floor, with the weights out of cache."""
 
 import argparse
-import copy
 import itertools
 import warnings
 from collections.abc import Callable
@@ -51,9 +50,8 @@ def measure(name: str, shape: str, floors: Floors, options: argparse.Namespace) 
     recipe, kind, makers = CASES[name]
     source = torch.nn.Linear(*SHAPES[shape][::-1], bias=False)
     weight = source.weight.normal_(std=0.02).detach()
-    ours = torchq.nn.Linear.from_float(source, recipe)
-    size = ours.weight.nbytes
-    copies = [copy.deepcopy(ours) for _ in range(-(-BEYOND_CACHE // size))]
+    size = torchq.nn.Linear.from_float(source, recipe).weight.nbytes
+    copies = [torchq.nn.Linear.from_float(source, recipe) for _ in range(-(-BEYOND_CACHE // size))]
     layers = {"torchq": [partial(partial, layer) for layer in copies]}
     for peer, make in makers.items():
         count = -(-BEYOND_CACHE // weight.nbytes) if make is peers.floating else len(copies)

@@ -9,8 +9,6 @@
 namespace torchq::cpu {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20;
-
 // Below this, malloc may reuse pages that are already in memory, and alignment would hinder it.
 constexpr size_t kAlwaysFresh = 32 << 20;
 
@@ -34,16 +32,15 @@ struct AlignedAllocator final : c10::Allocator {
   }
 };
 
-void prefer_huge_pages([[maybe_unused]] const at::TensorBase& fresh) {
+}  // namespace
+
+void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
-  const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage;
-  const uintptr_t end = (start + fresh.nbytes()) & -kHugePage;
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
-
-}  // namespace
 
 at::TensorBase empty_dense(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype) {
   // Never destroyed, because tensors can outlive this library's statics.
@@ -53,7 +50,7 @@ at::TensorBase empty_dense(at::IntArrayRef size, at::IntArrayRef stride, at::Sca
   if (bytes >= kAlwaysFresh && allocator == c10::GetDefaultCPUAllocator()) allocator = aligned;
   at::TensorBase tensor = at::detail::empty_strided_generic(
       size, stride, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
-  if (bytes >= 2 * kHugePage) prefer_huge_pages(tensor);
+  if (bytes >= 2 * kHugePage) prefer_huge_pages(tensor.const_data_ptr(), bytes);
   return tensor;
 }
 

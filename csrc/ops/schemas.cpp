@@ -103,6 +103,8 @@ TORCH_LIBRARY(torchq, m) {
   m.def(("_look_up(" + operands + ", Tensor indices, int columns, ScalarType dtype) -> Tensor")
             .c_str());
 
+  m.def("_resident_copy(Tensor tensor) -> Tensor");
+
   // `op` is "quantize", "dequantize" or "fake_quantize".
   m.def(("_map_into(" + operands + ", str op, Tensor(a!) out) -> ()").c_str());
   for (const char* name : {"_backward", "_fused_backward"}) {

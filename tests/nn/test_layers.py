@@ -215,3 +215,14 @@ def test_offsets_span_each_block_at_any_magnitude(magnitude, block):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_layers_that_share_pages_are_freed_one_by_one():
+    weights = [torchq.quantize(torch.randn(rows, 1000)) for rows in (1, 70, 333, 5000) * 14]
+    layers = [torchq.nn.Linear(weight) for weight in weights]
+    del weights[::3], layers[::3]
+    weights.append(torchq.from_codes(torch.ones(70_000, 1000, dtype=torch.int8), 0.5))
+    layers.append(torchq.nn.Linear(weights[-1]))
+    layers[0].share_memory()
+    for layer, weight in zip(layers, weights, strict=True):
+        assert torch.equal(layer.matrix.codes, weight.codes)

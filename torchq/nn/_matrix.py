@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchq._library import ops
 from torchq._tensor import shaping
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
@@ -17,7 +18,7 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Matrix(torch.nn.Module):
-    """Holds a two-dimensional QTensor's codes and parameters. Tied layers share one.
+    """Holds a copy of a matrix QTensor's codes and parameters. Tied layers share one.
 
     A cast of the module changes what the codes decode to, and never the parameters' precision.
     """
@@ -34,7 +35,7 @@ class Matrix(torch.nn.Module):
         if not isinstance(weight, QTensor) or weight.ndim != 2:
             found = f"shape {list(weight.shape)}" if isinstance(weight, QTensor) else type(weight)
             raise TypeError(f"torchq: weight must be a QTensor of two dimensions, but got {found}")
-        stored = shaping.in_rows(weight._stored).map(_compact)
+        stored = shaping.in_rows(weight._stored).map(_resident)
         self.rows, self.columns = stored.size
         self.qtype, self.axis, block_size = stored.scheme
         self.block_size = None if block_size is None else list(block_size)
@@ -120,7 +121,7 @@ def as_matrix(weight: QTensor | Matrix) -> Matrix:
     return weight if isinstance(weight, Matrix) else Matrix(weight)
 
 
-def _compact(part: Tensor) -> Tensor:
-    """A view of a larger tensor would keep all of it alive, and save all of it."""
-    whole = part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes
-    return part.detach() if whole else part.clone(memory_format=torch.contiguous_format)
+def _resident(part: Tensor) -> Tensor:
+    """A compact copy. On the CPU it shares huge pages with other layers, to be read faster."""
+    copy: Tensor = ops._resident_copy.default(part.detach())
+    return copy

@@ -52,13 +52,16 @@ struct Memory {
 // Hardware prefetchers stop at the end of each 4 KB page.
 constexpr int64_t kPrefetchBytes = 2048;
 
+// As __builtin_prefetch numbers them.
+enum class Cache { First = 3, Second = 2 };
+
 // The address may be beyond the array, hence the arithmetic on integers.
-template <int bytes>
+template <int bytes, Cache cache = Cache::First>
 TORCHQ_INLINE void prefetch(const void* from, int64_t ahead) {
 #pragma GCC unroll 4
   for (int line = 0; line < bytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead + line), 0,
-                       3);
+                       static_cast<int>(cache));
   }
 }
 

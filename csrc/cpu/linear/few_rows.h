@@ -12,6 +12,15 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
+// Beyond this, decoding the weights once costs less than reading them for each row.
+constexpr int kFewRows = 3;
+
+// Into the second cache, which takes more misses at once than the first.
+template <int bytes>
+TORCHQ_INLINE void prefetch_codes(const uint8_t* codes) {
+  prefetch<bytes, Cache::Second>(codes, 8192);
+}
+
 template <class Fields>
 class FewRows {
   using Element = typename Fields::Element;
@@ -125,11 +134,9 @@ class FewRows {
   void run(int64_t first) const {
     const int count = lesser<int64_t>(job_.weights.rows - first, kWidth);
     reader_.read_rows(first, count, scales_, offsets_);
-    for (int64_t row = 0; row < job_.rows; ++row) {
-      const InputStep* input = reinterpret_cast<const InputStep*>(job_.arranged) + row * steps_;
-      const F totals = (this->*dot_)(first, count, input);
-      write_outputs(job_, &totals, 1, row, 1, first, count);
-    }
+    F totals[kFewRows];
+    (this->*dot_)(first, count, totals);
+    write_outputs(job_, totals, 1, 0, job_.rows, first, count);
   }
 
   // A row is read in whole vectors. What follows it meets zeros, but must be there to read.
@@ -140,14 +147,22 @@ class FewRows {
   }
 
   template <Scales kind>
-  F dot_rows(int64_t first, int count, const InputStep* input) const {
-    F totals[kWidth];
+  void dot_rows(int64_t first, int count, F* totals) const {
+    const InputStep* input = reinterpret_cast<const InputStep*>(job_.arranged);
+    const int rows = job_.rows;
+    F lanes[kFewRows][kWidth];
     for (int r = 0; r < count; ++r) {
       if (kind != Scales::ForRow) reader_.prefetch_row(first + kWidth + r);
-      totals[r] = dot<kind>(readable_row(first + r), input, r * reader_.groups);
+      const uint8_t* codes = readable_row(first + r);
+#pragma GCC unroll 1
+      for (int row = 0; row < rows; ++row) {
+        lanes[row][r] = dot<kind>(codes, input + row * steps_, r * reader_.groups);
+      }
     }
-    for (int r = count; r < kWidth; ++r) totals[r] = F{};
-    return sum_neighbours<kWidth>(totals);
+    for (int row = 0; row < rows; ++row) {
+      for (int r = count; r < kWidth; ++r) lanes[row][r] = F{};
+      totals[row] = sum_neighbours<kWidth>(lanes[row]);
+    }
   }
 
   template <Scales kind>
@@ -169,7 +184,7 @@ class FewRows {
 
     F total{};
     for (int64_t step = 0; step < whole_steps_; ++step, codes += kBytesInStep) {
-      prefetch<kBytesInStep>(codes, kPrefetchBytes);
+      prefetch_codes<kBytesInStep>(codes);
       total += scaled(
           step, sum_runs(input[step], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
             fields.split(load_vector<I>(codes + v * sizeof(I)), out);
@@ -179,7 +194,7 @@ class FewRows {
 
     const int bytes = row_bytes_ - whole_steps_ * kBytesInStep;
     const auto split = [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-      prefetch<sizeof(I)>(codes + v * sizeof(I), kPrefetchBytes);
+      prefetch_codes<sizeof(I)>(codes + v * sizeof(I));
       I vector = load_vector<I>(codes + v * sizeof(I));
       if constexpr (Fields::kHasNan) {
         const Bytes position = Bytes(lane_indices() * 0x04040404 + 0x03020100);
@@ -199,7 +214,7 @@ class FewRows {
   float *const scales_, *const offsets_;
   int32_t* const group_of_run_;
   uint8_t* const spare_row_;
-  F (FewRows::*dot_)(int64_t, int, const InputStep*) const;
+  void (FewRows::*dot_)(int64_t, int, F*) const;
 };
 
 }  // namespace

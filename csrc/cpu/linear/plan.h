@@ -12,9 +12,6 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-// Beyond this, decoding the weights once costs less than reading them for each row.
-constexpr int kFewRows = 2;
-
 template <class Fields>
 LinearPlan plan_for(const LinearArgs& args) {
   return args.rows <= kFewRows ? FewRows<Fields>::plan(args) : ManyRows<Fields>::plan(args);
