@@ -14,6 +14,7 @@ from typing import Any
 from setuptools import Extension, setup
 
 OLDEST_TORCH = "2.11"
+DEPENDENCIES = ["numpy", "safetensors>=0.4.3", "tqdm"]
 LIBRARY = "torchq.libtorchq"
 
 # The same bits everywhere: no fused multiply-add unless it is written out. Ignoring floating-point
@@ -147,11 +148,11 @@ def build_arguments() -> dict[str, Any]:
         "ext_modules": extensions(),
         "cmdclass": {"build_ext": Build},
         # The binaries work with this release alone.
-        "install_requires": [f"torch=={torch.__version__.partition('+')[0]}"],
+        "install_requires": [f"torch=={torch.__version__.partition('+')[0]}", *DEPENDENCIES],
     }
 
 
 if "sdist" in sys.argv:
-    setup(install_requires=[f"torch>={OLDEST_TORCH}"])
+    setup(install_requires=[f"torch>={OLDEST_TORCH}", *DEPENDENCIES])
 else:
     setup(**build_arguments())

@@ -6,7 +6,9 @@ Importing the package registers the native ops in ``torch.ops.torchq``.
 from torchq import mxnet, nn, onnx, onnxifi
 from torchq._functional import dequantize, fake_quantize, from_codes, quantize, quantize_linear
 from torchq._library import cpu_isa, library_path
-from torchq._models import quantize_model
+from torchq._models.checkpoint import load, save
+from torchq._models.quantizing import quantize_model
+from torchq._models.report import Report, report
 from torchq._qtypes import (
     per_channel_affine,
     per_channel_affine_float_qparams,
@@ -39,7 +41,7 @@ from torchq._torch_api import (
 __all__ = [  # noqa: RUF022
     "quantize", "dequantize", "fake_quantize", "quantize_linear", "from_codes",
     "QTensor", "Quantizer",
-    "quantize_model", "Recipe", "Weights", "Activations", "nn",
+    "quantize_model", "report", "save", "load", "Report", "Recipe", "Weights", "Activations", "nn",
     "cpu_isa", "library_path",
     # Other systems
     "mxnet", "onnx", "onnxifi", "from_torch", "to_torch",

@@ -6,6 +6,9 @@ import torch
 
 from torchq._qtypes import find_qtype
 
+_METHODS = ("minmax", "percentile", "mse", "entropy")
+_SCALE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
 
 def _check_block_size(block_size: int) -> None:
     if not isinstance(block_size, int) or (block_size < 1 and block_size != -1):
@@ -26,19 +29,23 @@ class Weights:
         offsets: Whether each block has a real-valued offset. If not, it is symmetric.
         scale_dtype: float16 or bfloat16, for scales and offsets. A matrix that is beyond its range
             keeps them in float32.
+        search: Whether to clip each block where that lowers its squared error. With calibration,
+            each weight's error counts by the mean square of its input.
     """
 
     qtype: str = "int8"
     block_size: int = -1
     offsets: bool = False
     scale_dtype: torch.dtype | None = None
+    search: bool = False
 
     def __post_init__(self) -> None:
         qtype = find_qtype(self.qtype)
+        object.__setattr__(self, "qtype", qtype.name)
         _check_block_size(self.block_size)
         if self.offsets and not qtype.is_integer:
             raise ValueError(f"torchq: only integer types take offsets, but qtype is {qtype.name}")
-        if self.scale_dtype not in (None, torch.float16, torch.bfloat16):
+        if self.scale_dtype not in (None, *_SCALE_DTYPES.values()):
             raise ValueError(
                 f"torchq: scale_dtype must be float16 or bfloat16, but got {self.scale_dtype}"
             )
@@ -46,6 +53,10 @@ class Weights:
             raise ValueError(
                 f"torchq: {qtype.name} has one-byte scales for blocks of {qtype.block}, so it "
                 "takes no scale_dtype or other block_size"
+            )
+        if self.search and (qtype.block or qtype.bits > 8):
+            raise ValueError(
+                f"torchq: search is for types of up to 8 bits with real scales, not {qtype.name}"
             )
 
 
@@ -57,11 +68,16 @@ class Activations:
         qtype: "int8" or "float8_e4m3fn".
         block_size: How many elements of a row share a scale; -1 is the whole row.
         min_rows: An input with fewer rows stays floating.
+        static: In place of blocks, one scale that calibration finds by "minmax", "percentile",
+            "mse" or "entropy".
+        percentile: The percentage of magnitudes that "percentile" leaves unclipped.
     """
 
     qtype: str = "int8"
     block_size: int = 64
     min_rows: int = 0
+    static: str | None = None
+    percentile: float = 99.99
 
     def __post_init__(self) -> None:
         if self.qtype not in ("int8", "float8_e4m3fn"):
@@ -70,39 +86,78 @@ class Activations:
                 f"{self.qtype!r}"
             )
         _check_block_size(self.block_size)
+        if not isinstance(self.min_rows, int):
+            raise ValueError(f"torchq: min_rows must be an integer, but got {self.min_rows!r}")
+        if self.static not in (None, *_METHODS):
+            raise ValueError(
+                f"torchq: static must be None or one of {', '.join(_METHODS)}, but got "
+                f"{self.static!r}"
+            )
+        if self.static == "entropy" and self.qtype != "int8":
+            raise ValueError("torchq: 'entropy' needs the even steps of int8")
+        if not 50 <= self.percentile <= 100:
+            raise ValueError(f"torchq: percentile must be from 50 to 100, but is {self.percentile}")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What :func:`torchq.quantize_model` does to each layer. Without activations, inputs stay
-    floating. `embeddings` also stores a language model's head, whose input is never quantized.
+    """What :func:`torchq.quantize_model` does to each layer.
+
+    Args:
+        cpu_activations, cuda_activations: Without them, inputs stay floating.
+        embeddings: Also stores a language model's head, whose input is never quantized.
+        gptq: Whether, given calibration, each weight makes up for the rounding of those before it.
 
     >>> from dataclasses import replace
-    >>> replace(torchq.Recipe.of("int8"), cpu_activations=None).weights
-    Weights(qtype='int8', block_size=-1, offsets=False, scale_dtype=None)
+    >>> replace(torchq.Recipe.of("int8"), cpu_activations=None).weights.qtype
+    'int8'
     """
 
     weights: Weights = Weights()
     cpu_activations: Activations | None = None
     cuda_activations: Activations | None = None
     embeddings: Weights = Weights("int8", 32, scale_dtype=torch.float16)
+    gptq: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("weights", "embeddings", "cpu_activations", "cuda_activations"):
+            value, kind = getattr(self, name), Activations if "activations" in name else Weights
+            if not isinstance(value, kind) and not (kind is Activations and value is None):
+                raise TypeError(f"torchq: {name} must be torchq.{kind.__name__}, but got {value!r}")
+        both = {(a.static, a.qtype, a.percentile) for a in self._activations}
+        if len(both) > 1 and self._static:
+            raise ValueError(
+                "torchq: a layer has one static scale, so cpu_activations and cuda_activations "
+                "must agree on it, or one must be None"
+            )
 
     @staticmethod
     def of(recipe: "Recipe | str") -> "Recipe":
         """The preset of this name, or the recipe itself."""
         if isinstance(recipe, Recipe):
             return recipe
-        if not isinstance(recipe, str) or recipe not in _PRESETS:
+        if not isinstance(recipe, str) or recipe not in PRESETS:
             raise ValueError(
-                f"torchq: recipe must be a Recipe or one of {', '.join(_PRESETS)}, but got "
+                f"torchq: recipe must be a Recipe or one of {', '.join(PRESETS)}, but got "
                 f"{recipe!r}"
             )
-        return _PRESETS[recipe]
+        return PRESETS[recipe]
+
+    @property
+    def _activations(self) -> list[Activations]:
+        return [each for each in (self.cpu_activations, self.cuda_activations) if each]
+
+    @property
+    def _static(self) -> Activations | None:
+        return next((each for each in self._activations if each.static), None)
 
 
-_PRESETS = {
+PRESETS = {
     "int8": Recipe(Weights("int8"), Activations("int8", 64)),
-    "int4": Recipe(Weights("uint4", 32, True, torch.float16), Activations("int8", 32)),
+    "int4": Recipe(Weights("uint4", 32, True, torch.float16, True), Activations("int8", 32)),
+    "int2": Recipe(Weights("uint2", 32, True, torch.float16, True), Activations("int8", 32)),
     # Up to 64 rows, the CUDA kernels read the weights once and quantizing would gain nothing.
     "fp8": Recipe(Weights("float8_e4m3fn"), None, Activations("float8_e4m3fn", -1, min_rows=65)),
+    "nf4": Recipe(Weights("nf4", 32, False, torch.float16, True)),
+    **{name: Recipe(Weights(name)) for name in ("mxfp8", "mxfp4", "nvfp4")},
 }

@@ -39,6 +39,15 @@ struct LookUpJob {
   Array output;
 };
 
+// Both outputs are [rows][blocks]. Each column's importance is positive, and at most 1.
+struct SearchJob {
+  const QType& qtype;
+  bool offsets;
+  const float *matrix, *importance;
+  int64_t columns, block;
+  float *scale, *bottom;
+};
+
 struct Kernels {
   const char* name;
   void (*map)(const MapJob&, int64_t first_task, int64_t end_task);
@@ -48,6 +57,8 @@ struct Kernels {
   void (*pack)(const PackArgs&, int64_t first_code, int64_t end_code);
   void (*quantize_range)(const RangeArgs&, int64_t first_element, int64_t end_element);
   void (*look_up)(const LookUpJob&, int64_t first_row, int64_t end_row);
+  // `scratch` is aligned to 64 bytes, and has that many for each element of a block.
+  void (*search_rows)(const SearchJob&, int64_t first_row, int64_t end_row, uint8_t* scratch);
   // The index of the first value that fails, or `end`.
   int64_t (*first_outside)(const IntervalCheck&, int64_t first, int64_t end);
 };

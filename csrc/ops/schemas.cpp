@@ -103,6 +103,9 @@ TORCH_LIBRARY(torchq, m) {
   m.def(("_look_up(" + operands + ", Tensor indices, int columns, ScalarType dtype) -> Tensor")
             .c_str());
 
+  m.def(
+      "_search(Tensor matrix, Tensor importance, str qtype, int block, bool offsets) -> (Tensor, "
+      "Tensor)");
   m.def("_resident_copy(Tensor tensor) -> Tensor");
 
   // `op` is "quantize", "dequantize" or "fake_quantize".

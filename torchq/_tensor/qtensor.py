@@ -32,6 +32,8 @@ class QTensor(Tensor):
     """
 
     _cell: Cell
+    # Or transformers would try to fill a loaded layer's read-only weight with random values.
+    _is_hf_initialized = True
 
     @staticmethod
     def __new__(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchq._calibration.weights import quantize_weights
 from torchq._recipes import Recipe
 from torchq._tensor.qtensor import QTensor
-from torchq._weights import quantize_weights
 from torchq.nn._matrix import Matrix, as_matrix
 
 

@@ -6,9 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from torchq._calibration.weights import quantize_weights
 from torchq._recipes import Activations, Recipe
 from torchq._tensor.qtensor import QTensor
-from torchq._weights import quantize_weights
 from torchq.nn._matrix import Matrix, as_matrix, keeping_dtype
 
 
@@ -43,6 +43,10 @@ class Linear(torch.nn.Module):
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach(), bias.requires_grad)
         self.register_parameter("bias", bias)
+        if input_scale is None and any(a and a.static for a in (cpu_activations, cuda_activations)):
+            raise ValueError(
+                "torchq: static activations need an input_scale, which quantize_model calibrates"
+            )
         if input_scale is not None:
             if cpu_activations is None and cuda_activations is None:
                 raise ValueError("torchq: input_scale needs cpu_activations or cuda_activations")
@@ -108,6 +112,14 @@ class Linear(torch.nn.Module):
             return keeping_dtype(fn, tensor) if kept else fn(tensor)
 
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+
+
+class TransposedLinear(Linear):
+    """A Linear whose `weight` reads with a column for each output, as in transformers' Conv1D."""
+
+    @property
+    def weight(self) -> Tensor:
+        return self.matrix.forward().t()
 
 
 def _plain(activations: Activations | None, scale: Tensor | None) -> tuple[str, int, int]:

@@ -51,6 +51,11 @@ class Matrix(torch.nn.Module):
                 stored = self._stored()
                 with torch.inference_mode(self.codes.is_inference()):
                     return QTensor(Cell(stored, view_of=Cell(stored)))
+        return self.values()
+
+    @torch.jit.export
+    def values(self) -> Tensor:
+        """The weights, decoded."""
         return self.look_up(torch.arange(self.rows, device=self.codes.device))
 
     @torch.jit.export
@@ -89,6 +94,38 @@ class Matrix(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.rows}x{self.columns}, {Scheme.of(self.qtype, self.axis, self.block_size)}"
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["scheme"] = self._identity()
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """torch would cast whatever has the right shape, though it meant something else."""
+        errors, codes = rest[-1], state.get(f"{prefix}codes", self.codes)
+        theirs = metadata.get("scheme", self._identity())
+        if theirs != self._identity() or codes.dtype != self.codes.dtype:
+            found = codes.dtype if theirs == self._identity() else theirs
+            errors.append(
+                f"torchq: {prefix}codes are {found}, but the layer has {self._identity()}"
+            )
+            return
+        # Whether parameters fit 16 bits depends on the weights.
+        for name in ("scale", "offset"):
+            mine, given = self._buffers[name], state.get(prefix + name)
+            if mine is not None and given is not None and given.dtype != mine.dtype:
+                self._buffers[name] = mine.to(given.dtype)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def _leave_file(self) -> None:
+        """For buffers that something else has loaded, perhaps as views of a file."""
+        for name, part in self._stored().parts.items():
+            self._buffers[name] = _resident(part)
+
+    def _identity(self) -> list[Any]:
+        return [self.qtype, self.axis, self.block_size, self.rows, self.columns]
+
     def _stored(self) -> Stored:
         parameters = Parameters(self.scale, self.zero_point, self.offset, self.tensor_scale)
         scheme = Scheme.of(self.qtype, self.axis, self.block_size)
@@ -119,6 +156,11 @@ def keeping_dtype(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor
 
 def as_matrix(weight: QTensor | Matrix) -> Matrix:
     return weight if isinstance(weight, Matrix) else Matrix(weight)
+
+
+def made_in_place(layer: object) -> TypeError:
+    name = type(layer).__name__
+    return TypeError(f"torchq: to get a {name}, give torch's own to torchq.quantize_model")
 
 
 def _resident(part: Tensor) -> Tensor:

@@ -10,13 +10,14 @@
 #include "cpu/kernels/look_up.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quantize_range.h"
+#include "cpu/kernels/search.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,           map,          choose,       choose_from_partials, backward, pack,
-          quantize_range, look_up_rows, first_outside};
+  return {name,           map,          choose,      choose_from_partials, backward, pack,
+          quantize_range, look_up_rows, search_rows, first_outside};
 }
 
 }  // namespace

@@ -1,0 +1,1 @@
+"""Chooses weights' codes and inputs' scales, from data where there is some."""

@@ -1,0 +1,66 @@
+"""GPTQ (Frantar et al., 2022): rounds a column at a time, and moves the rest to make up for it."""
+
+import torch
+from torch import Tensor
+
+from torchq._library import ops
+from torchq._tensor.encoding import precision_of
+from torchq._tensor.grid import Parameters
+from torchq._tensor.scheme import Scheme
+
+# Columns beyond a batch are updated once for all of it, by a matrix product.
+_BATCH = 64
+# Shares of each input's mean square, and of the median input's, that are added to the diagonal.
+_DAMPING, _FLOOR = 0.05, 0.01
+
+
+def compensated(matrix: Tensor, parameters: Parameters, scheme: Scheme, products: Tensor) -> Tensor:
+    """Values whose nearest codes change the layer's output least, given its inputs' products.
+
+    The strongest inputs go first, while there are most weights left to take their error. The
+    parameters are fixed beforehand, so the stored layout needs no permutation.
+    """
+    dtype = precision_of(matrix.dtype)
+    if not products.any():
+        return matrix
+    order = products.diagonal().argsort(descending=True, stable=True)
+    shares = _shares(products[order][:, order]).to(dtype)
+    columns = matrix.T[order].to(dtype).contiguous()
+
+    by_group = parameters.map_blocks(lambda p: p.reshape(len(matrix), -1).T.contiguous())
+    size = scheme.block_size[0] if scheme.block_size else len(columns)
+    each_weight = Scheme(scheme.qtype, 0, None)
+    operands = [
+        by_group.map_blocks(lambda p, g=g: p[g]).operands(each_weight)  # type: ignore[misc]
+        for g in range(len(by_group.scale))
+    ]
+    groups = (order // size).tolist()
+
+    for first in range(0, len(columns), _BATCH):
+        batch = columns[first : first + _BATCH]
+        errors, end = torch.zeros_like(batch), first + len(batch)
+        within = shares[first:end, first:end].T.contiguous()
+        for column, error, share, group in zip(
+            batch, errors, within, groups[first:end], strict=True
+        ):
+            column.addmv_(errors.T, share, alpha=-1)
+            rounded = ops._fake_quantize.default(column, *operands[group], dtype, False)
+            torch.sub(column, rounded, out=error)
+        columns[end:].addmm_(shares[first:end, end:].T, errors, alpha=-1)
+    return columns[order.argsort()].T.contiguous()
+
+
+def _shares(products: Tensor) -> Tensor:
+    """Row i has how much of column i's error each later column gives up.
+
+    That is the upper Cholesky factor of the products' inverse, with each row over its diagonal.
+    """
+    squares = products.diagonal()
+    spread = (squares + _FLOOR * squares[squares > 0].median()).sqrt()
+    # With a unit diagonal, damping keeps the factoring stable however strong one input is.
+    correlations = products / spread / spread[:, None]
+    correlations.diagonal().fill_(1 + _DAMPING)
+    upper = torch.linalg.cholesky(correlations.flip(0, 1)).flip(0, 1)
+    identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+    factor: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True).div_(spread)
+    return factor / factor.diagonal()[:, None]

@@ -1,0 +1,96 @@
+"""Chooses the parameters and codes of a layer's weights."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchq._calibration.gptq import compensated
+from torchq._library import ops
+from torchq._qtypes import find_qtype
+from torchq._recipes import Weights
+from torchq._tensor import encoding
+from torchq._tensor.cell import Cell
+from torchq._tensor.grid import Parameters
+from torchq._tensor.qtensor import QTensor
+from torchq._tensor.scheme import Scheme
+
+# An input that calibration never saw move still counts for this share of the median input.
+_LEAST_IMPORTANCE = 0.01
+
+
+def quantize_weights(matrix: Tensor, weights: Weights, moments: Tensor | None = None) -> QTensor:
+    """On the meta device, this gives only the shapes.
+
+    Args:
+        moments: Each input's sum of squares, to weight a search. For GPTQ too, the sum of
+            products of each pair of inputs.
+    """
+    matrix = matrix.detach()
+    matrix = (matrix.dequantize() if isinstance(matrix, QTensor) else matrix).contiguous()
+    qtype = find_qtype(weights.qtype)
+    size = qtype.block or weights.block_size
+    scheme = Scheme(qtype.name, *((0, None) if size == -1 else (None, (size,))))
+    squares = moments.diagonal() if moments is not None and moments.ndim == 2 else moments
+    parameters = _choose(matrix, weights, scheme, squares)
+    values = matrix
+    if moments is not None and moments.ndim == 2 and matrix.numel():
+        values = compensated(matrix, parameters, scheme, moments)
+    stored = encoding.encode(values, parameters, scheme, check=False)
+    return QTensor(Cell(replace(stored, dtype=matrix.dtype)))
+
+
+def reach_of(matrix: Tensor) -> float:
+    """The greatest magnitude, which must be finite."""
+    if matrix.is_meta or not matrix.numel():
+        return 0
+    reach = float(torch.stack(matrix.detach().aminmax()).abs().max())
+    if not reach <= torch.finfo(matrix.dtype).max:
+        raise ValueError("torchq: the weights hold a NaN or an infinity")
+    return reach
+
+
+def _choose(matrix: Tensor, weights: Weights, scheme: Scheme, squares: Tensor | None) -> Parameters:
+    qtype, reach, dtype = find_qtype(weights.qtype), reach_of(matrix), weights.scale_dtype
+    if dtype and reach and not torch.finfo(dtype).tiny <= reach <= torch.finfo(dtype).max / 2:
+        dtype = None
+    # The search works in float32.
+    searches = weights.search and 2.0**-100 < reach < 2.0**100
+    if not matrix.numel() or not (weights.offsets or searches):
+        return encoding.choose(matrix, scheme, True, dtype)
+
+    size = matrix.shape[1] if scheme.axis == 0 else min(weights.block_size, matrix.shape[1])
+    if searches:
+        scale, bottom = _searched(matrix, weights, size, squares)
+    else:
+        scale, bottom = _spanning(matrix, weights, size)
+    if scheme.axis == 0:
+        scale, bottom = scale[:, 0], bottom[:, 0]
+    dtype = dtype or encoding.precision_of(matrix.dtype)
+    scale = scale.clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps).to(dtype)
+    if weights.offsets:
+        return Parameters(scale, offset=(bottom.double() - qtype.qmin * scale.double()).to(dtype))
+    return encoding.choose(matrix[:0], scheme, True)._replace(scale=scale)
+
+
+def _spanning(matrix: Tensor, weights: Weights, size: int) -> tuple[Tensor, Tensor]:
+    """Puts the end codes on each block's least and greatest weight."""
+    if matrix.shape[1] % size:
+        matrix = pad(matrix, (0, -matrix.shape[1] % size), "replicate")
+    low, high = (end.double() for end in matrix.unflatten(1, (-1, size)).aminmax(dim=2))
+    return (high - low) / (2 ** find_qtype(weights.qtype).bits - 1), low
+
+
+def _searched(
+    matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    importance = torch.ones(matrix.shape[1], dtype=torch.float32, device="cpu")
+    if squares is not None and squares.any():
+        squares = squares / squares.max()
+        floor = (_LEAST_IMPORTANCE * squares[squares > 0].median()).clamp(min=1e-12)
+        importance = (squares + floor).to("cpu", torch.float32) / 2
+    scale, bottom = ops._search.default(
+        matrix.to("cpu", torch.float32), importance, weights.qtype, size, weights.offsets
+    )
+    return scale.to(matrix.device), bottom.to(matrix.device)

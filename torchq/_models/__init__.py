@@ -1,0 +1,1 @@
+"""Whole models: quantizing them in place, reporting on them, saving and loading."""

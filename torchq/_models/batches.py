@@ -1,0 +1,53 @@
+"""Runs a model on batches, and watches its layers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
+Watcher = Callable[[Tensor, Tensor], None]
+
+
+def listed(batches: Iterable[Batch], argument: str) -> list[Batch]:
+    """They are run more than once."""
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"torchq: {argument} must be an iterable of batches, such as [batch], but got "
+            f"{type(batches).__name__}"
+        )
+    batches = list(batches)
+    if not batches:
+        raise ValueError(f"torchq: {argument} has no batches")
+    for batch in batches:
+        if not isinstance(batch, Tensor | tuple | list | Mapping):
+            raise TypeError(
+                f"torchq: a batch of {argument} must be a tensor, a tuple of arguments or a dict "
+                f"of keyword arguments, but got {type(batch).__name__}"
+            )
+    return batches
+
+
+def run(model: Module, batch: Batch) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(batch) if isinstance(batch, Tensor) else model(*batch)
+
+
+@contextmanager
+def watching(model: Module, watchers: Mapping[Module, Watcher]) -> Iterator[None]:
+    """Shows each layer's input and output to its watcher, in eval mode and without gradients."""
+
+    def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        watchers[layer]((*args, *kwargs.values())[0], output)
+
+    with ExitStack() as stack, torch.no_grad():
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        for layer in watchers:
+            stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
+        yield

@@ -1,0 +1,205 @@
+"""What became of each of a model's layers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torchq import nn
+from torchq._models import errors, layers, table
+from torchq._models.batches import Batch, listed
+from torchq._models.plan import tie_obstacle, ties
+from torchq._recipes import Activations
+from torchq._tensor.qtensor import QTensor
+from torchq._tensor.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Row:
+    """A layer has a `scheme`, or the `reason` that it has none. Tied bytes count once."""
+
+    name: str
+    kind: str
+    scheme: str | None
+    reason: str | None
+    tied_to: str | None
+    bytes_before: int
+    bytes_after: int
+    weight_error: float | None = None
+    output_error: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table. `rows` has it as data, which ``pandas.DataFrame`` takes.
+
+    Errors are norms of differences over the reference's norm. `output_error` is that of the
+    model's first floating result.
+    """
+
+    rows: tuple[Row, ...]
+    output_error: float | None = None
+
+    @property
+    def bytes_before(self) -> int:
+        return sum(row.bytes_before for row in self.rows)
+
+    @property
+    def bytes_after(self) -> int:
+        return sum(row.bytes_after for row in self.rows)
+
+    def worst(self, count: int = 10) -> list[Row]:
+        """The layers with the greatest error: of their output, or without inputs of the weight."""
+        field = self._error_field()
+        known = [row for row in self.rows if getattr(row, field) is not None]
+        return sorted(
+            known, key=lambda row: (getattr(row, field) <= torch.inf, -getattr(row, field))
+        )[:count]
+
+    def plot(self, count: int = 20, axes: Any = None) -> Any:
+        """Draws the worst layers as bars, and gives matplotlib's Axes."""
+        field, rows = self._error_field(), self.worst(count)[::-1]
+        if axes is None:
+            from matplotlib import pyplot
+
+            axes = pyplot.subplots(figsize=(8, 1 + len(rows) / 4), layout="constrained")[1]
+        axes.barh(range(len(rows)), [100 * getattr(row, field) for row in rows])
+        axes.set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
+        axes.set_xlabel(f"{field.replace('_', ' ')}, %")
+        return axes
+
+    def __repr__(self) -> str:
+        return f"{table.as_text(self._cells(), 3)}\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        return f"{table.as_html(self._cells(), 3)}<p>{escape(self._summary())}</p>"
+
+    def _measured(self) -> list[str]:
+        fields = "weight_error", "output_error"
+        return [f for f in fields if any(getattr(row, f) is not None for row in self.rows)]
+
+    def _error_field(self) -> str:
+        if not self._measured():
+            raise ValueError("torchq: this report has no errors; they need a reference")
+        return self._measured()[-1]
+
+    def _cells(self) -> list[list[str]]:
+        measured = self._measured()
+        cells = [["layer", "kind", "scheme", "before", "after"]]
+        cells[0] += [field.replace("_", " ") for field in measured]
+        for row in self.rows:
+            scheme = row.scheme or f"skipped: {row.reason}"
+            scheme += "" if row.tied_to is None else f"; tied to {row.tied_to}"
+            sizes = map(table.size_text, (row.bytes_before, row.bytes_after))
+            shares = ("" if (e := getattr(row, f)) is None else f"{e:.2%}" for f in measured)
+            cells.append([row.name or "(model)", row.kind, scheme, *sizes, *shares])
+        return cells
+
+    def _summary(self) -> str:
+        done = sum(row.scheme is not None for row in self.rows)
+        sizes = " to ".join(map(table.size_text, (self.bytes_before, self.bytes_after)))
+        error = "" if self.output_error is None else f", output error {self.output_error:.2%}"
+        return f"{done} of {len(self.rows)} layers quantized, {sizes}{error}"
+
+
+def report(
+    model: Module, reference: Module | None = None, inputs: Batch | Iterable[Batch] | None = None
+) -> Report:
+    """Lists every layer with weights: its scheme or why it has none, its bytes and its error.
+
+    Args:
+        reference: The float model, to measure each weight's error against.
+        inputs: A batch, or a list or other iterable of them, to measure outputs' errors too.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.PReLU())
+    >>> torchq.report(torchq.quantize_model(model, "nf4"))
+    layer  kind    scheme                            before    after
+    0      Linear  nf4 in blocks of 32              65.8 kB  9.47 kB
+    1      PReLU   skipped: no recipe covers PReLU      4 B      4 B
+    1 of 2 layers quantized, 65.8 kB to 9.48 kB
+    """
+    layers.check_model(model)
+    rows = _rows(model)
+    if reference is None:
+        if inputs is not None:
+            raise ValueError("torchq: inputs need a reference, the float model to compare with")
+        return Report(tuple(rows.values()))
+
+    layers.check_model(reference, "reference")
+    with layers.undoing(reference, always=True):
+        sources, overall = errors.counterparts(model, reference), None
+        for name, source in sources.items():
+            error = errors.weight_error(model.get_submodule(name), source)
+            rows[name] = replace(rows[name], weight_error=error)
+        if inputs is not None:
+            many: Any = [inputs] if isinstance(inputs, Tensor | tuple | Mapping) else inputs
+            each, overall = errors.output_errors(model, reference, sources, listed(many, "inputs"))
+            rows |= {name: replace(rows[name], output_error=error) for name, error in each.items()}
+    return Report(tuple(rows.values()), overall)
+
+
+def _rows(model: Module) -> dict[str, Row]:
+    blockers = {layer: tie_obstacle(tied) for tied in ties(model) for layer in tied.values()}
+    owners: dict[int, str] = {}
+    rows = {}
+    for name, layer in model.named_modules():
+        quantized = isinstance(layer, layers.QUANTIZED)
+        held: list[Any] = [*[getattr(layer, "matrix", None)] * quantized, *layer.parameters(False)]
+        if not held or isinstance(layer, torch.nn.utils.parametrize.ParametrizationList):
+            if not torch.nn.utils.parametrize.is_parametrized(layer):
+                continue
+        if torch.nn.utils.parametrize.is_parametrized(layer):
+            held = [*layer.parametrizations.parameters(), *held]  # type: ignore[union-attr]
+        own = [_sizes(each) for each in held if owners.setdefault(id(each), name) == name]
+        owner = owners[id(held[0])]
+        rows[name] = Row(
+            name,
+            type(layer).__name__,
+            _scheme(layer) if quantized else None,
+            None if quantized else _reason(name, layer, blockers.get(layer)),
+            None if owner == name else owner,
+            sum(before for before, _ in own),
+            sum(after for _, after in own),
+        )
+    return rows
+
+
+def _sizes(held: Any) -> tuple[int, int]:
+    held = held.forward() if isinstance(held, nn.Matrix) else held
+    if torch.nn.parameter.is_lazy(held):
+        return 0, 0
+    plain = held.numel() * held.itemsize
+    return plain, held.nbytes if isinstance(held, QTensor) else plain
+
+
+def _reason(name: str, layer: Module, blocker: tuple[str, str] | None) -> str:
+    if isinstance(layer, nn.MultiheadAttention):
+        return "bias_k and bias_v stay floating"
+    if blocker and blocker[0] != name and not layers.obstacle(layer):
+        return f"it shares its weight with {blocker[0]}, where {blocker[1]}"
+    return layers.obstacle(layer) or (blocker[1] if blocker else "not selected")
+
+
+def _scheme(layer: Any) -> str:
+    matrix = layer.matrix
+    scheme = Scheme.of(matrix.qtype, matrix.axis, matrix.block_size)
+    if not isinstance(layer, nn.Linear):
+        return scheme_text(scheme)
+    plain = layer._on_cuda if matrix.codes.is_cuda else layer._on_cpu
+    inputs = Activations(*plain) if plain[0] else None
+    return scheme_text(scheme, inputs, layer.input_scale is not None)
+
+
+def scheme_text(scheme: Scheme, inputs: Activations | None = None, static: bool = False) -> str:
+    if scheme.block_size:
+        text = f"{scheme.qtype} in blocks of {'x'.join(map(str, scheme.block_size))}"
+    else:
+        text = f"{scheme.qtype} per {'tensor' if scheme.axis is None else 'channel'}"
+    if inputs is None:
+        return text
+    blocks = "per row" if inputs.block_size == -1 else f"in blocks of {inputs.block_size}"
+    return f"{text}, input {inputs.qtype} {'static' if static else blocks}"

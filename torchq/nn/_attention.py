@@ -1,0 +1,107 @@
+"""Attention whose projections are layers, so that each can be calibrated and quantized."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchq.nn._matrix import made_in_place
+
+
+class MultiheadAttention(torch.nn.MultiheadAttention):
+    """What :func:`torchq.quantize_model` makes of an ``nn.MultiheadAttention``.
+
+    It calls the layers `q_proj`, `k_proj`, `v_proj` and `out_proj`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.q_proj: Any
+        self.k_proj: Any
+        self.v_proj: Any
+        raise made_in_place(self)
+
+    @property
+    def in_proj_weight(self) -> Tensor:  # type: ignore[override]
+        return torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight])
+
+    @property
+    def in_proj_bias(self) -> Tensor:  # type: ignore[override]
+        """Zeros, if the layers have no bias."""
+        q, k, v = self.q_proj.bias, self.k_proj.bias, self.v_proj.bias
+        if q is None or k is None or v is None:
+            weight = self.q_proj.weight
+            return torch.zeros(3 * self.embed_dim, dtype=weight.dtype, device=weight.device)
+        return torch.cat([q, k, v])
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if is_causal and attn_mask is None:
+            raise RuntimeError("torchq: is_causal is a hint about attn_mask, which must be given")
+        q = self._heads(self.q_proj(query), None, False)
+        k = self._heads(self.k_proj(key), self.bias_k, self.add_zero_attn)
+        v = self._heads(self.v_proj(value), self.bias_v, self.add_zero_attn)
+        mask = self._mask(attn_mask, key_padding_mask, q)
+        dropout = self.dropout if self.training else 0.0
+
+        weights: Tensor | None = None
+        if need_weights:
+            scores = (q / math.sqrt(float(self.head_dim))) @ k.transpose(2, 3)
+            shares = F.dropout((scores if mask is None else scores + mask).softmax(3), dropout)
+            mixed = shares @ v
+            shares = shares.mean(1) if average_attn_weights else shares
+            weights = shares if query.dim() == 3 else shares[0]
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+        mixed = mixed.transpose(1, 2).flatten(2)
+        if query.dim() == 2:
+            mixed = mixed[0]
+        elif not self.batch_first:
+            mixed = mixed.transpose(0, 1)
+        return self.out_proj(mixed), weights
+
+    def _heads(self, x: Tensor, extra: Tensor | None, adds_zero: bool) -> Tensor:
+        """As [batch, head, position, feature]."""
+        if x.dim() == 2:
+            x = x[None]
+        elif not self.batch_first:
+            x = x.transpose(0, 1)
+        if extra is not None:
+            x = torch.cat([x, extra.to(x.dtype).expand(x.size(0), 1, -1)], 1)
+        if adds_zero:
+            x = F.pad(x, [0, 0, 0, 1])
+        return x.unflatten(2, [self.num_heads, self.head_dim]).transpose(1, 2)  # type: ignore[no-any-return]
+
+    def _mask(self, pairs: Tensor | None, padding: Tensor | None, q: Tensor) -> Tensor | None:
+        """What to add to the scores."""
+        mask: Tensor | None = None
+        if pairs is not None:
+            mask = _additive(pairs, q)
+            if mask.dim() == 3:
+                mask = mask.reshape(q.size(0), self.num_heads, q.size(2), mask.size(2))
+        if padding is not None:
+            keys = _additive(padding, q).reshape(q.size(0), 1, 1, padding.size(-1))
+            mask = keys if mask is None else mask + keys
+        added = int(self.bias_k is not None) + int(self.add_zero_attn)
+        if mask is not None and added > 0:
+            mask = F.pad(mask, [0, added])
+        return mask
+
+
+def _additive(mask: Tensor, q: Tensor) -> Tensor:
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=q.dtype).masked_fill(mask, float("-inf"))
+    if not mask.is_floating_point():
+        raise TypeError("torchq: an attention mask must be boolean or floating")
+    return mask.to(q.dtype)

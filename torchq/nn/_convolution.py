@@ -1,0 +1,42 @@
+"""Convolutions whose weights are stored quantized."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchq.nn._matrix import Matrix, made_in_place
+
+
+class Conv1d(torch.nn.Conv1d):
+    """What :func:`torchq.quantize_model` makes of an ``nn.Conv1d``. Each call decodes the weights."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.matrix: Matrix
+        raise made_in_place(self)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.matrix.forward().reshape(self.out_channels, -1, self.kernel_size[0])
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.matrix.values().view(self.out_channels, -1, self.kernel_size[0])
+        return self._conv_forward(input, weight, self.bias)
+
+
+class Conv2d(torch.nn.Conv2d):
+    """What :func:`torchq.quantize_model` makes of an ``nn.Conv2d``. Each call decodes the weights."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.matrix: Matrix
+        raise made_in_place(self)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        height, width = self.kernel_size
+        return self.matrix.forward().reshape(self.out_channels, -1, height, width)
+
+    def forward(self, input: Tensor) -> Tensor:
+        height, width = self.kernel_size
+        weight = self.matrix.values().view(self.out_channels, -1, height, width)
+        return self._conv_forward(input, weight, self.bias)
