@@ -19,6 +19,11 @@ def quantize(options: argparse.Namespace) -> None:
     out: Path = options.out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{options.out} already exists; name a new or empty folder")
+    try:
+        torch.zeros(1, device=options.device).item()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"can't work on the device {options.device!r}: {cause}") from None
     text = options.calibration and _read_text(options.calibration)
     from torchq.transformers import TorchQConfig  # isort: skip  Its error says what to install.
     import transformers
@@ -27,7 +32,7 @@ def quantize(options: argparse.Namespace) -> None:
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{options.model} is already quantized")
     processor = _processor(options.model)
-    batches = text and _windows(text, processor, config, options)
+    batches = _windows(text, processor, config, options) if text else None
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".torchq-", dir=out.parent) as folder:
         name = (config.architectures or ["AutoModel"])[0]
@@ -109,20 +114,19 @@ def inspect(options: argparse.Namespace) -> None:
         raise ValueError(f"{path} has no .safetensors file")
     with opened(*files) as checkpoint:
         tensors: dict[str, Any] = {name: checkpoint.get(name) for name in checkpoint.stored_names}
-        cells = [["layer", "kind", "scheme", "size", "bytes"]]
+        cells = [["layer", "kind", "scheme", "shape", "bytes"]]
         for name, entry in checkpoint.layout.layers.items():
-            static = checkpoint.stored_name(joined(name, "input_scale")) is not None
-            scheme = scheme_text(entry.scheme, entry.cpu_activations, static)
+            scheme = scheme_text(entry.scheme, entry.cpu_activations, "input_scale" in entry.parts)
             scheme += f"; tied to {entry.matrix}" * (entry.matrix != name)
             parts = [tensors.pop(joined(name, "matrix", part), None) for part in PARTS]
             held = table.size_text(sum(part.nbytes for part in parts if part is not None))
-            cells.append([name or "(model)", entry.kind, scheme, "{}x{}".format(*entry.size), held])
+            shape = "x".join(map(str, entry.shape))
+            cells.append([name or "(model)", entry.kind, scheme, shape, held])
         print(table.as_text(cells, 3))
         rest = table.size_text(sum(tensor.nbytes for tensor in tensors.values()))
         total = table.size_text(sum(file.stat().st_size for file in files))
-        print(
-            f"{len(cells) - 1} quantized layers, {len(tensors)} other tensors of {rest}, {total} in all"
-        )
+        others = f"{len(tensors)} other tensors of {rest}"
+        print(f"{len(cells) - 1} quantized layers, {others}, {total} in all")
 
 
 def _positive(text: str) -> int:

@@ -9,6 +9,7 @@ import re
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 
 try:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
     from transformers.core_model_loading import ConversionOps
     from transformers.quantizers import (
         HfQuantizer,
@@ -34,7 +35,7 @@ from torchq._models.batches import Batch, listed
 from torchq._models.checkpoint import opened
 from torchq._models.layers import QUANTIZED, undoing
 from torchq._models.layout import contents, rebuild
-from torchq._models.plan import Job, Overrides, Selector, plan
+from torchq._models.plan import Job, Overrides, Selector, plan, selectors
 from torchq._models.pretrained import tell_transformers
 from torchq._models.quantizing import quantize_job, quantize_model
 from torchq._recipes import Recipe
@@ -73,7 +74,7 @@ class TorchQConfig(QuantizationConfigMixin):
         self._request = _Request(
             recipe=Recipe.of(recipe),
             calibration=None if calibration is None else listed(calibration, "calibration"),
-            skip=skip if isinstance(skip, str) or callable(skip) else list(skip),
+            skip=selectors(skip),
             overrides=overrides,
         )
 
@@ -204,6 +205,12 @@ class _Quantizer(HfQuantizer):
 
 def _mark_quantized(model: Any) -> None:
     """As if ``from_pretrained`` had quantized it."""
+    if not isinstance(getattr(model.config, "quantization_config", None), TorchQConfig):
+        # Other models may have been built from the same config.
+        copies: dict[int, Any] = {}
+        for module in model.modules():
+            if isinstance(vars(module).get("config"), PreTrainedConfig):
+                module.config = deepcopy(module.config, copies)
     model.config.quantization_config = TorchQConfig()
     model.hf_quantizer = _Quantizer(model.config.quantization_config)
     model.is_quantized, model.quantization_method = True, _METHOD

@@ -12,6 +12,8 @@ from torchq._tensor.scheme import Scheme
 _BATCH = 64
 # Shares of each input's mean square, and of the median input's, that are added to the diagonal.
 _DAMPING, _FLOOR = 0.05, 0.01
+# Below this, the products of the weaker inputs have underflowed.
+_FAINTEST = 1e-20
 
 
 def compensated(matrix: Tensor, parameters: Parameters, scheme: Scheme, products: Tensor) -> Tensor:
@@ -21,7 +23,7 @@ def compensated(matrix: Tensor, parameters: Parameters, scheme: Scheme, products
     parameters are fixed beforehand, so the stored layout needs no permutation.
     """
     dtype = precision_of(matrix.dtype)
-    if not products.any():
+    if products.max() < _FAINTEST:
         return matrix
     order = products.diagonal().argsort(descending=True, stable=True)
     shares = _shares(products[order][:, order]).to(dtype)
@@ -56,7 +58,8 @@ def _shares(products: Tensor) -> Tensor:
     That is the upper Cholesky factor of the products' inverse, with each row over its diagonal.
     """
     squares = products.diagonal()
-    spread = (squares + _FLOOR * squares[squares > 0].median()).sqrt()
+    floor = (_FLOOR * squares[squares > 0].median()).clamp(min=1e-12 * squares.max())
+    spread = (squares + floor).sqrt()
     # With a unit diagonal, damping keeps the factoring stable however strong one input is.
     correlations = products / spread / spread[:, None]
     correlations.diagonal().fill_(1 + _DAMPING)

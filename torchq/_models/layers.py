@@ -141,8 +141,8 @@ def open_attention(model: Module, layers: list[Any]) -> None:
             del layer._parameters[name]
         del layer._parameters["in_proj_bias"]
         for name, weight, bias in zip(("q_proj", "k_proj", "v_proj"), weights, biases, strict=True):
-            linear = torch.nn.Linear(*weight.shape[::-1], device="meta").train(layer.training)
-            linear.weight, linear.bias = weight, bias
+            linear: Any = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+            linear.weight, linear.bias, linear.training = weight, bias, layer.training
             setattr(layer, name, linear)
         layer._modules["out_proj"] = layer._modules.pop("out_proj")
         layer.__class__ = nn.MultiheadAttention

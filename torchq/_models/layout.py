@@ -1,6 +1,7 @@
 """A checkpoint's account of its quantized layers, from which a float model is rebuilt."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,14 +30,22 @@ def joined(*names: str) -> str:
 
 @dataclass(frozen=True)
 class Entry:
-    """One layer. `matrix` names the first layer that holds the same matrix."""
+    """One layer. `matrix` names the first layer that holds the same matrix.
+
+    `parts` names the optional tensors too, so that one that is lost can't pass unnoticed.
+    """
 
     kind: str
     matrix: str
-    size: tuple[int, int]
+    shape: tuple[int, ...]
+    parts: tuple[str, ...]
     scheme: Scheme
     cpu_activations: Activations | None
     cuda_activations: Activations | None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.shape[0], math.prod(self.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -72,18 +81,19 @@ class Layout:
 def _entry(
     kind: str,
     matrix: str,
-    size: list[int],
+    shape: list[int],
+    parts: list[str],
     qtype: str,
     axis: int | None,
     block_size: list[int] | None,
     cpu_activations: list[Any] | None = None,
     cuda_activations: list[Any] | None = None,
 ) -> Entry:
-    rows, columns = torch.Size(size)
+    if not 2 <= len(torch.Size(shape)) <= 4 or not set(parts) <= {*PARTS, "input_scale"}:
+        raise ValueError(f"a layer has shape {shape} and parts {parts}")
     inputs = [Activations(*each) if each else None for each in (cpu_activations, cuda_activations)]
-    return Entry(
-        str(kind), str(matrix), (rows, columns), Scheme.of(qtype, axis, block_size), *inputs
-    )
+    scheme = Scheme.of(qtype, axis, block_size)
+    return Entry(str(kind), str(matrix), tuple(shape), tuple(parts), scheme, *inputs)
 
 
 def contents(model: Module, tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -119,12 +129,20 @@ def _kind_name(kind: type) -> str:
     return next(base.__name__ for base in kind.__mro__ if base.__module__ == nn.__name__)
 
 
+def _shape(layer: Any) -> tuple[int, ...]:
+    """Outputs first."""
+    rows, columns = layers.matrix_of(layer).shape
+    kernel = getattr(layer, "kernel_size", ())
+    return rows, columns // math.prod(kernel), *kernel
+
+
 def _describe(layer: Any, owner: str) -> dict[str, Any]:
-    matrix = layer.matrix
+    matrix, static = layer.matrix, getattr(layer, "input_scale", None) is not None
     entry = {
         "kind": _kind_name(type(layer)),
         "matrix": owner,
-        "size": [matrix.rows, matrix.columns],
+        "shape": _shape(layer),
+        "parts": [*matrix.state_dict(), *["input_scale"] * static],
     }
     entry |= {"qtype": matrix.qtype, "axis": matrix.axis, "block_size": matrix.block_size}
     if isinstance(layer, nn.Linear):
@@ -164,14 +182,16 @@ def rebuild(
             continue
         weight = _checked_weight(name, layer, entry)
         try:
+            parts = _parts(name, entry, fetch)
+            scale = parts.pop("input_scale", None)
             if entry.matrix not in matrices:
                 device, dtype = place(name, weight)
-                matrices[entry.matrix] = _matrix(entry, fetch, dtype).to(device)
-            matrix, scale = matrices[entry.matrix], fetch(joined(name, "input_scale"))
+                matrices[entry.matrix] = _matrix(entry, parts, dtype).to(device)
+            matrix = matrices[entry.matrix]
             if (matrix.rows, matrix.columns) != entry.size:
                 raise ValueError(f"it is tied to {entry.matrix!r}, which has another size")
-            if scale is not None and scale.shape != ():
-                raise ValueError(f"input_scale has shape {list(scale.shape)}")
+            if scale is not None and (scale.shape, scale.dtype) != ((), torch.float32):
+                raise ValueError(f"input_scale is {scale.dtype} of shape {list(scale.shape)}")
             layers.become(layer, matrix, entry.cpu_activations, entry.cuda_activations, scale)
         except ValueError as error:
             cause = str(error).removeprefix("torchq: ").removeprefix("a saved QTensor is damaged: ")
@@ -184,15 +204,21 @@ def _checked_weight(name: str, layer: Any, entry: Entry) -> Tensor:
         raise MismatchError(f"{name!r} is a {entry.kind} there, and a {type(layer).__name__} here")
     if not isinstance(layer, layers.QUANTIZED) and (reason := layers.obstacle(layer)):
         raise MismatchError(f"{name!r} is quantized there, but here {reason}")
-    weight = layers.matrix_of(layer)
-    if weight.shape != entry.size:
-        raise MismatchError(f"{name!r} is {list(entry.size)} there, and {list(weight.shape)} here")
-    return weight
+    if (shape := _shape(layer)) != entry.shape:
+        raise MismatchError(f"{name!r} is {list(entry.shape)} there, and {list(shape)} here")
+    return layers.matrix_of(layer)
 
 
-def _matrix(entry: Entry, fetch: Callable[[str], Tensor | None], dtype: torch.dtype) -> nn.Matrix:
-    parts = {part: fetch(joined(entry.matrix, "matrix", part)) for part in PARTS}
-    state = {part: tensor for part, tensor in parts.items() if tensor is not None}
+def _parts(name: str, entry: Entry, fetch: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
+    keys = {part: joined(entry.matrix, "matrix", part) for part in PARTS}
+    keys["input_scale"] = joined(name, "input_scale")
+    parts = {part: tensor for part, key in keys.items() if (tensor := fetch(key)) is not None}
+    if parts.keys() != set(entry.parts):
+        raise ValueError(f"it should have {list(entry.parts)}, but has {list(parts)}")
+    return parts
+
+
+def _matrix(entry: Entry, state: dict[str, Tensor], dtype: torch.dtype) -> nn.Matrix:
     shape = {"size": entry.size, "packed_dim": 1 if find_qtype(entry.scheme.qtype).packed else None}
     stored = saving.restore({"format": 1, "dtype": dtype} | state | shape | entry.scheme._asdict())
     return nn.Matrix(QTensor(Cell(stored)))

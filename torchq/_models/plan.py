@@ -49,7 +49,7 @@ def plan(
     """Also opens the attention layers that the jobs need."""
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"torchq: overrides must be a dict, but got {type(overrides).__name__}")
-    skipped = [skip] if isinstance(skip, str) or callable(skip) else skip
+    skipped = selectors(skip)
     rules = [("skip", selector, None) for selector in skipped] + [
         ("overrides", selector, c if isinstance(c, Weights | None) else Recipe.of(c))
         for selector, c in (overrides or {}).items()
@@ -74,6 +74,11 @@ def plan(
         for layers in ties(model)
         if all(wanted[layer] for layer in layers.values()) and not tie_obstacle(layers)
     ]
+
+
+def selectors(given: Iterable[Selector] | Selector) -> list[Selector]:
+    many = isinstance(given, Iterable) and not isinstance(given, str | Module)
+    return list(given) if many else [given]  # type: ignore[arg-type, list-item]
 
 
 def ties(model: Module) -> list[dict[str, Module]]:

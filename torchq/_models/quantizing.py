@@ -102,7 +102,8 @@ def check_job(job: Job, has_batches: bool) -> None:
 def quantize_job(job: Job, observer: Observer | None = None, weight: Tensor | None = None) -> None:
     """`weight` stands in for one that has not been loaded."""
     recipe, source = job.recipe, matrix_of(job.layer, weight)
-    matrix = nn.Matrix(quantize_weights(source, recipe.weights, observer and observer.sums))
+    moments = observer.sums if observer else None
+    matrix = nn.Matrix(quantize_weights(source, recipe.weights, moments))
     inputs: list[Any] = [
         each and replace(each, static=None)
         for each in (recipe.cpu_activations, recipe.cuda_activations)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils import parametrize
 
 from torchq import nn
 from torchq._models import errors, layers, table
@@ -147,13 +148,9 @@ def _rows(model: Module) -> dict[str, Row]:
     owners: dict[int, str] = {}
     rows = {}
     for name, layer in model.named_modules():
-        quantized = isinstance(layer, layers.QUANTIZED)
-        held: list[Any] = [*[getattr(layer, "matrix", None)] * quantized, *layer.parameters(False)]
-        if not held or isinstance(layer, torch.nn.utils.parametrize.ParametrizationList):
-            if not torch.nn.utils.parametrize.is_parametrized(layer):
-                continue
-        if torch.nn.utils.parametrize.is_parametrized(layer):
-            held = [*layer.parametrizations.parameters(), *held]  # type: ignore[union-attr]
+        quantized, held = isinstance(layer, layers.QUANTIZED), _held(layer)
+        if not held:
+            continue
         own = [_sizes(each) for each in held if owners.setdefault(id(each), name) == name]
         owner = owners[id(held[0])]
         rows[name] = Row(
@@ -166,6 +163,15 @@ def _rows(model: Module) -> dict[str, Row]:
             sum(after for _, after in own),
         )
     return rows
+
+
+def _held(layer: Any) -> list[Any]:
+    """Its weight comes first. What a parametrization computes a weight from counts as its own."""
+    if isinstance(layer, parametrize.ParametrizationList):
+        return []
+    sources = layer.parametrizations.parameters() if parametrize.is_parametrized(layer) else ()
+    matrices = [layer.matrix] if isinstance(layer, layers.QUANTIZED) else []
+    return [*matrices, *sources, *layer.parameters(recurse=False)]
 
 
 def _sizes(held: Any) -> tuple[int, int]:

@@ -51,7 +51,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         q = self._heads(self.q_proj(query), None, False)
         k = self._heads(self.k_proj(key), self.bias_k, self.add_zero_attn)
         v = self._heads(self.v_proj(value), self.bias_v, self.add_zero_attn)
-        mask = self._mask(attn_mask, key_padding_mask, q)
+        mask = self._mask(attn_mask, key_padding_mask, q, k)
         dropout = self.dropout if self.training else 0.0
 
         weights: Tensor | None = None
@@ -83,25 +83,33 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             x = F.pad(x, [0, 0, 0, 1])
         return x.unflatten(2, [self.num_heads, self.head_dim]).transpose(1, 2)  # type: ignore[no-any-return]
 
-    def _mask(self, pairs: Tensor | None, padding: Tensor | None, q: Tensor) -> Tensor | None:
+    def _mask(
+        self, pairs: Tensor | None, padding: Tensor | None, q: Tensor, k: Tensor
+    ) -> Tensor | None:
         """What to add to the scores."""
+        added = int(self.bias_k is not None) + int(self.add_zero_attn)
+        batch, queries, keys = q.size(0), q.size(2), k.size(2) - added
         mask: Tensor | None = None
         if pairs is not None:
-            mask = _additive(pairs, q)
-            if mask.dim() == 3:
-                mask = mask.reshape(q.size(0), self.num_heads, q.size(2), mask.size(2))
+            shape = [queries, keys]
+            if pairs.dim() == 3:
+                shape.insert(0, batch * self.num_heads)
+            mask = _additive(pairs, "attn_mask", shape, q)
+            mask = mask.unflatten(0, [batch, self.num_heads]) if pairs.dim() == 3 else mask
         if padding is not None:
-            keys = _additive(padding, q).reshape(q.size(0), 1, 1, padding.size(-1))
-            mask = keys if mask is None else mask + keys
-        added = int(self.bias_k is not None) + int(self.add_zero_attn)
+            rows = padding[None] if padding.dim() == 1 else padding
+            rows = _additive(rows, "key_padding_mask", [batch, keys], q)[:, None, None]
+            mask = rows if mask is None else mask + rows
         if mask is not None and added > 0:
             mask = F.pad(mask, [0, added])
         return mask
 
 
-def _additive(mask: Tensor, q: Tensor) -> Tensor:
+def _additive(mask: Tensor, name: str, shape: list[int], q: Tensor) -> Tensor:
+    if list(mask.shape) != shape:
+        raise ValueError(f"torchq: {name} must have shape {shape}, but has {list(mask.shape)}")
     if mask.dtype == torch.bool:
         return torch.zeros_like(mask, dtype=q.dtype).masked_fill(mask, float("-inf"))
     if not mask.is_floating_point():
-        raise TypeError("torchq: an attention mask must be boolean or floating")
+        raise TypeError(f"torchq: {name} must be boolean or floating")
     return mask.to(q.dtype)

@@ -1,4 +1,4 @@
-"""Convolutions whose weights are stored quantized."""
+"""Convolutions whose weights are stored quantized, and decoded in each call."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torchq.nn._matrix import Matrix, made_in_place
 
 
 class Conv1d(torch.nn.Conv1d):
-    """What :func:`torchq.quantize_model` makes of an ``nn.Conv1d``. Each call decodes the weights."""
+    """What :func:`torchq.quantize_model` makes of an ``nn.Conv1d``."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.matrix: Matrix
@@ -21,11 +21,12 @@ class Conv1d(torch.nn.Conv1d):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.matrix.values().view(self.out_channels, -1, self.kernel_size[0])
-        return self._conv_forward(input, weight, self.bias)
+        output: Tensor = self._conv_forward(input, weight, self.bias)
+        return output
 
 
 class Conv2d(torch.nn.Conv2d):
-    """What :func:`torchq.quantize_model` makes of an ``nn.Conv2d``. Each call decodes the weights."""
+    """What :func:`torchq.quantize_model` makes of an ``nn.Conv2d``."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.matrix: Matrix
@@ -39,4 +40,5 @@ class Conv2d(torch.nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         height, width = self.kernel_size
         weight = self.matrix.values().view(self.out_channels, -1, height, width)
-        return self._conv_forward(input, weight, self.bias)
+        output: Tensor = self._conv_forward(input, weight, self.bias)
+        return output

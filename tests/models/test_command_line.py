@@ -1,0 +1,86 @@
+"""python -m torchq, on a tiny model in a folder."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_models import quantized_mixed, relative_error, tokens
+
+import torchq
+from torchq.__main__ import main
+
+hf = pytest.importorskip("transformers")
+pytestmark = pytest.mark.xdist_group("transformers")
+
+TEXT = "the café sells tea\nand the tea sells the café\n" * 20
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    monkeypatch.chdir(tmp_path)
+    words = ["?", "the", "café", "sells", "tea", "and", "\n"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("float")
+    sizes = {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 32, "vocab_size": 10}
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+    model.save_pretrained("float")
+    return model
+
+
+def quantize(out, *options, text=None):
+    if text is not None:
+        Path("text.txt").write_bytes(text)
+        options += "--calibration", "text.txt"
+    main(["quantize", "float", "--recipe", "int4", "--out", out, *options])
+    return Path(out, "model.safetensors")
+
+
+def test_it_writes_a_folder_that_loads_and_can_be_inspected(source, capsys):
+    quantize("deep/out", "--skip", "*.wpe", "--device", "cpu")
+    assert "6 of 10 layers quantized" in capsys.readouterr().out
+    model = hf.AutoModelForCausalLM.from_pretrained("deep/out")
+    assert 0 < relative_error(model(tokens())[0], source(tokens())[0]) < 0.1
+    assert hf.AutoTokenizer.from_pretrained("deep/out").encode("the tea") == [1, 4]
+    main(["inspect", "deep/out"])
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[-2] == "lm_head Linear int8 in blocks of 32; tied to transformer.wte 10x64 0 B"
+
+
+def test_text_calibrates_alike_however_it_was_saved(source):
+    from safetensors.torch import load_file
+
+    plain, blind = (load_file(p) for p in (quantize("a", text=TEXT.encode()), quantize("b")))
+    codes = "transformer.h.0.mlp.c_fc.matrix.codes"
+    assert not torch.equal(plain[codes], blind[codes])
+    from_windows = quantize("c", text=TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    torch.testing.assert_close(load_file(from_windows), plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("out", "options", "text", "message"),
+    [
+        ("out", [], TEXT.encode("cp1252"), "not UTF-8"),
+        ("out", [], TEXT.encode("utf-16"), "not UTF-8"),
+        ("out", [], b" \n", "has no text"),
+        ("out", ["--calibration", "absent.txt"], None, "No such file.*absent.txt"),
+        ("out", ["--skip", "haed"], None, "'haed', which matches no"),
+        ("out", ["--device", "abacus"], None, "abacus"),
+        ("float", [], None, "already exists"),
+    ],
+)
+def test_a_failure_is_one_line_and_leaves_nothing(source, out, options, text, message):
+    with pytest.raises(SystemExit, match=f"^torchq: .*{message}"):
+        quantize(out, *options, text=text)
+    assert {path.name for path in Path().iterdir()} <= {"float", "text.txt"}
+
+
+def test_the_module_runs_as_a_program(tmp_path):
+    torchq.save(quantized_mixed("static"), path := tmp_path / "model.safetensors")
+    command = [sys.executable, "-m", "torchq", "inspect", path]
+    printed = subprocess.check_output(command, text=True, cwd=Path(torchq.__file__).parents[1])
+    assert "uint8 per channel, input int8 static" in printed and "9 quantized layers" in printed
