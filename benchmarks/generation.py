@@ -19,7 +19,7 @@ PROMPT, STEPS, PEER = 256, 8, "torch.ao"
 
 def decode(model: Any, cache: Any, tokens: Tensor) -> None:
     for token in tokens.split(1, dim=1):
-        model(token, past_key_values=cache)
+        model(token, cache=cache)
     cache.crop(-STEPS)
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     models["float32"] = case.load()
     prompt, rest = windows(case.name, JUDGED, 1, PROMPT + STEPS)[0].split([PROMPT, STEPS], dim=1)
     tasks = {
-        "decode": (STEPS, lambda m: partial(decode, m, m(prompt).past_key_values, rest)),
+        "decode": (STEPS, lambda m: partial(decode, m, m(prompt).cache, rest)),
         "prefill, as generate does": (PROMPT, lambda m: partial(m, prompt, logits_to_keep=1)),
         "prefill, every logit": (PROMPT, lambda m: partial(m, prompt)),
     }

@@ -25,7 +25,6 @@ class Linear(torch.nn.Module):
     tensor([21., 43.])
     """
 
-    bias: Tensor | None
     input_scale: Tensor | None
 
     def __init__(
@@ -42,6 +41,8 @@ class Linear(torch.nn.Module):
         self.out_features, self.in_features = self.matrix.rows, self.matrix.columns
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach(), bias.requires_grad)
+        # Annotated on the class, it would be optional in TorchScript, unlike nn.Linear's.
+        self.bias: Tensor | None
         self.register_parameter("bias", bias)
         if input_scale is None and any(a and a.static for a in (cpu_activations, cuda_activations)):
             raise ValueError(
