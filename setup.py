@@ -109,7 +109,7 @@ def extensions() -> list[Extension]:
             "torchq._C",
             files("python/*.cpp"),
             define_macros=[("TORCHQ_HAS_CUDA", str(cuda).lower())],
-            libraries=["torchq", "c10"],
+            libraries=["torchq", "c10", "torch_cpu", "torch_python"],
             library_dirs=library_paths(),
             extra_link_args=["-Wl,-rpath,$ORIGIN", *sanitize],
         ),

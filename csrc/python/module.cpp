@@ -5,6 +5,7 @@
 
 #include "core/qtype.h"
 #include "cpu/isa.h"
+#include "python/linear.h"
 
 namespace py = pybind11;
 
@@ -22,6 +23,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("supported_isas", torchq::cpu::supported_isas);
   m.def("current_isa", torchq::cpu::current_isa);
   m.def("use_isa", torchq::cpu::use_isa);
+  m.def("linear", torchq::python::linear);
   m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });
   // Takes a storage's address. torch binds this in its CUDA builds alone.
   m.def("refuse_data_access", [](uintptr_t storage, std::string message) {

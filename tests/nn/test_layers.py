@@ -114,6 +114,24 @@ def test_copies_are_equal_and_tied(recipe):
     assert model.share_memory().hidden.weight.is_shared()
 
 
+def test_torch_function_sees_the_op_and_errors_stay_short():
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    class Marked(torch.Tensor):
+        pass
+
+    layer, x, seen = torchq.nn.Linear.from_float(nn.Linear(4, 4)), torch.randn(4), []
+    with Watching():
+        watched = layer(x)
+    assert torch.ops.torchq.linear in seen and torch.equal(watched, layer(x))
+    assert type(layer(x.as_subclass(Marked))) is Marked
+    with pytest.raises(RuntimeError, match=r"\Atorchq: expected codes with 3 columns.*\Z"):
+        layer(x[:3])
+
+
 def test_the_weight_is_read_only():
     layer = torchq.nn.Linear.from_float(nn.Linear(4, 4))
     for write in (nn.init.zeros_, lambda w: w.copy_(torch.ones(4, 4))):

@@ -12,7 +12,7 @@ import torchq
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 COMMON = ["int8", "int8", "uint8", "int4", "uint4", "uint4", "int2", "uint2"]
 COMMON += ["float8_e4m3fn", "float8_e5m2", "nf4", "float4_e2m1", "mxfp8", "mxfp4", "nvfp4"]
-each_path = pytest.mark.parametrize("rows", [1, 7, 80])
+each_path = pytest.mark.parametrize("rows", [1, 3, 7, 80])
 each_input = pytest.mark.parametrize(
     "inputs",
     [{}, {"input_qtype": "int8"}, {"input_qtype": "int8", "input_block_size": 32}],

@@ -121,7 +121,8 @@ def test_fake_quantizing_an_input_is_one_pair_of_nodes(check, qtype, zero_point)
             "qtype": "uint4",
             "block_size": 32,
             "scale": torch.ones(300, 4),
-            "offset": -torch.rand(300, 4),
+            # Sixteenths keep the product exact, in whatever order a kernel sums it.
+            "offset": torch.randint(-16, 1, (300, 4)) / 16,
         },
     ],
     ids=["int8", "int4", "tiles", "offsets"],

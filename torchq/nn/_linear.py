@@ -1,12 +1,14 @@
 """The quantized linear layer."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchq._calibration.weights import quantize_weights
+from torchq._library import native
 from torchq._recipes import Activations, Recipe
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._matrix import Matrix, as_matrix, keeping_dtype
@@ -73,31 +75,45 @@ class Linear(torch.nn.Module):
         return self.matrix.forward()
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            matrix, bias, input_scale = self.matrix, self.bias, self.input_scale
-        else:
-            # Each look-up through Module.__getattr__ costs as much as thousands of weights.
-            matrix = cast(Matrix, self._modules["matrix"])
-            bias, input_scale = self._parameters["bias"], self._buffers["input_scale"]
-        codes, scale, zero_point, offset, tensor_scale = matrix.parts()
+        if not torch.jit.is_scripting():
+            direct = self._call_directly(input)
+            if direct is not None:
+                return direct
+        matrix = self.matrix
         qtype, block_size, min_rows = self._on_cuda if input.is_cuda else self._on_cpu
         output: Tensor = torch.ops.torchq.linear(
             input,
-            codes,
-            scale,
-            zero_point,
+            matrix.codes,
+            matrix.scale,
+            matrix.zero_point,
             matrix.qtype,
             matrix.axis,
             matrix.block_size,
-            bias,
-            offset,
-            tensor_scale,
+            self.bias,
+            matrix.offset,
+            matrix.tensor_scale,
             None if qtype == "" else qtype,
             block_size,
-            None if qtype == "" else input_scale,
+            None if qtype == "" else self.input_scale,
             min_rows,
         )
         return output
+
+    def _call_directly(self, input: Any) -> Any:
+        """Each look-up through torch.ops or Module.__getattr__ costs as much as many weights."""
+        if is_dynamo_compiling() or type(input) is not Tensor or "bias" not in self._parameters:
+            return None
+        matrix: Any = self._modules["matrix"]
+        return native.linear(
+            input,
+            matrix._buffers,
+            matrix.qtype,
+            matrix.axis,
+            matrix.block_size,
+            self._parameters["bias"],
+            self._on_cuda if input.is_cuda else self._on_cpu,
+            self._buffers["input_scale"],
+        )
 
     def extra_repr(self) -> str:
         details = [f"bias={self.bias is not None}"]

@@ -61,7 +61,7 @@ class Matrix(torch.nn.Module):
     @torch.jit.export
     def look_up(self, indices: Tensor) -> Tensor:
         """The values of these rows."""
-        codes, scale, zero_point, offset, tensor_scale = self.parts()
+        codes, scale, zero_point, offset, tensor_scale = self._parts()
         rows: Tensor = torch.ops.torchq.embedding(
             indices,
             codes,
@@ -77,9 +77,8 @@ class Matrix(torch.nn.Module):
         )
         return rows
 
-    @torch.jit.export
-    def parts(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """The codes, scale, zero point, offset and tensor scale."""
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """Module.__getattr__ would take longer than looking up a row."""
         if not torch.jit.is_scripting():
             held: Any = self._buffers
             return (

@@ -127,6 +127,7 @@ class ManyRows {
         fields_(weights_.parameters.qtype),
         reader_(weights_, fields_),
         row_bytes_(weights_.row_bytes()),
+        plain_(is_plain(weights_)),
         work_(*reinterpret_cast<Workspace*>(scratch)),
         scales_(reinterpret_cast<F*>(&work_ + 1)),
         offsets_(scales_ + parameter_vectors(weights_)) {
@@ -137,7 +138,6 @@ class ManyRows {
 
   void run(int64_t first, int64_t first_row, int rows) {
     const int count = lesser<int64_t>(weights_.rows - first, kTileOutputs);
-    const bool plain = is_plain(weights_);
     read_parameters(first, count);
     look_ahead(first + count, rows);
     memset(work_.totals, 0, rows * sizeof(work_.totals[0]));
@@ -147,15 +147,28 @@ class ManyRows {
       tile_.columns = lesser<int64_t>(weights_.columns - column, kChunk);
       gather_codes(first, count, column);
       decode();
-      if constexpr (kInteger && kBits == 8) {
-        if (plain) add_tile<Field, true>(tile_, input, rows, work_.totals[0]);
+      if (column + kChunk < weights_.columns) {
+        add_rows(input, rows, work_.totals[0]);
+        continue;
       }
-      if (!plain) add_tile<Field, false>(tile_, input, rows, work_.totals[0]);
+      // Rows of the output are far apart, so each misses the cache. The last products hide that.
+      for (int r = 0; r < rows; r += kTileRows) {
+        const int slice = lesser(rows - r, kTileRows);
+        prefetch_outputs(job_, first_row + r, slice, first, count);
+        add_rows(input + r, slice, work_.totals[r]);
+        for (int i = r; plain_ && i < r + slice; ++i) {
+          for (int v = 0; v < kTileVectors; ++v) work_.totals[i][v] *= scales_[v];
+        }
+        write_outputs(job_, work_.totals[r], kTileVectors, first_row + r, slice, first, count);
+      }
     }
-    for (int r = 0; plain && r < rows; ++r) {
-      for (int v = 0; v < kTileVectors; ++v) work_.totals[r][v] *= scales_[v];
+  }
+
+  TORCHQ_INLINE void add_rows(const Chunk* input, int rows, F* totals) {
+    if constexpr (kInteger && kBits == 8) {
+      if (plain_) return add_tile<Field, true>(tile_, input, rows, totals);
     }
-    write_outputs(job_, work_.totals[0], kTileVectors, first_row, rows, first, count);
+    add_tile<Field, false>(tile_, input, rows, totals);
   }
 
   // As [groups][kTileVectors].
@@ -265,6 +278,7 @@ class ManyRows {
   const Fields fields_;
   const GroupReader reader_;
   const int64_t row_bytes_;
+  const bool plain_;
   Workspace& work_;
   F *const scales_, *const offsets_;
   WeightTile tile_{};

@@ -127,6 +127,15 @@ class InputScaleCursor {
   const float* scale_;
 };
 
+TORCHQ_INLINE void prefetch_outputs(const LinearArgs& args, int64_t first_row, int rows,
+                                    int64_t first_column, int count) {
+  const int64_t size = element_size(args.output.dtype), stride = args.weights.rows * size;
+  const char* row = static_cast<char*>(args.output.data) + first_row * stride + first_column * size;
+  for (int r = 0; r < rows; ++r, row += stride) {
+    for (int i = 0; i < count * size; i += 64) __builtin_prefetch(row + i, 1, 3);
+  }
+}
+
 // Adds the bias to `count` outputs of each of some rows, and stores them.
 void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row, int64_t first_row,
                    int rows, int64_t first_column, int count) {

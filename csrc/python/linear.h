@@ -1,0 +1,62 @@
+// A short way from Python to torchq::linear. torch.ops matches and boxes its 14 arguments, which
+// takes as long as a small layer's product.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace torchq::python {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+// The qtype, or "" to stay floating; the block size; the least number of rows.
+using InputScheme = std::tuple<std::string_view, int64_t, int64_t>;
+
+// Takes a Matrix's buffers. Gives None where __torch_function__ may apply, which needs torch.ops.
+inline py::object linear(py::handle x, const py::dict& matrix, std::string_view qtype,
+                         std::optional<int64_t> axis,
+                         const std::optional<std::vector<int64_t>>& block_size, py::handle bias,
+                         const InputScheme& input, py::handle input_scale) {
+  HANDLE_TH_ERRORS
+  static const auto op =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("torchq::linear", "")
+          .typed<Tensor(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
+                        std::string_view, std::optional<int64_t>, at::OptionalIntArrayRef,
+                        const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+                        std::optional<std::string_view>, int64_t, const OptionalTensor&,
+                        int64_t)>();
+  bool is_plain = !at::impl::torch_function_mode_enabled();
+  const auto unpack = [&](py::handle object) -> OptionalTensor {
+    if (THPVariable_CheckExact(object.ptr())) return THPVariable_Unpack(object.ptr());
+    is_plain &= object.is_none();
+    return {};
+  };
+  const OptionalTensor rows = unpack(x), codes = unpack(matrix["codes"]),
+                       scale = unpack(matrix["scale"]), zero_point = unpack(matrix["zero_point"]),
+                       offset = unpack(matrix["offset"]),
+                       tensor_scale = unpack(matrix["tensor_scale"]), added = unpack(bias),
+                       calibrated = unpack(input_scale);
+  if (!is_plain || !rows || !codes || !scale) return py::none();
+
+  const auto& [input_qtype, input_block_size, min_rows] = input;
+  const bool quantizes = !input_qtype.empty();
+  Tensor result;
+  {
+    const py::gil_scoped_release unlocked;
+    result = op.call(*rows, *codes, *scale, zero_point, qtype, axis,
+                     block_size ? at::OptionalIntArrayRef(*block_size) : std::nullopt, added,
+                     offset, tensor_scale, quantizes ? std::optional(input_qtype) : std::nullopt,
+                     input_block_size, quantizes ? calibrated : std::nullopt, min_rows);
+  }
+  PyObject* wrapped = THPVariable_Wrap(std::move(result));
+  if (!wrapped) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(wrapped);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+}  // namespace torchq::python
