@@ -1,3 +1,8 @@
+import os
+
+# Before torch loads. One worker's idle threads would spin on the cores that the other needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from support import DEVICES, ISAS

@@ -158,6 +158,11 @@ class _Quantizer(HfQuantizer):
                 return None if (tensor := checkpoint.get(name)) is None else tensor.to("meta")
 
             rebuild(model, checkpoint.layout, fetch, find, place)
+            ignored = model._keys_to_ignore_on_load_unexpected or ()
+            model._keys_to_ignore_on_load_unexpected = {
+                *ignored,
+                *map(re.escape, checkpoint.guards),
+            }
             for name, entry in checkpoint.layout.layers.items():
                 layer, owner = find(name), find(entry.matrix)
                 if layer is not None and owner is None:
@@ -188,7 +193,13 @@ class _Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> Any:
-        return contents(model, model.state_dict())
+        tensors, metadata = contents(model, model.state_dict())
+        # Where this module was not imported, transformers would go on with random weights. It does
+        # stop at a weight of the wrong shape.
+        for name, layer in model.named_modules():
+            if isinstance(layer, QUANTIZED):
+                return tensors | {f"{name}.weight": torch.empty(0, device="cpu")}, metadata
+        return tensors, metadata
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

@@ -138,6 +138,15 @@ def test_quantizing_one_model_leaves_another_of_the_same_config(tmp_path):
     assert_same_model(type(other).from_pretrained(tmp_path), other)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "resnet"])
+def test_without_our_import_a_folder_is_refused_and_not_loaded_at_random(name, tmp_path):
+    torchq.quantize_model(model := build(name)).save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("torchq", "unregistered"))
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+
+
 def test_a_folder_that_lost_a_tensor_is_refused(tmp_path):
     torchq.quantize_model(build("llama"), "int4").save_pretrained(tmp_path)
     path = tmp_path / "model.safetensors"

@@ -72,6 +72,9 @@ class Checkpoint:
         path, first = next(iter(files.items()))
         self.layout = Layout.parse(first.metadata(), path)
         self._files = {name: file for file in files.values() for name in file.keys()}  # noqa: SIM118
+        weights = (joined(name, "weight") for name in self.layout.layers)
+        # Empty tensors, which stop a reader that would take the file for a float model's.
+        self.guards = [name for name in weights if self._files.pop(name, None)]
 
     @property
     def stored_names(self) -> list[str]:
