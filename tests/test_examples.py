@@ -22,16 +22,16 @@ def demo(tmp_path_factory):
     return folder, subprocess.check_output(command, cwd=ROOT, text=True)
 
 
-def test_the_int8_model_is_small_and_accurate(demo):
-    rows = re.findall(r"torch\.(\w+) +([\d.]+)% +(\d+) kB", demo[1])
+def test_the_2_bit_model_is_small_and_accurate(demo):
+    rows = re.findall(r"(\w+) +([\d.]+)% +(\d+) kB", demo[1])
     (_, float_accuracy, float_size), (dtype, accuracy, size) = rows
-    assert dtype == "int8" and torchq.cpu_isa() in demo[1]
+    assert dtype == "int2" and torchq.cpu_isa() in demo[1]
     assert float(accuracy) > max(95, float(float_accuracy) - 2)
-    assert int(size) < 0.35 * int(float_size)
+    assert int(size) < 0.2 * int(float_size)
 
 
 def test_a_cpp_program_runs_it_without_python(demo):
-    program, model = demo[0] / "run_model", demo[0] / "int8.pt"
+    program, model = demo[0] / "run_model", demo[0] / "int2.pt"
     make = ["make", "-C", ROOT / "examples/cpp", f"PYTHON={sys.executable}", f"OUTPUT={program}"]
     subprocess.run(make, check=True, env={**os.environ, "PYTHONPATH": str(ROOT)})
     assert "libpython" not in subprocess.check_output(["ldd", program], text=True)

@@ -56,6 +56,8 @@ def tokens(rows=2, device="cpu"):
 
 
 def quantized_mixed(recipe, width=16):
+    if recipe == "folded":
+        return torchq.convert(torchq.prepare_qat(Mixed(width), "int4"))
     batches = [tokens(8)] if recipe == "static" else None
     return torchq.quantize_model(Mixed(width), RECIPES[recipe], calibration=batches)
 

@@ -9,6 +9,7 @@ from torchq._library import cpu_isa, library_path
 from torchq._models.checkpoint import load, save
 from torchq._models.quantizing import quantize_model
 from torchq._models.report import Report, report
+from torchq._models.training import convert, freeze_ranges, prepare_qat
 from torchq._qtypes import (
     per_channel_affine,
     per_channel_affine_float_qparams,
@@ -42,6 +43,7 @@ __all__ = [  # noqa: RUF022
     "quantize", "dequantize", "fake_quantize", "quantize_linear", "from_codes",
     "QTensor", "Quantizer",
     "quantize_model", "report", "save", "load", "Report", "Recipe", "Weights", "Activations", "nn",
+    "prepare_qat", "freeze_ranges", "convert",
     "cpu_isa", "library_path",
     # Other systems
     "mxnet", "onnx", "onnxifi", "from_torch", "to_torch",

@@ -63,6 +63,11 @@ def quantize(
             "torchq: a QTensor can't be made under torch.func or forward-mode autograd; use "
             "torchq.fake_quantize, which has the same values and gradients"
         )
+    if type(x) is not Tensor and hasattr(x, "to_local"):
+        raise TypeError(
+            "torchq: a QTensor can't be made from a DTensor; use torchq.fake_quantize, or "
+            "torch.ops.torchq.quantize for the codes"
+        )
     if scale is None and (stochastic or scale_dtype is not None):
         given = encoding.choose(x, scheme, symmetric, scale_dtype, given[-1])
     if stochastic and find_qtype(scheme.qtype).packed:

@@ -67,7 +67,7 @@ def test_a_loaded_model_is_the_saved_one(device, recipe, make, path):
     assert str(torchq.report(loaded)) == str(torchq.report(model))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "folded"])
 def test_files_of_format_1_open_whole(recipe):
     """These files are never written again: every release must read them."""
     model = torchq.load(on_meta(), SAVED / "format1" / f"{recipe}.safetensors")
@@ -179,7 +179,7 @@ def test_a_file_from_another_model(path, name, layer, message):
     assert_refused(model, path, f"another model: .*{message}")
 
 
-@pytest.mark.parametrize("recipe", ["int4", "nvfp4", "static"])
+@pytest.mark.parametrize("recipe", ["folded", "nvfp4", "static"])
 def test_damage_is_refused_or_harmless(recipe, path):
     junk = [None, -1, 0, 2**70, 1.5, "", "int3", [], [0], [2**40, 2**40], ["int8", 0, 0], {}, True]
     rng, model, refused = random.Random(0), quantized_mixed(recipe), 0

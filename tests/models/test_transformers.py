@@ -166,3 +166,47 @@ def test_a_language_model_exports_and_compiles_whole():
     exported = torch.export.export(model, (tokens(),), inputs).module()
     for each in (exported, torch.compile(model, fullgraph=True, backend="aot_eager")):
         assert relative_error(each(tokens(), **inputs)[0], expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_resuming_converting_and_reloading(name, tmp_path):
+    model, resumed = (torchq.prepare_qat(build(name), "int4") for _ in range(2))
+    if model.supports_gradient_checkpointing:
+        model.activation_checkpointing_enable()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    output(model.train()).sin().mean().backward()
+    optimizer.step()
+    model.eval().save_pretrained(tmp_path / "state")
+    resumed.load_state_dict(model.state_dict())
+    expected = output(model)
+    assert relative_error(output(torchq.convert(resumed)), expected) < 0.01
+    resumed.save_pretrained(tmp_path / "int4")
+    assert_same_model(type(model).from_pretrained(tmp_path / "int4"), resumed)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_lora_trains_on_a_frozen_model(device, name, tmp_path):
+    peft = pytest.importorskip("peft")
+    (source := build(name)).save_pretrained(tmp_path)
+
+    def frozen():
+        config = TorchQConfig("int4")
+        return type(source).from_pretrained(tmp_path, quantization_config=config).to(device)
+
+    base, x = frozen(), tokens(device=device)
+    base.activation_checkpointing_enable()
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", lora_alpha=32))
+    trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
+    assert trained and all("lora_" in n for n in trained)
+    optimizer, losses = torch.optim.Adam(trained.values(), 0.005), []
+    for _ in range(15):
+        optimizer.zero_grad()
+        losses.append(model.train()(x, labels=x).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] - 0.5
+    model.save_pretrained(tmp_path / "adapter")
+    reloaded = peft.PeftModel.from_pretrained(frozen(), tmp_path / "adapter")
+    assert_same_bits(reloaded(x).logits, model.eval()(x).logits)
+    with pytest.raises(RuntimeError, match="read-only"):
+        reloaded.merge_and_unload()

@@ -29,11 +29,9 @@ def quantize_weights(matrix: Tensor, weights: Weights, moments: Tensor | None = 
     """
     matrix = matrix.detach()
     matrix = (matrix.dequantize() if isinstance(matrix, QTensor) else matrix).contiguous()
-    qtype = find_qtype(weights.qtype)
-    size = qtype.block or weights.block_size
-    scheme = Scheme(qtype.name, *((0, None) if size == -1 else (None, (size,))))
+    scheme = scheme_of(weights)
     squares = moments.diagonal() if moments is not None and moments.ndim == 2 else moments
-    parameters = _choose(matrix, weights, scheme, squares)
+    parameters = choose_parameters(matrix, weights, squares)
     values = matrix
     if moments is not None and moments.ndim == 2 and matrix.numel():
         values = compensated(matrix, parameters, scheme, moments)
@@ -51,10 +49,23 @@ def reach_of(matrix: Tensor) -> float:
     return reach
 
 
-def _choose(matrix: Tensor, weights: Weights, scheme: Scheme, squares: Tensor | None) -> Parameters:
-    qtype, reach, dtype = find_qtype(weights.qtype), reach_of(matrix), weights.scale_dtype
+def scheme_of(weights: Weights) -> Scheme:
+    size = find_qtype(weights.qtype).block or weights.block_size
+    return Scheme(weights.qtype, *((0, None) if size == -1 else (None, (size,))))
+
+
+def scale_dtype_for(reach: float, weights: Weights) -> torch.dtype | None:
+    dtype = weights.scale_dtype
     if dtype and reach and not torch.finfo(dtype).tiny <= reach <= torch.finfo(dtype).max / 2:
-        dtype = None
+        return None
+    return dtype
+
+
+def choose_parameters(
+    matrix: Tensor, weights: Weights, squares: Tensor | None = None
+) -> Parameters:
+    qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), reach_of(matrix)
+    dtype = scale_dtype_for(reach, weights)
     # The search works in float32.
     searches = weights.search and 2.0**-100 < reach < 2.0**100
     if not matrix.numel() or not (weights.offsets or searches):

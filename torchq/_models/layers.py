@@ -14,6 +14,9 @@ from torchq import nn
 from torchq._recipes import Activations
 
 QUANTIZED = nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d
+PREPARED: dict[type[Module], type[Module]] = {
+    getattr(nn, name): getattr(nn.qat, name) for name in nn.qat.__all__
+}
 _COUNTERPARTS: dict[type[Module], type[Module]] = {
     torch.nn.Linear: nn.Linear,
     torch.nn.Embedding: nn.Embedding,
@@ -37,7 +40,7 @@ def named_layers(model: Module) -> dict[str, Any]:
 
 def _counterparts(layer: Module) -> tuple[Any, Any]:
     """The float class that the layer is or extends, and ours."""
-    pairs = list(_COUNTERPARTS.items())
+    pairs: list[Any] = [*_COUNTERPARTS.items(), (nn.qat.TransposedLinear, nn.TransposedLinear)]
     if utilities := sys.modules.get("transformers.pytorch_utils"):
         pairs.append((utilities.Conv1D, nn.TransposedLinear))
     return next((pair for pair in pairs if isinstance(layer, pair[0])), (None, None))
@@ -53,6 +56,8 @@ def obstacle(layer: Any) -> str | None:
     base, ours = _counterparts(layer)
     if isinstance(layer, (*QUANTIZED, nn.MultiheadAttention)):
         return "already quantized"
+    if isinstance(layer, tuple(PREPARED.values())):
+        return "it is prepared for training"
     if base is None:
         return f"no recipe covers {type(layer).__name__}"
     if getattr(layer.forward, "__func__", None) is not base.forward or (
@@ -67,6 +72,8 @@ def obstacle(layer: Any) -> str | None:
         return "its weight is computed"
     if any(torch.nn.parameter.is_lazy(w) for w in weights):
         return "its weight is not initialized yet"
+    if any(hasattr(w, "to_local") for w in weights) or hasattr(layer, "unshard"):
+        return "it is sharded"
     if not all(w.is_floating_point() and w.itemsize > 1 for w in weights):
         return f"its weight is {weights[0].dtype}"
     return None
@@ -123,6 +130,10 @@ def become(
         vars(layer).update({k: v for k, v in vars(linear).items() if k not in machinery})
         layer._buffers.update(linear._buffers)
     layer._parameters.pop("weight", None)
+    if type(layer) in PREPARED.values():
+        for name in ("weight_quantizer", "input_quantizer", "norm", "_by_rows"):
+            if hasattr(layer, name):
+                delattr(layer, name)
     layer.__class__ = kind
     layer.matrix = matrix.train(layer.training)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from torchq import nn
-from torchq._models import layers
+from torchq._models import folding, layers
 from torchq._qtypes import find_qtype
 from torchq._recipes import Activations
 from torchq._tensor import saving
@@ -54,6 +54,7 @@ class Layout:
 
     layers: dict[str, Entry]
     attention: list[str]
+    folded: list[str]
     aliases: dict[str, str]
 
     @staticmethod
@@ -66,6 +67,7 @@ class Layout:
                 return Layout(
                     {name: _entry(**entry) for name, entry in fields["layers"].items()},
                     [str(name) for name in fields["attention"]],
+                    [str(name) for name in fields["folded"]],
                     {alias: str(name) for alias, name in fields["aliases"].items()},
                 )
             if not fields["format"] > FORMAT:
@@ -120,8 +122,9 @@ def contents(model: Module, tensors: Mapping[str, Any]) -> tuple[dict[str, Tenso
     for name, layer in named.items():
         if isinstance(layer, layers.QUANTIZED):
             entries[name] = _describe(layer, owners.setdefault(layer.matrix, name))
-    attention = [name for name, layer in named.items() if isinstance(layer, nn.MultiheadAttention)]
-    fields = {"format": FORMAT, "layers": entries, "attention": attention, "aliases": aliases}
+    fields = {"format": FORMAT, "layers": entries, "aliases": aliases}
+    for field, kind in (("attention", nn.MultiheadAttention), ("folded", nn.Folded)):
+        fields[field] = [name for name, layer in named.items() if isinstance(layer, kind)]
     return stored, {KEY: json.dumps(fields, separators=(",", ":"))}
 
 
@@ -138,6 +141,8 @@ def _shape(layer: Any) -> tuple[int, ...]:
 
 def _describe(layer: Any, owner: str) -> dict[str, Any]:
     matrix, static = layer.matrix, getattr(layer, "input_scale", None) is not None
+    if next(matrix.parameters(), None) is not None:
+        raise ValueError(f"torchq: {owner!r} was made shardable; save the model before that")
     entry = {
         "kind": _kind_name(type(layer)),
         "matrix": owner,
@@ -176,11 +181,22 @@ def rebuild(
             raise MismatchError(f"{name!r} is not an nn.MultiheadAttention here")
     layers.open_attention(model, list(filter(layers.is_closed_attention, attention.values())))
 
+    for name in layout.folded:
+        if (norm := find(name)) is not None and not isinstance(norm, nn.Folded):
+            if not isinstance(norm, folding.NORMS) or norm is model:
+                raise MismatchError(f"{name!r} is not a batch norm here")
+            folding.take_out(model, norm)
+
     matrices: dict[str, nn.Matrix] = {}
     for name, entry in layout.layers.items():
         if (layer := find(name)) is None:
             continue
         weight = _checked_weight(name, layer, entry)
+        gained_bias = layout.folded and "Conv" in entry.kind and layer.bias is None
+        if gained_bias and fetch(joined(name, "bias")) is not None:
+            layer.bias = Parameter(
+                torch.empty(len(weight), device=weight.device, dtype=weight.dtype)
+            )
         try:
             parts = _parts(name, entry, fetch)
             scale = parts.pop("input_scale", None)

@@ -86,17 +86,22 @@ def quantize_model(
     return model
 
 
-def check_job(job: Job, has_batches: bool) -> None:
-    weight = job.layer.weight
+def check_weight(name: str, weight: Tensor) -> None:
     try:
         reach_of(weight)
-        if weight.is_meta and has_batches:
-            raise ValueError("calibration needs real weights, but they are on the meta device")
-        if job.recipe._static and not has_batches and not weight.is_meta:
-            raise ValueError("static activations need calibration")
-    except ValueError as error:
-        cause = str(error).removeprefix("torchq: ")
-        raise ValueError(f"torchq: can't quantize {job.name!r}: {cause}") from None
+    except ValueError:
+        raise ValueError(
+            f"torchq: can't quantize {name!r}: it holds a NaN or an infinity"
+        ) from None
+
+
+def check_job(job: Job, has_batches: bool) -> None:
+    weight = job.layer.weight
+    check_weight(job.name, weight)
+    if weight.is_meta and has_batches:
+        raise ValueError(f"torchq: can't calibrate {job.name!r}, which is on the meta device")
+    if job.recipe._static and not has_batches and not weight.is_meta:
+        raise ValueError(f"torchq: {job.name!r} has static activations, which need calibration")
 
 
 def quantize_job(job: Job, observer: Observer | None = None, weight: Tensor | None = None) -> None:

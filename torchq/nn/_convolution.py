@@ -42,3 +42,7 @@ class Conv2d(torch.nn.Conv2d):
         weight = self.matrix.values().view(self.out_channels, -1, height, width)
         output: Tensor = self._conv_forward(input, weight, self.bias)
         return output
+
+
+class Folded(torch.nn.Identity):
+    """Stands in the place of a batch norm that a convolution has taken over."""

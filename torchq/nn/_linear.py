@@ -14,7 +14,7 @@ from torchq._tensor.qtensor import QTensor
 from torchq.nn._matrix import Matrix, as_matrix, keeping_dtype
 
 
-class Linear(torch.nn.Module):
+class Linear(torch.nn.Linear):
     """``input @ weight.T + bias``, on the stored codes. The input and the bias have gradients.
 
     Args:
@@ -38,13 +38,12 @@ class Linear(torch.nn.Module):
         cuda_activations: Activations | None = None,
         input_scale: Tensor | float | None = None,
     ) -> None:
-        super().__init__()
+        # It is an nn.Linear so that libraries such as PEFT know it, but has no float weight.
+        torch.nn.Module.__init__(self)
         self.matrix = as_matrix(weight)
         self.out_features, self.in_features = self.matrix.rows, self.matrix.columns
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach(), bias.requires_grad)
-        # Annotated on the class, it would be optional in TorchScript, unlike nn.Linear's.
-        self.bias: Tensor | None
         self.register_parameter("bias", bias)
         if input_scale is None and any(a and a.static for a in (cpu_activations, cuda_activations)):
             raise ValueError(
@@ -56,8 +55,8 @@ class Linear(torch.nn.Module):
             input_scale = torch.as_tensor(input_scale).detach().reshape(())
             input_scale = input_scale.to(self.matrix.codes.device, torch.float32, copy=True)
         self.register_buffer("input_scale", input_scale)
-        self._on_cpu = _plain(cpu_activations, input_scale)
-        self._on_cuda = _plain(cuda_activations, input_scale)
+        self._on_cpu = plain_activations(cpu_activations, input_scale is not None)
+        self._on_cuda = plain_activations(cuda_activations, input_scale is not None)
 
     @staticmethod
     def from_float(layer: torch.nn.Linear, recipe: Recipe | str = "int8") -> "Linear":
@@ -71,12 +70,12 @@ class Linear(torch.nn.Module):
         )
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         return self.matrix.forward()
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            direct = self._call_directly(input)
+            direct: Tensor | None = self._call_directly(input)
             if direct is not None:
                 return direct
         matrix = self.matrix
@@ -135,12 +134,12 @@ class TransposedLinear(Linear):
     """A Linear whose `weight` reads with a column for each output, as in transformers' Conv1D."""
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         return self.matrix.forward().t()
 
 
-def _plain(activations: Activations | None, scale: Tensor | None) -> tuple[str, int, int]:
+def plain_activations(activations: Activations | None, is_static: bool) -> tuple[str, int, int]:
     """In types that TorchScript can hold."""
     if activations is None:
         return "", -1, 0
-    return activations.qtype, activations.block_size if scale is None else -1, activations.min_rows
+    return activations.qtype, -1 if is_static else activations.block_size, activations.min_rows

@@ -1,0 +1,54 @@
+"""Lets FSDP2 shard a quantized model's weights."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torchq import nn
+from torchq._models.layers import check_model
+from torchq._models.layout import PARTS
+
+Model = TypeVar("Model", bound=Module)
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class ShardableMatrix(nn.Matrix):
+    """Each part is a frozen parameter of integers, which mixed precision leaves alone."""
+
+    def __getattr__(self, name: str) -> Any:
+        dtype = vars(self).get("_dtypes", {}).get(name)
+        if dtype is None:
+            return super().__getattr__(name)
+        bits: Any = self._parameters[f"{name}_bits"]
+        return bits.view(dtype)
+
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        return self.codes, self.scale, self.zero_point, self.offset, self.tensor_scale
+
+
+def make_shardable(model: Model) -> Model:
+    """Turns codes and scales from buffers into frozen parameters, which ``fully_shard`` shards.
+
+    >>> from torchq.distributed import make_shardable
+    >>> layer = make_shardable(torchq.quantize_model(torch.nn.Linear(64, 8, bias=False)))
+    >>> [name for name, _ in layer.named_parameters()]
+    ['matrix.codes_bits', 'matrix.scale_bits']
+    """
+    check_model(model)
+    matrices: list[Any] = [module for module in model.modules() if isinstance(module, nn.Matrix)]
+    if not matrices:
+        raise ValueError(
+            "torchq: make_shardable takes a quantized model, but this has no such layer"
+        )
+    for matrix in matrices:
+        matrix.__class__ = ShardableMatrix
+        for name in PARTS:
+            part = matrix._buffers[name]
+            if part is not None and part.ndim:
+                vars(matrix).setdefault("_dtypes", {})[name] = part.dtype
+                bits = Parameter(part.view(_INTEGERS[part.itemsize]), requires_grad=False)
+                matrix._buffers[name], matrix._parameters[f"{name}_bits"] = None, bits
+    return model

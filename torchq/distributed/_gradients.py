@@ -1,0 +1,109 @@
+"""A DDP communication hook that averages gradients as codes.
+
+A sum of codes is not a code, so it takes the two halves of an all-reduce apart:
+
+    all-to-all:  rank r gets every rank's codes of piece r, and averages their values
+    all-gather:  every rank gets the codes of each average
+
+What rounding loses in either half is added to the next step's (error feedback).
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.functional import pad
+
+from torchq._qtypes import QTypeLike, find_qtype
+from torchq._tensor import encoding
+from torchq._tensor.grid import Parameters
+from torchq._tensor.scheme import Scheme
+from torchq._tensor.stored import Stored
+
+
+class QuantizedGradients:
+    """The state of :func:`quantized_gradients_hook`. Each model needs its own.
+
+    Args:
+        qtype: A signed integer type of up to 8 bits.
+        block_size: How many gradients share a float32 scale: a multiple of 32.
+        group: DDP's process group, if that is not the default one.
+
+    Attributes:
+        bytes_sent: What this rank has sent to the others so far.
+    """
+
+    def __init__(
+        self,
+        qtype: QTypeLike = "int8",
+        block_size: int = 128,
+        group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        found = find_qtype(qtype)
+        if found.qmin >= 0 or found.bits > 8:
+            raise ValueError(f"torchq: gradients are sent as int2 to int8, not {found.name}")
+        if not isinstance(block_size, int) or block_size < 1 or block_size % 32:
+            raise ValueError(f"torchq: block_size must be a multiple of 32, but is {block_size!r}")
+        self.group, self.bytes_sent = group, 0
+        self._scheme = Scheme(found.name, None, (block_size,))
+        self._block_size = block_size
+        self._errors: dict[int, tuple[list[int], Tensor, Tensor]] = {}
+        self._exchanges: list[Iterator[None]] = []
+
+    def _exchange(self, bucket: GradBucket, result: Future[Tensor]) -> Iterator[None]:
+        """Pauses while each half is under way."""
+        gradients, ranks = bucket.buffer(), dist.get_world_size(self.group)
+        padding = -len(gradients) % (ranks * self._block_size)
+        pieces = pad(gradients.float(), (0, padding)).view(ranks, -1)
+        # DDP rearranges its buckets after the first step.
+        members = [id(parameter) for parameter in bucket.parameters()]
+        if self._errors.get(bucket.index(), [None])[0] != members:
+            zeros = torch.zeros_like(pieces), torch.zeros_like(pieces[:1])
+            self._errors[bucket.index()] = members, *zeros
+        _, own_error, mean_error = self._errors[bucket.index()]
+
+        stored, sent = self._encoded(pieces, own_error)
+        received = torch.empty_like(sent)
+        work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
+        yield
+        work.wait()
+        mean = _decoded(received, stored).mean(0, keepdim=True)
+        share = self._encoded(mean, mean_error)[1]
+        work = dist.all_gather(list(received.split(1)), share, self.group, async_op=True)
+        self.bytes_sent += 2 * (ranks - 1) * share.nbytes
+        yield
+        work.wait()
+        result.set_result(gradients.copy_(_decoded(received, stored).view(-1)[: len(gradients)]))
+
+    def _encoded(self, rows: Tensor, error: Tensor) -> tuple[Stored, Tensor]:
+        """Each row as the bytes of its codes and then its scales. It updates `error`."""
+        stored = encoding.encode_dynamic(error.add_(rows), self._scheme, True, None)
+        # An overflow reaches every rank as NaN, for a loss scaler to see, but must not linger.
+        error.sub_(stored.decode()).nan_to_num_(0, 0, 0)
+        parts = stored.codes, stored.parameters.scale
+        return stored, torch.cat([part.view(torch.uint8) for part in parts], 1)
+
+
+def _decoded(rows: Tensor, like: Stored) -> Tensor:
+    codes, scale = rows.tensor_split([like.codes.shape[1]], 1)
+    parameters = Parameters(scale.contiguous().view(torch.float32))
+    return replace(like, codes=codes.view(like.codes.dtype), parameters=parameters).decode()
+
+
+def quantized_gradients_hook(state: QuantizedGradients, bucket: GradBucket) -> Future[Tensor]:
+    """For ``DistributedDataParallel.register_comm_hook``. Every rank gets the same bits."""
+    buffer = bucket.buffer()
+    result: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
+    if dist.get_world_size(state.group) == 1:
+        result.set_result(buffer)
+        return result
+    # Each bucket moves the earlier ones on. Callbacks would start collectives in no fixed order.
+    state._exchanges = [*state._exchanges[-2:], state._exchange(bucket, result)]
+    for _ in range(3 if bucket.is_last() else 1):
+        for exchange in state._exchanges:
+            next(exchange, None)
+    return result

@@ -1,0 +1,116 @@
+"""What :func:`torchq.prepare_qat` makes of each layer.
+
+`weight` is still the float parameter. `weight_quantizer` rounds it, with a row for each output.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchq.nn._fake_quantize import FakeQuantize
+
+__all__ = ["Conv1d", "Conv2d", "Embedding", "Linear", "TransposedLinear"]
+
+
+class _Prepared(torch.nn.Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.weight: Any
+        self.bias: Any
+        self.norm: Any
+        self.input_quantizer: Any
+        self._conv_forward: Any
+        self.weight_quantizer: FakeQuantize
+        raise TypeError("torchq: to get a layer for training, give torch's to torchq.prepare_qat")
+
+
+class _Product(_Prepared):
+    """`input_quantizer` has a static range, or is None."""
+
+    _on_cpu: tuple[str, int, int]
+    _on_cuda: tuple[str, int, int]
+
+    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
+        qtype, block_size, min_rows = self._on_cuda if x.is_cuda else self._on_cpu
+        rounds = qtype != "" and (min_rows <= 1 or x.numel() >= min_rows * x.size(-1))
+        if self.input_quantizer is not None:
+            # Even where this device leaves its input floating, the other needs the range.
+            rounded = self.input_quantizer(x)
+            x = rounded if rounds else x
+        elif rounds:
+            scale = torch.ops.torchq.choose_qparams(x.detach(), qtype, None, [block_size])[0]
+            x = torch.ops.torchq._fake_quantize(
+                x, scale, None, qtype, None, [block_size], False, None, x.dtype, False
+            )
+        return F.linear(x, self.weight_quantizer(weight), self.bias)
+
+
+class Linear(_Product, torch.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._product(input, self.weight)
+
+
+class TransposedLinear(_Product):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._product(input, self.weight.t())
+
+
+class Embedding(_Prepared, torch.nn.Embedding):
+    # Whether a row's values don't depend on the others, so that only those in use are rounded.
+    _by_rows: bool
+
+    def forward(self, input: Tensor) -> Tensor:
+        table = self.weight if self._by_rows else self.weight_quantizer(self.weight)
+        rows = F.embedding(
+            input,
+            table,
+            self.padding_idx,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            sparse=self.sparse and self._by_rows,
+        )
+        if self._by_rows:
+            rows = self.weight_quantizer(rows.reshape(-1, self.embedding_dim)).view_as(rows)
+        return rows
+
+
+class _Convolution(_Prepared):
+    """`norm` is the batch norm that `convert` will fold in, or None. It trains as it did."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        matrix = self.weight.flatten(1)
+        if self.norm is None:
+            matrix = self.weight_quantizer(matrix)
+        else:
+            early = self._early_factor()
+            matrix = self.weight_quantizer(matrix * early) / early
+        output: Tensor = self._conv_forward(input, matrix.view_as(self.weight), self.bias)
+        if self.norm is not None:
+            output = self.norm(output)
+        return output
+
+    def _factor(self) -> Tensor:
+        """What folding multiplies each filter by."""
+        factor: Tensor = (self.norm.running_var.to(torch.float32) + self.norm.eps).rsqrt()
+        if self.norm.weight is not None:
+            factor = factor * self.norm.weight.detach()
+        return factor[:, None]
+
+    def _early_factor(self) -> Tensor:
+        """The part of it that changes the codes, and so must come before rounding.
+
+        The rest goes into the scales afterwards, so ranges need not chase the running variance.
+        """
+        factor = self._factor().to(self.weight.dtype)
+        if self.weight_quantizer._is_block_format:
+            return factor.masked_fill(factor == 0, 1.0)
+        ones = torch.ones_like(factor)
+        return ones.copysign(factor) if self.weight_quantizer.symmetric else ones
+
+
+class Conv1d(_Convolution, torch.nn.Conv1d):
+    pass
+
+
+class Conv2d(_Convolution, torch.nn.Conv2d):
+    pass
