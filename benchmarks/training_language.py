@@ -75,7 +75,11 @@ def main() -> None:
         options.rate,
     )
     show(f"trained for {time.perf_counter() - start:.0f} s", model)
-    show("converted", torchq.convert(model))
+    with torch.no_grad():
+        trained = model(**judged[0]).logits
+        show("converted", torchq.convert(model))
+        apart = (model(**judged[0]).logits - trained).norm() / trained.norm()
+    print(f"Its logits differ from the trained model's by {apart:.2%}.")
 
 
 if __name__ == "__main__":

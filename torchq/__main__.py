@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from torchq._models import table
 from torchq._models.checkpoint import opened
@@ -19,6 +20,8 @@ def quantize(options: argparse.Namespace) -> None:
     out: Path = options.out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{options.out} already exists; name a new or empty folder")
+    if options.model.startswith((".", "/")) and not Path(options.model).is_dir():
+        raise ValueError(f"{options.model} is not a folder")
     try:
         torch.zeros(1, device=options.device).item()
     except (RuntimeError, AssertionError) as error:
@@ -34,7 +37,7 @@ def quantize(options: argparse.Namespace) -> None:
     processor = _processor(options.model)
     batches = _windows(text, processor, config, options) if text else None
     out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".torchq-", dir=out.parent) as folder:
+    with TemporaryDirectory(prefix=".torchq-", dir=out if out.exists() else out.parent) as folder:
         name = (config.architectures or ["AutoModel"])[0]
         if not hasattr(transformers, name):
             raise ValueError(f"transformers has no class {name}, which {options.model} needs")
@@ -49,7 +52,13 @@ def quantize(options: argparse.Namespace) -> None:
         draft = Path(folder, "draft")
         for part in filter(None, (model, processor)):
             part.save_pretrained(draft)
-        draft.replace(out)
+        out.mkdir(exist_ok=True)
+        # safetensors makes its files private, whatever the umask.
+        mode = (draft / "config.json").stat().st_mode
+        for file in draft.glob("*.safetensors"):
+            file.chmod(mode)
+        for file in list(draft.iterdir()):
+            file.replace(out / file.name)
     print(report(model))
     print(f"Saved in {options.out}. Import torchq.transformers before from_pretrained loads it.")
 
@@ -83,8 +92,9 @@ def _windows(text: str, processor: Any, config: Any, options: argparse.Namespace
     if not hasattr(tokenizer, "encode"):
         raise ValueError(f"{options.model} has no tokenizer, so it can't be calibrated on text")
     # Some models keep their first two positions for padding.
-    longest = getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize) - 2
-    length = min(options.window_size, longest)
+    names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    limits = [getattr(config.get_text_config(), name, None) or 0 for name in names]
+    length = min([options.window_size, *(limit - 2 for limit in limits if limit > 2)])
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     # What the tokenizer puts around a text, such as BERT's [CLS] and [SEP].
     marked, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
@@ -170,7 +180,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         sys.exit(f"torchq: {str(error).removeprefix('torchq: ')}")
 
 

@@ -7,7 +7,7 @@ import torch
 from torchq._qtypes import find_qtype
 
 _METHODS = ("minmax", "percentile", "mse", "entropy")
-_SCALE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_SCALE_DTYPES = None, torch.float16, torch.bfloat16
 
 
 def _check_block_size(block_size: int) -> None:
@@ -45,7 +45,7 @@ class Weights:
         _check_block_size(self.block_size)
         if self.offsets and not qtype.is_integer:
             raise ValueError(f"torchq: only integer types take offsets, but qtype is {qtype.name}")
-        if self.scale_dtype not in (None, *_SCALE_DTYPES.values()):
+        if self.scale_dtype not in _SCALE_DTYPES:
             raise ValueError(
                 f"torchq: scale_dtype must be float16 or bfloat16, but got {self.scale_dtype}"
             )

@@ -32,12 +32,12 @@ except ImportError as error:
 
 from torchq import nn
 from torchq._models.batches import Batch, listed
-from torchq._models.checkpoint import opened
-from torchq._models.layers import QUANTIZED, undoing
+from torchq._models.checkpoint import Checkpoint, opened
+from torchq._models.layers import QUANTIZED, become, undoing
 from torchq._models.layout import contents, rebuild
 from torchq._models.plan import Job, Overrides, Selector, plan, selectors
-from torchq._models.pretrained import tell_transformers
-from torchq._models.quantizing import quantize_job, quantize_model
+from torchq._models.pretrained import ANCHOR, Anchor, tell_transformers
+from torchq._models.quantizing import check_weight, quantize_job, quantize_model
 from torchq._recipes import Recipe
 
 __all__ = ["TorchQConfig"]
@@ -80,7 +80,11 @@ class TorchQConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        return (cls(), kwargs) if return_unused_kwargs else cls()
+        arguments = {name: value for name, value in config_dict.items() if name != "quant_method"}
+        config = cls(**arguments)
+        if not arguments:
+            config._request.arguments.clear()
+        return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -95,9 +99,11 @@ class _QuantizeOnLoad(ConversionOps):
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         for name in input_dict.keys() & self.jobs.keys():
             weight = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
-            # transformers reports a weight of the wrong shape.
-            if weight.shape == self.jobs[name].layer.weight.shape:
-                quantize_job(self.jobs[name], weight=weight)
+            job = self.jobs.pop(name)
+            # Once it has no job, transformers deals with a weight of the wrong shape.
+            if weight.shape == job.layer.weight.shape:
+                check_weight(job.name, weight)
+                quantize_job(job, weight=weight)
                 kwargs["missing_keys"].discard(name)
                 del input_dict[name]
         return input_dict
@@ -113,9 +119,15 @@ class _Quantizer(HfQuantizer):
         self._sharing: list[Any] = []
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        model.add_module(ANCHOR, Anchor(torch.empty(0, dtype=model.dtype, device="cpu")))
         if self.pre_quantized:
             return self._rebuild(model, kwargs.get("checkpoint_files"))
         request = self.quantization_config._request.arguments
+        if not request:
+            raise ValueError(
+                "torchq: a quantized model's config has no recipe, so it can't quantize another; "
+                "pass a new one, such as TorchQConfig('int4')"
+            )
         # Attention must stay closed, to take its weights by their names.
         with undoing(model, always=True):
             jobs = plan(model, request["recipe"], request["skip"], request["overrides"])
@@ -129,8 +141,7 @@ class _Quantizer(HfQuantizer):
         self._early = {name: job for name, job in early.items() if name not in tied}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        job = self._early.get(param_name)
-        return job is not None and not isinstance(job.layer, QUANTIZED)
+        return param_name in self._early
 
     def get_quantize_ops(self) -> ConversionOps:
         return _QuantizeOnLoad(self._early)
@@ -172,12 +183,33 @@ class _Quantizer(HfQuantizer):
                     )
                 if layer is not None and layer is not owner and layer not in self._sharing:
                     self._sharing.append(layer)
+            self._restore_ties(model, checkpoint)
+        for module in model.modules():
+            if isinstance(module, nn.MultiheadAttention):
+                vars(module)["_is_hf_initialized"] = True
         # Out of sight until loaded, or transformers would take a tied matrix for a missing one.
         for layer in self._sharing:
             vars(layer)["matrix"] = layer._modules.pop("matrix")
         _forget_quantized_ties(model)
 
+    def _restore_ties(self, model: Any, checkpoint: Checkpoint) -> None:
+        """Of weights that the file leaves out: a head that it never had, or one tied by hand."""
+        names, ties = (
+            dict(model.named_parameters(remove_duplicate=False)),
+            model.all_tied_weights_keys,
+        )
+        for target, source in ties.items():
+            head, table = (model.get_submodule(n.rpartition(".")[0]) for n in (target, source))
+            is_absent = target in names and checkpoint.stored_name(target) is None
+            if is_absent and source not in names and isinstance(table, QUANTIZED):
+                become(head, table.matrix)
+                self._sharing.append(head)
+        for alias, name in checkpoint.layout.aliases.items():
+            if alias in names and name in names and not {alias, name} & ties.keys():
+                ties[alias] = name
+
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        delattr(model, ANCHOR)
         for layer in self._sharing:
             layer._modules["matrix"] = vars(layer).pop("matrix")
         if self.pre_quantized:
@@ -186,7 +218,7 @@ class _Quantizer(HfQuantizer):
                     module._leave_file()
         else:
             with warnings.catch_warnings():
-                if self._early:
+                if any(isinstance(module, nn.Matrix) for module in model.modules()):
                     warnings.filterwarnings("ignore", "torchq: quantize_model found no layer")
                 quantize_model(model, **self.quantization_config._request.arguments)
         tell_transformers(model)
@@ -222,7 +254,8 @@ def _mark_quantized(model: Any) -> None:
         for module in model.modules():
             if isinstance(vars(module).get("config"), PreTrainedConfig):
                 module.config = deepcopy(module.config, copies)
-    model.config.quantization_config = TorchQConfig()
+    model.config.quantization_config = TorchQConfig.from_dict({})
+    model.config._is_quantized = True
     model.hf_quantizer = _Quantizer(model.config.quantization_config)
     model.is_quantized, model.quantization_method = True, _METHOD
     # The layers are described by their present names, so saving must not rename them.
@@ -235,7 +268,6 @@ def _forget_quantized_ties(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             names = dict(module.named_parameters(remove_duplicate=False))
-            ties = {
-                a: b for a, b in module.all_tied_weights_keys.items() if a in names and b in names
-            }
+            pairs = getattr(module, "all_tied_weights_keys", {}).items()
+            ties = {a: b for a, b in pairs if a in names and b in names}
             module.all_tied_weights_keys, module._tied_weights_keys = ties, dict(ties)

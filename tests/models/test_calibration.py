@@ -203,6 +203,13 @@ def test_each_form_of_batch_gives_the_same_model_and_trains_nothing():
         torch.testing.assert_close(states[-1], states[0], rtol=0, atol=0)
 
 
+def test_batches_are_safe_from_a_loader_that_refills_and_a_model_that_writes():
+    buffer, recipe = torch.empty(4), Recipe(Weights(), Activations(static="minmax"))
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4))
+    torchq.quantize_model(model, recipe, calibration=(buffer.fill_(x) for x in (127, -1)))
+    assert model[1].input_scale == 1 and buffer.tolist() == [-1] * 4
+
+
 def test_a_large_model_is_calibrated_in_stages(monkeypatch):
     source, x, calls = LanguageModel(), torch.arange(50), []
     source.register_forward_hook(lambda *arguments: calls.append(1))

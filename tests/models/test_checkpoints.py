@@ -59,6 +59,7 @@ def assert_refused(model, path, message):
 @pytest.mark.parametrize("make", [Mixed, on_meta, lambda: quantized_mixed("static")])
 def test_a_loaded_model_is_the_saved_one(device, recipe, make, path):
     model, x = quantized_mixed(recipe).to(device), tokens(device=device)
+    model.gain += 1
     torchq.save(model, path)
     loaded = torchq.load(make(), path, device=device)
     path.write_bytes(bytes(path.stat().st_size))
@@ -111,11 +112,14 @@ def test_views_and_shared_modules_are_saved(path):
         model = nn.Sequential(layer, layer)
         for i, view in enumerate([whole, whole.T, whole[1:], whole[:0], whole[:0]]):
             model.register_buffer(f"view{i}", view)
+        model.register_buffer("twin", layer.bias.data)
         return model
 
     model = torchq.quantize_model(make())
     torchq.save(model, path)
-    torch.testing.assert_close(torchq.load(make(), path).state_dict(), model.state_dict())
+    loaded = torchq.load(make(), path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+    assert [name for name, _ in loaded.named_parameters()] == ["0.bias"]
 
 
 def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch):
@@ -216,7 +220,7 @@ def test_a_state_dict_round_trips(recipe, assign, tmp_path):
     target = target if assign else target.to_empty(device="cpu")
     target.load_state_dict(torch.load(path), assign=assign)
     target.gain = model.gain
-    assert_same_bits(target(tokens()), model(tokens()))
+    assert_same_bits(target.cpu()(tokens()), model(tokens()))
 
 
 def test_a_state_dict_of_another_recipe_is_refused():

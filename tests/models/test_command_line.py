@@ -79,6 +79,21 @@ def test_a_failure_is_one_line_and_leaves_nothing(source, out, options, text, me
     assert {path.name for path in Path().iterdir()} <= {"float", "text.txt"}
 
 
+def test_an_empty_folder_is_filled_in_place_with_files_of_one_mode(source, tmp_path, monkeypatch):
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    main(["quantize", "../float", "--out", "."])
+    assert Path("model.safetensors").exists()
+    assert len({path.stat().st_mode for path in Path().iterdir()}) == 1
+
+
+def test_a_bad_source_is_one_line(source):
+    Path("float/model.safetensors").write_bytes(b"half")
+    for name, message in [("float", "header"), ("./flaot", "is not a folder")]:
+        with pytest.raises(SystemExit, match=message):
+            main(["quantize", name, "--out", "out"])
+
+
 def test_the_module_runs_as_a_program(tmp_path):
     torchq.save(quantized_mixed("static"), path := tmp_path / "model.safetensors")
     command = [sys.executable, "-m", "torchq", "inspect", path]

@@ -133,6 +133,29 @@ def test_layers_that_do_more_than_ours_are_left_with_a_warning():
         assert quantized_names(torchq.quantize_model(nn.Sequential(*layers))) == []
 
 
+@pytest.mark.parametrize("name", ["__call__", "helper", "matrix"])
+def test_a_subclass_that_would_lose_something_is_left(name):
+    kinds = type("Adding", (nn.Linear,), {name: print}), type("Plain", (nn.Linear,), {})
+    model = torchq.quantize_model(nn.ModuleList(kind(4, 4) for kind in kinds))
+    assert [row.reason for row in torchq.report(model).rows] == [f"it has its own {name}", None]
+
+
+def test_a_model_that_stays_mostly_floating_says_so():
+    with pytest.warns(UserWarning, match="most of .* '1': no recipe covers GRU"):
+        torchq.quantize_model(nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 8)))
+
+
+@pytest.mark.parametrize("skip", ["*.self_attn", "layers.0"])
+def test_an_encoder_takes_padding_whatever_is_skipped(skip):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    source, padding = nn.TransformerEncoder(layer, 2).eval(), torch.arange(5) > torch.ones(2, 1)
+    batch = {"src": torch.randn(2, 5, 32), "src_key_padding_mask": padding}
+    model = torchq.quantize_model(copy.deepcopy(source), skip=skip, calibration=[batch])
+    assert torchq.report(model, source, batch).output_error < 0.02 and source.use_nested_tensor
+    with torch.no_grad():
+        assert model(**batch).isfinite().all()
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_parent_that_reads_the_weights(device, mode):
     model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, device=device).eval()

@@ -25,6 +25,8 @@ MODELS = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 1, "n_head": 2} | TEXT),
     "t5": ("T5ForConditionalGeneration", T5 | TEXT | {"decoder_start_token_id": 0}),
     "bert": ("BertForMaskedLM", SIZES | TEXT),
+    "no_norm_weights": ("OlmoForCausalLM", SIZES | TEXT),
+    "attention": ("SiglipVisionModel", SIZES | {"image_size": 16, "patch_size": 8}),
     "vit": ("ViTForImageClassification", SIZES | {"image_size": 16, "patch_size": 8}),
     "resnet": ("ResNetModel", {"embedding_size": 8, "hidden_sizes": [64], "depths": [1]}),
 }
@@ -64,6 +66,7 @@ def test_loading_saving_and_reloading(name, dtype, tmp_path):
     load = type(source).from_pretrained
     model = load(tmp_path / "float", dtype=dtype, quantization_config=TorchQConfig("int4"))
     assert [n for n, p in model.named_parameters() if p.ndim == 2] == []
+    assert (model.dtype, model.device.type) == (dtype, "cpu")
     assert 0 < relative_error(output(model), output(source)) < 0.2
     assert_same_model(model, torchq.quantize_model(load(tmp_path / "float", dtype=dtype), "int4"))
 
@@ -128,6 +131,46 @@ def test_shards_other_heads_and_saving_over_the_source(tmp_path):
     reloaded.save_pretrained(tmp_path)
     assert_same_model(reloaded, model)
     assert_same_model(hf.AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_base_model_gains_its_tied_head(name, tmp_path):
+    model = torchq.quantize_model(build(name))
+    model.base_model.save_pretrained(tmp_path)
+    assert_same_model(type(model).from_pretrained(tmp_path), model)
+
+
+def test_a_float_tie_that_the_config_denies_is_kept(tmp_path):
+    model = build("untied")
+    model.lm_head.weight = model.model.embed_tokens.weight
+    torchq.quantize_model(model, skip="lm_head").save_pretrained(tmp_path)
+    assert_same_model(type(model).from_pretrained(tmp_path), model)
+
+
+def test_a_weight_of_another_size_is_left_to_transformers(tmp_path):
+    build("vit").save_pretrained(tmp_path)
+    options = {"num_labels": 5, "quantization_config": TorchQConfig()}
+    with pytest.raises(RuntimeError, match="mismatch"):
+        hf.ViTForImageClassification.from_pretrained(tmp_path, **options)
+    options["ignore_mismatched_sizes"] = True
+    model = hf.ViTForImageClassification.from_pretrained(tmp_path, **options)
+    assert model.classifier.weight.qtype == "int8" and output(model).shape == (2, 5)
+
+
+def test_a_config_never_falls_back_to_another_recipe(tmp_path):
+    (source := build("gpt2")).save_pretrained(tmp_path)
+    given = {"quant_method": "torchq", "recipe": "nf4"}
+    model = type(source).from_pretrained(tmp_path, quantization_config=given)
+    assert model.transformer.h[0].mlp.c_fc.weight.qtype == "nf4"
+    with pytest.raises(ValueError, match="has no recipe"):
+        type(source).from_pretrained(tmp_path, quantization_config=model.config.quantization_config)
+
+
+def test_a_report_looks_past_the_loss():
+    source, batch = build("llama"), {"input_ids": tokens()}
+    model = torchq.quantize_model(copy.deepcopy(source), "int2")
+    reports = [torchq.report(model, source, each) for each in (batch, batch | {"labels": tokens()})]
+    assert reports[0].output_error == reports[1].output_error
 
 
 def test_quantizing_one_model_leaves_another_of_the_same_config(tmp_path):

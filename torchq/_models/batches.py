@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils._pytree import tree_map_only
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 Watcher = Callable[[Tensor, Tensor], None]
@@ -19,7 +20,7 @@ def listed(batches: Iterable[Batch], argument: str) -> list[Batch]:
             f"torchq: {argument} must be an iterable of batches, such as [batch], but got "
             f"{type(batches).__name__}"
         )
-    batches = list(batches)
+    batches = [_copied(batch) for batch in batches]
     if not batches:
         raise ValueError(f"torchq: {argument} has no batches")
     for batch in batches:
@@ -31,7 +32,14 @@ def listed(batches: Iterable[Batch], argument: str) -> list[Batch]:
     return batches
 
 
+def _copied(batch: Any) -> Any:
+    """A loader may refill its tensors, and a model may write to its input."""
+    plain = dict(batch) if isinstance(batch, Mapping) else batch
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
+
+
 def run(model: Module, batch: Batch) -> Any:
+    batch = _copied(batch)
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(batch) if isinstance(batch, Tensor) else model(*batch)
@@ -47,6 +55,9 @@ def watching(model: Module, watchers: Mapping[Module, Watcher]) -> Iterator[None
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
+            if getattr(module, "use_nested_tensor", False):
+                stack.callback(setattr, module, "use_nested_tensor", True)
+                vars(module)["use_nested_tensor"] = False
         model.eval()
         for layer in watchers:
             stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))

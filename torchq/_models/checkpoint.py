@@ -32,8 +32,7 @@ def save(model: Module, path: PathLike) -> None:
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"torchq: can't save in {path.parent}, which is not a folder")
-    if path.is_dir():
-        raise IsADirectoryError(f"torchq: {path} is a folder; name a file in it")
+    _check_is_no_folder(path)
     # A meta-device model can't recompute the buffers that a state_dict leaves out.
     unsaved = {name: buffer.detach() for name, buffer in _transient_buffers(model).items()}
     tensors, metadata = contents(model, model.state_dict() | unsaved)
@@ -46,6 +45,11 @@ def save(model: Module, path: PathLike) -> None:
             os.fsync(file.fileno())
         draft.chmod(mode)
         draft.replace(path)
+
+
+def _check_is_no_folder(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"torchq: {path} is a folder; name a file in it")
 
 
 def _alone(tensor: Tensor) -> Tensor:
@@ -95,8 +99,7 @@ def opened(*paths: PathLike) -> Iterator[Checkpoint]:
     with ExitStack() as stack:
         files = {}
         for path in map(Path, paths):
-            if path.is_dir():
-                raise IsADirectoryError(f"torchq: {path} is a folder; name a file in it")
+            _check_is_no_folder(path)
             try:
                 files[path] = stack.enter_context(safe_open(path, "pt"))
             except SafetensorError as error:
@@ -133,15 +136,20 @@ def load(model: Model, path: PathLike, *, device: torch.device | str | None = No
     with opened(path) as checkpoint, undoing(model):
         rebuild(model, checkpoint.layout, checkpoint.get, find, place)
         slots, transient = model.state_dict(keep_vars=True), _transient_buffers(model)
-        needed = slots | {name: buffer for name, buffer in transient.items() if buffer.is_meta}
+        # A buffer of another size is a cache, which the model can keep.
+        needed = slots | {
+            name: buffer
+            for name, buffer in transient.items()
+            if buffer.is_meta or getattr(checkpoint.get(name), "shape", None) == buffer.shape
+        }
         _check_names(checkpoint, needed, transient)
         built = {joined(name, "matrix") for name in checkpoint.layout.layers}
-        loaded: dict[str | None, Tensor] = {}
+        loaded: dict[object, Tensor] = {}
         for name, slot in needed.items():
-            key = checkpoint.stored_name(name)
+            key = checkpoint.stored_name(name), type(slot), slot.shape
             if name.rpartition(".")[0] in built:
                 continue
-            if key not in loaded or loaded[key].shape != slot.shape:
+            if key not in loaded:
                 loaded[key] = _copy_for(name, slot, checkpoint.get(name), *place(name, slot))
             needed[name] = loaded[key]
         state = OrderedDict((name, needed[name]) for name in slots)

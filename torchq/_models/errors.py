@@ -40,7 +40,7 @@ def counterparts(model: Module, reference: Module) -> dict[str, Any]:
     """The float layer for each quantized one. It opens the reference's attention to find them."""
     ours, theirs = dict(model.named_modules()), layers.named_layers(reference)
     opened = [theirs.get(n) for n, m in ours.items() if isinstance(m, nn.MultiheadAttention)]
-    layers.open_attention(reference, [m for m in opened if m and layers.is_closed_attention(m)])
+    layers.open_attention([m for m in opened if m and layers.is_closed_attention(m)])
     theirs, found = layers.named_layers(reference), {}
     for name, layer in ours.items():
         if not isinstance(layer, layers.QUANTIZED):
@@ -85,10 +85,15 @@ def output_errors(
     watchers = {source: partial(compare, name) for name, source in sources.items()}
     with watching(reference, watchers), watching(model, {}):
         for batch in batches:
-            expected, actual = (next(_results(run(m, batch)), None) for m in (reference, model))
+            expected, actual = (_result(run(m, batch)) for m in (reference, model))
             if expected is not None and actual is not None and actual.shape == expected.shape:
                 overall.add(actual, expected)
     return {name: error.value for name, error in errors.items()}, overall.value
+
+
+def _result(output: Any) -> Tensor | None:
+    """Given labels, a model puts its loss first."""
+    return min(_results(output), key=lambda result: result.ndim == 0, default=None)
 
 
 def _results(output: Any) -> Iterator[Tensor]:

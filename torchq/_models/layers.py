@@ -24,6 +24,11 @@ _COUNTERPARTS: dict[type[Module], type[Module]] = {
     torch.nn.Conv2d: nn.Conv2d,
     torch.nn.MultiheadAttention: nn.MultiheadAttention,
 }
+_SEPARATE_PROJECTIONS = ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
+_FUSED_PATHS = {
+    torch.nn.TransformerEncoder: ("use_nested_tensor", False),
+    torch.nn.TransformerEncoderLayer: ("activation_relu_or_gelu", 0),
+}
 
 
 def check_model(model: object, role: str = "model") -> None:
@@ -76,12 +81,20 @@ def obstacle(layer: Any) -> str | None:
         return "it is sharded"
     if not all(w.is_floating_point() and w.itemsize > 1 for w in weights):
         return f"its weight is {weights[0].dtype}"
-    return None
+    # These would be lost with its class, or taken over by ours.
+    subclasses = [kind for kind in type(layer).__mro__ if kind not in base.__mro__]
+    added = [name for kind in subclasses for name in vars(kind) if _is_behaviour(kind, name)]
+    added += [name for name in ("matrix", "input_scale", "norm") if hasattr(layer, name)]
+    return f"it has its own {added[0]}" if added else None
+
+
+def _is_behaviour(kind: type, name: str) -> bool:
+    harmless = "__init__", "__repr__", "extra_repr", "reset_parameters", "_reset_parameters"
+    return name not in harmless and (not name.startswith("__") or callable(vars(kind)[name]))
 
 
 def _projection_names(attention: Any) -> list[str]:
-    separate = ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
-    return ["in_proj_weight"] if attention._qkv_same_embed_dim else separate
+    return ["in_proj_weight"] if attention._qkv_same_embed_dim else _SEPARATE_PROJECTIONS
 
 
 def matrix_of(layer: Any, weight: Tensor | None = None) -> Tensor:
@@ -142,26 +155,31 @@ def is_closed_attention(layer: Module) -> bool:
     return kind_of(layer) is nn.MultiheadAttention and obstacle(layer) is None
 
 
-def open_attention(model: Module, layers: list[Any]) -> None:
+def open_attention(layers: list[Any]) -> None:
     """Gives each float projection a layer of its own. The results stay the same."""
     for layer in dict.fromkeys(layers):
         weights = [layer._parameters[name] for name in _projection_names(layer)]
         weights = _thirds(weights[0]) if len(weights) == 1 else weights
         biases = [None] * 3 if layer.in_proj_bias is None else _thirds(layer.in_proj_bias, True)
-        for name in ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"):
+        for name in ("in_proj_weight", "in_proj_bias", *_SEPARATE_PROJECTIONS):
             del layer._parameters[name]
-        del layer._parameters["in_proj_bias"]
         for name, weight, bias in zip(("q_proj", "k_proj", "v_proj"), weights, biases, strict=True):
             linear: Any = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
             linear.weight, linear.bias, linear.training = weight, bias, layer.training
             setattr(layer, name, linear)
         layer._modules["out_proj"] = layer._modules.pop("out_proj")
         layer.__class__ = nn.MultiheadAttention
-        # This and the next keep torch's encoders off their fused paths, which bypass the layers.
+        # Fused paths read the joined projection only if this is set.
         layer._qkv_same_embed_dim = False
+
+
+def avoid_fused_paths(model: Module) -> None:
+    """In eval mode, torch's encoders would bypass our layers, or give them nested tensors."""
+    ours = *QUANTIZED, *PREPARED.values(), nn.MultiheadAttention
     for module in model.modules():
-        if isinstance(module, torch.nn.TransformerEncoder) and set(module.modules()) & set(layers):
-            module.use_nested_tensor = False
+        for kind, (switch, off) in _FUSED_PATHS.items():
+            if isinstance(module, kind) and any(isinstance(m, ours) for m in module.modules()):
+                setattr(module, switch, off)
 
 
 def _thirds(whole: Tensor, copies: bool = False) -> list[Any]:

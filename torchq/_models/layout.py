@@ -179,7 +179,7 @@ def rebuild(
     for name, layer in attention.items():
         if not isinstance(layer, nn.MultiheadAttention) and not layers.is_closed_attention(layer):
             raise MismatchError(f"{name!r} is not an nn.MultiheadAttention here")
-    layers.open_attention(model, list(filter(layers.is_closed_attention, attention.values())))
+    layers.open_attention(list(filter(layers.is_closed_attention, attention.values())))
 
     for name in layout.folded:
         if (norm := find(name)) is not None and not isinstance(norm, nn.Folded):
@@ -212,6 +212,7 @@ def rebuild(
         except ValueError as error:
             cause = str(error).removeprefix("torchq: ").removeprefix("a saved QTensor is damaged: ")
             raise ValueError(f"torchq: the checkpoint's {name!r} is damaged: {cause}") from error
+    layers.avoid_fused_paths(model)
 
 
 def _checked_weight(name: str, layer: Any, entry: Entry) -> Tensor:
@@ -230,7 +231,8 @@ def _parts(name: str, entry: Entry, fetch: Callable[[str], Tensor | None]) -> di
     keys["input_scale"] = joined(name, "input_scale")
     parts = {part: tensor for part, key in keys.items() if (tensor := fetch(key)) is not None}
     if parts.keys() != set(entry.parts):
-        raise ValueError(f"it should have {list(entry.parts)}, but has {list(parts)}")
+        hint = "" if parts else "; is this one of several shards?"
+        raise ValueError(f"it should have {list(entry.parts)}, but has {list(parts)}{hint}")
     return parts
 
 

@@ -67,7 +67,7 @@ def plan(
         return dict.fromkeys(model.modules(), recipe) | chosen
 
     wanted = choices(strict=False)
-    open_attention(model, [m for m in wanted if is_closed_attention(m) and wanted[m]])
+    open_attention([m for m in wanted if is_closed_attention(m) and wanted[m]])
     wanted, heads = choices(strict=True), _heads(model)
     return [
         _job(layers, [wanted[layer] for layer in layers.values()], recipe, heads)

@@ -1,10 +1,28 @@
 """The one place where models look up to the transformers integration."""
 
 import sys
+from typing import Any
 
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
-from torchq._models.layers import QUANTIZED
+from torchq import nn
+
+ANCHOR = "_torchq_anchor"
+
+
+class Anchor(Module):
+    """transformers reads a model's device and dtype from a parameter, and none may be left."""
+
+    def __init__(self, empty: Tensor) -> None:
+        super().__init__()
+        self.empty = Parameter(empty, requires_grad=False)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        """It is not part of the state."""
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """Nor is it missing."""
 
 
 def tell_transformers(model: Module) -> None:
@@ -12,10 +30,12 @@ def tell_transformers(model: Module) -> None:
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None:
         return
-    for module in model.modules():
-        if isinstance(module, modeling.PreTrainedModel) and any(
-            isinstance(layer, QUANTIZED) for layer in module.modules()
-        ):
+    for module in [m for m in model.modules() if isinstance(m, modeling.PreTrainedModel)]:
+        matrix = next((each for each in module.modules() if isinstance(each, nn.Matrix)), None)
+        if matrix is not None:
             from torchq.transformers import _mark_quantized
 
+            module._modules.pop(ANCHOR, None)
+            if next(module.parameters(), None) is None:
+                module.add_module(ANCHOR, Anchor(matrix.decoded.clone()))
             _mark_quantized(module)

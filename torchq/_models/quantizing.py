@@ -12,10 +12,11 @@ from tqdm.auto import tqdm
 from torchq import nn
 from torchq._calibration.weights import quantize_weights, reach_of
 from torchq._models.batches import Batch, listed
-from torchq._models.layers import become, check_model, matrix_of, undoing
+from torchq._models.layers import avoid_fused_paths, become, check_model, matrix_of, undoing
 from torchq._models.observing import Observer, observe, stages
 from torchq._models.plan import Job, Overrides, Selector, plan
 from torchq._models.pretrained import tell_transformers
+from torchq._models.report import NOT_SELECTED, report
 from torchq._recipes import Recipe
 
 Model = TypeVar("Model", bound=Module)
@@ -71,12 +72,14 @@ def quantize_model(
                 if later and not observers:
                     observers = observe(model, later.pop(0), batches, bar.update)
         finally:
+            avoid_fused_paths(model)
             tell_transformers(model)
     if not jobs:
         warnings.warn(
             "torchq: quantize_model found no layer to quantize; torchq.report(model) says why",
             stacklevel=2,
         )
+    _warn_if_mostly_floating(model)
     if unreached:
         warnings.warn(
             f"torchq: calibration never called {len(unreached)} of the layers, such as "
@@ -84,6 +87,18 @@ def quantize_model(
             stacklevel=2,
         )
     return model
+
+
+def _warn_if_mostly_floating(model: Module) -> None:
+    summary = report(model)
+    left = [row for row in summary.rows if row.reason not in (None, NOT_SELECTED)]
+    if summary.bytes_before / 2 < sum(row.bytes_after for row in left) < summary.bytes_before:
+        largest = max(left, key=lambda row: row.bytes_after)
+        warnings.warn(
+            f"torchq: most of the model's bytes stay floating, such as {largest.name!r}: "
+            f"{largest.reason}",
+            stacklevel=3,
+        )
 
 
 def check_weight(name: str, weight: Tensor) -> None:

@@ -14,9 +14,12 @@ from torchq import nn
 from torchq._models import errors, layers, table
 from torchq._models.batches import Batch, listed
 from torchq._models.plan import tie_obstacle, ties
+from torchq._models.pretrained import Anchor
 from torchq._recipes import Activations
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
+
+NOT_SELECTED = "not selected"
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Report:
     """Prints as a table. `rows` has it as data, which ``pandas.DataFrame`` takes.
 
     Errors are norms of differences over the reference's norm. `output_error` is that of the
-    model's first floating result.
+    model's first floating result, other than a loss.
     """
 
     rows: tuple[Row, ...]
@@ -167,7 +170,7 @@ def _rows(model: Module) -> dict[str, Row]:
 
 def _held(layer: Any) -> list[Any]:
     """Its weight comes first. What a parametrization computes a weight from counts as its own."""
-    if isinstance(layer, parametrize.ParametrizationList):
+    if isinstance(layer, parametrize.ParametrizationList | Anchor):
         return []
     sources = layer.parametrizations.parameters() if parametrize.is_parametrized(layer) else ()
     matrices = [layer.matrix] if isinstance(layer, layers.QUANTIZED) else []
@@ -186,8 +189,8 @@ def _reason(name: str, layer: Module, blocker: tuple[str, str] | None) -> str:
     if isinstance(layer, nn.MultiheadAttention):
         return "bias_k and bias_v stay floating"
     if blocker and blocker[0] != name and not layers.obstacle(layer):
-        return f"it shares its weight with {blocker[0]}, where {blocker[1]}"
-    return layers.obstacle(layer) or (blocker[1] if blocker else "not selected")
+        return f"it shares its weight with {blocker[0] or 'the model'}, where {blocker[1]}"
+    return layers.obstacle(layer) or (blocker[1] if blocker else NOT_SELECTED)
 
 
 def _scheme(layer: Any) -> str:

@@ -13,6 +13,7 @@ from torchq._calibration.weights import choose_parameters, reach_of, scale_dtype
 from torchq._models import folding
 from torchq._models.layers import (
     PREPARED,
+    avoid_fused_paths,
     become,
     check_model,
     kind_of,
@@ -87,7 +88,7 @@ def prepare_qat(
                     layer.input_quantizer.train(layer.training)
                 if layer in norms and len(job.layers) == 1:
                     layer.norm = folding.take_out(model, norms[layer])
-        _avoid_fused_paths(model)
+        avoid_fused_paths(model)
     if not jobs:
         warnings.warn(
             "torchq: prepare_qat found no layer to prepare; torchq.report(model) says why",
@@ -131,16 +132,6 @@ def _prepare(layer: Any, quantizer: nn.FakeQuantize, recipe: Recipe) -> None:
         layer._by_rows = not find_qtype(quantizer.qtype).has_tensor_scale
     else:
         layer.norm = None
-
-
-def _avoid_fused_paths(model: Module) -> None:
-    """In eval mode, torch's encoder would multiply by the float weights."""
-    for module in model.modules():
-        if any(type(layer) in PREPARED.values() for layer in module.children()):
-            if isinstance(module, torch.nn.TransformerEncoderLayer):
-                module.activation_relu_or_gelu = 0
-        elif isinstance(module, torch.nn.TransformerEncoder) and _prepared_layers(module):
-            module.use_nested_tensor = False
 
 
 def _prepared_layers(model: Module) -> dict[str, Any]:
@@ -215,6 +206,6 @@ def _trained_weight(layer: Any) -> QTensor:
     parameters, scheme = quantizer._stored_for(matrix), quantizer._scheme(matrix)
     if not find_qtype(scheme.qtype).block:
         parameters = folding.scaled(parameters, scheme.qtype, late)
-    values = quantizer(matrix.to(encoding.precision_of(matrix.dtype))) * late
+    values = quantizer(matrix) * late
     stored = encoding.encode(values, parameters, scheme, check=False)
-    return QTensor(Cell(replace(stored, dtype=matrix.dtype)))
+    return QTensor(Cell(replace(stored, dtype=layer.weight.dtype)))

@@ -34,8 +34,8 @@ class FakeQuantize(Module):
         synchronize: The process group whose batches count as one; True is the default group.
 
     >>> rounding = torchq.nn.FakeQuantize("int4", scales="average", momentum=0.5)
-    >>> rounding(torch.tensor([0.4, -7.0]))
-    tensor([ 0., -7.])
+    >>> rounding(torch.tensor([0.6, 7.0]))
+    tensor([1., 7.])
     >>> rounding(torch.tensor([2.9, 21.0]))
     tensor([ 2., 14.])
     """

@@ -116,6 +116,8 @@ class Matrix(torch.nn.Module):
             if mine is not None and given is not None and given.dtype != mine.dtype:
                 self._buffers[name] = mine.to(given.dtype)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        if self.decoded.device != self.codes.device:
+            self.decoded = self.codes.new_empty(0, dtype=self.decoded.dtype)
 
     def _leave_file(self) -> None:
         """For buffers that something else has loaded, perhaps as views of a file."""

@@ -83,7 +83,7 @@ class _Convolution(_Prepared):
             matrix = self.weight_quantizer(matrix)
         else:
             early = self._early_factor()
-            matrix = self.weight_quantizer(matrix * early) / early
+            matrix = (self.weight_quantizer(matrix * early) / early).to(matrix.dtype)
         output: Tensor = self._conv_forward(input, matrix.view_as(self.weight), self.bias)
         if self.norm is not None:
             output = self.norm(output)
@@ -101,7 +101,7 @@ class _Convolution(_Prepared):
 
         The rest goes into the scales afterwards, so ranges need not chase the running variance.
         """
-        factor = self._factor().to(self.weight.dtype)
+        factor = self._factor()
         if self.weight_quantizer._is_block_format:
             return factor.masked_fill(factor == 0, 1.0)
         ones = torch.ones_like(factor)
