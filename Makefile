@@ -40,6 +40,7 @@ format: $(SETUP)
 bench: build
 	$(PYTHON) -m benchmarks.cpu --chart docs/cpu.svg
 	$(PYTHON) -m benchmarks.linear
+	$(PYTHON) -m benchmarks.training_speed
 
 demo: build
 	$(PYTHON) -m examples.digits

@@ -58,8 +58,8 @@ def by_torch(source: nn.Module) -> nn.Module:
     return ao.prepare_qat(model)
 
 
-def in_torchs_places(source: nn.Module) -> nn.Module:
-    """torch.ao's model, with each of its fake quantizers exchanged for ours."""
+def in_torchs_places(source: nn.Module, rounds: bool) -> nn.Module:
+    """torch.ao's model, with each of its fake quantizers exchanged for ours, or taken out."""
     model = by_torch(source)
     for module in list(model.modules()):
         for name, child in list(module.named_children()):
@@ -67,7 +67,8 @@ def in_torchs_places(source: nn.Module) -> nn.Module:
                 options = {"qtype": "uint8", "symmetric": False}
                 if name == "weight_fake_quant":
                     options = {"axis": 0, "example": module.weight}
-                setattr(module, name, torchq.nn.FakeQuantize(scales="average", **options))
+                ours = torchq.nn.FakeQuantize(scales="average", **options)
+                setattr(module, name, ours if rounds else nn.Identity())
     return model
 
 
@@ -96,7 +97,8 @@ def main() -> None:
         recipes = {"int8": "int8", "int8, static": STATIC, "int4": "int4"}
         models = {"float": source, "torch.ao": by_torch(source)}
         models |= {n: torchq.prepare_qat(copy.deepcopy(source), r) for n, r in recipes.items()}
-        models["in torch.ao's places"] = in_torchs_places(source)
+        models["in torch.ao's places"] = in_torchs_places(source, True)
+        models["its folding alone"] = in_torchs_places(source, False)
         times = race({name: step_of(model, x) for name, model in models.items()}, options.seconds)
         plain = times.pop("float")
         print(f"{build.__name__}: a float step takes {plain * 1e3:.1f} ms")

@@ -18,8 +18,10 @@ WITH_EXAMPLES = [
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)
 def test_examples_print_what_they_show(path, tmp_path, monkeypatch):
-    if "import onnx" in path.read_text():
-        pytest.importorskip("onnxscript")
+    for mention, package in [("import onnx", "onnxscript"), ("from transformers", "transformers")]:
+        if mention in path.read_text():
+            pytest.importorskip(package)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.chdir(tmp_path)
     text = path.read_text().replace('"""', "\n")
     names = {"torch": torch, "torchq": torchq}
