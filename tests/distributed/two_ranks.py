@@ -80,6 +80,16 @@ def check_ddp_trains_as_one_process_does():
     torchq.convert(compare_training(DistributedDataParallel, nn.Module.state_dict))
 
 
+def check_ranges_can_be_frozen_in_the_middle_of_a_run():
+    for wrap in (DistributedDataParallel, sharded):
+        model, x = wrap(torchq.prepare_qat(LanguageModel(), "int4")), mine(torch.arange(50))
+        train(model, [x] * 2)
+        before = train(model, [x], 0)
+        torchq.freeze_ranges(model)
+        losses = train(model, [x] * 3)
+        assert losses[0] == before[0] > losses[2]
+
+
 def check_fsdp_trains_as_one_process_does():
     options = StateDictOptions(full_state_dict=True)
     model = compare_training(sharded, lambda each: get_model_state_dict(each, options=options))
@@ -105,7 +115,7 @@ def check_one_ranks_bad_or_empty_batch_keeps_the_ranges_equal():
 
 def check_ranges_agree_within_a_given_group_alone():
     group = dist.new_subgroups(1)[0]
-    module = torchq.nn.FakeQuantize(scales="average", synchronize=group)
+    module = copy.deepcopy(torchq.nn.FakeQuantize(scales="average", synchronize=group))
     module(torch.tensor([1.0 + dist.get_rank()]))
     assert module.range.high.item() == 1 + dist.get_rank()
 
@@ -133,6 +143,8 @@ def check_fsdp_gathers_a_frozen_models_codes():
         with gathered_bytes() as sizes, torch.no_grad():
             assert_same_bits(model(x), alone(x))
         assert 0.99 * size < sum(sizes) <= size
+        state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        torch.testing.assert_close(state, make_shardable(copy.deepcopy(alone)).state_dict())
         train(alone, [torch.arange(50)] * 2)
         train(model, [x] * 2)
         torch.testing.assert_close(model.blocks[0].bias.full_tensor(), alone.blocks[0].bias)
@@ -219,8 +231,8 @@ def check_shards_of_whole_blocks_need_no_communication():
         assert [t.placements[0] for t in (z, *grads)] == [Shard(dim), Shard(dim), Partial()]
 
 
-def hooked(model, state):
-    model = DistributedDataParallel(model, bucket_cap_mb=0.002)
+def hooked(model, state, **options):
+    model = DistributedDataParallel(model, bucket_cap_mb=0.002, **options)
     model.register_comm_hook(state, quantized_gradients_hook)
     return model
 
@@ -265,11 +277,21 @@ def check_error_feedback_sends_what_rounding_would_always_lose():
 
 def check_an_overflow_reaches_every_rank_and_does_not_linger():
     x = torch.randn(2, 300, dtype=torch.float16)
-    model, bad = hooked(nn.Linear(300, 1).half(), QuantizedGradients()), x.clone()
+    model, bad = hooked(nn.Linear(300, 1).half(), QuantizedGradients()), 1000 * x
     bad[1, 7] = math.inf
     mean_gradient(model, mine(x), 2)
     assert not mean_gradient(model, mine(bad), 1).isfinite().all()
     assert relative_error(mean_gradient(model, mine(x), 1), x.float().mean(0)) < 0.03
+
+
+def check_the_hook_finishes_when_ddp_skips_the_last_bucket():
+    alone, x = LanguageModel(), torch.arange(50)
+    alone.unused = nn.Parameter(torch.zeros(5000))
+    options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    model = hooked(copy.deepcopy(alone), QuantizedGradients(), **options)
+    train(model, [mine(x)] * 2)
+    train(alone, [x] * 2)
+    assert relative_error(model.module.head.weight.grad, alone.head.weight.grad) < 0.03
 
 
 def main(rank, folder):

@@ -116,7 +116,47 @@ def test_batch_norm_trains_as_it_did_before_folding():
     source, x = Block(), torch.randn(4, 8, 7, 7)
     model = torchq.prepare_qat(copy.deepcopy(source), Recipe(Weights("int16")))
     assert relative_error(model(x), source(x)) < 1e-3
-    assert relative_error(model.first.norm.running_var, source.first_norm.running_var) < 1e-3
+    assert list(model.state_dict()) == list(source.state_dict())
+    assert relative_error(model.first_norm.running_var, source.first_norm.running_var) < 1e-3
+
+
+def test_a_pair_that_anything_else_can_see_between_is_not_folded():
+    class Peeking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)
+            self.pair = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2))
+            self.hooked = copy.deepcopy(self.pair)
+            self.hooked[1].register_forward_hook(lambda module, x, y: 2 * y)
+
+        def forward(self, x):
+            y, z = self.first(x), self.pair[0](x)
+            return self.norm(y) + (0 if self.training else y) + self.pair[1](z) + z + self.hooked(x)
+
+    assert folded_names(torchq.convert(torchq.prepare_qat(Peeking()))) == []
+
+
+def test_a_batch_norm_may_be_exchanged_after_preparing():
+    model, x = torchq.prepare_qat(Block(), "mxfp8"), torch.randn(4, 8, 7, 7)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model).double().eval()
+    model.first_norm.running_var *= 3
+    expected = model(x.double())
+    assert relative_error(torchq.convert(model)(x.double()), expected) < 1e-5
+
+
+def test_a_frozen_layer_has_nothing_to_train():
+    layer = torchq.prepare_qat(nn.Linear(64, 4).requires_grad_(False), "int4")
+    assert [parameter.requires_grad for parameter in layer.parameters()] == [False] * 4
+
+
+def test_a_model_prepared_on_the_meta_device_can_be_initialized():
+    with torch.device("meta"):
+        model = torchq.prepare_qat(nn.Sequential(nn.Embedding(10, 32), nn.Linear(32, 10)), "int4")
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(math.nan)
+    model.apply(lambda module: getattr(module, "reset_parameters", list)())
+    losses = train(model, 10)
+    assert losses[-1] < 0.9 * losses[0]
 
 
 def test_a_forward_that_cannot_be_traced_folds_what_it_is_told_to():
@@ -125,10 +165,10 @@ def test_a_forward_that_cannot_be_traced_folds_what_it_is_told_to():
             self.seen = x
             return super().forward(x if x.sum() > 0 else -x)
 
-    model = torchq.prepare_qat(Branching())
+    model = torchq.convert(torchq.prepare_qat(Branching()))
     assert folded_names(model) == ["rest.2"] and not hasattr(model, "seen")
     told = torchq.prepare_qat(Branching(), fold_batch_norm={"first": "first_norm"})
-    assert folded_names(told) == ["first_norm"]
+    assert folded_names(torchq.convert(told)) == ["first_norm"]
 
 
 WRAPPERS = {
@@ -188,10 +228,11 @@ def test_frozen_ranges_stay_while_the_weights_train():
     model = torchq.prepare_qat(LanguageModel(), RECIPES["static"], weight_scales="learned")
     train(model)
     torchq.freeze_ranges(model)
-    before = copy.deepcopy(model.state_dict())
+    before = torchq.convert(copy.deepcopy(model)).blocks.state_dict()
     train(model)
-    changed = [name for name, t in model.state_dict().items() if not torch.equal(t, before[name])]
-    assert changed == [name for name in before if "quantizer" not in name]
+    after = torchq.convert(model).blocks.state_dict()
+    changed = {name.rpartition(".")[2] for name in after if not after[name].equal(before[name])}
+    assert changed == {"bias", "codes"}
 
 
 def test_a_sparse_table_keeps_its_sparse_gradient():
@@ -238,7 +279,7 @@ def test_calls_out_of_order_say_so():
         with pytest.warns(UserWarning, match="found no layer"):
             call(model)
     assert torchq.report(model).rows[0].reason == "it is prepared for training"
-    with pytest.warns(UserWarning, match="training never called 5"):
+    with pytest.warns(UserWarning, match="no nonzero input to 5"):
         assert torchq.convert(model).narrow.input_scale is None
 
 

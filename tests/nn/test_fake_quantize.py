@@ -80,7 +80,7 @@ def test_the_average_moves_by_its_momentum_and_passes_over_bad_batches(device):
 def test_until_it_has_a_range_it_takes_each_batchs_own():
     module, x = FakeQuantize(scales="average").eval(), torch.randn(100)
     torch.testing.assert_close(module(x), torchq.fake_quantize(x))
-    assert module.range.batches == 0
+    assert not module.range.is_set()
 
 
 @pytest.mark.parametrize("offsets", [False, True])
@@ -128,16 +128,21 @@ def test_a_block_of_zeros_stays_zero_and_can_grow(form):
 def test_freezing_holds_the_range_and_is_part_of_the_state(scales):
     x = torch.randn(50, requires_grad=True)
     module, resumed = (FakeQuantize("int4", scales=scales) for _ in range(2))
+    for parameter in module.parameters():
+        parameter.data.fill_(0.03)
     first = module(x)
     module.freeze()
     resumed.load_state_dict(module.state_dict())
     for each in (module, resumed):
         each(100 * x).sum().backward()
+        for parameter in each.parameters():
+            assert parameter.grad == 0
+            parameter.data += 1  # as an optimizer's momentum would
         assert_same_bits(each(x), first)
-        assert all(parameter.grad is None for parameter in each.parameters())
     resumed.freeze(False)
+    torch.testing.assert_close(resumed(x), first)
     resumed(100 * x).sum().backward()
-    assert resumed.log_gain.grad != 0 if scales == "learned" else resumed.range.batches == 2
+    assert resumed.log_gain.grad != 0 if scales == "learned" else resumed.range.high > 1.5 * x.max()
 
 
 def test_a_cast_leaves_the_range_in_float32():

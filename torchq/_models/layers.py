@@ -24,6 +24,10 @@ _COUNTERPARTS: dict[type[Module], type[Module]] = {
     torch.nn.Conv2d: nn.Conv2d,
     torch.nn.MultiheadAttention: nn.MultiheadAttention,
 }
+_TRAINING_ATTRIBUTES = (
+    *("weight_quantizer", "input_quantizer", "_by_rows"),
+    *("_folds", "_norm_place", "_scripted_norm"),
+)
 _SEPARATE_PROJECTIONS = ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
 _FUSED_PATHS = {
     torch.nn.TransformerEncoder: ("use_nested_tensor", False),
@@ -84,7 +88,7 @@ def obstacle(layer: Any) -> str | None:
     # These would be lost with its class, or taken over by ours.
     subclasses = [kind for kind in type(layer).__mro__ if kind not in base.__mro__]
     added = [name for kind in subclasses for name in vars(kind) if _is_behaviour(kind, name)]
-    added += [name for name in ("matrix", "input_scale", "norm") if hasattr(layer, name)]
+    added += [name for name in ("matrix", "input_scale") if hasattr(layer, name)]
     return f"it has its own {added[0]}" if added else None
 
 
@@ -144,9 +148,9 @@ def become(
         layer._buffers.update(linear._buffers)
     layer._parameters.pop("weight", None)
     if type(layer) in PREPARED.values():
-        for name in ("weight_quantizer", "input_quantizer", "norm", "_by_rows"):
-            if hasattr(layer, name):
-                delattr(layer, name)
+        for name in _TRAINING_ATTRIBUTES:
+            layer._modules.pop(name, None)
+            vars(layer).pop(name, None)
     layer.__class__ = kind
     layer.matrix = matrix.train(layer.training)
 

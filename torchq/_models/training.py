@@ -87,7 +87,7 @@ def prepare_qat(
                     ).to(layer.weight.device, layer.weight.dtype)
                     layer.input_quantizer.train(layer.training)
                 if layer in norms and len(job.layers) == 1:
-                    layer.norm = folding.take_out(model, norms[layer])
+                    layer._folds, layer._norm_place = True, norms[layer]
         avoid_fused_paths(model)
     if not jobs:
         warnings.warn(
@@ -118,7 +118,7 @@ def _weight_quantizer(job: Job, scales: str | None, momentum: float) -> nn.FakeQ
         low = -qtype.top * scale if offset is None else offset + qtype.qmin * scale
         high = qtype.top * scale if offset is None else offset + qtype.qmax * scale
         quantizer._start_from(low, high)
-    return quantizer.train(job.layer.training)
+    return quantizer.train(job.layer.training).requires_grad_(job.layer.weight.requires_grad)
 
 
 def _prepare(layer: Any, quantizer: nn.FakeQuantize, recipe: Recipe) -> None:
@@ -131,7 +131,7 @@ def _prepare(layer: Any, quantizer: nn.FakeQuantize, recipe: Recipe) -> None:
     elif kind is nn.Embedding:
         layer._by_rows = not find_qtype(quantizer.qtype).has_tensor_scale
     else:
-        layer.norm = None
+        layer._folds = False
 
 
 def _prepared_layers(model: Module) -> dict[str, Any]:
@@ -165,19 +165,20 @@ def convert(model: Model) -> Model:
             matrices[layer.weight_quantizer] = nn.Matrix(_trained_weight(layer))
         matrix, inputs = matrices[layer.weight_quantizer], getattr(layer, "input_quantizer", None)
         scale = None
-        if inputs is not None and inputs.range.batches:
+        if inputs is not None and inputs.range.is_set():
             scale = inputs._stored_for(layer.weight.new_zeros(1)).scale
         elif inputs is not None:
             unreached.append(name)
-        if getattr(layer, "norm", None) is not None:
+        if getattr(layer, "_folds", False):
             layer.bias = folding.folded_bias(layer)
+            folding.take_out(layer._norm_place[0], layer._norm())
         plain = (getattr(layer, each, ("",)) for each in ("_on_cpu", "_on_cuda"))
         on_cpu, on_cuda = (Activations(*each) if each[0] else None for each in plain)
         become(layer, matrix, on_cpu, on_cuda, scale)
     tell_transformers(model)
     if unreached:
         warnings.warn(
-            f"torchq: training never called {len(unreached)} of the layers, such as "
+            f"torchq: training gave no nonzero input to {len(unreached)} of the layers, such as "
             f"{unreached[0]!r}, so they have no static scale",
             stacklevel=3,
         )
@@ -190,7 +191,12 @@ def _check_convertible(name: str, layer: Any) -> None:
             f"torchq: can't convert {name!r}, which is sharded or wrapped; load its full "
             "state_dict into a plain prepared model, and convert that"
         )
-    for tensor in (*layer.parameters(), *layer.buffers()):
+    if "weight" not in layer._parameters:
+        raise ValueError(f"torchq: can't convert {name!r}, whose weight is now computed")
+    parts = [layer, layer._norm()] if getattr(layer, "_folds", False) else [layer]
+    if parts[1:] and not folding.can_fold(*parts):
+        raise ValueError(f"torchq: the batch norm of {name!r} has been replaced, or has a hook")
+    for tensor in (t for part in parts for t in (*part.parameters(), *part.buffers())):
         if tensor.is_meta:
             raise ValueError(f"torchq: can't convert {name!r}, which is on the meta device")
         if tensor.is_floating_point():
@@ -199,7 +205,7 @@ def _check_convertible(name: str, layer: Any) -> None:
 
 def _trained_weight(layer: Any) -> QTensor:
     quantizer, matrix = layer.weight_quantizer.eval(), matrix_of(layer).contiguous()
-    if getattr(layer, "norm", None) is None:
+    if not getattr(layer, "_folds", False):
         return quantizer.quantize(matrix)  # type: ignore[no-any-return]
     early = layer._early_factor()
     matrix, late = matrix * early, layer._factor() / early

@@ -12,11 +12,9 @@ from torchq._models.layout import PARTS
 
 Model = TypeVar("Model", bound=Module)
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 class ShardableMatrix(nn.Matrix):
-    """Each part is a frozen parameter of integers, which mixed precision leaves alone."""
+    """Each part is a frozen parameter of bytes, which mixed precision leaves alone."""
 
     def __getattr__(self, name: str) -> Any:
         dtype = vars(self).get("_dtypes", {}).get(name)
@@ -49,6 +47,6 @@ def make_shardable(model: Model) -> Model:
             part = matrix._buffers[name]
             if part is not None and part.ndim:
                 vars(matrix).setdefault("_dtypes", {})[name] = part.dtype
-                bits = Parameter(part.view(_INTEGERS[part.itemsize]), requires_grad=False)
+                bits = Parameter(part.view(torch.uint8), requires_grad=False)
                 matrix._buffers[name], matrix._parameters[f"{name}_bits"] = None, bits
     return model

@@ -53,6 +53,24 @@ class QuantizedGradients:
         self._block_size = block_size
         self._errors: dict[int, tuple[list[int], Tensor, Tensor]] = {}
         self._exchanges: list[Iterator[None]] = []
+        # Whether this step's gradients, and the last one's, were all finite.
+        self._is_finite = self._was_finite = torch.ones((), dtype=torch.bool, device="cpu")
+        self._last_index = 0
+
+    def _start(self, bucket: GradBucket, result: Future[Tensor]) -> None:
+        """Each bucket moves the earlier ones on: futures would start collectives in any order."""
+        if bucket.index() <= self._last_index:
+            self._was_finite, self._is_finite = self._is_finite, bucket.buffer().new_ones(()).bool()
+        self._last_index = bucket.index()
+        self._exchanges = [*self._exchanges[-2:], self._exchange(bucket, result)]
+        self._advance(3 if bucket.is_last() else 1)
+        # DDP may skip the last bucket, if its parameters were unused.
+        if torch._C._current_graph_task_id() != -1:
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._advance(2))
+
+    def _advance(self, times: int) -> None:
+        for exchange in self._exchanges * times:
+            next(exchange, None)
 
     def _exchange(self, bucket: GradBucket, result: Future[Tensor]) -> Iterator[None]:
         """Pauses while each half is under way."""
@@ -71,27 +89,30 @@ class QuantizedGradients:
         work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
         yield
         work.wait()
-        mean = _decoded(received, stored).mean(0, keepdim=True)
+        mean = _from_bytes(received, stored).decode().mean(0, keepdim=True)
         share = self._encoded(mean, mean_error)[1]
         work = dist.all_gather(list(received.split(1)), share, self.group, async_op=True)
         self.bytes_sent += 2 * (ranks - 1) * share.nbytes
         yield
         work.wait()
-        result.set_result(gradients.copy_(_decoded(received, stored).view(-1)[: len(gradients)]))
+        whole = _from_bytes(received, stored)
+        self._is_finite = self._is_finite & whole.parameters.scale.isfinite().all()
+        result.set_result(gradients.copy_(whole.decode().view(-1)[: len(gradients)]))
 
     def _encoded(self, rows: Tensor, error: Tensor) -> tuple[Stored, Tensor]:
         """Each row as the bytes of its codes and then its scales. It updates `error`."""
-        stored = encoding.encode_dynamic(error.add_(rows), self._scheme, True, None)
-        # An overflow reaches every rank as NaN, for a loss scaler to see, but must not linger.
+        # An overflow reaches every rank as NaN. A loss scaler skips that step, errors and all.
+        torch.addcmul(rows, error, self._was_finite.to(error), out=error)
+        stored = encoding.encode_dynamic(error, self._scheme, True, None)
         error.sub_(stored.decode()).nan_to_num_(0, 0, 0)
         parts = stored.codes, stored.parameters.scale
         return stored, torch.cat([part.view(torch.uint8) for part in parts], 1)
 
 
-def _decoded(rows: Tensor, like: Stored) -> Tensor:
+def _from_bytes(rows: Tensor, like: Stored) -> Stored:
     codes, scale = rows.tensor_split([like.codes.shape[1]], 1)
     parameters = Parameters(scale.contiguous().view(torch.float32))
-    return replace(like, codes=codes.view(like.codes.dtype), parameters=parameters).decode()
+    return replace(like, codes=codes.view(like.codes.dtype), parameters=parameters)
 
 
 def quantized_gradients_hook(state: QuantizedGradients, bucket: GradBucket) -> Future[Tensor]:
@@ -100,10 +121,6 @@ def quantized_gradients_hook(state: QuantizedGradients, bucket: GradBucket) -> F
     result: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
     if dist.get_world_size(state.group) == 1:
         result.set_result(buffer)
-        return result
-    # Each bucket moves the earlier ones on. Callbacks would start collectives in no fixed order.
-    state._exchanges = [*state._exchanges[-2:], state._exchange(bucket, result)]
-    for _ in range(3 if bucket.is_last() else 1):
-        for exchange in state._exchanges:
-            next(exchange, None)
+    else:
+        state._start(bucket, result)
     return result

@@ -1,6 +1,7 @@
 """Fake quantization as a module, with ranges that follow the data or are learned."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,10 +121,22 @@ class FakeQuantize(Module):
         """What the module gives in eval mode, stored as codes."""
         return QTensor(Cell(encoding.encode(x, self._stored_for(x), self._scheme(x), check=False)))
 
+    @torch.no_grad()
     def freeze(self, frozen: bool = True) -> None:
         """Stops the range from moving, or lets it again."""
-        if self.range is not None:
-            self.range.freeze(frozen)
+        if self.range is None or frozen == self.range.is_frozen:
+            return
+        if frozen and self.log_gain is not None:
+            gain, shift = (gathered(each) for each in (self.log_gain, self.shift))
+            kept = self.range.low, self.range.high
+            for buffer, end in zip(kept, self._learned(*kept, gain, shift), strict=True):
+                buffer.copy_(end)
+        self.reset_parameters()
+        self.range.freeze(frozen)
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            torch.nn.init.zeros_(parameter)
 
     def extra_repr(self) -> str:
         form = "offsets" if self.offsets else "symmetric" if self.symmetric else "zero points"
@@ -159,23 +172,23 @@ class FakeQuantize(Module):
         else:
             low, high = self.range.forward(x, self.axis, self.block_size, observes)
             if self.log_gain is not None:
-                low, high = self._learned(low, high, self.log_gain, self.range.is_frozen)
+                low, high = self._learned(low, high, self.log_gain, self.shift)
             scale, shift = self._spanning(low, high)
         return scale, shift
 
     def _learned(
-        self, low: Tensor, high: Tensor, log_gain: Tensor, frozen: bool
+        self, low: Tensor, high: Tensor, log_gain: Tensor, shift: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The parameters are relative to the first range: any value gives a positive scale, weight
         decay pulls towards that range, and 16 bits hold them well."""
-        gain = (self._pace * _held(log_gain, frozen, low)).exp()
-        if self.shift is None:
-            low, high = low * gain, high * gain
-        else:
-            half = (high - low) / 2
-            centre = low + half + self._pace * half * _held(self.shift, frozen, low)
-            low, high = centre - half * gain, centre + half * gain
-        return low, high
+        # Frozen parameters still get a gradient, of zero, because DDP waits for one.
+        pace = 0.0 if self.range is not None and self.range.is_frozen else self._pace
+        gain = (pace * log_gain.to(low.dtype)).exp()
+        if shift is None:
+            return low * gain, high * gain
+        half = (high - low) / 2
+        moved, grown = pace * half * shift.to(low.dtype), half * (gain - 1)
+        return low + moved - grown, high + moved + grown
 
     def _spanning(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.symmetric:
@@ -219,8 +232,9 @@ class FakeQuantize(Module):
         return Parameters(scale, shift)
 
 
-def _held(parameter: Tensor, frozen: bool, like: Tensor) -> Tensor:
-    return (parameter.detach() if frozen else parameter).to(like.dtype)
+def gathered(tensor: Any) -> Any:
+    """All of a parameter that FSDP may have sharded."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def check_tracking(argument: str, scales: object, momentum: float) -> None:

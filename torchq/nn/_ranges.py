@@ -29,24 +29,44 @@ def block_range(x: Tensor, axis: int | None, block_size: list[int] | None) -> tu
     return low, low + span
 
 
+class _Peers:
+    """A process group can't be copied, so copies of a model share it."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: object) -> "_Peers":
+        return self
+
+    def take_greatest(self, values: Tensor) -> None:
+        if self.group is not False and dist.is_available() and dist.is_initialized():
+            dist.all_reduce(values, dist.ReduceOp.MAX, None if self.group is True else self.group)
+
+
 class Range(torch.nn.Module):
-    """With a momentum of 0, it keeps the first range that it sees."""
+    """A FakeQuantize's range, all zeros until it has one. With no momentum it keeps the first."""
 
     low: Tensor
     high: Tensor
-    batches: Tensor
     frozen: Tensor
 
     def __init__(self, first: tuple[Tensor, Tensor] | None, momentum: float, group: Group) -> None:
         super().__init__()
-        self.momentum, self._group = float(momentum), group
+        self.momentum, self._peers = float(momentum), _Peers(group)
         low, high = first or (torch.zeros((), dtype=torch.float32),) * 2
         self.register_buffer("low", torch.atleast_1d(low).clone())
         self.register_buffer("high", torch.atleast_1d(high).clone())
-        self.register_buffer("batches", low.new_full((), first is not None, dtype=torch.int64))
         self.register_buffer("frozen", low.new_zeros((), dtype=torch.bool))
-        # Copies of the last two, because reading a tensor waits for its device.
+        # What the buffers say, because reading a tensor waits for its device.
         self._has_started, self.is_frozen = first is not None, False
+
+    def reset_parameters(self) -> None:
+        for buffer in self.buffers():
+            buffer.zero_()
+        self._has_started = self.is_frozen = False
+
+    def is_set(self) -> Tensor:
+        return (self.high > self.low).any()
 
     def freeze(self, frozen: bool) -> None:
         self.is_frozen = frozen
@@ -58,7 +78,7 @@ class Range(torch.nn.Module):
         """The range for x: its own, until one has been kept."""
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
             if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-                self._has_started = self._has_started or (not x.is_meta and bool(self.batches))
+                self._has_started = self._has_started or (not x.is_meta and bool(self.is_set()))
                 # A forward pass inside a backward pass is checkpointing's repeat of an earlier one.
                 observes = observes and torch._C._current_graph_task_id() == -1
         observes = observes and not self.is_frozen and (self.momentum > 0 or not self._has_started)
@@ -69,7 +89,8 @@ class Range(torch.nn.Module):
             self._observe(low, high)
         if self._has_started:
             return self.low, self.high
-        return low.where(self.batches == 0, self.low), high.where(self.batches == 0, self.high)
+        is_set = self.is_set()
+        return self.low.where(is_set, low), self.high.where(is_set, high)
 
     def _observe(self, low: Tensor, high: Tensor) -> None:
         if low.dim() > 0 and low.shape != self.low.shape:
@@ -79,22 +100,18 @@ class Range(torch.nn.Module):
             )
         # The greatest of several ranks' NaNs and numbers is not defined.
         reach = torch.stack([-low, high]).nan_to_num(math.inf, math.inf).to(self.low.dtype)
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if self._group is not False and dist.is_available() and dist.is_initialized():
-                group = None if self._group is True else self._group
-                dist.all_reduce(reach, dist.ReduceOp.MAX, group)
+        if not torch.jit.is_scripting():
+            self._peers.take_greatest(reach)
         greatest = reach.max()
-        counts, is_first = (greatest > 0) & (greatest < math.inf), self.batches == 0
-        counts = counts if self.momentum > 0 else counts & is_first
-        share = torch.where(is_first, 1.0, self.momentum).to(reach.dtype) * counts
+        counts = (greatest > 0) & (greatest < math.inf)
+        share = torch.where(self.is_set(), self.momentum, 1.0).to(reach.dtype) * counts
         reach = reach.nan_to_num(0.0, 0.0)
         self.low.lerp_(-reach[0], share)
         self.high.lerp_(reach[1], share)
-        self.batches.add_(counts)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
-        self._has_started = not self.batches.is_meta and bool(self.batches)
+        self._has_started = not self.low.is_meta and bool(self.is_set())
         self.is_frozen = not self.frozen.is_meta and bool(self.frozen)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchq.nn._fake_quantize import FakeQuantize
+from torchq.nn._fake_quantize import FakeQuantize, gathered
 
 __all__ = ["Conv1d", "Conv2d", "Embedding", "Linear", "TransposedLinear"]
 
@@ -18,7 +18,8 @@ class _Prepared(torch.nn.Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.weight: Any
         self.bias: Any
-        self.norm: Any
+        self._norm_place: tuple[torch.nn.Module, str]
+        self._folds: bool
         self.input_quantizer: Any
         self._conv_forward: Any
         self.weight_quantizer: FakeQuantize
@@ -75,26 +76,40 @@ class Embedding(_Prepared, torch.nn.Embedding):
 
 
 class _Convolution(_Prepared):
-    """`norm` is the batch norm that `convert` will fold in, or None. It trains as it did."""
+    """A batch norm that `convert` will fold in stays where it is, and trains as it did."""
 
     def forward(self, input: Tensor) -> Tensor:
         matrix = self.weight.flatten(1)
-        if self.norm is None:
-            matrix = self.weight_quantizer(matrix)
-        else:
+        if self._folds and not self.weight_quantizer.offsets:
             early = self._early_factor()
             matrix = (self.weight_quantizer(matrix * early) / early).to(matrix.dtype)
+        else:
+            matrix = self.weight_quantizer(matrix)
         output: Tensor = self._conv_forward(input, matrix.view_as(self.weight), self.bias)
-        if self.norm is not None:
-            output = self.norm(output)
         return output
+
+    def __prepare_scriptable__(self) -> "_Convolution":
+        """TorchScript can't refer to a module that belongs to another, but can to its tensors."""
+        self._scripted_norm = self._read_norm() if self._folds else (self.weight, self.weight, 0.0)
+        return self
+
+    def _norm(self) -> Any:
+        parent, role = self._norm_place
+        return parent._modules[role]
+
+    def _read_norm(self) -> tuple[Tensor, Tensor, float]:
+        norm = self._norm()
+        gain = torch.ones_like(norm.running_var) if norm.weight is None else gathered(norm.weight)
+        return gain, norm.running_var, float(norm.eps)
 
     def _factor(self) -> Tensor:
         """What folding multiplies each filter by."""
-        factor: Tensor = (self.norm.running_var.to(torch.float32) + self.norm.eps).rsqrt()
-        if self.norm.weight is not None:
-            factor = factor * self.norm.weight.detach()
-        return factor[:, None]
+        if torch.jit.is_scripting():
+            gain, variance, eps = self._scripted_norm
+        else:
+            gain, variance, eps = self._read_norm()
+        factor = gain.detach() * (variance.to(torch.float32) + eps).rsqrt()
+        return factor[:, None].to(self.weight.device)
 
     def _early_factor(self) -> Tensor:
         """The part of it that changes the codes, and so must come before rounding.
