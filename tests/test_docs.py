@@ -21,6 +21,8 @@ def test_examples_print_what_they_show(path, tmp_path, monkeypatch):
     for mention, package in [("import onnx", "onnxscript"), ("from transformers", "transformers")]:
         if mention in path.read_text():
             pytest.importorskip(package)
+    if "make_shardable" in path.read_text() and torch.__version__ < "2.12":
+        pytest.skip("needs torch 2.12")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.chdir(tmp_path)
     text = path.read_text().replace('"""', "\n")

@@ -37,6 +37,8 @@ def failures(tmp_path_factory):
 
 @pytest.mark.parametrize("name", re.findall(r"^def check_(\w+)", SCRIPT.read_text(), re.MULTILINE))
 def test_on_both_ranks(failures, name):
+    if "frozen_model" in name and torch.__version__ < "2.12":
+        pytest.skip("needs torch 2.12")
     for by_name in failures:
         if failure := by_name.get(name, "the process ended before it finished this scenario"):
             pytest.fail(failure, pytrace=False)

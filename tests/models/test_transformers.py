@@ -18,6 +18,7 @@ pytestmark = pytest.mark.xdist_group("transformers")
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2}
 TEXT = {"vocab_size": 40, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+IMAGES = {"image_size": 16, "patch_size": 8}
 T5 = {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1, "num_heads": 2}
 MODELS = {
     "llama": ("LlamaForCausalLM", SIZES | TEXT | {"tie_word_embeddings": True}),
@@ -26,8 +27,8 @@ MODELS = {
     "t5": ("T5ForConditionalGeneration", T5 | TEXT | {"decoder_start_token_id": 0}),
     "bert": ("BertForMaskedLM", SIZES | TEXT),
     "no_norm_weights": ("OlmoForCausalLM", SIZES | TEXT),
-    "attention": ("SiglipVisionModel", SIZES | {"image_size": 16, "patch_size": 8}),
-    "vit": ("ViTForImageClassification", SIZES | {"image_size": 16, "patch_size": 8}),
+    "attention": ("SiglipVisionModel", SIZES | IMAGES),
+    "vit": ("ViTForImageClassification", SIZES | IMAGES | {"num_labels": 40}),
     "resnet": ("ResNetModel", {"embedding_size": 8, "hidden_sizes": [64], "depths": [1]}),
 }
 

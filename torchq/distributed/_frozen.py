@@ -36,6 +36,8 @@ def make_shardable(model: Model) -> Model:
     ['matrix.codes_bits', 'matrix.scale_bits']
     """
     check_model(model)
+    if torch.__version__ < "2.12":
+        raise RuntimeError("torchq: FSDP2 shards integer parameters only from torch 2.12")
     matrices: list[Any] = [module for module in model.modules() if isinstance(module, nn.Matrix)]
     if not matrices:
         raise ValueError(
