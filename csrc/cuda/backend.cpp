@@ -30,7 +30,7 @@ class CurrentStream final : public Queue {
   }
 
   void check_launch() const override { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
-  int capability() const override { return capability_of(stream_.device_index()); }
+  int capability() const override { return capability_of(guard_.current_device().index()); }
 
  private:
   c10::cuda::CUDAGuard guard_;
