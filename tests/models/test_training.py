@@ -50,6 +50,9 @@ def test_converting_gives_quantize_models_model_with_the_trained_outputs(device,
     losses = train(model, 8)
     assert losses[-1] < losses[0] and all(p.grad is not None for p in model.parameters())
     expected = model(x)
+    with torch.no_grad():
+        evaluated = model(x)
+    assert relative_error(evaluated, expected) < 0.003
     assert torchq.convert(model) is model
     assert structure(model) == structure(untrained)
     assert model.head.matrix is model.embedding.matrix
@@ -63,6 +66,18 @@ def test_training_starts_from_what_quantize_model_gives(recipe):
     assert (
         relative_error(trained(tokens()), torchq.quantize_model(source, recipe)(tokens())) < 0.003
     )
+
+
+@pytest.mark.parametrize("weights", [Weights("uint8"), Recipe.of("int4").weights, Weights("nvfp4")])
+@pytest.mark.parametrize("static", [None, "minmax"])
+def test_evaluating_gives_the_converted_models_bits(device, weights, static):
+    inputs = Activations(block_size=32, static=static)
+    model = nn.Sequential(*(nn.Linear(96, 96, device=device) for _ in range(3)))
+    torchq.prepare_qat(model, Recipe(weights, inputs, inputs))(x := torch.randn(9, 96).to(device))
+    with torch.inference_mode():
+        evaluated = model.eval()(x)
+    with torch.no_grad():
+        assert_same_bits(evaluated, torchq.convert(model)(x))
 
 
 def test_an_input_with_few_rows_stays_floating_as_it_will_once_converted():

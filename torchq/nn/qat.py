@@ -34,6 +34,9 @@ class _Product(_Prepared):
 
     def _product(self, x: Tensor, weight: Tensor) -> Tensor:
         qtype, block_size, min_rows = self._on_cuda if x.is_cuda else self._on_cpu
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
+            if qtype != "" and self._is_evaluating(x):
+                return self._as_converted(x, weight, qtype, block_size, min_rows)
         rounds = qtype != "" and (min_rows <= 1 or x.numel() >= min_rows * x.size(-1))
         if self.input_quantizer is not None:
             # Even where this device leaves its input floating, the other needs the range.
@@ -45,6 +48,27 @@ class _Product(_Prepared):
                 x, scale, None, qtype, None, [block_size], False, None, x.dtype, False
             )
         return F.linear(x, self.weight_quantizer(weight), self.bias)
+
+    def _is_evaluating(self, x: Tensor) -> bool:
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return False
+        if torch.jit.is_tracing() or type(x) is not Tensor or x.is_meta:
+            return False
+        static = self.input_quantizer
+        return static is None or bool(static.range._has_started or static.range.is_set())
+
+    def _as_converted(
+        self, x: Tensor, weight: Tensor, qtype: str, block_size: int, min_rows: int
+    ) -> Tensor:
+        """A last bit's difference can move the next input by a step, which depth amplifies."""
+        stored = self.weight_quantizer.quantize(weight.contiguous())._stored
+        scale, zero_point, offset, tensor_scale = stored.parameters
+        static = self.input_quantizer and self.input_quantizer._stored_for(x).scale.float()
+        weights = stored.codes, scale, zero_point, *stored.scheme
+        output: Tensor = torch.ops.torchq.linear.default(
+            x, *weights, self.bias, offset, tensor_scale, qtype, block_size, static, min_rows
+        )
+        return output
 
 
 class Linear(_Product, torch.nn.Linear):
