@@ -220,6 +220,7 @@ def test_empty_layers(device, rows, columns, outputs, inputs, scheme):
     assert torch.autograd.grad(y.sum(), x)[0].equal(torch.zeros_like(x))
 
 
+@pytest.mark.skipif(EMULATES_CUDA, reason="CUDA leaves many rows to ATen's product")
 @each_path
 @each_input
 def test_threads_do_not_change_the_bits(rows, inputs):
