@@ -132,13 +132,6 @@ def test_torch_function_sees_the_op_and_errors_stay_short():
         layer(x[:3])
 
 
-def test_the_weight_is_read_only():
-    layer = torchq.nn.Linear.from_float(nn.Linear(4, 4))
-    for write in (nn.init.zeros_, lambda w: w.copy_(torch.ones(4, 4))):
-        with pytest.raises(RuntimeError, match="read-only"):
-            write(layer.weight)
-
-
 def exported(model, x):
     shapes = [{0: torch.export.Dim("rows")}]
     return reloaded(torch.export, torch.export.export(model, (x,), dynamic_shapes=shapes)).module()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchq.nn._matrix import made_in_place
+from torchq.nn._snapshot import read_only
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -24,7 +25,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     @property
     def in_proj_weight(self) -> Tensor:  # type: ignore[override]
-        return torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight])
+        return read_only(torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight]))
 
     @property
     def in_proj_bias(self) -> Tensor:  # type: ignore[override]
@@ -32,8 +33,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         q, k, v = self.q_proj.bias, self.k_proj.bias, self.v_proj.bias
         if q is None or k is None or v is None:
             weight = self.q_proj.weight
-            return torch.zeros(3 * self.embed_dim, dtype=weight.dtype, device=weight.device)
-        return torch.cat([q, k, v])
+            zeros = torch.zeros(3 * self.embed_dim, dtype=weight.dtype, device=weight.device)
+            return read_only(zeros)
+        return read_only(torch.cat([q, k, v]))
 
     def forward(
         self,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchq.nn._matrix import Matrix, made_in_place
+from torchq.nn._snapshot import read_only
 
 
 class Conv1d(torch.nn.Conv1d):
@@ -17,7 +18,7 @@ class Conv1d(torch.nn.Conv1d):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return self.matrix.forward().reshape(self.out_channels, -1, self.kernel_size[0])
+        return read_only(self.matrix.forward().reshape(self.out_channels, -1, self.kernel_size[0]))
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.matrix.values().view(self.out_channels, -1, self.kernel_size[0])
@@ -35,7 +36,7 @@ class Conv2d(torch.nn.Conv2d):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         height, width = self.kernel_size
-        return self.matrix.forward().reshape(self.out_channels, -1, height, width)
+        return read_only(self.matrix.forward().reshape(self.out_channels, -1, height, width))
 
     def forward(self, input: Tensor) -> Tensor:
         height, width = self.kernel_size

@@ -161,7 +161,10 @@ def as_matrix(weight: QTensor | Matrix) -> Matrix:
 
 def made_in_place(layer: object) -> TypeError:
     name = type(layer).__name__
-    return TypeError(f"torchq: to get a {name}, give torch's own to torchq.quantize_model")
+    return TypeError(
+        f"torchq: to get a {name}, give torch's own to torchq.quantize_model. An adapter that "
+        "copies its layer's class, as LoRA does with a convolution, needs that layer in `skip`"
+    )
 
 
 def _resident(part: Tensor) -> Tensor:

@@ -1,0 +1,67 @@
+"""Weights that a layer puts together each time they are asked for. A write to one would be lost."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from torchq._tensor.cell import Cell
+from torchq._tensor.qtensor import QTensor
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class Snapshot(Tensor):
+    """Plain values that refuse writes, as their views do. Any other result is a plain tensor."""
+
+    # Or transformers would try to fill it with random values.
+    _is_hf_initialized = True
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        seen: list[tuple[Tensor, int]] = []
+
+        def plain(snapshot: Tensor) -> Tensor:
+            with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+                alias = snapshot.as_subclass(Tensor)
+            seen.append((alias, alias._version))
+            return alias
+
+        def guarded(result: Tensor) -> Tensor:
+            aliases = any(torch._C._is_alias_of(result, alias) for alias, _ in seen)
+            return result.as_subclass(cls) if aliases else result
+
+        replaces_data = func == _SET_DATA and isinstance(args[0], cls)
+        args, kwargs = tree_map_only(cls, plain, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if replaces_data or any(alias._version != version for alias, version in seen):
+            raise RuntimeError(
+                f"torchq: this weight is a read-only copy of what the layer stores, but "
+                f"{func.__name__} writes to it; use .clone() first"
+            )
+        return tree_map_only(Tensor, guarded, result)
+
+
+def read_only(weight: Tensor) -> Tensor:
+    """A graph that is being recorded takes the weight as it is."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
+        if not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+            return _guard(weight)
+    return weight
+
+
+def _guard(weight: Tensor) -> Tensor:
+    if isinstance(weight, QTensor):
+        with torch.inference_mode(weight.is_inference()):
+            return QTensor(Cell(weight._stored, view_of=weight._cell))
+    # An inference tensor doesn't count its writes.
+    with torch.inference_mode(False):
+        return (weight.clone() if weight.is_inference() else weight).as_subclass(Snapshot)
