@@ -228,8 +228,11 @@ def test_training_resuming_converting_and_reloading(name, tmp_path):
     assert_same_model(type(model).from_pretrained(tmp_path / "int4"), resumed)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_lora_trains_on_a_frozen_model(device, name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("llama", "all-linear"), ("gpt2", "all-linear"), ("untied", ["embed_tokens", "lm_head"])],
+)
+def test_lora_trains_on_a_frozen_model(device, name, targets, tmp_path):
     peft = pytest.importorskip("peft")
     (source := build(name)).save_pretrained(tmp_path)
 
@@ -239,7 +242,7 @@ def test_lora_trains_on_a_frozen_model(device, name, tmp_path):
 
     base, x = frozen(), tokens(device=device)
     base.activation_checkpointing_enable()
-    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", lora_alpha=32))
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=targets, lora_alpha=32))
     trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
     assert trained and all("lora_" in n for n in trained)
     optimizer, losses = torch.optim.Adam(trained.values(), 0.005), []

@@ -9,7 +9,7 @@ from torchq._tensor.qtensor import QTensor
 from torchq.nn._matrix import Matrix, as_matrix
 
 
-class Embedding(torch.nn.Module):
+class Embedding(torch.nn.Embedding):
     """Looks up rows of a quantized table, and decodes those alone.
 
     Args:
@@ -22,10 +22,13 @@ class Embedding(torch.nn.Module):
     """
 
     def __init__(self, weight: QTensor | Matrix, padding_idx: int | None = None) -> None:
-        super().__init__()
+        # It is an nn.Embedding so that libraries such as PEFT know it, but has no float weight.
+        torch.nn.Module.__init__(self)
         self.matrix = as_matrix(weight)
         self.num_embeddings, self.embedding_dim = self.matrix.rows, self.matrix.columns
         self.padding_idx = padding_idx
+        self.max_norm, self.norm_type = None, 2.0
+        self.scale_grad_by_freq = self.sparse = False
 
     @staticmethod
     def from_float(layer: torch.nn.Embedding, recipe: Recipe | str = "int8") -> "Embedding":
@@ -36,7 +39,7 @@ class Embedding(torch.nn.Module):
         return Embedding(table, layer.padding_idx)
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         return self.matrix.forward()
 
     def forward(self, input: Tensor) -> Tensor:
