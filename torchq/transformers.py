@@ -36,13 +36,15 @@ from torchq._models.checkpoint import Checkpoint, opened
 from torchq._models.layers import QUANTIZED, become, undoing
 from torchq._models.layout import contents, rebuild
 from torchq._models.plan import Job, Overrides, Selector, plan, selectors
-from torchq._models.pretrained import ANCHOR, Anchor, tell_transformers
+from torchq._models.pretrained import ANCHOR, Anchor, tell_transformers, watch_saving
 from torchq._models.quantizing import check_weight, quantize_job, quantize_model
 from torchq._recipes import Recipe
 
 __all__ = ["TorchQConfig"]
 
 _METHOD = "torchq"
+
+watch_saving(PreTrainedModel)
 
 
 class _Request:

@@ -141,6 +141,24 @@ def test_a_base_model_gains_its_tied_head(name, tmp_path):
     assert_same_model(type(model).from_pretrained(tmp_path), model)
 
 
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("llama", "model"), ("llama", "model.layers.0.mlp"), ("t5", "encoder"), ("vit", "vit")],
+)
+def test_the_whole_saves_after_a_part_is_quantized(name, part, tmp_path):
+    model = build(name)
+    torchq.quantize_model(model.get_submodule(part), "int4")
+    model.save_pretrained(tmp_path)
+    assert_same_model(type(model).from_pretrained(tmp_path), model)
+
+
+def test_a_layer_placed_by_hand_is_saved(tmp_path):
+    model = build("untied")
+    model.lm_head = torchq.nn.Linear.from_float(model.lm_head, "int4")
+    model.save_pretrained(tmp_path)
+    assert_same_model(type(model).from_pretrained(tmp_path), model)
+
+
 def test_a_float_tie_that_the_config_denies_is_kept(tmp_path):
     model = build("untied")
     model.lm_head.weight = model.model.embed_tokens.weight

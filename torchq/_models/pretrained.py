@@ -1,5 +1,6 @@
 """The one place where models look up to the transformers integration."""
 
+import functools
 import sys
 from typing import Any
 
@@ -30,6 +31,7 @@ def tell_transformers(model: Module) -> None:
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None:
         return
+    watch_saving(modeling.PreTrainedModel)
     for module in [m for m in model.modules() if isinstance(m, modeling.PreTrainedModel)]:
         matrix = next((each for each in module.modules() if isinstance(each, nn.Matrix)), None)
         if matrix is not None:
@@ -39,3 +41,16 @@ def tell_transformers(model: Module) -> None:
             if next(module.parameters(), None) is None:
                 module.add_module(ANCHOR, Anchor(matrix.decoded.clone()))
             _mark_quantized(module)
+
+
+@functools.cache
+def watch_saving(base: Any) -> None:
+    """A part can't reach the model that holds it, and transformers has no hook before saving."""
+    save = base.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(self: Module, *args: Any, **kwargs: Any) -> Any:
+        tell_transformers(self)
+        return save(self, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained
