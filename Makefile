@@ -12,7 +12,7 @@ KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
 NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
-.PHONY: build test lint format bench demo sanitize gpu compile-cuda cuda-on-cpu
+.PHONY: build test lint format bench demo sanitize gpu compile-cuda cuda-objects cuda-on-cpu
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
@@ -68,9 +68,11 @@ cuda-on-cpu: build
 	  tests/ops/test_gradients.py -k "not (avx or bad or raise or compilers)"
 
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
-compile-cuda: $(CUDA_OBJECTS) $(SETUP)
+compile-cuda: cuda-objects $(SETUP)
 	nvcc -std=c++20 -Xcompiler=-fsyntax-only,-Wall,-Wextra,-Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
 	  -isystem $$($(PYTHON) -c 'import torch; print(torch.__path__[0])')/include -c csrc/cuda/backend.cpp -o /dev/null
+
+cuda-objects: $(CUDA_OBJECTS)
 
 # Each of the two architectures compiles code that the other leaves out.
 build/nvcc/%.o: csrc/cuda/%.cu $(wildcard csrc/core/*.h csrc/cuda/*h)
