@@ -36,7 +36,7 @@ class Snapshot(Tensor):
             return alias
 
         def guarded(result: Tensor) -> Tensor:
-            aliases = any(torch._C._is_alias_of(result, alias) for alias, _ in seen)
+            aliases = any(torch._C._is_alias_of(result, alias) for alias, _ in seen)  # type: ignore[attr-defined]
             return result.as_subclass(cls) if aliases else result
 
         replaces_data = func == _SET_DATA and isinstance(args[0], cls)
