@@ -24,6 +24,13 @@ _SIZES = [1, 2, 3, 5, 7, 8, 16, 17, 31, 32, 33, 48, 64, 100, 128, 257, 1024, 110
 _EXTENTS = [-1, -1, 1, 1, 2, 3, 4, 8, 12, 16, 20, 32, 32, 48, 64, 100, 128, 1000, 9001]
 
 
+def reseed(seed):
+    """torch.manual_seed formats a stack trace for each absent device, which outlasts most tests."""
+    torch.default_generator.manual_seed(seed)
+    if ON_CUDA:
+        torch.cuda.manual_seed_all(seed)
+
+
 def assert_same_bits(actual, expected):
     """Tells -0.0 from 0.0, and takes any NaN for any other."""
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
@@ -105,7 +112,7 @@ def random_blocks(rng, rank, extents=_EXTENTS):
 def random_case(seed, qtypes=reference.QTYPES, specials=True, largest=150_000):
     """Values that fall on ties, beside ties and beyond both ends of the range."""
     rng = random.Random(seed)
-    torch.manual_seed(seed)
+    reseed(seed)
     shape = random_shape(rng, largest)
     qtype = rng.choice([*qtypes, *(name for name in qtypes if name[-1] in "48")])
     dtype = rng.choice([torch.float32, *reference.FLOATS])

@@ -7,7 +7,7 @@ import level_reference as levels
 import pytest
 import reference
 import torch
-from support import SEEDS, assert_same_bits, bits_of, ops, random_shape, relaid
+from support import SEEDS, assert_same_bits, bits_of, ops, random_shape, relaid, reseed
 from torch import func
 
 each_format = pytest.mark.parametrize("qtype", levels.BLOCK_FORMATS)
@@ -20,7 +20,7 @@ def round_trip(x, qtype, *tensor_scale):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_form_matches_the_reference(kernels, seed):
     rng = random.Random(seed)
-    torch.manual_seed(seed)
+    reseed(seed)
     shape, qtype = random_shape(rng, 60_000), rng.choice([*levels.BLOCK_FORMATS])
     element, dtype = levels.BLOCK_FORMATS[qtype][0], rng.choice([torch.float32, *reference.FLOATS])
     x = torch.randn(shape).double() * (torch.randn([*shape[:-1], 1][: len(shape)]) * 3).exp()

@@ -7,7 +7,16 @@ import level_reference as levels
 import pytest
 import reference
 import torch
-from support import SEEDS, assert_same_bits, bits_of, ops, random_blocks, random_shape, relaid
+from support import (
+    SEEDS,
+    assert_same_bits,
+    bits_of,
+    ops,
+    random_blocks,
+    random_shape,
+    relaid,
+    reseed,
+)
 from torch import func
 
 each_type = pytest.mark.parametrize("qtype", levels.ELEMENT_TYPES)
@@ -16,7 +25,7 @@ each_type = pytest.mark.parametrize("qtype", levels.ELEMENT_TYPES)
 def random_case(seed, specials=True):
     """Values on levels, on ties, beside both, and beyond the range."""
     rng = random.Random(seed)
-    torch.manual_seed(seed)
+    reseed(seed)
     shape, qtype = random_shape(rng, 60_000), rng.choice(levels.ELEMENT_TYPES)
     blocks = random_blocks(rng, len(shape))
     scale = torch.rand(reference.block_index(shape, **blocks)[0], dtype=torch.float64) * 0.9 + 0.05

@@ -5,7 +5,16 @@ import random
 
 import pytest
 import torch
-from support import EMULATES_CUDA, SEEDS, assert_same_bits, operands, ops, random_qtensor, relaid
+from support import (
+    EMULATES_CUDA,
+    SEEDS,
+    assert_same_bits,
+    operands,
+    ops,
+    random_qtensor,
+    relaid,
+    reseed,
+)
 
 import torchq
 
@@ -69,7 +78,7 @@ def random_weight(rng, outputs, columns, device):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_layers(kernels, seed):
     rng = random.Random(seed)
-    torch.manual_seed(seed)
+    reseed(seed)
     columns = rng.choice([1, 7, 32, 36, 64, 100, 256, 257, 512, 576, 1024, 1100])
     qt = random_weight(rng, rng.choice([1, 3, 8, 16, 17, 48, 50, 100, 200]), columns, kernels)
     for lead in ((), (2,), rng.choice([(3,), (5, 1), (2, 8), (23,), (7, 10), (400,)])):

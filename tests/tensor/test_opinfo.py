@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+from support import reseed
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchq
@@ -41,7 +42,7 @@ def quantized(rng, tensor):
 def outcome(op, operands, differentiate):
     """The results, followed by the gradients."""
     leaves = [t for t in tree_leaves(operands) if isinstance(t, torch.Tensor) and t.requires_grad]
-    torch.manual_seed(0)
+    reseed(0)
     results = tree_leaves(op(operands[0], *operands[1], **operands[2]))
     outputs = [t for t in results if isinstance(t, torch.Tensor) and t.requires_grad]
     if differentiate and outputs and all(t.layout == torch.strided for t in outputs):
@@ -55,7 +56,8 @@ def test_an_operator_sees_the_dequantized_values(op):
     torch.set_num_threads(1)  # some operators race on repeated indices
     rng = random.Random(op.full_name)
     differentiate = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
-    samples = op.sample_inputs("cpu", torch.float32, requires_grad=differentiate)
+    # op.sample_inputs gives these too, but takes longer to inspect the stack than the test to run.
+    samples = op.sample_inputs_func(op, "cpu", torch.float32, differentiate)
 
     def leaf(tensor):
         return quantized(rng, tensor.detach()).requires_grad_(tensor.requires_grad)
