@@ -16,7 +16,7 @@ CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
+	.venv/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
 build: $(SETUP)
