@@ -4,6 +4,8 @@ PYTHON ?= .venv/bin/python
 ifeq ($(PYTHON),.venv/bin/python)
 SETUP := .venv/installed
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# pip compiles nothing to bytecode, so Python should keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
 endif
 
 WORKERS ?= 2
