@@ -10,8 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from torchq._models import table
-from torchq._models.checkpoint import opened
-from torchq._models.layout import PARTS, joined
+from torchq._models.files import opened
 from torchq._models.report import report, scheme_text
 from torchq._recipes import PRESETS
 
@@ -125,11 +124,12 @@ def inspect(options: argparse.Namespace) -> None:
     with opened(*files) as checkpoint:
         tensors: dict[str, Any] = {name: checkpoint.get(name) for name in checkpoint.stored_names}
         cells = [["layer", "kind", "scheme", "shape", "bytes"]]
-        for name, entry in checkpoint.layout.layers.items():
-            scheme = scheme_text(entry.scheme, entry.cpu_activations, "input_scale" in entry.parts)
-            scheme += f"; tied to {entry.matrix}" * (entry.matrix != name)
-            parts = [tensors.pop(joined(name, "matrix", part), None) for part in PARTS]
-            held = table.size_text(sum(part.nbytes for part in parts if part is not None))
+        for name, entry in checkpoint.layout.entries.items():
+            is_static, is_tied = "input_scale" in entry.parts, entry.matrix != name
+            scheme = scheme_text(entry.scheme, entry.inputs.cpu, is_static=is_static)
+            scheme += f"; tied to {entry.matrix}" * is_tied
+            keys = () if is_tied else checkpoint.layout.matrix_keys(entry).values()
+            held = table.size_text(sum(tensors.pop(key).nbytes for key in keys if key in tensors))
             shape = "x".join(map(str, entry.shape))
             cells.append([name or "(model)", entry.kind, scheme, shape, held])
         print(table.as_text(cells, 3))

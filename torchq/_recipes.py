@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchq._linear_op import InputScheme
 from torchq._qtypes import find_qtype
 
 _METHODS = ("minmax", "percentile", "mse", "entropy")
@@ -116,7 +117,7 @@ class Recipe:
     weights: Weights = Weights()
     cpu_activations: Activations | None = None
     cuda_activations: Activations | None = None
-    embeddings: Weights = Weights("int8", 32, scale_dtype=torch.float16)
+    embeddings: Weights = Weights("int8", block_size=32, scale_dtype=torch.float16)
     gptq: bool = True
 
     def __post_init__(self) -> None:
@@ -133,7 +134,7 @@ class Recipe:
 
     @staticmethod
     def of(recipe: "Recipe | str") -> "Recipe":
-        """The preset of this name, or the recipe itself."""
+        """Returns the preset of this name, or the recipe itself if it is one."""
         if isinstance(recipe, Recipe):
             return recipe
         if not isinstance(recipe, str) or recipe not in PRESETS:
@@ -152,12 +153,27 @@ class Recipe:
         return next((each for each in self._activations if each.static), None)
 
 
+def input_scheme_of(activations: Activations | None, *, is_static: bool) -> InputScheme | None:
+    """Returns how a layer will round its input. A static scale takes the place of blocks."""
+    if activations is None:
+        return None
+    block_size = -1 if is_static else activations.block_size
+    return InputScheme(activations.qtype, block_size, activations.min_rows)
+
+
+def _groups_of_32(qtype: str, *, offsets: bool) -> Weights:
+    return Weights(qtype, block_size=32, offsets=offsets, scale_dtype=torch.float16, search=True)
+
+
 PRESETS = {
-    "int8": Recipe(Weights("int8"), Activations("int8", 64)),
-    "int4": Recipe(Weights("uint4", 32, True, torch.float16, True), Activations("int8", 32)),
-    "int2": Recipe(Weights("uint2", 32, True, torch.float16, True), Activations("int8", 32)),
+    "int8": Recipe(Weights("int8"), Activations("int8", block_size=64)),
+    "int4": Recipe(_groups_of_32("uint4", offsets=True), Activations("int8", block_size=32)),
+    "int2": Recipe(_groups_of_32("uint2", offsets=True), Activations("int8", block_size=32)),
     # Up to 64 rows, the CUDA kernels read the weights once and quantizing would gain nothing.
-    "fp8": Recipe(Weights("float8_e4m3fn"), None, Activations("float8_e4m3fn", -1, min_rows=65)),
-    "nf4": Recipe(Weights("nf4", 32, False, torch.float16, True)),
+    "fp8": Recipe(
+        Weights("float8_e4m3fn"),
+        cuda_activations=Activations("float8_e4m3fn", block_size=-1, min_rows=65),
+    ),
+    "nf4": Recipe(_groups_of_32("nf4", offsets=False)),
     **{name: Recipe(Weights(name)) for name in ("mxfp8", "mxfp4", "nvfp4")},
 }

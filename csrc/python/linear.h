@@ -13,14 +13,12 @@ namespace torchq::python {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
-// The qtype, or "" to stay floating; the block size; the least number of rows.
-using InputScheme = std::tuple<std::string_view, int64_t, int64_t>;
-
-// Takes a Matrix's buffers. Gives None where __torch_function__ may apply, which needs torch.ops.
+// Takes the arguments of `linear` in torchq/_linear_op.py. Returns None where __torch_function__
+// may apply, which needs torch.ops.
 inline py::object linear(py::handle x, const py::dict& matrix, std::string_view qtype,
                          std::optional<int64_t> axis,
                          const std::optional<std::vector<int64_t>>& block_size, py::handle bias,
-                         const InputScheme& input, py::handle input_scale) {
+                         py::handle input_scheme, py::handle input_scale) {
   HANDLE_TH_ERRORS
   static const auto op =
       c10::Dispatcher::singleton()
@@ -43,15 +41,19 @@ inline py::object linear(py::handle x, const py::dict& matrix, std::string_view 
                        calibrated = unpack(input_scale);
   if (!is_plain || !rows || !codes || !scale) return py::none();
 
-  const auto& [input_qtype, input_block_size, min_rows] = input;
-  const bool quantizes = !input_qtype.empty();
+  std::optional<std::string_view> input_qtype;
+  int64_t input_block_size = -1, min_rows = 0;
+  if (!input_scheme.is_none()) {
+    std::tie(input_qtype, input_block_size, min_rows) =
+        input_scheme.cast<std::tuple<std::string_view, int64_t, int64_t>>();
+  }
   Tensor result;
   {
     const py::gil_scoped_release unlocked;
     result = op.call(*rows, *codes, *scale, zero_point, qtype, axis,
                      block_size ? at::OptionalIntArrayRef(*block_size) : std::nullopt, added,
-                     offset, tensor_scale, quantizes ? std::optional(input_qtype) : std::nullopt,
-                     input_block_size, quantizes ? calibrated : std::nullopt, min_rows);
+                     offset, tensor_scale, input_qtype,
+                     input_block_size, input_qtype ? calibrated : std::nullopt, min_rows);
   }
   PyObject* wrapped = THPVariable_Wrap(std::move(result));
   if (!wrapped) throw py::error_already_set();

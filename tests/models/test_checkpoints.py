@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchq
-from torchq._models import checkpoint
+from torchq._models import files
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -130,7 +130,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch):
     before = path.read_bytes()
     with pytest.raises(ValueError, match="meta device"):
         torchq.save(on_meta(), path)
-    monkeypatch.setattr(checkpoint, "save_file", fill_the_disk)
+    monkeypatch.setattr(files, "save_file", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         torchq.save(Mixed(), path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
@@ -151,8 +151,8 @@ def test_a_file_that_is_cut_short(path, kept):
 
 
 def test_files_of_other_kinds(path):
-    rewrite(path, lambda tensors, fields: fields.update(format=2, layers="changed"))
-    assert_refused(Mixed(), path, "newer format 2.*upgrade")
+    rewrite(path, lambda tensors, fields: fields.update(format=3, layers="changed"))
+    assert_refused(Mixed(), path, "newer format 3.*upgrade")
     save_file({"weight": torch.ones(1)}, path)
     assert_refused(Mixed(), path, "not a torchq checkpoint")
     torch.save(Mixed().state_dict(), path)

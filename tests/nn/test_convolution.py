@@ -8,7 +8,8 @@ from tiny_models import relative_error
 from torch import nn
 
 import torchq
-from torchq._models.layers import input_rows
+from torchq.nn._kinds import kind_of
+from torchq.nn._kinds.kind import Call
 
 LAYERS = [
     lambda: nn.Conv1d(16, 6, 5, stride=2, padding=3, dilation=2),
@@ -40,7 +41,8 @@ def test_values_and_gradients(device, make, calibrated):
 def test_calibration_sees_the_patches_that_the_filters_meet(make):
     layer = make()
     layer.bias, x = None, input_for(layer, 2)
-    products = torch.stack([layer.weight.flatten(1) @ rows.T for rows in input_rows(layer, x)])
+    patches = kind_of(layer).input_rows(layer, "weight", Call((x,), {}, None))
+    products = torch.stack([layer.weight.flatten(1) @ rows.T for rows in patches])
     torch.testing.assert_close(products, layer(x).flatten(2))
 
 

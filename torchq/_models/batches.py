@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_map_only
+
+from torchq._torch_internals import tree_map_only
+from torchq.nn._kinds.kind import Call
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
-Watcher = Callable[[Tensor, Tensor], None]
+Watcher = Callable[[Call], None]
 
 
 def listed(batches: Iterable[Batch], argument: str) -> list[Batch]:
-    """They are run more than once."""
+    """Checks the batches, and copies them into a list, since they are run more than once."""
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"torchq: {argument} must be an iterable of batches, such as [batch], but got "
@@ -33,7 +35,7 @@ def listed(batches: Iterable[Batch], argument: str) -> list[Batch]:
 
 
 def _copied(batch: Any) -> Any:
-    """A loader may refill its tensors, and a model may write to its input."""
+    """Copies a batch's tensors, since a loader may refill them and a model may write to them."""
     plain = dict(batch) if isinstance(batch, Mapping) else batch
     return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
 
@@ -47,10 +49,10 @@ def run(model: Module, batch: Batch) -> Any:
 
 @contextmanager
 def watching(model: Module, watchers: Mapping[Module, Watcher]) -> Iterator[None]:
-    """Shows each layer's input and output to its watcher, in eval mode and without gradients."""
+    """Shows each call of a layer to its watcher, in eval mode and without gradients."""
 
     def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        watchers[layer]((*args, *kwargs.values())[0], output)
+        watchers[layer](Call(args, kwargs, output))
 
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():

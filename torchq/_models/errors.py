@@ -10,9 +10,14 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn import Module
 
-from torchq import nn
-from torchq._models import layers
 from torchq._models.batches import Batch, run, watching
+from torchq._models.modules import named_layers
+from torchq._models.offloading import Offloading
+from torchq._models.rewriting import is_opened, open_layers
+from torchq._models.slots import quantized_layers, slots_of
+from torchq._torch_internals import tree_map_only
+from torchq.nn._kinds.kind import Call
+from torchq.nn._layers import QuantizedLayer
 
 
 class RelativeError:
@@ -36,51 +41,61 @@ class RelativeError:
         return math.sqrt(self.missed / self.total) if self.total else self.missed and math.inf
 
 
-def counterparts(model: Module, reference: Module) -> dict[str, Any]:
-    """The float layer for each quantized one. It opens the reference's attention to find them."""
-    ours, theirs = dict(model.named_modules()), layers.named_layers(reference)
-    opened = [theirs.get(n) for n, m in ours.items() if isinstance(m, nn.MultiheadAttention)]
-    layers.open_attention([m for m in opened if m and layers.is_closed_attention(m)])
-    theirs, found = layers.named_layers(reference), {}
-    for name, layer in ours.items():
-        if not isinstance(layer, layers.QUANTIZED):
-            continue
+def counterparts(model: Module, reference: Module, offloading: Offloading) -> dict[str, Any]:
+    """Finds the float layer for each quantized one. It opens the reference's layers to do so."""
+    theirs = named_layers(reference)
+    opened = (name for name, layer in model.named_modules() if is_opened(layer))
+    open_layers([theirs[name] for name in opened if name in theirs], offloading)
+    theirs, found = named_layers(reference), {}
+    for name, layer in quantized_layers(model).items():
         source = found[name] = theirs.get(name)
-        if isinstance(source, layers.QUANTIZED):
+        if isinstance(source, QuantizedLayer):
             raise ValueError(
                 f"torchq: reference must be the float model, but its {name!r} is quantized; "
                 "quantize_model works in place, so copy the model first"
             )
-        if (
-            source is None
-            or not isinstance(layer, layers.kind_of(source) or ())
-            or layers.matrix_of(source).shape != layers.matrix_of(layer).shape
-        ):
+        if source is None or _outline(source) != _outline(layer):
             raise ValueError(f"torchq: reference has no layer {name!r} of the same kind and size")
     return found
 
 
-def weight_error(layer: Any, source: Any) -> float | None:
-    actual, expected = layer.matrix, layers.matrix_of(source)
-    if actual.codes.is_meta or expected.is_meta:
-        return None
+def _outline(layer: Module) -> list[object]:
+    return [(slot.kind, slot.name, slot.size) for slot in slots_of(layer)]
+
+
+def weight_error(layer: Module, source: Module) -> float | None:
+    """Compares all of a layer's matrices, a few rows at a time. On meta it returns None."""
     error = RelativeError()
-    for rows in torch.arange(actual.rows, device=actual.codes.device).split(1024):
-        error.add(actual.look_up(rows), expected[rows.to(expected.device)])
+    for ours, theirs in zip(slots_of(layer), slots_of(source), strict=True):
+        actual, expected = ours.matrix, theirs.as_matrix()
+        if actual.codes.is_meta or expected.is_meta:
+            return None
+        for rows in torch.arange(actual.rows, device=actual.codes.device).split(1024):
+            error.add(actual.look_up(rows), expected[rows.to(expected.device)])
     return error.value
 
 
 def output_errors(
     model: Module, reference: Module, sources: dict[str, Any], batches: list[Batch]
 ) -> tuple[dict[str, float | None], float | None]:
-    """Each layer is given the reference's input, so that its error is its own."""
+    """Returns the error of each layer's output, and that of the model's.
+
+    Each layer is given the reference's input, so that its error is its own.
+    """
     errors, overall = {name: RelativeError() for name in sources}, RelativeError()
 
-    def compare(name: str, x: Tensor, expected: Tensor) -> None:
-        layer: Any = model.get_submodule(name)
-        decoded = layer.matrix.decoded
-        x = x.to(decoded.device, decoded.dtype if x.is_floating_point() else x.dtype)
-        errors[name].add(layer.forward(x), expected)
+    def compare(name: str, call: Call) -> None:
+        layer = model.get_submodule(name)
+        like = slots_of(layer)[0].matrix.dtype_marker
+
+        def converted(x: Tensor) -> Tensor:
+            return x.to(like.device, like.dtype if x.is_floating_point() else x.dtype)
+
+        args, kwargs = tree_map_only(Tensor, converted, (call.args, call.kwargs))
+        # The float layer may have another name for its first argument.
+        output = layer.forward(*args, **kwargs) if args else layer.forward(*kwargs.values())
+        for actual, expected in zip(_results(output), _results(call.output), strict=True):
+            errors[name].add(actual, expected)
 
     watchers = {source: partial(compare, name) for name, source in sources.items()}
     with watching(reference, watchers), watching(model, {}):
@@ -92,7 +107,7 @@ def output_errors(
 
 
 def _result(output: Any) -> Tensor | None:
-    """Given labels, a model puts its loss first."""
+    """Picks a model's first floating result that is not a loss, which would come first."""
     return min(_results(output), key=lambda result: result.ndim == 0, default=None)
 
 

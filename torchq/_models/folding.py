@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,26 +10,36 @@ from torch import Tensor, fx
 from torch.nn import Module, Parameter
 
 from torchq import nn
-from torchq._models.layers import named_layers, undoing
+from torchq._models.modules import joined, named_layers, rollback_on_error
 from torchq._qtypes import find_qtype
+from torchq._tensor import encoding
+from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
+from torchq._tensor.qtensor import QTensor
+from torchq._torch_internals import child_table, has_forward_hooks
+from torchq.nn._kinds import kind_of
 
-_CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d
 NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm
+
+
+def takes_a_norm(layer: Any) -> bool:
+    """Returns whether the layer is of a kind that a batch norm can be folded into."""
+    kind = kind_of(layer) if isinstance(layer, Module) else None
+    return kind is not None and kind.folds_batch_norm
 
 
 def can_fold(convolution: Any, norm: Any) -> bool:
     return (
-        isinstance(convolution, _CONVOLUTIONS)
+        takes_a_norm(convolution)
         and type(norm) in NORMS
         and norm.running_var is not None
         and norm.num_features == convolution.out_channels
-        and not (norm._forward_hooks or norm._forward_pre_hooks or convolution._forward_hooks)
+        and not (has_forward_hooks(norm) or has_forward_hooks(convolution, before=False))
     )
 
 
-def pairs(model: Module, wanted: bool | Mapping[str, str]) -> dict[Module, tuple[Module, str]]:
-    """For each convolution, the parent of its batch norm and its name there."""
+def find_norms(model: Module, wanted: bool | Mapping[str, str]) -> dict[Module, tuple[Module, str]]:
+    """Returns, for each convolution, the parent of the batch norm to fold and its name there."""
     layers = named_layers(model)
     uses = Counter(layers.values())
 
@@ -59,9 +70,9 @@ class _OneLevel(fx.Tracer):
 
 
 def _calls(parent: Module, training: bool) -> list[Any]:
-    """The calls that its forward makes to modules, or none if it can't be traced."""
+    """Lists the calls that the parent's forward makes to modules, or none if tracing fails."""
     try:
-        with undoing(parent, always=True), torch.random.fork_rng([]):
+        with rollback_on_error(parent, always=True), torch.random.fork_rng([]):
             parent.training = training
             return [node for node in _OneLevel().trace(parent).nodes if node.op == "call_module"]
     except Exception:  # Tracing runs the model's own code, which may raise anything.
@@ -81,7 +92,7 @@ def _links(calls: list[Any]) -> set[tuple[str, str]]:
 
 
 def _chained(model: Module) -> Iterator[tuple[str, str]]:
-    """Siblings of which the second takes the first's result, and nothing else does."""
+    """Yields the pairs of siblings of which the second alone takes the first's result."""
     layers = named_layers(model)
     for prefix, parent in layers.items():
         children = list(parent.children())
@@ -93,24 +104,54 @@ def _chained(model: Module) -> Iterator[tuple[str, str]]:
         apart = {node.target for node in _calls(layers[owner], False)} if indexes else set()
         for link in _links(_calls(parent, True)) & _links(_calls(parent, False)):
             if not any(f"{role}.{name}" in apart for name in link):
-                yield f"{prefix}.{link[0]}".lstrip("."), f"{prefix}.{link[1]}".lstrip(".")
+                yield joined(prefix, link[0]), joined(prefix, link[1])
 
 
-def take_out(model: Module, norm: Module) -> None:
+def remove_norm(model: Module, norm: Module) -> None:
+    """Puts a :class:`torchq.nn.Folded` in each of the norm's places."""
     for parent in list(model.modules()):
-        for role in [role for role, child in parent._modules.items() if child is norm]:
+        for role in [role for role, child in child_table(parent).items() if child is norm]:
             setattr(parent, role, nn.Folded().train(norm.training))
 
 
-def folded_bias(layer: Any) -> Parameter:
+def pair(layer: Any, norm_place: tuple[Module, str]) -> None:
+    """Tells a prepared layer of the batch norm that `convert` will fold into it."""
+    layer._folds, layer._norm_place = True, norm_place
+
+
+def is_paired(layer: Module) -> bool:
+    return bool(vars(layer).get("_folds"))
+
+
+def with_norm(layer: Any) -> list[Module]:
+    """Lists a prepared layer, and then its batch norm if it has one."""
+    return [layer, layer._norm()] if is_paired(layer) else [layer]
+
+
+def folded_weight(layer: Any, matrix: Tensor, quantizer: nn.FakeQuantize) -> QTensor:
+    """Quantizes the filters as they were trained, and multiplies the norm into their scales."""
+    early = layer._early_factor()
+    matrix, late = matrix * early, layer._factor() / early
+    parameters, scheme = quantizer._stored_for(matrix), quantizer._scheme(matrix)
+    if not find_qtype(scheme.qtype).block:
+        parameters = _scaled(parameters, scheme.qtype, late)
+    stored = encoding.encode(quantizer(matrix) * late, parameters, scheme, check=False)
+    return QTensor(Cell(replace(stored, dtype=layer.weight.dtype)))
+
+
+def fold_bias_and_remove_norm(layer: Any) -> None:
+    """Moves the shift of a paired layer's batch norm into its bias, and takes the norm out."""
+    if not is_paired(layer):
+        return
     norm = layer._norm()
     centred = (0 if layer.bias is None else layer.bias) - norm.running_mean
     bias = centred * layer._factor()[:, 0] + (0 if norm.bias is None else norm.bias)
-    return Parameter(bias.to(layer.weight.dtype), layer.weight.requires_grad)
+    layer.bias = Parameter(bias.to(layer.weight.dtype), layer.weight.requires_grad)
+    remove_norm(layer._norm_place[0], norm)
 
 
-def scaled(parameters: Parameters, qtype: str, factor: Tensor) -> Parameters:
-    """Parameters for each row times its factor. One that is negative mirrors the row's codes."""
+def _scaled(parameters: Parameters, qtype: str, factor: Tensor) -> Parameters:
+    """Multiplies each row's parameters by its factor. A negative one mirrors the row's codes."""
     scale, _, offset, _ = parameters
     found = find_qtype(qtype)
     factor = factor.view(-1, *[1] * (scale.ndim - 1)).double()

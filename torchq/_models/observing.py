@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +9,9 @@ from torch.nn import Module
 
 from torchq._calibration.ranges import Histogram
 from torchq._models.batches import Batch, run, watching
-from torchq._models.layers import input_rows, matrix_of
-from torchq._models.plan import Job
+from torchq._models.plan import Job, PlannedMatrix
+from torchq._models.slots import Slot
+from torchq.nn._kinds.kind import Call
 
 # GPTQ needs a square matrix for each layer, so a large model is calibrated in stages. Each stage
 # runs every batch again, and may hold this share of the weights' bytes.
@@ -19,54 +19,66 @@ _STAGE_SHARE, _LEAST_STAGE_BYTES = 0.25, 128 << 20
 
 
 class Observer:
-    def __init__(self, job: Job) -> None:
-        self.job, self.rows = job, 0
-        self.pairs, self.squares = _wants_pairs(job), _is_dense(job) and job.recipe.weights.search
-        self.sums: Tensor | None = None
-        static = job.layers.values() if job.recipe._static else ()
-        self.histograms = {layer: Histogram() for layer in static}
+    """Sums up the input rows that one matrix meets, in every layer that holds it.
+
+    Attributes:
+        moments: The Hessian, which is the sum of products of each pair of inputs, if GPTQ needs
+            it. Otherwise its diagonal, if a search needs that.
+        histograms: The magnitudes of each layer's inputs, if they are to have a static scale.
+    """
+
+    def __init__(self, planned: PlannedMatrix) -> None:
+        self.planned, self.rows = planned, 0
+        self.wants_hessian = _wants_hessian(planned)
+        self.wants_squares = _has_input_rows(planned) and planned.recipe.weights.search
+        self.moments: Tensor | None = None
+        static = planned.slots.values() if planned.recipe._static else ()
+        self.histograms = {slot: Histogram() for slot in static}
 
     @property
     def is_needed(self) -> bool:
-        return self.pairs or self.squares or bool(self.histograms)
+        return self.wants_hessian or self.wants_squares or bool(self.histograms)
 
-    def watch(self, layer: Any, x: Tensor, output: Tensor) -> None:
-        if not x.numel():
-            return
-        if not torch.stack(x.aminmax()).abs().max() < 2.0**48:
-            raise ValueError(
-                f"torchq: during calibration, {self.job.name!r} got an input that is not finite, "
-                "or too large to square"
-            )
-        with torch.autocast(x.device.type, enabled=False):
-            for rows in input_rows(layer, x.float()):
-                self._add(layer, rows)
+    def watch(self, slot: Slot, call: Call) -> None:
+        for rows in slot.kind.input_rows(slot.layer, slot.name, call):
+            if not rows.numel():
+                continue
+            if not torch.stack(rows.aminmax()).abs().max() < 2.0**48:
+                raise ValueError(
+                    f"torchq: during calibration, {self.planned.label!r} got an input that is not "
+                    "finite, or too large to square"
+                )
+            with torch.autocast(rows.device.type, enabled=False):
+                self._add(slot, rows.float())
 
-    def _add(self, layer: Any, rows: Tensor) -> None:
+    def _add(self, slot: Slot, rows: Tensor) -> None:
         self.rows += len(rows)
         if self.histograms:
-            self.histograms[layer].add(rows)
-        if self.pairs:
-            self.sums = rows.T @ rows if self.sums is None else self.sums.addmm_(rows.T, rows)
-        elif self.squares:
-            self.sums = rows.square().sum(0) + (0 if self.sums is None else self.sums)
+            self.histograms[slot].add(rows)
+        sums = self.moments
+        if self.wants_hessian:
+            self.moments = rows.T @ rows if sums is None else sums.addmm_(rows.T, rows)
+        elif self.wants_squares:
+            self.moments = rows.square().sum(0) + (0 if sums is None else sums)
 
 
-def _is_dense(job: Job) -> bool:
-    """Whether every row of the matrix meets the same inputs."""
-    return not job.is_table and all(getattr(m, "groups", 1) == 1 for m in job.layers.values())
+def _has_input_rows(planned: PlannedMatrix) -> bool:
+    slots = planned.slots.values()
+    return not planned.is_table and all(slot.kind.has_input_rows(slot.layer) for slot in slots)
 
 
-def _wants_pairs(job: Job) -> bool:
-    return job.recipe.gptq and _is_dense(job)
+def _wants_hessian(planned: PlannedMatrix) -> bool:
+    return planned.recipe.gptq and _has_input_rows(planned)
 
 
 def stages(jobs: list[Job]) -> list[list[Job]]:
-    budget = max(_STAGE_SHARE * sum(job.layer.weight.nbytes for job in jobs), _LEAST_STAGE_BYTES)
+    """Splits the jobs into groups whose Hessians fit in memory together."""
+    weight_bytes = sum(planned.slot.weight.nbytes for job in jobs for planned in job.matrices)
+    budget = max(_STAGE_SHARE * weight_bytes, _LEAST_STAGE_BYTES)
     grouped: list[list[Job]] = [[]]
     held = 0
     for job in jobs:
-        size = 4 * matrix_of(job.layer).shape[1] ** 2 * _wants_pairs(job)
+        size = sum(4 * each.slot.size[1] ** 2 for each in job.matrices if _wants_hessian(each))
         if held and held + size > budget:
             grouped.append([])
             held = 0
@@ -77,17 +89,21 @@ def stages(jobs: list[Job]) -> list[list[Job]]:
 
 def observe(
     model: Module, jobs: list[Job], batches: list[Batch], advance: Callable[[], object]
-) -> list[Observer]:
-    observers = [Observer(job) for job in jobs]
-    watchers = {
-        layer: partial(observer.watch, layer)
-        for observer in observers
-        for layer in observer.job.layers.values()
-        if observer.is_needed
-    }
-    with watching(model, watchers):
+) -> dict[PlannedMatrix, Observer]:
+    """Runs the batches, and returns what each of the jobs' matrices met."""
+    observers = {planned: Observer(planned) for job in jobs for planned in job.matrices}
+    by_layer: dict[Module, list[tuple[Observer, Slot]]] = {}
+    for observer in (observer for observer in observers.values() if observer.is_needed):
+        for slot in observer.planned.slots.values():
+            by_layer.setdefault(slot.layer, []).append((observer, slot))
+
+    def show(layer: Module, call: Call) -> None:
+        for observer, slot in by_layer[layer]:
+            observer.watch(slot, call)
+
+    with watching(model, {layer: partial(show, layer) for layer in by_layer}):
         for batch in batches:
-            if watchers:
+            if by_layer:
                 run(model, batch)
             advance()
     return observers

@@ -1,144 +1,116 @@
 """Decides how each of a model's weights will be stored."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch.nn import Module
 
-from torchq import nn
-from torchq._models.layers import (
-    is_closed_attention,
-    kind_of,
-    matrix_of,
-    named_layers,
-    obstacle,
-    open_attention,
-)
-from torchq._qtypes import find_qtype
-from torchq._recipes import Recipe, Weights
-
-Selector = str | Callable[[str, Module], bool]
-Overrides = Mapping[Selector, Recipe | Weights | str | None]
-
-# Shorter rows, as a depthwise convolution has, save little below 8 bits and lose much.
-_SHORTEST_NARROW_FILTER = 64
+from torchq._models import adapters
+from torchq._models.obstacles import other_quantizer_of
+from torchq._models.offloading import Offloading
+from torchq._models.rewriting import InputSchemes, open_layers
+from torchq._models.selection import Choice, Selection
+from torchq._models.slots import Slot
+from torchq._models.ties import Tie, find_ties
+from torchq._recipes import Recipe, Weights, input_scheme_of
 
 
-@dataclass(frozen=True)
-class Job:
-    """One weight, with every layer that holds it, by name. Its recipe's `weights` apply."""
+@dataclass(frozen=True, eq=False)
+class PlannedMatrix:
+    """One weight, with every place that holds it, by label.
 
-    layers: dict[str, Any]
+    Attributes:
+        recipe: Its `weights` are the ones that apply, and it has activations only if they do.
+        is_table: Whether it belongs to an embedding or a head.
+    """
+
+    slots: dict[str, Slot]
     recipe: Recipe
     is_table: bool
 
     @property
-    def name(self) -> str:
-        return next(iter(self.layers))
+    def label(self) -> str:
+        return next(iter(self.slots))
 
     @property
-    def layer(self) -> Any:
-        return self.layers[self.name]
+    def slot(self) -> Slot:
+        return self.slots[self.label]
+
+    def input_schemes(self, *, is_static: bool) -> InputSchemes:
+        return InputSchemes(
+            cpu=input_scheme_of(self.recipe.cpu_activations, is_static=is_static),
+            cuda=input_scheme_of(self.recipe.cuda_activations, is_static=is_static),
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    """Layers that change together, because they share weights, and the matrices that they get."""
+
+    layers: list[Any]
+    matrices: list[PlannedMatrix]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The jobs to do, and the modules that the caller asked to leave."""
+
+    jobs: list[Job]
+    skipped: set[Module]
 
 
 def plan(
-    model: Module, recipe: Recipe, skip: Iterable[Selector] | Selector, overrides: Overrides | None
-) -> list[Job]:
-    """Also opens the attention layers that the jobs need."""
-    if not isinstance(overrides, Mapping | None):
-        raise TypeError(f"torchq: overrides must be a dict, but got {type(overrides).__name__}")
-    skipped = selectors(skip)
-    rules = [("skip", selector, None) for selector in skipped] + [
-        ("overrides", selector, c if isinstance(c, Weights | None) else Recipe.of(c))
-        for selector, c in (overrides or {}).items()
+    model: Module, selection: Selection, offloading: Offloading, kept: Mapping[Module, str]
+) -> Plan:
+    """Plans the jobs, and opens the layers, such as attention, whose children they need.
+
+    Args:
+        kept: Layers that stay floating whatever the selection says, each with the reason.
+    """
+    kept = {**adapters.layers_to_keep(model), **kept}
+    choices = selection.choices(model, strict=False)
+    _check_no_other_quantizer(model, choices)
+    open_layers([m for m, choice in choices.items() if choice and m not in kept], offloading)
+    # A name may refer to a child that only opening has made.
+    choices, heads = selection.choices(model, strict=True), _heads(model)
+    jobs = [
+        _job(tie, [choices[layer] for layer in tie.layers.values()], selection.recipe, heads)
+        for tie in find_ties(model)
+        if all(choices[layer] for layer in tie.layers.values()) and not tie.obstacle(kept)
     ]
-
-    def choices(strict: bool) -> dict[Module, Recipe | Weights | None]:
-        chosen: dict[Module, Recipe | Weights | None] = {}
-        for argument, selector, choice in rules:
-            selected = _selected(model, selector, argument)
-            if strict and not selected and isinstance(selector, str):
-                raise ValueError(
-                    f"torchq: {argument} has {selector!r}, which matches no module's name"
-                )
-            chosen = dict.fromkeys(selected, choice) | chosen
-        return dict.fromkeys(model.modules(), recipe) | chosen
-
-    wanted = choices(strict=False)
-    open_attention([m for m in wanted if is_closed_attention(m) and wanted[m]])
-    wanted, heads = choices(strict=True), _heads(model)
-    return [
-        _job(layers, [wanted[layer] for layer in layers.values()], recipe, heads)
-        for layers in ties(model)
-        if all(wanted[layer] for layer in layers.values()) and not tie_obstacle(layers)
-    ]
+    return Plan(jobs, {module for module, choice in choices.items() if not choice})
 
 
-def selectors(given: Iterable[Selector] | Selector) -> list[Selector]:
-    many = isinstance(given, Iterable) and not isinstance(given, str | Module)
-    return list(given) if many else [given]  # type: ignore[arg-type, list-item]
-
-
-def ties(model: Module) -> list[dict[str, Module]]:
-    """For each `weight`, every module that holds it, by name. It keeps no weight alive."""
-    holders: dict[int, dict[str, Module]] = {}
-    weights = set()
+def _check_no_other_quantizer(model: Module, choices: dict[Module, Choice]) -> None:
     for name, module in model.named_modules():
-        for role, parameter in module.named_parameters(recurse=False):
-            holders.setdefault(id(parameter), {})[name] = module
-            if role == "weight":
-                weights.add(id(parameter))
-    return [layers for key, layers in holders.items() if key in weights]
-
-
-def tie_obstacle(layers: dict[str, Any]) -> tuple[str, str] | None:
-    """The first layer that keeps these from sharing one quantized matrix, and why."""
-    first = next(iter(layers.values()))
-    for name, layer in layers.items():
-        if reason := obstacle(layer):
-            return name, reason
-        transposed = {kind_of(each) is nn.TransposedLinear for each in (first, layer)}
-        if layer._parameters.get("weight") is not first.weight or len(transposed) > 1:
-            return name, "it uses the shared weight in another way"
-    return None
-
-
-def _selected(model: Module, selector: Selector, argument: str) -> list[Module]:
-    if not isinstance(selector, str) and (
-        not callable(selector) or isinstance(selector, type | Module)
-    ):
-        raise TypeError(
-            f"torchq: {argument} takes names, or functions of a name and a module, but got "
-            f"{selector!r}"
-        )
-    return [
-        inner
-        for name, module in named_layers(model).items()
-        if (fnmatchcase(name, selector) if isinstance(selector, str) else selector(name, module))
-        for inner in module.modules()
-    ]
+        if choices[module] and (library := other_quantizer_of(module)):
+            raise ValueError(
+                f"torchq: {library} has already quantized {name or 'this layer'!r}; start from "
+                "the float model, or dequantize this one first"
+            )
 
 
 def _heads(model: Module) -> list[Any]:
     getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    return [getter() for getter in getters if getter is not None]
+    return [adapters.unwrapped(getter()) for getter in getters if getter is not None]
 
 
-def _job(layers: dict[str, Any], choices: list[Any], default: Recipe, heads: list[Any]) -> Job:
+def _job(tie: Tie, choices: list[Choice], default: Recipe, heads: list[Any]) -> Job:
     choice = next((choice for choice in choices if choice is not default), default)
     recipe = choice if isinstance(choice, Recipe) else default
-    first = next(iter(layers.values()))
-    is_table = any(kind_of(layer) is nn.Embedding or layer in heads for layer in layers.values())
-    is_filter = kind_of(first) in (nn.Conv1d, nn.Conv2d)
-    weights = recipe.weights
-    if isinstance(choice, Weights):
-        weights = choice
-    elif is_table:
-        weights = recipe.embeddings
-    elif is_filter and matrix_of(first).shape[1] < _SHORTEST_NARROW_FILTER:
-        weights = Weights("int8") if find_qtype(weights.qtype).bits < 8 else weights
-    if is_table or is_filter:
-        recipe = replace(recipe, cpu_activations=None, cuda_activations=None)
-    return Job(layers, replace(recipe, weights=weights), is_table)
+    matrices = []
+    for slots in tie.weights:
+        first = next(iter(slots.values()))
+        is_table = any(slot.kind.is_table or slot.layer in heads for slot in slots.values())
+        if isinstance(choice, Weights):
+            weights = choice
+        elif is_table:
+            weights = recipe.embeddings
+        else:
+            weights = first.kind.choose_weights(recipe.weights, columns=first.size[1])
+        own = replace(recipe, weights=weights)
+        if is_table or not first.kind.rounds_inputs:
+            own = replace(own, cpu_activations=None, cuda_activations=None)
+        matrices.append(PlannedMatrix(slots, own, is_table))
+    return Job(list(tie.layers.values()), matrices)

@@ -1,9 +1,7 @@
 """Quantizes a model's layers in place."""
 
 import warnings
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 from torch.nn import Module
@@ -12,14 +10,18 @@ from tqdm.auto import tqdm
 from torchq import nn
 from torchq._calibration.weights import quantize_weights, reach_of
 from torchq._models.batches import Batch, listed
-from torchq._models.layers import avoid_fused_paths, become, check_model, matrix_of, undoing
+from torchq._models.floating import remembered_reasons, warn_of_large_floating_layers
+from torchq._models.listeners import notify_model_changed, notify_model_will_change
+from torchq._models.memory import release_freed_memory
+from torchq._models.modules import Model, check_model, rollback_on_error
 from torchq._models.observing import Observer, observe, stages
-from torchq._models.plan import Job, Overrides, Selector, plan
-from torchq._models.pretrained import tell_transformers
-from torchq._models.report import NOT_SELECTED, report
+from torchq._models.offloading import Offloading
+from torchq._models.parents import adjust_parents
+from torchq._models.plan import Job, PlannedMatrix, plan
+from torchq._models.rewriting import QuantizedWeight, adopt_quantized_weights
+from torchq._models.selection import Overrides, Selection, Selector
+from torchq._models.slots import Slot
 from torchq._recipes import Recipe
-
-Model = TypeVar("Model", bound=Module)
 
 
 def quantize_model(
@@ -35,6 +37,7 @@ def quantize_model(
 
     Tied layers stay tied. A head, which is a layer tied to an embedding or the one that
     ``get_output_embeddings()`` gives, is stored as an embedding is and keeps its input floating.
+    PEFT's adapters stay floating and trainable.
 
     Args:
         recipe: A preset's name, such as "int8", "int4" or "fp8", or a :class:`Recipe`.
@@ -49,56 +52,68 @@ def quantize_model(
     >>> torchq.quantize_model(model, "int4", overrides={"1": "int8"})[1].weight.qtype
     'int8'
     """
-    recipe = Recipe.of(recipe)
+    selection = Selection(Recipe.of(recipe), skip, overrides)
     check_model(model)
     batches = [] if calibration is None else listed(calibration, "calibration")
-    unreached: list[str] = []
-    with tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress) as bar:
-        # Undoing keeps the float weights alive, so it covers only what is likely to fail.
-        with undoing(model):
-            jobs = plan(model, recipe, skip, overrides)
-            for job in jobs:
-                check_job(job, bool(batches))
-            first, *later = stages(jobs) if batches else [jobs]
-            bar.total = len(jobs) + len(batches) * (1 + len(later))
-            observers = observe(model, first, batches, bar.update)
-        try:
-            while observers:
-                observer = observers.pop(0)
-                if batches and observer.is_needed and not observer.rows:
-                    unreached.append(observer.job.name)
-                quantize_job(observer.job, observer)
-                bar.update()
-                if later and not observers:
-                    observers = observe(model, later.pop(0), batches, bar.update)
-        finally:
-            avoid_fused_paths(model)
-            tell_transformers(model)
-    if not jobs:
+    if not quantize_layers(model, selection, batches, progress=progress, kept={}):
         warnings.warn(
             "torchq: quantize_model found no layer to quantize; torchq.report(model) says why",
-            stacklevel=2,
-        )
-    _warn_if_mostly_floating(model)
-    if unreached:
-        warnings.warn(
-            f"torchq: calibration never called {len(unreached)} of the layers, such as "
-            f"{unreached[0]!r}; they were quantized without data, and have no static scale",
             stacklevel=2,
         )
     return model
 
 
-def _warn_if_mostly_floating(model: Module) -> None:
-    summary = report(model)
-    left = [row for row in summary.rows if row.reason not in (None, NOT_SELECTED)]
-    if summary.bytes_before / 2 < sum(row.bytes_after for row in left) < summary.bytes_before:
-        largest = max(left, key=lambda row: row.bytes_after)
+def quantize_layers(
+    model: Module,
+    selection: Selection,
+    batches: list[Batch],
+    *,
+    progress: bool,
+    kept: Mapping[Module, str],
+) -> int:
+    """Does the work of :func:`quantize_model`, and returns how many jobs that took.
+
+    Args:
+        kept: Layers that stay floating whatever the selection says, each with the reason.
+    """
+    notify_model_will_change(model)
+    offloading, unreached = Offloading(model), []
+    with tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress) as bar:
+        # A rollback keeps the float weights alive, so it covers only what is likely to fail.
+        with rollback_on_error(model):
+            planned = plan(model, selection, offloading, kept)
+            for job in planned.jobs:
+                with offloading.reading(job.layers):
+                    _check_job(job, has_batches=bool(batches))
+            all_stages = stages(planned.jobs) if batches else [planned.jobs]
+            bar.total = len(planned.jobs) + len(batches) * len(all_stages)
+            observers = observe(model, all_stages[0], batches, bar.update)
+        try:
+            for stage in all_stages:
+                if stage is not all_stages[0]:
+                    adjust_parents(model)
+                    observers = observe(model, stage, batches, bar.update)
+                if batches:
+                    unreached += [
+                        m.label for m, o in observers.items() if o.is_needed and not o.rows
+                    ]
+                for job in stage:
+                    with offloading.editing(job.layers):
+                        _quantize_job(job, observers)
+                    release_freed_memory()
+                    bar.update()
+        finally:
+            adjust_parents(model)
+            notify_model_changed(model)
+    remembered_reasons.update(kept)
+    warn_of_large_floating_layers(model, planned.skipped, stacklevel=3)
+    if unreached:
         warnings.warn(
-            f"torchq: most of the model's bytes stay floating, such as {largest.name!r}: "
-            f"{largest.reason}",
+            f"torchq: calibration never called {len(unreached)} of the layers, such as "
+            f"{unreached[0]!r}; they were quantized without data, and have no static scale",
             stacklevel=3,
         )
+    return len(planned.jobs)
 
 
 def check_weight(name: str, weight: Tensor) -> None:
@@ -110,26 +125,39 @@ def check_weight(name: str, weight: Tensor) -> None:
         ) from None
 
 
-def check_job(job: Job, has_batches: bool) -> None:
-    weight = job.layer.weight
-    check_weight(job.name, weight)
-    if weight.is_meta and has_batches:
-        raise ValueError(f"torchq: can't calibrate {job.name!r}, which is on the meta device")
-    if job.recipe._static and not has_batches and not weight.is_meta:
-        raise ValueError(f"torchq: {job.name!r} has static activations, which need calibration")
+def _check_job(job: Job, *, has_batches: bool) -> None:
+    for planned in job.matrices:
+        name, weight = planned.label, planned.slot.weight
+        check_weight(name, weight)
+        if weight.is_meta and has_batches:
+            raise ValueError(f"torchq: can't calibrate {name!r}, which is on the meta device")
+        if planned.recipe._static and not has_batches and not weight.is_meta:
+            raise ValueError(f"torchq: {name!r} has static activations, which need calibration")
 
 
-def quantize_job(job: Job, observer: Observer | None = None, weight: Tensor | None = None) -> None:
-    """`weight` stands in for one that has not been loaded."""
-    recipe, source = job.recipe, matrix_of(job.layer, weight)
-    moments = observer.sums if observer else None
-    matrix = nn.Matrix(quantize_weights(source, recipe.weights, moments))
-    inputs: list[Any] = [
-        each and replace(each, static=None)
-        for each in (recipe.cpu_activations, recipe.cuda_activations)
-    ]
-    for layer in job.layers.values():
+def _quantize_job(job: Job, observers: dict[PlannedMatrix, Observer]) -> None:
+    """Takes the job's observers out of the dict, so that their Hessians are freed with it."""
+    weights: dict[Slot, QuantizedWeight] = {}
+    for planned in job.matrices:
+        weights |= quantize_matrix(planned, planned.slot.weight, observers.pop(planned))
+    for layer in job.layers:
+        adopt_quantized_weights(layer, weights)
+
+
+def quantize_matrix(
+    planned: PlannedMatrix, weight: Tensor, observer: Observer | None = None
+) -> dict[Slot, QuantizedWeight]:
+    """Quantizes one weight, and returns what each place that holds it is to get."""
+    source, static = planned.slot.as_matrix(weight), planned.recipe._static
+    moments = None
+    if observer is not None and observer.moments is not None:
+        moments = observer.moments.to(source.device)
+    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, moments))
+    weights = {}
+    for slot in planned.slots.values():
         scale = None
-        if recipe._static and observer and (observer.rows or source.is_meta):
-            scale = observer.histograms[layer].scale(recipe._static)
-        become(layer, matrix, inputs[0], inputs[1], scale)
+        if static and observer and (observer.rows or source.is_meta):
+            scale = observer.histograms[slot].scale(static)
+        inputs = planned.input_schemes(is_static=scale is not None)
+        weights[slot] = QuantizedWeight(matrix, inputs, scale)
+    return weights

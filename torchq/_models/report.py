@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.utils import parametrize
 
-from torchq import nn
-from torchq._models import errors, layers, table
+from torchq._linear_op import InputScheme, describe_blocks
+from torchq._models import errors, table
 from torchq._models.batches import Batch, listed
-from torchq._models.plan import tie_obstacle, ties
+from torchq._models.floating import float_bytes, floating_reasons, own_parameters
+from torchq._models.modules import check_model, rollback_on_error
+from torchq._models.offloading import Offloading
 from torchq._models.pretrained import Anchor
-from torchq._recipes import Activations
+from torchq._models.rewriting import InputSchemes
+from torchq._models.slots import Slot, slots_of
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
-
-NOT_SELECTED = "not selected"
+from torchq.nn._layers import QuantizedLayer
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Report:
         return sum(row.bytes_after for row in self.rows)
 
     def worst(self, count: int = 10) -> list[Row]:
-        """The layers with the greatest error: of their output, or without inputs of the weight."""
+        """Lists the layers with the greatest error of output, or without inputs of weight."""
         field = self._error_field()
         known = [row for row in self.rows if getattr(row, field) is not None]
         return sorted(
@@ -65,7 +66,7 @@ class Report:
         )[:count]
 
     def plot(self, count: int = 20, axes: Any = None) -> Any:
-        """Draws the worst layers as bars, and gives matplotlib's Axes."""
+        """Draws the worst layers as bars, and returns matplotlib's Axes."""
         field, rows = self._error_field(), self.worst(count)[::-1]
         if axes is None:
             from matplotlib import pyplot
@@ -126,19 +127,22 @@ def report(
     1      PReLU   skipped: no recipe covers PReLU      4 B      4 B
     1 of 2 layers quantized, 65.8 kB to 9.48 kB
     """
-    layers.check_model(model)
+    check_model(model)
+    ours = Offloading(model)
     rows = _rows(model)
     if reference is None:
         if inputs is not None:
             raise ValueError("torchq: inputs need a reference, the float model to compare with")
         return Report(tuple(rows.values()))
 
-    layers.check_model(reference, "reference")
-    with layers.undoing(reference, always=True):
-        sources, overall = errors.counterparts(model, reference), None
+    check_model(reference, "reference")
+    theirs = Offloading(reference)
+    with rollback_on_error(reference, always=True):
+        sources, overall = errors.counterparts(model, reference, theirs), None
         for name, source in sources.items():
-            error = errors.weight_error(model.get_submodule(name), source)
-            rows[name] = replace(rows[name], weight_error=error)
+            layer = model.get_submodule(name)
+            with ours.reading([layer]), theirs.reading([source]):
+                rows[name] = replace(rows[name], weight_error=errors.weight_error(layer, source))
         if inputs is not None:
             many: Any = [inputs] if isinstance(inputs, Tensor | tuple | Mapping) else inputs
             each, overall = errors.output_errors(model, reference, sources, listed(many, "inputs"))
@@ -147,68 +151,51 @@ def report(
 
 
 def _rows(model: Module) -> dict[str, Row]:
-    blockers = {layer: tie_obstacle(tied) for tied in ties(model) for layer in tied.values()}
+    reasons = floating_reasons(model)
     owners: dict[int, str] = {}
     rows = {}
     for name, layer in model.named_modules():
-        quantized, held = isinstance(layer, layers.QUANTIZED), _held(layer)
-        if not held:
+        slots = slots_of(layer) if isinstance(layer, QuantizedLayer) else []
+        held: list[Any] = [*(slot.matrix for slot in slots), *own_parameters(layer)]
+        if not held or isinstance(layer, Anchor):
             continue
         own = [_sizes(each) for each in held if owners.setdefault(id(each), name) == name]
         owner = owners[id(held[0])]
         rows[name] = Row(
-            name,
-            type(layer).__name__,
-            _scheme(layer) if quantized else None,
-            None if quantized else _reason(name, layer, blockers.get(layer)),
-            None if owner == name else owner,
-            sum(before for before, _ in own),
-            sum(after for _, after in own),
+            name=name,
+            kind=type(layer).__name__,
+            scheme="; ".join(dict.fromkeys(map(_describe, slots))) or None,
+            reason=None if slots else reasons[layer],
+            tied_to=None if owner == name else owner,
+            bytes_before=sum(before for before, _ in own),
+            bytes_after=sum(after for _, after in own),
         )
     return rows
 
 
-def _held(layer: Any) -> list[Any]:
-    """Its weight comes first. What a parametrization computes a weight from counts as its own."""
-    if isinstance(layer, parametrize.ParametrizationList | Anchor):
-        return []
-    sources = layer.parametrizations.parameters() if parametrize.is_parametrized(layer) else ()
-    matrices = [layer.matrix] if isinstance(layer, layers.QUANTIZED) else []
-    return [*matrices, *sources, *layer.parameters(recurse=False)]
-
-
 def _sizes(held: Any) -> tuple[int, int]:
-    held = held.forward() if isinstance(held, nn.Matrix) else held
-    if torch.nn.parameter.is_lazy(held):
-        return 0, 0
-    plain = held.numel() * held.itemsize
-    return plain, held.nbytes if isinstance(held, QTensor) else plain
+    """Returns the bytes of a matrix or a parameter as floats, and as it is stored."""
+    # The class's own method describes an offloaded matrix without loading it.
+    tensor = type(held).forward(held) if isinstance(held, Module) else held
+    return float_bytes(tensor), tensor.nbytes if isinstance(tensor, QTensor) else float_bytes(
+        tensor
+    )
 
 
-def _reason(name: str, layer: Module, blocker: tuple[str, str] | None) -> str:
-    if isinstance(layer, nn.MultiheadAttention):
-        return "bias_k and bias_v stay floating"
-    if blocker and blocker[0] != name and not layers.obstacle(layer):
-        return f"it shares its weight with {blocker[0] or 'the model'}, where {blocker[1]}"
-    return layers.obstacle(layer) or (blocker[1] if blocker else NOT_SELECTED)
+def _describe(slot: Slot) -> str:
+    matrix, inputs = slot.matrix, InputSchemes.of(slot.layer)
+    return scheme_text(
+        Scheme.of(matrix.qtype, matrix.axis, matrix.block_size),
+        inputs.cuda if matrix.dtype_marker.is_cuda else inputs.cpu,
+        is_static=slot.input_scale is not None,
+    )
 
 
-def _scheme(layer: Any) -> str:
-    matrix = layer.matrix
-    scheme = Scheme.of(matrix.qtype, matrix.axis, matrix.block_size)
-    if not isinstance(layer, nn.Linear):
-        return scheme_text(scheme)
-    plain = layer._on_cuda if matrix.codes.is_cuda else layer._on_cpu
-    inputs = Activations(*plain) if plain[0] else None
-    return scheme_text(scheme, inputs, layer.input_scale is not None)
-
-
-def scheme_text(scheme: Scheme, inputs: Activations | None = None, static: bool = False) -> str:
+def scheme_text(scheme: Scheme, inputs: InputScheme | None, *, is_static: bool) -> str:
     if scheme.block_size:
         text = f"{scheme.qtype} in blocks of {'x'.join(map(str, scheme.block_size))}"
     else:
         text = f"{scheme.qtype} per {'tensor' if scheme.axis is None else 'channel'}"
     if inputs is None:
         return text
-    blocks = "per row" if inputs.block_size == -1 else f"in blocks of {inputs.block_size}"
-    return f"{text}, input {inputs.qtype} {'static' if static else blocks}"
+    return f"{text}, input {inputs.qtype} {'static' if is_static else describe_blocks(inputs)}"

@@ -2,37 +2,39 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from torchq import nn
 from torchq._calibration.weights import choose_parameters, reach_of, scale_dtype_for, scheme_of
 from torchq._models import folding
-from torchq._models.layers import (
-    PREPARED,
-    avoid_fused_paths,
-    become,
-    check_model,
-    kind_of,
-    matrix_of,
-    undoing,
-)
-from torchq._models.plan import Job, Overrides, Selector, plan
-from torchq._models.pretrained import tell_transformers
+from torchq._models.floating import warn_of_large_floating_layers
+from torchq._models.listeners import notify_model_changed, notify_model_will_change
+from torchq._models.memory import release_freed_memory
+from torchq._models.modules import Model, check_model, rollback_on_error
+from torchq._models.offloading import Offloading
+from torchq._models.parents import adjust_parents
+from torchq._models.plan import PlannedMatrix, plan
 from torchq._models.quantizing import check_weight
+from torchq._models.rewriting import (
+    InputSchemes,
+    QuantizedWeight,
+    Quantizers,
+    adopt_quantized_weights,
+    attach_quantizers,
+)
+from torchq._models.selection import Overrides, Selection, Selector
+from torchq._models.slots import Slot, slots_of
 from torchq._qtypes import find_qtype
-from torchq._recipes import Activations, Recipe
-from torchq._tensor import encoding
-from torchq._tensor.cell import Cell
+from torchq._recipes import Recipe
 from torchq._tensor.qtensor import QTensor
+from torchq._torch_internals import parameter_table
 from torchq.nn._fake_quantize import check_tracking
-from torchq.nn._linear import plain_activations
+from torchq.nn._layers import PreparedLayer
 from torchq.nn._ranges import Group
-
-Model = TypeVar("Model", bound=Module)
 
 
 def prepare_qat(
@@ -65,40 +67,55 @@ def prepare_qat(
     >>> torchq.convert(model).weight.qtype
     'uint4'
     """
-    recipe = Recipe.of(recipe)
+    selection = Selection(Recipe.of(recipe), skip, overrides)
     check_model(model)
     check_tracking("weight_scales", weight_scales or "data", momentum)
     if input_scales not in ("average", "learned"):
         raise ValueError(f"torchq: input_scales must be average or learned, not {input_scales!r}")
-    with undoing(model):
-        norms = folding.pairs(model, fold_batch_norm)
-        jobs = plan(model, recipe, skip, overrides)
-        for job in jobs:
-            check_weight(job.name, job.layer.weight)
-            quantizer = _weight_quantizer(job, weight_scales, momentum)
-            for layer in job.layers.values():
-                _prepare(layer, quantizer, job.recipe)
-                if job.recipe._static:
-                    layer.input_quantizer = nn.FakeQuantize(
-                        job.recipe._static.qtype,
-                        scales=input_scales,
-                        momentum=momentum,
-                        synchronize=synchronize,
-                    ).to(layer.weight.device, layer.weight.dtype)
-                    layer.input_quantizer.train(layer.training)
-                if layer in norms and len(job.layers) == 1:
-                    layer._folds, layer._norm_place = True, norms[layer]
-        avoid_fused_paths(model)
-    if not jobs:
+
+    def quantizers_for(planned: PlannedMatrix) -> dict[Slot, Quantizers]:
+        weight, static = planned.slot.weight, planned.recipe._static
+        check_weight(planned.label, weight)
+        shared = _weight_quantizer(planned, weight_scales, momentum)
+        inputs = planned.input_schemes(is_static=static is not None)
+        quantizers = {}
+        for slot in planned.slots.values():
+            for_input = None
+            if static is not None:
+                for_input = nn.FakeQuantize(
+                    static.qtype, scales=input_scales, momentum=momentum, synchronize=synchronize
+                )
+                for_input.to(weight.device, weight.dtype).train(slot.layer.training)
+            quantizers[slot] = Quantizers(shared, inputs, for_input)
+        return quantizers
+
+    notify_model_will_change(model)
+    offloading = Offloading(model)
+    with rollback_on_error(model):
+        norms = folding.find_norms(model, fold_batch_norm)
+        planned = plan(model, selection, offloading, kept={})
+        for job in planned.jobs:
+            with offloading.editing(job.layers):
+                quantizers = {s: q for m in job.matrices for s, q in quantizers_for(m).items()}
+                for layer in job.layers:
+                    attach_quantizers(layer, quantizers)
+            if len(job.layers) == 1 and job.layers[0] in norms:
+                folding.pair(job.layers[0], norms[job.layers[0]])
+        adjust_parents(model)
+    if not planned.jobs:
         warnings.warn(
             "torchq: prepare_qat found no layer to prepare; torchq.report(model) says why",
             stacklevel=2,
         )
+    warn_of_large_floating_layers(model, planned.skipped, stacklevel=2, is_training=True)
     return model
 
 
-def _weight_quantizer(job: Job, scales: str | None, momentum: float) -> nn.FakeQuantize:
-    weights, matrix = job.recipe.weights, matrix_of(job.layer)
+def _weight_quantizer(
+    planned: PlannedMatrix, scales: str | None, momentum: float
+) -> nn.FakeQuantize:
+    slot, weights = planned.slot, planned.recipe.weights
+    matrix = slot.as_matrix()
     qtype, scheme = find_qtype(weights.qtype), scheme_of(weights)
     scales = scales or ("learned" if weights.search else "data")
     quantizer = nn.FakeQuantize(
@@ -107,7 +124,7 @@ def _weight_quantizer(job: Job, scales: str | None, momentum: float) -> nn.FakeQ
         block_size=None if qtype.block else scheme.block_size,
         offsets=weights.offsets,
         scale_dtype=scale_dtype_for(reach_of(matrix), weights),
-        scales="data" if job.is_table or qtype.block else scales,
+        scales="data" if planned.is_table or qtype.block else scales,
         momentum=momentum,
         example=matrix,
         synchronize=False,
@@ -118,64 +135,51 @@ def _weight_quantizer(job: Job, scales: str | None, momentum: float) -> nn.FakeQ
         low = -qtype.top * scale if offset is None else offset + qtype.qmin * scale
         high = qtype.top * scale if offset is None else offset + qtype.qmax * scale
         quantizer._start_from(low, high)
-    return quantizer.train(job.layer.training).requires_grad_(job.layer.weight.requires_grad)
-
-
-def _prepare(layer: Any, quantizer: nn.FakeQuantize, recipe: Recipe) -> None:
-    kind = kind_of(layer)
-    layer.__class__, layer.weight_quantizer = PREPARED[kind], quantizer
-    if issubclass(kind, nn.Linear):
-        is_static, layer.input_quantizer = recipe._static is not None, None
-        layer._on_cpu = plain_activations(recipe.cpu_activations, is_static)
-        layer._on_cuda = plain_activations(recipe.cuda_activations, is_static)
-    elif kind is nn.Embedding:
-        layer._by_rows = not find_qtype(quantizer.qtype).has_tensor_scale
-    else:
-        layer._folds = False
-
-
-def _prepared_layers(model: Module) -> dict[str, Any]:
-    kinds = tuple(PREPARED.values())
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+    return quantizer.train(slot.layer.training).requires_grad_(slot.weight.requires_grad)
 
 
 def freeze_ranges(model: Module, frozen: bool = True) -> None:
     """Stops every averaged or learned range from moving, or lets them again."""
     check_model(model)
-    for module in model.modules():
-        if isinstance(module, nn.FakeQuantize):
-            module.freeze(frozen)
+    quantizers = [module for module in model.modules() if isinstance(module, nn.FakeQuantize)]
+    if any(map(Offloading(model).holds, quantizers)):
+        raise ValueError("torchq: can't freeze ranges that accelerate has offloaded")
+    for module in quantizers:
+        module.freeze(frozen)
 
 
 @torch.no_grad()
 def convert(model: Model) -> Model:
     """Turns a prepared model into the one that :func:`quantize_model` builds. It is in place."""
     check_model(model)
-    layers = _prepared_layers(model)
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, PreparedLayer)}
     if not layers:
         raise ValueError(
             "torchq: convert takes a model from prepare_qat, but this has no such layer"
         )
+    offloading = Offloading(model)
     for name, layer in layers.items():
-        _check_convertible(name, layer)
+        with offloading.reading(folding.with_norm(layer)):
+            _check_convertible(name, layer)
+    # Tied layers share a quantizer, and so come to share a matrix.
     matrices: dict[Module, nn.Matrix] = {}
     unreached = []
     for name, layer in layers.items():
-        if layer.weight_quantizer not in matrices:
-            matrices[layer.weight_quantizer] = nn.Matrix(_trained_weight(layer))
-        matrix, inputs = matrices[layer.weight_quantizer], getattr(layer, "input_quantizer", None)
-        scale = None
-        if inputs is not None and inputs.range.is_set():
-            scale = inputs._stored_for(layer.weight.new_zeros(1)).scale
-        elif inputs is not None:
-            unreached.append(name)
-        if getattr(layer, "_folds", False):
-            layer.bias = folding.folded_bias(layer)
-            folding.take_out(layer._norm_place[0], layer._norm())
-        plain = (getattr(layer, each, ("",)) for each in ("_on_cpu", "_on_cuda"))
-        on_cpu, on_cuda = (Activations(*each) if each[0] else None for each in plain)
-        become(layer, matrix, on_cpu, on_cuda, scale)
-    tell_transformers(model)
+        with offloading.editing(folding.with_norm(layer)):
+            weights = {}
+            for slot in slots_of(layer):
+                quantizer = getattr(layer, slot.attributes.weight_quantizer).eval()
+                if quantizer not in matrices:
+                    matrices[quantizer] = nn.Matrix(_trained_weight(slot, quantizer))
+                for_input, scale = getattr(layer, slot.attributes.input_quantizer, None), None
+                if for_input is not None and (scale := _trained_scale(slot, for_input)) is None:
+                    unreached.append(slot.label(name))
+                weights[slot] = QuantizedWeight(matrices[quantizer], InputSchemes.of(layer), scale)
+            folding.fold_bias_and_remove_norm(layer)
+            adopt_quantized_weights(layer, weights)
+        release_freed_memory()
+    adjust_parents(model)
+    notify_model_changed(model)
     if unreached:
         warnings.warn(
             f"torchq: training gave no nonzero input to {len(unreached)} of the layers, such as "
@@ -186,14 +190,15 @@ def convert(model: Model) -> Model:
 
 
 def _check_convertible(name: str, layer: Any) -> None:
-    if type(layer) not in PREPARED.values() or hasattr(layer.weight, "to_local"):
-        raise ValueError(
-            f"torchq: can't convert {name!r}, which is sharded or wrapped; load its full "
-            "state_dict into a plain prepared model, and convert that"
-        )
-    if "weight" not in layer._parameters:
-        raise ValueError(f"torchq: can't convert {name!r}, whose weight is now computed")
-    parts = [layer, layer._norm()] if getattr(layer, "_folds", False) else [layer]
+    for slot in slots_of(layer):
+        if type(layer) is not slot.kind.prepared_class or hasattr(slot.weight, "to_local"):
+            raise ValueError(
+                f"torchq: can't convert {name!r}, which is sharded or wrapped; load its full "
+                "state_dict into a plain prepared model, and convert that"
+            )
+        if slot.name not in parameter_table(layer):
+            raise ValueError(f"torchq: can't convert {name!r}, whose weight is now computed")
+    parts = folding.with_norm(layer)
     if parts[1:] and not folding.can_fold(*parts):
         raise ValueError(f"torchq: the batch norm of {name!r} has been replaced, or has a hook")
     for tensor in (t for part in parts for t in (*part.parameters(), *part.buffers())):
@@ -203,15 +208,15 @@ def _check_convertible(name: str, layer: Any) -> None:
             check_weight(name, tensor)
 
 
-def _trained_weight(layer: Any) -> QTensor:
-    quantizer, matrix = layer.weight_quantizer.eval(), matrix_of(layer).contiguous()
-    if not getattr(layer, "_folds", False):
-        return quantizer.quantize(matrix)  # type: ignore[no-any-return]
-    early = layer._early_factor()
-    matrix, late = matrix * early, layer._factor() / early
-    parameters, scheme = quantizer._stored_for(matrix), quantizer._scheme(matrix)
-    if not find_qtype(scheme.qtype).block:
-        parameters = folding.scaled(parameters, scheme.qtype, late)
-    values = quantizer(matrix) * late
-    stored = encoding.encode(values, parameters, scheme, check=False)
-    return QTensor(Cell(replace(stored, dtype=layer.weight.dtype)))
+def _trained_weight(slot: Slot, quantizer: nn.FakeQuantize) -> QTensor:
+    matrix = slot.as_matrix().contiguous()
+    if folding.is_paired(slot.layer):
+        return folding.folded_weight(slot.layer, matrix, quantizer)
+    return quantizer.quantize(matrix)
+
+
+def _trained_scale(slot: Slot, quantizer: Any) -> Tensor | None:
+    """Returns the static scale of an input, or None if training never gave it a range."""
+    if not quantizer.range.is_set():
+        return None
+    return quantizer._stored_for(slot.weight.new_zeros(1)).scale  # type: ignore[no-any-return]

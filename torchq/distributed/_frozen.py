@@ -7,14 +7,15 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torchq import nn
-from torchq._models.layers import check_model
 from torchq._models.layout import PARTS
+from torchq._models.modules import check_model
+from torchq._models.offloading import Offloading
 
 Model = TypeVar("Model", bound=Module)
 
 
 class ShardableMatrix(nn.Matrix):
-    """Each part is a frozen parameter of bytes, which mixed precision leaves alone."""
+    """A Matrix that holds each part as a frozen parameter of bytes, which FSDP never casts."""
 
     def __getattr__(self, name: str) -> Any:
         dtype = vars(self).get("_dtypes", {}).get(name)
@@ -23,8 +24,8 @@ class ShardableMatrix(nn.Matrix):
         bits: Any = self._parameters[f"{name}_bits"]
         return bits.view(dtype)
 
-    def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        return self.codes, self.scale, self.zero_point, self.offset, self.tensor_scale
+    def _parts(self) -> dict[str, Tensor | None]:
+        return {name: getattr(self, name) for name in PARTS}
 
 
 def make_shardable(model: Model) -> Model:
@@ -43,6 +44,8 @@ def make_shardable(model: Model) -> Model:
         raise ValueError(
             "torchq: make_shardable takes a quantized model, but this has no such layer"
         )
+    if Offloading(model).is_in_use:
+        raise ValueError("torchq: can't shard a model that accelerate has offloaded")
     for matrix in matrices:
         matrix.__class__ = ShardableMatrix
         for name in PARTS:

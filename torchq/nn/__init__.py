@@ -1,11 +1,11 @@
 """Layers that compute on quantized weights, and that train for it."""
 
 from torchq.nn import qat as qat
-from torchq.nn._attention import MultiheadAttention
-from torchq.nn._convolution import Conv1d, Conv2d, Folded
-from torchq.nn._embedding import Embedding
 from torchq.nn._fake_quantize import FakeQuantize
-from torchq.nn._linear import Linear, TransposedLinear
+from torchq.nn._kinds.attention import MultiheadAttention
+from torchq.nn._kinds.convolution import Conv1d, Conv2d, Folded
+from torchq.nn._kinds.embedding import Embedding
+from torchq.nn._kinds.linear import Linear, TransposedLinear
 from torchq.nn._matrix import Matrix
 from torchq.nn._ranges import Range
 
@@ -23,5 +23,4 @@ __all__ = [
 ]
 
 # Pickles and TorchScript files name the classes, so the names don't follow the inner layout.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+FakeQuantize.__module__ = Matrix.__module__ = Range.__module__ = __name__

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchq._library import ops
+from torchq._linear_op import InputScheme, linear
 from torchq._tensor import shaping
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
@@ -18,9 +19,10 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Matrix(torch.nn.Module):
-    """Holds a copy of a matrix QTensor's codes and parameters. Tied layers share one.
+    """Holds a copy of a matrix QTensor's codes and parameters, as plain buffers.
 
-    A cast of the module changes what the codes decode to, and never the parameters' precision.
+    Tied layers share one. Casting the module changes the dtype that the codes decode to, and
+    leaves the precision of the parameters as it is.
     """
 
     codes: Tensor
@@ -28,24 +30,25 @@ class Matrix(torch.nn.Module):
     zero_point: Tensor | None
     offset: Tensor | None
     tensor_scale: Tensor | None
-    decoded: Tensor  # empty; it has the dtype that the codes decode to
+    # This is empty. It has the dtype that the codes decode to, and is never offloaded.
+    dtype_marker: Tensor
 
     def __init__(self, weight: QTensor) -> None:
         super().__init__()
         if not isinstance(weight, QTensor) or weight.ndim != 2:
             found = f"shape {list(weight.shape)}" if isinstance(weight, QTensor) else type(weight)
             raise TypeError(f"torchq: weight must be a QTensor of two dimensions, but got {found}")
-        stored = shaping.in_rows(weight._stored).map(_resident)
+        stored = shaping.in_rows(weight._stored).map(resident_copy)
         self.rows, self.columns = stored.size
         self.qtype, self.axis, block_size = stored.scheme
         self.block_size = None if block_size is None else list(block_size)
-        for name, part in {"codes": stored.codes, **stored.parameters._asdict()}.items():
+        for name, part in parts_of(stored).items():
             self.register_buffer(name, part)
         marker = stored.codes.new_empty(0, dtype=stored.dtype)
-        self.register_buffer("decoded", marker, persistent=False)
+        self.register_buffer("dtype_marker", marker, persistent=False)
 
     def forward(self) -> Tensor:
-        """The weights: a read-only QTensor, or plain values in a graph that is being recorded."""
+        """Returns the weights as a read-only QTensor, or as plain values in a recorded graph."""
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
             if not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
                 stored = self._stored()
@@ -55,40 +58,73 @@ class Matrix(torch.nn.Module):
 
     @torch.jit.export
     def values(self) -> Tensor:
-        """The weights, decoded."""
-        return self.look_up(torch.arange(self.rows, device=self.codes.device))
+        """Decodes the whole matrix."""
+        return self._decode(None)
 
     @torch.jit.export
     def look_up(self, indices: Tensor) -> Tensor:
-        """The values of these rows."""
-        codes, scale, zero_point, offset, tensor_scale = self._parts()
+        """Decodes the rows that have these indices."""
+        return self._decode(indices)
+
+    def _decode(self, indices: Tensor | None) -> Tensor:
+        parts = self._parts()
+        codes, scale = parts["codes"], parts["scale"]
+        assert codes is not None and scale is not None
         rows: Tensor = torch.ops.torchq.embedding(
-            indices,
+            torch.arange(self.rows, device=codes.device) if indices is None else indices,
             codes,
             scale,
-            zero_point,
+            parts["zero_point"],
             self.qtype,
             self.axis,
             self.block_size,
-            offset,
-            tensor_scale,
+            parts["offset"],
+            parts["tensor_scale"],
             self.columns,
-            self.decoded.dtype,
+            self.dtype_marker.dtype,
         )
         return rows
 
-    def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """Module.__getattr__ would take longer than looking up a row."""
+    def _multiply(
+        self,
+        input: Tensor,
+        bias: Tensor | None = None,
+        input_scheme: InputScheme | None = None,
+        input_scale: Tensor | None = None,
+    ) -> Tensor:
+        """Computes ``input @ weights.T + bias`` on the stored codes."""
+        parts = self._parts()
+        return linear(
+            input, parts, self.qtype, self.axis, self.block_size, bias, input_scheme, input_scale
+        )
+
+    def _as_input_scale(self, scale: Tensor | float) -> Tensor:
+        """Copies a calibrated scale to the form and the device that the kernels take it in."""
+        number = torch.as_tensor(scale).detach().reshape(())
+        return number.to(self.codes.device, torch.float32, copy=True)
+
+    def _parts(self) -> dict[str, Tensor | None]:
+        """Returns the codes and their parameters by name, with None for those that it lacks."""
         if not torch.jit.is_scripting():
-            held: Any = self._buffers
-            return (
-                held["codes"],
-                held["scale"],
-                held["zero_point"],
-                held["offset"],
-                held["tensor_scale"],
-            )
-        return self.codes, self.scale, self.zero_point, self.offset, self.tensor_scale
+            # Module.__getattr__ would take longer than a small product.
+            buffers: Any = self._buffers
+            if "forward" in self.__dict__ and buffers["codes"].is_meta:
+                return self._offloaded_parts()
+            return buffers  # type: ignore[no-any-return]
+        return {
+            "codes": self.codes,
+            "scale": self.scale,
+            "zero_point": self.zero_point,
+            "offset": self.offset,
+            "tensor_scale": self.tensor_scale,
+        }
+
+    def _offloaded_parts(self) -> dict[str, Tensor | None]:
+        """Fetches buffers that a wrapper, such as accelerate's, loads only while `forward` runs."""
+        forward: Any = self.forward
+        if torch.compiler.is_compiling():
+            forward = torch.compiler.disable(forward)
+        return parts_of(forward()._stored)
 
     def extra_repr(self) -> str:
         return f"{self.rows}x{self.columns}, {Scheme.of(self.qtype, self.axis, self.block_size)}"
@@ -101,7 +137,7 @@ class Matrix(torch.nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        """torch would cast whatever has the right shape, though it meant something else."""
+        """Refuses codes of another scheme, which torch would load if they had the right shape."""
         errors, codes = rest[-1], state.get(f"{prefix}codes", self.codes)
         theirs = metadata.get("scheme", self._identity())
         if theirs != self._identity() or codes.dtype != self.codes.dtype:
@@ -116,13 +152,15 @@ class Matrix(torch.nn.Module):
             if mine is not None and given is not None and given.dtype != mine.dtype:
                 self._buffers[name] = mine.to(given.dtype)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
-        if self.decoded.device != self.codes.device:
-            self.decoded = self.codes.new_empty(0, dtype=self.decoded.dtype)
+        if self.dtype_marker.device != self.codes.device:
+            self.dtype_marker = self.codes.new_empty(0, dtype=self.dtype_marker.dtype)
 
-    def _leave_file(self) -> None:
-        """For buffers that something else has loaded, perhaps as views of a file."""
-        for name, part in self._stored().parts.items():
-            self._buffers[name] = _resident(part)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also reads the pickles of release 1, which had another name for the dtype's marker."""
+        super().__setstate__(state)
+        if "decoded" in self._buffers:
+            self._non_persistent_buffers_set.discard("decoded")
+            self.register_buffer("dtype_marker", self._buffers.pop("decoded"), persistent=False)
 
     def _identity(self) -> list[Any]:
         return [self.qtype, self.axis, self.block_size, self.rows, self.columns]
@@ -131,19 +169,23 @@ class Matrix(torch.nn.Module):
         parameters = Parameters(self.scale, self.zero_point, self.offset, self.tensor_scale)
         scheme = Scheme.of(self.qtype, self.axis, self.block_size)
         stored = Stored(
-            self.codes, parameters, scheme, (self.rows, self.columns), self.decoded.dtype, 1
+            self.codes, parameters, scheme, (self.rows, self.columns), self.dtype_marker.dtype, 1
         )
         return stored if stored.qtype.packed else stored.with_storage(self.codes, None, None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def convert(tensor: Tensor) -> Tensor:
-            return fn(tensor) if tensor is self.decoded else keeping_dtype(fn, tensor)
+            is_marker = tensor is self.dtype_marker
+            return fn(tensor.detach()) if is_marker else keeping_dtype(fn, tensor)
 
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
 
 def keeping_dtype(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """What a Module's conversion does to a tensor's place. Most casts pass over integers."""
+    """Applies a Module's conversion, such as `.to()`, to a tensor's device but not to its dtype.
+
+    Most casts pass over integers, so the conversion is given the tensor's bits as integers.
+    """
     bits = tensor.view(_BITS[tensor.itemsize]) if tensor.is_floating_point() else tensor
     converted = convert(bits)
     if converted is bits:
@@ -159,15 +201,11 @@ def as_matrix(weight: QTensor | Matrix) -> Matrix:
     return weight if isinstance(weight, Matrix) else Matrix(weight)
 
 
-def made_in_place(layer: object) -> TypeError:
-    name = type(layer).__name__
-    return TypeError(
-        f"torchq: to get a {name}, give torch's own to torchq.quantize_model. An adapter that "
-        "copies its layer's class, as LoRA does with a convolution, needs that layer in `skip`"
-    )
+def parts_of(stored: Stored) -> dict[str, Tensor | None]:
+    return {"codes": stored.codes, **stored.parameters._asdict()}
 
 
-def _resident(part: Tensor) -> Tensor:
-    """A compact copy. On the CPU it shares huge pages with other layers, to be read faster."""
+def resident_copy(part: Tensor) -> Tensor:
+    """Makes a compact copy. On the CPU it shares huge pages with others, to be read faster."""
     copy: Tensor = ops._resident_copy.default(part.detach())
     return copy

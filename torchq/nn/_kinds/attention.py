@@ -6,11 +6,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.utils.parametrize import is_parametrized
 
-from torchq.nn._matrix import made_in_place
+from torchq._torch_internals import has_forward_hooks
+from torchq.nn._kinds.kind import CompoundKind
+from torchq.nn._layers import change_class, made_in_place, published_as
 from torchq.nn._snapshot import read_only
 
+_PROJECTIONS = "q_proj", "k_proj", "v_proj"
+_SEPARATE_WEIGHTS = [f"{name}_weight" for name in _PROJECTIONS]
 
+
+@published_as("torchq.nn.MultiheadAttention")
 class MultiheadAttention(torch.nn.MultiheadAttention):
     """What :func:`torchq.quantize_model` makes of an ``nn.MultiheadAttention``.
 
@@ -29,7 +37,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     @property
     def in_proj_bias(self) -> Tensor:  # type: ignore[override]
-        """Zeros, if the layers have no bias."""
+        """The three biases joined, or zeros if the layers have none."""
         q, k, v = self.q_proj.bias, self.k_proj.bias, self.v_proj.bias
         if q is None or k is None or v is None:
             weight = self.q_proj.weight
@@ -74,7 +82,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return self.out_proj(mixed), weights
 
     def _heads(self, x: Tensor, extra: Tensor | None, adds_zero: bool) -> Tensor:
-        """As [batch, head, position, feature]."""
+        """Appends the extra positions, and splits x into [batch, head, position, feature]."""
         if x.dim() == 2:
             x = x[None]
         elif not self.batch_first:
@@ -88,7 +96,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     def _mask(
         self, pairs: Tensor | None, padding: Tensor | None, q: Tensor, k: Tensor
     ) -> Tensor | None:
-        """What to add to the scores."""
+        """Joins the two masks into one that is added to the scores."""
         added = int(self.bias_k is not None) + int(self.add_zero_attn)
         batch, queries, keys = q.size(0), q.size(2), k.size(2) - added
         mask: Tensor | None = None
@@ -115,3 +123,60 @@ def _additive(mask: Tensor, name: str, shape: list[int], q: Tensor) -> Tensor:
     if not mask.is_floating_point():
         raise TypeError(f"torchq: {name} must be boolean or floating")
     return mask.to(q.dtype)
+
+
+class AttentionKind(CompoundKind):
+    float_class = torch.nn.MultiheadAttention
+    opened_class = MultiheadAttention
+    remainder_note = "bias_k and bias_v stay floating"
+
+    def weight_names(self, layer: Any) -> list[str]:
+        return ["in_proj_weight"] if layer._qkv_same_embed_dim else _SEPARATE_WEIGHTS
+
+    def open(self, layer: Any) -> None:
+        weights = [getattr(layer, name) for name in self.weight_names(layer)]
+        weights = _thirds(weights[0], copies=False) if len(weights) == 1 else weights
+        bias = layer.in_proj_bias
+        biases = [None] * 3 if bias is None else _thirds(bias, copies=True)
+        for name in ("in_proj_weight", "in_proj_bias", *_SEPARATE_WEIGHTS):
+            delattr(layer, name)
+        # It goes back last, so that the layers are listed in the order that they run.
+        out_proj = layer.out_proj
+        del layer.out_proj
+        for name, weight, bias in zip(_PROJECTIONS, weights, biases, strict=True):
+            linear: Any = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+            linear.weight, linear.bias, linear.training = weight, bias, layer.training
+            setattr(layer, name, linear)
+        layer.out_proj = out_proj
+        change_class(layer, MultiheadAttention)
+        # torch's fused paths read the joined projection only if this is set.
+        layer._qkv_same_embed_dim = False
+
+    def close(self, layer: Any) -> None:
+        projections = [getattr(layer, name) for name in _PROJECTIONS]
+        if not all(map(_is_plain_linear, (*projections, layer.out_proj))):
+            return
+        for name in _PROJECTIONS:
+            delattr(layer, name)
+        change_class(layer, torch.nn.MultiheadAttention)
+        is_joined = layer._qkv_same_embed_dim = layer.kdim == layer.vdim == layer.embed_dim
+        weights, biases = [p.weight for p in projections], [p.bias for p in projections]
+        layer.register_parameter("in_proj_weight", _joined(weights) if is_joined else None)
+        for name, weight in zip(_SEPARATE_WEIGHTS, weights, strict=True):
+            layer.register_parameter(name, None if is_joined else weight)
+        layer.register_parameter("in_proj_bias", None if biases[0] is None else _joined(biases))
+
+
+def _thirds(whole: Tensor, *, copies: bool) -> list[Any]:
+    parts = whole.detach().chunk(3)
+    return [Parameter(part.clone() if copies else part, whole.requires_grad) for part in parts]
+
+
+def _joined(parts: list[Tensor]) -> Parameter:
+    return Parameter(torch.cat(parts).detach(), any(part.requires_grad for part in parts))
+
+
+def _is_plain_linear(projection: torch.nn.Module) -> bool:
+    """Returns whether nothing is lost if attention reads the weights without calling the layer."""
+    is_linear = type(projection).forward is torch.nn.Linear.forward
+    return is_linear and not is_parametrized(projection) and not has_forward_hooks(projection)

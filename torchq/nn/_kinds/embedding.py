@@ -1,15 +1,22 @@
-"""The quantized embedding layer."""
+"""Embedding tables, which decode only the rows that they look up."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchq._calibration.weights import quantize_weights
+from torchq._qtypes import find_qtype
 from torchq._recipes import Recipe
 from torchq._tensor.qtensor import QTensor
+from torchq.nn._kinds.kind import LayerKind
+from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as
 from torchq.nn._matrix import Matrix, as_matrix
 
 
-class Embedding(torch.nn.Embedding):
+@published_as("torchq.nn.Embedding")
+class Embedding(QuantizedLayer, torch.nn.Embedding):
     """Looks up rows of a quantized table, and decodes those alone.
 
     Args:
@@ -32,7 +39,7 @@ class Embedding(torch.nn.Embedding):
 
     @staticmethod
     def from_float(layer: torch.nn.Embedding, recipe: Recipe | str = "int8") -> "Embedding":
-        """A new layer, stored as the recipe's embeddings are."""
+        """Makes a new quantized layer, stored as the recipe's `embeddings` say."""
         if layer.max_norm is not None:
             raise ValueError("torchq: max_norm rewrites the table, so it can't be quantized")
         table = quantize_weights(layer.weight, Recipe.of(recipe).embeddings)
@@ -44,3 +51,36 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.matrix.look_up(input)
+
+
+@published_as("torchq.nn.qat.Embedding")
+class PreparedEmbedding(PreparedLayer, torch.nn.Embedding):
+    # Whether a row's values don't depend on the others, so that only those in use are rounded.
+    _by_rows: bool
+
+    def forward(self, input: Tensor) -> Tensor:
+        table = self.weight if self._by_rows else self.weight_quantizer(self.weight)
+        rows = F.embedding(
+            input,
+            table,
+            self.padding_idx,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            sparse=self.sparse and self._by_rows,
+        )
+        if self._by_rows:
+            rows = self.weight_quantizer(rows.reshape(-1, self.embedding_dim)).view_as(rows)
+        return rows
+
+
+class EmbeddingKind(LayerKind):
+    float_class = torch.nn.Embedding
+    quantized_class = Embedding
+    prepared_class = PreparedEmbedding
+    is_table = True
+    training_attributes = ("_by_rows",)
+
+    def obstacle(self, layer: Any) -> str | None:
+        return None if layer.max_norm is None else "max_norm rewrites its weight"
+
+    def finish_preparing(self, layer: Any) -> None:
+        layer._by_rows = not find_qtype(layer.weight_quantizer.qtype).has_tensor_scale

@@ -1,0 +1,77 @@
+"""Makes sure that whatever PEFT is asked to train does train, on a quantized model too.
+
+PEFT has no hook for a quantizer that it doesn't know, and may be imported after the model is
+quantized. But it attaches its wrappers as submodules, which torch lets us watch.
+"""
+
+import warnings
+from typing import Any
+
+from torch.nn import Module, ModuleDict
+
+from torchq._models import adapters
+from torchq._models.dequantizing import dequantize_layers
+from torchq._models.slots import quantized_layers
+from torchq.nn._kinds import kind_of
+from torchq.nn._layers import QuantizedLayer
+
+# In these a wrapper keeps whole copies of its layer, and trains their parameters.
+_HOLDERS_OF_COPIES = "modules_to_save", "ln_tuning_layers"
+
+
+class FloatingCopies(ModuleDict):
+    """Decodes each copy of a layer that is put in it. Pickled models name this class."""
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        if module is not None:
+            dequantize_layers(module, requires_grad=False)
+        super().add_module(name, module)
+
+
+def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
+    """Is called by torch for every new submodule. What it returns replaces the child."""
+    if name in _HOLDERS_OF_COPIES and adapters.is_wrapper(parent):
+        is_needed = type(child) is ModuleDict and _may_be_quantized(parent)
+        return FloatingCopies(child) if is_needed else None
+    if name == "base_layer" and _needs_a_float_layer(parent, child):
+        warnings.warn(
+            f"torchq: PEFT's {type(parent).__name__} adapter needs a float layer, so the "
+            f"{type(child).__name__} that it wraps is no longer quantized",
+            stacklevel=2,
+        )
+        dequantize_layers(child, requires_grad=False)
+    is_adapted = name == "model" and hasattr(type(parent), "inject_adapter")
+    if is_adapted and getattr(child, "quantization_method", None) == "torchq":
+        # It was there for prepare_model_for_kbit_training. Adapters take it to mean bitsandbytes.
+        vars(child).pop("is_loaded_in_8bit", None)
+    return None
+
+
+def _may_be_quantized(wrapper: Module) -> bool:
+    """A wrapper that is still being built may not have its layer yet."""
+    return next(wrapper.children(), None) is None or bool(quantized_layers(wrapper))
+
+
+def _needs_a_float_layer(wrapper: Module, layer: Module) -> bool:
+    if not isinstance(layer, QuantizedLayer):
+        return False
+    names = getattr(type(wrapper), "adapter_layer_names", ())
+    # LoRA builds its factors for a convolution by calling the layer's own class.
+    copies_the_class = "lora_A" in names and hasattr(layer, "kernel_size")
+    # This one trains rows of the weight, and rewrites the whole table in each call.
+    return copies_the_class or "trainable_tokens_delta" in names
+
+
+class PeftListener:
+    def model_will_change(self, model: Module) -> None:
+        """Has nothing to check."""
+
+    def model_changed(self, model: Module) -> None:
+        """Tells adapters which weights have a column for each output, so that they merge right.
+
+        PEFT takes a quantized layer of that kind for an `nn.Linear`.
+        """
+        for wrapper in adapters.wrappers(model):
+            kind = kind_of(adapters.unwrapped(wrapper))
+            if "fan_in_fan_out" in vars(wrapper) and kind and kind.name == "TransposedLinear":
+                wrapper.fan_in_fan_out = True

@@ -1,0 +1,72 @@
+"""The one call from Python to the linear kernels, and the scheme of their input."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchq._library import native
+
+
+class InputScheme(NamedTuple):
+    """How a product rounds its input. An input that stays floating has no scheme.
+
+    This is to :class:`torchq.Activations` what a `Scheme` is to :class:`torchq.Weights`: the part
+    of the request that still matters once the layer is built. TorchScript can hold it, and a
+    checkpoint stores it as a list.
+    """
+
+    qtype: str
+    block_size: int
+    min_rows: int
+
+
+def describe_blocks(scheme: InputScheme) -> str:
+    return "per row" if scheme.block_size == -1 else f"in blocks of {scheme.block_size}"
+
+
+def linear(
+    input: Tensor,
+    parts: dict[str, Tensor | None],
+    qtype: str,
+    axis: int | None,
+    block_size: list[int] | None,
+    bias: Tensor | None,
+    input_scheme: InputScheme | None,
+    input_scale: Tensor | None,
+) -> Tensor:
+    """Computes ``input @ weights.T + bias`` with ``torch.ops.torchq.linear``.
+
+    Args:
+        parts: The weights' `codes`, `scale`, `zero_point`, `offset` and `tensor_scale`.
+        input_scale: A calibrated scale, which is ignored without an `input_scheme`.
+    """
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
+        if not is_dynamo_compiling():
+            # This skips torch.ops, whose overhead outweighs a small layer. It returns None where
+            # that is unsafe, as it is for a tensor subclass.
+            direct: Tensor | None = native.linear(
+                input, parts, qtype, axis, block_size, bias, input_scheme, input_scale
+            )
+            if direct is not None:
+                return direct
+    codes, scale = parts["codes"], parts["scale"]
+    assert codes is not None and scale is not None
+    output: Tensor = torch.ops.torchq.linear(
+        input,
+        codes,
+        scale,
+        zero_point=parts["zero_point"],
+        qtype=qtype,
+        axis=axis,
+        block_size=block_size,
+        bias=bias,
+        offset=parts["offset"],
+        tensor_scale=parts["tensor_scale"],
+        input_qtype=None if input_scheme is None else input_scheme.qtype,
+        input_block_size=-1 if input_scheme is None else input_scheme.block_size,
+        input_scale=None if input_scheme is None else input_scale,
+        input_min_rows=0 if input_scheme is None else input_scheme.min_rows,
+    )
+    return output

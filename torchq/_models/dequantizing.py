@@ -1,0 +1,72 @@
+"""Gives a quantized model float layers again."""
+
+import warnings
+
+import torch
+from torch.nn import Module, Parameter
+
+from torchq._models import adapters
+from torchq._models.listeners import notify_model_changed
+from torchq._models.modules import Model, check_model
+from torchq._models.offloading import Offloading
+from torchq._models.parents import adjust_parents
+from torchq._models.rewriting import close_layers, restore_float_weights
+from torchq._models.slots import Slot, quantized_layers, slots_of
+
+
+def dequantize_model(model: Model) -> Model:
+    """Turns each quantized layer back into torch's own, with the decoded weights. It is in place.
+
+    Use it before anything that writes to weights, such as merging adapters or resizing an
+    embedding. Inputs are no longer rounded. Tied layers stay tied, unless an adapter wraps one of
+    them, since merging that adapter must not change the others.
+
+    The new weights require gradients, unless the model has adapters or is otherwise all frozen.
+
+    >>> layer = torchq.quantize_model(torch.nn.Linear(64, 8), "nf4")
+    >>> torchq.dequantize_model(layer)
+    Linear(in_features=64, out_features=8, bias=True)
+    """
+    check_model(model)
+    if not quantized_layers(model):
+        warnings.warn("torchq: dequantize_model found no quantized layer", stacklevel=2)
+    flags = [parameter.requires_grad for _, parameter in model.named_parameters()]
+    is_frozen = any(adapters.wrappers(model)) or (bool(flags) and not any(flags))
+    dequantize_layers(model, requires_grad=not is_frozen)
+    return model
+
+
+def dequantize_layers(model: Module, *, requires_grad: bool) -> None:
+    """Does the work of :func:`dequantize_model`."""
+    offloading, adapted = Offloading(model), adapters.adapted_layers(model)
+    try:
+        for layers in _sharing_layers(model):
+            with offloading.editing(layers):
+                _dequantize_together(layers, adapted, requires_grad)
+        close_layers(list(model.modules()), offloading)
+    finally:
+        adjust_parents(model)
+        notify_model_changed(model)
+
+
+def _sharing_layers(model: Module) -> list[list[Module]]:
+    """Groups the quantized layers that share matrices. The result keeps no matrix alive."""
+    by_matrix: dict[Module, list[Module]] = {}
+    for layer in quantized_layers(model).values():
+        matrices = [slot.matrix for slot in slots_of(layer)]
+        group = [*dict.fromkeys(m for each in matrices for m in by_matrix.get(each, ())), layer]
+        by_matrix |= {slot.matrix: group for member in group for slot in slots_of(member)}
+    return list({id(group): group for group in by_matrix.values()}.values())
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _dequantize_together(layers: list[Module], adapted: set[Module], requires_grad: bool) -> None:
+    shared: dict[object, Parameter] = {}
+    weights: dict[Slot, Parameter] = {}
+    for slot in (slot for layer in layers for slot in slots_of(layer)):
+        values = slot.kind.as_weight(slot.layer, slot.name, slot.matrix.values())
+        key = slot if slot.layer in adapted else (slot.matrix, values.shape, values.stride())
+        weights[slot] = shared.setdefault(key, Parameter(values.contiguous(), requires_grad))
+    for layer in layers:
+        restore_float_weights(layer, weights)

@@ -1,0 +1,167 @@
+"""Changes the layers of a float model into those that a checkpoint describes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torchq import nn
+from torchq._models import folding
+from torchq._models.files import Checkpoint
+from torchq._models.layout import Entry
+from torchq._models.modules import joined
+from torchq._models.obstacles import obstacle
+from torchq._models.offloading import Offloading
+from torchq._models.parents import adjust_parents
+from torchq._models.rewriting import (
+    QuantizedWeight,
+    adopt_quantized_weights,
+    can_open,
+    is_opened,
+    open_layers,
+)
+from torchq._models.slots import Slot, slots_of
+from torchq._qtypes import find_qtype
+from torchq._tensor import saving
+from torchq._tensor.cell import Cell
+from torchq._tensor.qtensor import QTensor
+from torchq.nn._layers import QuantizedLayer
+
+# Returns the model's layer for a name in the checkpoint, or None to leave that layer out.
+Finder = Callable[[str], Any]
+# Given a layer's name and a tensor like its present weight, returns the device for its matrix and
+# the dtype to decode to.
+Placer = Callable[[str, Tensor], tuple[torch.device, torch.dtype]]
+
+
+class MismatchError(ValueError):
+    def __init__(self, detail: str) -> None:
+        super().__init__(f"torchq: the checkpoint is from another model: {detail}")
+
+
+def rebuild(
+    model: Module, checkpoint: Checkpoint, find: Finder, place: Placer
+) -> dict[nn.Matrix, str]:
+    """Gives the model the checkpoint's layers and matrices, and returns each matrix's label.
+
+    The caller has loaded any offloaded weights, and goes on to load the other tensors.
+    """
+    _open_layers(checkpoint, find)
+    _fold_norms(model, checkpoint, find)
+    by_layer: dict[str, dict[str, Entry]] = {}
+    for label, entry in checkpoint.layout.entries.items():
+        by_layer.setdefault(entry.layer, {})[label] = entry
+    matrices: dict[str, nn.Matrix] = {}
+    labels = {}
+    for name, entries in by_layer.items():
+        if (layer := find(name)) is None:
+            continue
+        slots, weights = _matching_slots(name, layer, entries), {}
+        for label, entry in entries.items():
+            with _reporting_damage(label):
+                parts = _parts(checkpoint, entry)
+                if entry.matrix not in matrices:
+                    device, dtype = place(name, _like_weight(slots[label]))
+                    matrices[entry.matrix] = read_matrix(checkpoint, label, device, dtype)
+                    labels[matrices[entry.matrix]] = label
+                weights[slots[label]] = _checked_weight(entry, matrices[entry.matrix], parts)
+        adopt_quantized_weights(layer, weights)
+    adjust_parents(model)
+    return labels
+
+
+def read_matrix(
+    checkpoint: Checkpoint, label: str, device: torch.device, dtype: torch.dtype
+) -> nn.Matrix:
+    """Copies a matrix out of the file. For the meta device it reads nothing but the shapes."""
+    entry = checkpoint.layout.entries[label]
+    parts = _parts(checkpoint, entry)
+    parts.pop("input_scale", None)
+    state = {
+        "format": 1,
+        **{
+            name: part.to("meta") if device.type == "meta" else part for name, part in parts.items()
+        },
+        **entry.scheme._asdict(),
+        "size": entry.size,
+        "dtype": dtype,
+        "packed_dim": 1 if find_qtype(entry.scheme.qtype).packed else None,
+    }
+    return nn.Matrix(QTensor(Cell(saving.restore(state)))).to(device)
+
+
+def _open_layers(checkpoint: Checkpoint, find: Finder) -> None:
+    for name in checkpoint.layout.opened:
+        if (layer := find(name)) is not None and not is_opened(layer):
+            if not can_open(layer):
+                raise MismatchError(f"{name!r} is not an nn.MultiheadAttention here")
+            open_layers([layer], Offloading(layer))
+
+
+def _fold_norms(model: Module, checkpoint: Checkpoint, find: Finder) -> None:
+    """Removes the norms that were folded, and makes room for the biases that this gave."""
+    for name in checkpoint.layout.folded:
+        if (norm := find(name)) is not None and not isinstance(norm, nn.Folded):
+            if not isinstance(norm, folding.NORMS) or norm is model:
+                raise MismatchError(f"{name!r} is not a batch norm here")
+            folding.remove_norm(model, norm)
+    for key in checkpoint.stored_names if checkpoint.layout.folded else ():
+        name, _, role = key.rpartition(".")
+        if role == "bias" and folding.takes_a_norm(layer := find(name)) and layer.bias is None:
+            slot = slots_of(layer)[0]
+            layer.bias = Parameter(_like_weight(slot).new_empty(slot.size[0]))
+
+
+def _matching_slots(name: str, layer: Module, entries: dict[str, Entry]) -> dict[str, Slot]:
+    """Returns the layer's slots by label, having checked that they are those of the entries."""
+    slots = {slot.label(name): slot for slot in slots_of(layer)}
+    for label, entry in entries.items():
+        if label not in slots or slots[label].kind.name != entry.kind or len(slots) > len(entries):
+            here = type(layer).__name__
+            raise MismatchError(f"{label!r} is a {entry.kind} there, and a {here} here")
+        if not isinstance(layer, QuantizedLayer) and (reason := obstacle(layer)):
+            raise MismatchError(f"{label!r} is quantized there, but here {reason}")
+        if (shape := slots[label].stored_shape) != entry.shape:
+            raise MismatchError(f"{label!r} is {list(entry.shape)} there, and {list(shape)} here")
+    return slots
+
+
+def _like_weight(slot: Slot) -> Tensor:
+    """Returns a tensor with the device and dtype of the slot's weight, floating or quantized."""
+    if isinstance(slot.layer, QuantizedLayer):
+        return slot.matrix.dtype_marker
+    return slot.weight
+
+
+@contextmanager
+def _reporting_damage(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        cause = str(error).removeprefix("torchq: ").removeprefix("a saved QTensor is damaged: ")
+        raise ValueError(f"torchq: the checkpoint's {label!r} is damaged: {cause}") from error
+
+
+def _parts(checkpoint: Checkpoint, entry: Entry) -> dict[str, Tensor]:
+    """Returns views of the entry's tensors, which must be just those that it lists."""
+    keys = checkpoint.layout.matrix_keys(entry)
+    keys["input_scale"] = joined(entry.layer, entry.attributes.input_scale)
+    parts = {part: view for part, key in keys.items() if (view := checkpoint.get(key)) is not None}
+    if parts.keys() != set(entry.parts):
+        hint = "" if parts else "; is this one of several shards?"
+        raise ValueError(f"it should have {list(entry.parts)}, but has {list(parts)}{hint}")
+    return parts
+
+
+def _checked_weight(entry: Entry, matrix: nn.Matrix, parts: dict[str, Tensor]) -> QuantizedWeight:
+    scale = parts.get("input_scale")
+    if (matrix.rows, matrix.columns) != entry.size:
+        raise ValueError(f"it is tied to {entry.matrix!r}, which has another size")
+    if scale is not None and (scale.shape, scale.dtype) != ((), torch.float32):
+        raise ValueError(f"input_scale is {scale.dtype} of shape {list(scale.shape)}")
+    if scale is not None and not any(entry.inputs):
+        raise ValueError("it has an input_scale, but its input stays floating")
+    return QuantizedWeight(matrix, entry.inputs, scale)

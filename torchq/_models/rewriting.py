@@ -1,0 +1,127 @@
+"""Turns a layer of any kind into its quantized, prepared or floating form, in place."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torchq import nn
+from torchq._linear_op import InputScheme
+from torchq._models.obstacles import obstacle
+from torchq._models.offloading import Offloading
+from torchq._models.slots import Slot, slots_of
+from torchq._torch_internals import parameter_table
+from torchq.nn._kinds import compound_kind_of
+from torchq.nn._layers import PreparedLayer, change_class
+
+
+class InputSchemes(NamedTuple):
+    """How a layer rounds its inputs on each device."""
+
+    cpu: InputScheme | None = None
+    cuda: InputScheme | None = None
+
+    @staticmethod
+    def of(layer: Module) -> "InputSchemes":
+        return InputSchemes(vars(layer).get("_cpu_input"), vars(layer).get("_cuda_input"))
+
+    def give_to(self, layer: Any) -> None:
+        layer._cpu_input, layer._cuda_input = self
+
+
+class QuantizedWeight(NamedTuple):
+    """What takes the place of one float weight. A layer's matrices share their input schemes."""
+
+    matrix: nn.Matrix
+    inputs: InputSchemes = InputSchemes()
+    input_scale: Tensor | float | None = None
+
+
+class Quantizers(NamedTuple):
+    """What rounds one weight during training, and its input if that has a static range."""
+
+    weight: nn.FakeQuantize
+    inputs: InputSchemes
+    static_input: nn.FakeQuantize | None
+
+
+def adopt_quantized_weights(layer: Module, weights: Mapping[Slot, QuantizedWeight]) -> None:
+    """Replaces the weights of a floating, prepared or quantized layer with stored matrices."""
+    slots = slots_of(layer)
+    kind = slots[0].kind
+    if isinstance(layer, PreparedLayer):
+        _remove(layer, kind.training_attributes)
+        for slot in slots:
+            _remove(layer, [slot.attributes.weight_quantizer, slot.attributes.input_quantizer])
+    _remove(layer, [slot.name for slot in slots if slot.name in parameter_table(layer)])
+    change_class(layer, kind.quantized_class)
+    for slot in slots:
+        matrix, inputs, scale = weights[slot]
+        setattr(layer, slot.attributes.matrix, matrix.train(layer.training))
+        if kind.rounds_inputs:
+            inputs.give_to(layer)
+            scale = None if scale is None else matrix._as_input_scale(scale)
+            layer.register_buffer(slot.attributes.input_scale, scale)
+    kind.finish_quantizing(layer)
+
+
+def attach_quantizers(layer: Module, quantizers: Mapping[Slot, Quantizers]) -> None:
+    """Makes a floating layer round its weights, and perhaps its inputs, in each call."""
+    slots = slots_of(layer)
+    kind = slots[0].kind
+    change_class(layer, kind.prepared_class)
+    for slot in slots:
+        for_weight, inputs, for_input = quantizers[slot]
+        setattr(layer, slot.attributes.weight_quantizer, for_weight)
+        if kind.rounds_inputs:
+            inputs.give_to(layer)
+            setattr(layer, slot.attributes.input_quantizer, for_input)
+    kind.finish_preparing(layer)
+
+
+def restore_float_weights(layer: Module, weights: Mapping[Slot, Parameter]) -> None:
+    """Replaces the stored matrices of a quantized layer with parameters."""
+    slots = slots_of(layer)
+    kind = slots[0].kind
+    change_class(layer, kind.float_class)
+    _remove(layer, ["_cpu_input", "_cuda_input"])
+    for slot in slots:
+        _remove(layer, [slot.attributes.matrix, slot.attributes.input_scale])
+    # A float layer lists its weights before its biases, and optimizers go by that order.
+    table = parameter_table(layer)
+    ordered = {slot.name: weights[slot] for slot in slots} | table
+    table.clear()
+    table.update(ordered)
+    kind.finish_restoring(layer)
+
+
+def can_open(layer: Module) -> bool:
+    return compound_kind_of(layer) is not None and obstacle(layer) is None
+
+
+def is_opened(layer: Module) -> bool:
+    kind = compound_kind_of(layer)
+    return kind is not None and isinstance(layer, kind.opened_class)
+
+
+def open_layers(layers: Iterable[Module], offloading: Offloading) -> None:
+    """Opens those of the layers that can be opened."""
+    for layer in layers:
+        if (kind := compound_kind_of(layer)) and can_open(layer):
+            with offloading.editing([layer]):
+                kind.open(layer)
+
+
+def close_layers(layers: Iterable[Module], offloading: Offloading) -> None:
+    """Closes those of the layers that were opened, and whose children are floating again."""
+    for layer in layers:
+        if (kind := compound_kind_of(layer)) and is_opened(layer) and not offloading.holds(layer):
+            kind.close(layer)
+            offloading.follow_classes([layer])
+
+
+def _remove(layer: Module, names: Iterable[str]) -> None:
+    for name in names:
+        if hasattr(layer, name):
+            delattr(layer, name)

@@ -1,0 +1,75 @@
+"""Reaches the matrices of a layer of any kind, whether it is floating, prepared or quantized."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from torchq import nn
+from torchq._models.modules import joined
+from torchq.nn._kinds import kind_of
+from torchq.nn._kinds.kind import LayerKind
+from torchq.nn._layers import Attributes, QuantizedLayer
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one matrix in one layer. It keeps no weight alive.
+
+    Attributes:
+        name: The name of the float parameter that has this place, or had it.
+    """
+
+    layer: Any
+    kind: LayerKind
+    name: str
+
+    @property
+    def attributes(self) -> Attributes:
+        return Attributes.of(self.name)
+
+    @property
+    def weight(self) -> Tensor:
+        """The parameter of a floating or prepared layer."""
+        return getattr(self.layer, self.name)  # type: ignore[no-any-return]
+
+    @property
+    def matrix(self) -> nn.Matrix:
+        """The stored matrix of a quantized layer."""
+        return getattr(self.layer, self.attributes.matrix)  # type: ignore[no-any-return]
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        return getattr(self.layer, self.attributes.input_scale, None)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The rows and columns of the matrix."""
+        if isinstance(self.layer, QuantizedLayer):
+            return self.matrix.rows, self.matrix.columns
+        rows, columns = self.as_matrix(self.weight.to("meta")).shape
+        return rows, columns
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.kind.stored_shape(self.layer, self.name, *self.size)
+
+    def as_matrix(self, weight: Tensor | None = None) -> Tensor:
+        """Arranges the float weight, or one that stands in for it, with a row for each output."""
+        weight = self.weight if weight is None else weight
+        return self.kind.as_matrix(self.layer, self.name, weight.detach())
+
+    def label(self, layer_name: str) -> str:
+        """Names the matrix in messages and checkpoints. A layer's name stands for its `weight`."""
+        return layer_name if self.name == "weight" else joined(layer_name, self.name)
+
+
+def slots_of(layer: Module) -> list[Slot]:
+    """Lists the layer's matrices. A module of no kind has none."""
+    kind = kind_of(layer)
+    return [] if kind is None else [Slot(layer, kind, name) for name in kind.weight_names(layer)]
+
+
+def quantized_layers(model: Module) -> dict[str, Any]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLayer)}

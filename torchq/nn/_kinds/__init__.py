@@ -1,0 +1,36 @@
+"""The kinds of layer that torchq quantizes. Each has one file here, and one line in `KINDS`."""
+
+from torch.nn import Module
+
+from torchq.nn._kinds import attention, convolution, embedding, linear
+from torchq.nn._kinds.kind import CompoundKind, Kind, LayerKind
+
+KINDS: list[Kind] = [
+    linear.LinearKind(),
+    embedding.EmbeddingKind(),
+    convolution.Conv1dKind(),
+    convolution.Conv2dKind(),
+    attention.AttentionKind(),
+]
+
+
+def any_kind_of(layer: Module) -> Kind | None:
+    """Finds the record of the layer's class, or of its nearest base that has one."""
+    # The last two are Module and object.
+    for layer_class in type(layer).__mro__[:-2]:
+        for kind in KINDS:
+            if kind.covers(layer_class):
+                return kind
+    return None
+
+
+def kind_of(layer: Module) -> LayerKind | None:
+    """Finds the record of a layer with matrices, whether it is floating, prepared or quantized."""
+    kind = any_kind_of(layer)
+    return kind if isinstance(kind, LayerKind) else None
+
+
+def compound_kind_of(layer: Module) -> CompoundKind | None:
+    """Finds the record of a layer that opens into others, whether or not it has been opened."""
+    kind = any_kind_of(layer)
+    return kind if isinstance(kind, CompoundKind) else None

@@ -1,0 +1,120 @@
+"""The record that describes a kind of layer. It is all that the code for models knows of one."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from torchq._recipes import Weights
+
+
+class Call(NamedTuple):
+    """One call of a float layer, as calibration saw it."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+
+    @property
+    def input(self) -> Any:
+        """The first argument, whether it was given by position or by name."""
+        return (*self.args, *self.kwargs.values())[0]
+
+
+class Kind:
+    """What the two sorts of record below have in common."""
+
+    float_class: type[Module]
+
+    def covers(self, layer_class: type) -> bool:
+        """Returns whether this very class, and not just a base of it, belongs to the kind."""
+        raise NotImplementedError
+
+    def weight_names(self, layer: Any) -> list[str]:
+        """Returns the names of the float layer's parameters that are to be quantized."""
+        return ["weight"]
+
+    def obstacle(self, layer: Any) -> str | None:
+        """Returns a reason, particular to this kind, why the float layer can't be quantized."""
+        return None
+
+
+class LayerKind(Kind):
+    """A layer that computes with one or more matrices.
+
+    The defaults describe a layer with one `weight`, whose rows are multiplied by its input's rows.
+    A method that takes a `name` is asked about each of `weight_names`.
+    """
+
+    quantized_class: type[Module]
+    prepared_class: type[Module]
+
+    # Whether the layer rounds its inputs as the recipe's activations say.
+    rounds_inputs = False
+    # Whether it looks rows up, and so is stored as the recipe's embeddings are.
+    is_table = False
+    # Whether `convert` can fold into it a batch norm that follows it.
+    folds_batch_norm = False
+    # What `finish_preparing` adds to a layer, for `convert` to remove.
+    training_attributes: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The name by which checkpoints know the kind."""
+        return self.quantized_class.__name__
+
+    def covers(self, layer_class: type) -> bool:
+        return layer_class in (self.float_class, self.quantized_class, self.prepared_class)
+
+    def as_matrix(self, layer: Any, name: str, weight: Tensor) -> Tensor:
+        """Arranges a float weight with a row for each output."""
+        return weight
+
+    def as_weight(self, layer: Any, name: str, matrix: Tensor) -> Tensor:
+        """Undoes `as_matrix`."""
+        return matrix
+
+    def stored_shape(self, layer: Any, name: str, rows: int, columns: int) -> tuple[int, ...]:
+        """Returns the shape, outputs first, by which a checkpoint tells this layer from another."""
+        return rows, columns
+
+    def choose_weights(self, weights: Weights, columns: int) -> Weights:
+        """Returns how to store a matrix with this many columns, given the recipe's choice."""
+        return weights
+
+    def has_input_rows(self, layer: Any) -> bool:
+        """Returns whether all rows of a matrix meet the same inputs, as calibration assumes."""
+        return not self.is_table
+
+    def input_rows(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
+        """Yields the rows that the matrix was multiplied by in this call, some at a time."""
+        yield call.input.reshape(-1, call.input.shape[-1])
+
+    def finish_quantizing(self, layer: Any) -> None:
+        """Sets anything else that the quantized class needs, once the layer has its matrices."""
+
+    def finish_preparing(self, layer: Any) -> None:
+        """Sets anything else that the prepared class needs, once the layer has its quantizers."""
+
+    def finish_restoring(self, layer: Any) -> None:
+        """Sets anything else that the float class needs, once the layer has its weights back."""
+
+
+class CompoundKind(Kind):
+    """A layer that is quantized by moving its weights into child layers of other kinds."""
+
+    opened_class: type[Module]
+    # What a report says of the parameters that stay in the opened layer itself.
+    remainder_note: str
+
+    def covers(self, layer_class: type) -> bool:
+        return layer_class in (self.float_class, self.opened_class)
+
+    def open(self, layer: Any) -> None:
+        """Gives each weight a float layer of its own, in place. The results stay the same."""
+        raise NotImplementedError
+
+    def close(self, layer: Any) -> None:
+        """Undoes `open`, unless a child is no longer a plain float layer."""
+        raise NotImplementedError

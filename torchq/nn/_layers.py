@@ -1,0 +1,113 @@
+"""What every quantized layer has in common, and what every layer that trains for it has."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torchq._linear_op import InputScheme
+from torchq.nn._matrix import keeping_dtype
+
+Class = TypeVar("Class", bound=type)
+
+
+class Attributes(NamedTuple):
+    """The names under which a layer keeps what belongs to one of its weights."""
+
+    matrix: str
+    input_scale: str
+    weight_quantizer: str
+    input_quantizer: str
+
+    @staticmethod
+    def of(weight_name: str) -> "Attributes":
+        """`weight` has `matrix`, and a weight with any other name has `NAME_matrix`, and so on."""
+        prefix = "" if weight_name == "weight" else f"{weight_name}_"
+        return Attributes(
+            matrix=f"{prefix}matrix",
+            input_scale=f"{prefix}input_scale",
+            weight_quantizer=f"{weight_name}_quantizer",
+            input_quantizer=f"{prefix}input_quantizer",
+        )
+
+
+class _Layer(Module):
+    """A layer of a kind that rounds its inputs has the schemes `_cpu_input` and `_cuda_input`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also reads the pickles of release 1, which held the schemes as plain tuples."""
+        for old, new in (("_on_cpu", "_cpu_input"), ("_on_cuda", "_cuda_input")):
+            if old in state:
+                fields = state.pop(old)
+                state[new] = InputScheme(*fields) if fields[0] else None
+        super().__setstate__(state)
+
+
+class QuantizedLayer(_Layer):
+    """The base of the layers that hold a :class:`Matrix` in the place of each float weight."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses a new value for a quantized weight, since the layer would never use it."""
+        if not hasattr(self, Attributes.of(name).matrix):
+            return super().__setattr__(name, value)
+        # PEFT assigns a layer's weight back to it when it takes an adapter off.
+        if not _has_same_values(value, getattr(self, name, None)):
+            raise RuntimeError(
+                f"torchq: a quantized layer's {name} is read-only; call "
+                "torchq.dequantize_model(model) before you replace it"
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Moves and casts the layer, but keeps the calibrated scales in float32."""
+        buffers = self.named_buffers(recurse=False)
+        scales = {id(buffer) for name, buffer in buffers if name.endswith("input_scale")}
+
+        def convert(tensor: Tensor) -> Tensor:
+            return keeping_dtype(fn, tensor) if id(tensor) in scales else fn(tensor)
+
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+
+
+class PreparedLayer(_Layer):
+    """The base of the layers that keep their float weights, and round them in each call."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Declared here, because TorchScript would take a class's annotations for its attributes.
+        self.weight: Any
+        self.bias: Any
+        self.weight_quantizer: Any
+        self.input_quantizer: Any
+        raise TypeError("torchq: to get a layer for training, give torch's to torchq.prepare_qat")
+
+
+def _has_same_values(given: Any, weight: Any) -> bool:
+    if isinstance(given, Parameter) or not isinstance(given, Tensor) or weight is None:
+        return False
+    return given.device == weight.device and (given.is_meta or torch.equal(given, weight))
+
+
+def change_class(layer: Module, new_class: type[Module]) -> None:
+    """Changes the class in place, so that the layer's hooks and all references to it carry over."""
+    # accelerate leaves the old class's method behind when it removes its hook.
+    if getattr(vars(layer).get("forward"), "__func__", None) is type(layer).forward:
+        del layer.forward
+    layer.__class__ = new_class
+
+
+def published_as(path: str) -> Callable[[Class], Class]:
+    """Names a class by its public path, which is what pickles and TorchScript files then store."""
+
+    def rename(cls: Class) -> Class:
+        cls.__module__, _, cls.__name__ = path.rpartition(".")
+        cls.__qualname__ = cls.__name__
+        return cls
+
+    return rename
+
+
+def made_in_place(layer: object) -> TypeError:
+    """Returns the error for calling the constructor of a layer that only a model's change makes."""
+    name = type(layer).__name__
+    return TypeError(f"torchq: to get a {name}, give torch's own to torchq.quantize_model")

@@ -1,0 +1,25 @@
+"""torchq as a quantization method of transformers. Importing this package registers it.
+
+>>> from torchq.transformers import TorchQConfig
+>>> TorchQConfig("int4").to_dict()
+{'quant_method': 'torchq'}
+"""
+
+try:
+    import transformers.core_model_loading  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "torchq.transformers needs `python -m pip install 'transformers>=5'`"
+    ) from error
+
+from torchq.transformers._config import TorchQConfig
+from torchq.transformers._config import _Request as _Request
+from torchq.transformers._marking import watch_saving
+from torchq.transformers._quantizer import _Quantizer as _Quantizer
+
+__all__ = ["TorchQConfig"]
+
+# Pickled models name these classes, so their names don't follow the package's inner layout.
+TorchQConfig.__module__ = _Request.__module__ = _Quantizer.__module__ = __name__
+
+watch_saving()

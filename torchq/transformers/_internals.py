@@ -1,0 +1,76 @@
+"""Every private name of transformers that this package uses, each with the reason for it.
+
+transformers may change these in any release, so this is the file to check when one comes out. A
+quantizer must also override two private methods, which `_quantizer.py` does.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from torch.nn import Module
+
+# The only way to see each weight as it is read. No public module exports it.
+from transformers.core_model_loading import ConversionOps
+
+__all__ = ["ConversionOps"]
+
+# transformers joins its own patterns to these, with + before this version and with | since.
+_PATTERNS = list if Version(transformers.__version__) < Version("5.9") else set
+_FLOAT_TIES = "_torchq_float_ties"
+
+
+def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
+    """Keeps the tensors that we read ourselves out of the report on loading."""
+    known = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = _PATTERNS([*known, *patterns])
+
+
+def dtype_of_layer(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """Returns float32 for a layer that the model keeps wide under float16, as T5 does."""
+    patterns = (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    return torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
+
+
+def keep_on_one_device(model: Any, class_names: Iterable[str]) -> None:
+    """Stops a planned `device_map` from parting layers of these classes from their matrices."""
+    known = model._no_split_modules
+    if known is not None:
+        model._no_split_modules = type(known)([*known, *class_names])
+
+
+def skip_initializing(module: Module) -> None:
+    """Stops transformers from filling the module with random values once the files are read."""
+    vars(module)["_is_hf_initialized"] = True
+
+
+def record_as_quantized(model: Any) -> None:
+    """Sets the flag that attention reads, and stops saving from renaming what we describe."""
+    model.config._is_quantized = True
+    model._weight_conversions = []
+
+
+def record_as_floating(model: Any) -> None:
+    """Undoes `record_as_quantized`. Saving then uses the usual names of the architecture."""
+    vars(model.config).pop("_is_quantized", None)
+    vars(model).pop("_weight_conversions", None)
+
+
+def update_ties(model: Any) -> None:
+    """Leaves the model's lists of tied weights with just those that are float parameters now.
+
+    Quantized layers share a matrix, and have no parameter that transformers could tie again. The
+    first lists are kept, for the time when the layers are floating once more.
+    """
+    present = getattr(model, "all_tied_weights_keys", {})
+    if _FLOAT_TIES not in vars(model):
+        vars(model)[_FLOAT_TIES] = dict(present)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    ties = {a: b for a, b in present.items() if a in parameters and b in parameters}
+    for a, b in vars(model)[_FLOAT_TIES].items():
+        if a in parameters and parameters[a] is parameters.get(b):
+            ties[a] = b
+    model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)

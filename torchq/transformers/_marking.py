@@ -1,0 +1,98 @@
+"""Keeps a model's own record of how it is quantized in step with its layers."""
+
+import functools
+from copy import deepcopy
+from typing import Any
+
+from torch.nn import Module
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torchq import nn
+from torchq._models import adapters
+from torchq._models.parents import list_markers_as_parameters
+from torchq._models.pretrained import Anchor
+from torchq.transformers import _internals
+from torchq.transformers._config import METHOD, TorchQConfig
+from torchq.transformers._quantizer import _Quantizer
+
+
+def refuse_other_methods(model: Module) -> None:
+    """Raises if another library has quantized the model, since a config can name only one."""
+    for each in _pretrained_models(model):
+        if (method := _method_of(each)) not in (None, METHOD):
+            raise ValueError(
+                f"torchq: {method} has already quantized this {type(each).__name__}; load the "
+                "float model, or call its dequantize() first"
+            )
+
+
+def update_marks(model: Module) -> None:
+    """Marks each of the models in this one as quantized by torchq, or as floating, as it now is."""
+    models = [each for each in _pretrained_models(model) if _method_of(each) in (None, METHOD)]
+    # Only a torchq checkpoint can describe these.
+    ours = [m for m in models if any(isinstance(x, nn.Matrix | nn.Folded) for x in m.modules())]
+    # An inner model may share its config with the outer one, whose mark must be the one to last.
+    for each in models:
+        if each not in ours and _method_of(each) == METHOD:
+            _unmark(each)
+    for each in ours:
+        _mark(each)
+
+
+@functools.cache
+def watch_saving() -> None:
+    """Updates a model's marks before it is saved, in case only a part of it was changed.
+
+    A part can't reach the model that holds it, and transformers has no hook that runs early enough.
+    """
+    save = PreTrainedModel.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        update_marks(self)
+        return save(self, *args, **kwargs)
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+def _pretrained_models(model: Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _method_of(model: Any) -> str | None:
+    method = vars(model).get("quantization_method")
+    return getattr(method, "value", method)
+
+
+def _mark(model: Any) -> None:
+    """Leaves the model as ``from_pretrained`` leaves one that it has quantized."""
+    if not isinstance(getattr(model.config, "quantization_config", None), TorchQConfig):
+        # Other models may have been built from the same config.
+        copies: dict[int, Any] = {}
+        for module in model.modules():
+            if isinstance(vars(module).get("config"), PreTrainedConfig):
+                module.config = deepcopy(module.config, copies)
+    model.config.quantization_config = TorchQConfig.from_dict({})
+    model.hf_quantizer = _Quantizer(model.config.quantization_config)
+    model.is_quantized, model.quantization_method = True, METHOD
+    _internals.record_as_quantized(model)
+    for each in _pretrained_models(model):
+        _internals.update_ties(each)
+    # PEFT's prepare_model_for_kbit_training turns checkpointing on only for a model with this
+    # flag. It also casts `parameters()` to float32, and what the matrices decode to must follow.
+    if not any(adapters.wrappers(model)):
+        model.is_loaded_in_8bit = True
+    list_markers_as_parameters(model, wanted=True)
+
+
+def _unmark(model: Any) -> None:
+    for name in ("hf_quantizer", "quantization_method", "is_loaded_in_8bit"):
+        vars(model).pop(name, None)
+    vars(model.config).pop("quantization_config", None)
+    model.is_quantized = False
+    _internals.record_as_floating(model)
+    _internals.update_ties(model)
+    list_markers_as_parameters(model, wanted=False)
+    # A model that release 1 pickled may hold one.
+    for name in [name for name, child in model.named_children() if isinstance(child, Anchor)]:
+        delattr(model, name)
