@@ -12,7 +12,7 @@ from torchq._calibration.weights import quantize_weights, reach_of
 from torchq._models.batches import Batch, listed
 from torchq._models.floating import remembered_reasons, warn_of_large_floating_layers
 from torchq._models.listeners import notify_model_changed, notify_model_will_change
-from torchq._models.memory import release_freed_memory
+from torchq._models.memory import release_freed_memory, release_mapped_pages
 from torchq._models.modules import Model, check_model, rollback_on_error
 from torchq._models.observing import Observer, observe, stages
 from torchq._models.offloading import Offloading
@@ -153,6 +153,7 @@ def quantize_matrix(
     if observer is not None and observer.moments is not None:
         moments = observer.moments.to(source.device)
     matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, moments))
+    release_mapped_pages(weight)
     weights = {}
     for slot in planned.slots.values():
         scale = None
