@@ -5,14 +5,11 @@ from typing import overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torchq._library import ops
-from torchq._qtypes import QTypeLike, find_qtype
-from torchq._tensor import arguments, encoding
+from torchq._qtypes import QTypeLike
+from torchq._tensor import arguments, creation, encoding
 from torchq._tensor.cell import Cell
-from torchq._tensor.creation import Request, create
-from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import BlockSize
 
@@ -58,22 +55,15 @@ def quantize(
     given = arguments.parameters_for(
         scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric
     )
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        raise RuntimeError(
-            "torchq: a QTensor can't be made under torch.func or forward-mode autograd; use "
-            "torchq.fake_quantize, which has the same values and gradients"
-        )
-    if type(x) is not Tensor and hasattr(x, "to_local"):
-        raise TypeError(
-            "torchq: a QTensor can't be made from a DTensor; use torchq.fake_quantize, or "
-            "torch.ops.torchq.quantize for the codes"
-        )
-    if scale is None and (stochastic or scale_dtype is not None):
-        given = encoding.choose(x, scheme, symmetric, scale_dtype, given[-1])
-    if stochastic and find_qtype(scheme.qtype).packed:
-        x = x.contiguous()  # as packing would, so that the backward pass finds the same noise
-    seed = ops._draw_seed.default(x) if stochastic else None
-    return create(x, given, Request(scheme, symmetric, scale is not None), seed)
+    return creation.quantize(
+        QTensor,
+        x,
+        scheme,
+        given,
+        symmetric=symmetric,
+        scale_dtype=scale_dtype,
+        stochastic=stochastic,
+    )
 
 
 @overload
@@ -81,7 +71,7 @@ def dequantize(qt: QTensor) -> Tensor: ...
 @overload
 def dequantize(qt: Sequence[QTensor]) -> tuple[Tensor, ...]: ...
 def dequantize(qt: QTensor | Sequence[QTensor]) -> Tensor | tuple[Tensor, ...]:
-    """The values ``(code - zero_point) * scale``, as a plain tensor for each QTensor.
+    """Returns the values ``(code - zero_point) * scale``, as a plain tensor for each QTensor.
 
     >>> torchq.dequantize(torchq.quantize(torch.tensor([0.3]), scale=0.25))
     tensor([0.2500])
@@ -122,11 +112,10 @@ def fake_quantize(
         scheme, scale, zero_point, offset, tensor_scale, scale_dtype, symmetric
     )
     if scale is None:
-        given = encoding.choose(x, scheme, symmetric, scale_dtype, given[-1])
-    operands = Parameters(*given).operands(
-        scheme, ops._draw_seed.default(x) if stochastic else None
-    )
-    result: Tensor = ops._fake_quantize.default(x, *operands, x.dtype, scale is not None)
+        given = encoding.choose(x, scheme, symmetric, scale_dtype, given.tensor_scale)
+    seed = ops._draw_seed.default(x) if stochastic else None
+    check = scale is not None
+    result: Tensor = ops._fake_quantize.default(x, *given.operands(scheme, seed), x.dtype, check)
     return result
 
 
@@ -151,7 +140,7 @@ def from_codes(
     tensor_scale: Tensor | float | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> QTensor:
-    """A QTensor from codes, one for each element. It shares those of 8 bits or more.
+    """Makes a QTensor from codes, one for each element. Codes of 8 bits or more are not copied.
 
     Args:
         qtype: By default, the codes' dtype.
@@ -162,4 +151,4 @@ def from_codes(
     """
     scheme = arguments.scheme_for("codes", codes, scale, qtype, axis, block_size)
     given = arguments.parameters_for(scheme, scale, zero_point, offset, tensor_scale)
-    return QTensor(Cell(encoding.adopt(codes, Parameters(*given), scheme, dtype)))
+    return QTensor(Cell(encoding.adopt(codes, given, scheme, dtype)))

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from torchq import _torch_internals
 from torchq._functional import from_codes, quantize
 from torchq._library import ops
 from torchq._qtypes import QTypeLike, find_qtype
@@ -20,6 +21,8 @@ Result = TypeVar("Result")
 
 
 def _with_torchs_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Lets the first argument be passed as `input=`, which is its name in torch."""
+
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if "input" in kwargs:
@@ -53,7 +56,7 @@ def quantize_per_channel(
 ) -> QTensor:
     """:func:`quantize` along an axis. As in torch, floating zero points are not rounded."""
     scales, zero_points = scales.to(x.device), zero_points.to(x.device)
-    return quantize(x, scales, qtype=dtype, axis=axis, **_shift(scales, zero_points))
+    return quantize(x, scales, qtype=dtype, axis=axis, **_zero_point_or_offset(scales, zero_points))
 
 
 @_with_torchs_keywords
@@ -66,8 +69,9 @@ def quantize_per_tensor_dynamic(x: Tensor, dtype: QTypeLike, reduce_range: bool)
         return quantize(x, qtype=dtype, symmetric=False)
     if qtype.name not in ("int8", "uint8"):
         raise ValueError(f"torchq: reduce_range needs int8 or uint8, but got {qtype.name}")
-    parameters = ops.choose_qparams.default(x, qtype.name.replace("8", "7"), None, None, False)
-    return create(x, Parameters(*parameters), Request(Scheme(qtype.name, None, None), False, False))
+    scale, zero_point = ops.choose_qparams.default(x, qtype.name.replace("8", "7"), symmetric=False)
+    request = Request(Scheme(qtype.name, axis=None, block_size=None), symmetric=False, check=False)
+    return create(QTensor, x, Parameters(scale, zero_point), request)
 
 
 def _accessor(method: Callable[[QTensor], Result]) -> Callable[[QTensor], Result]:
@@ -88,7 +92,7 @@ q_per_channel_zero_points = _accessor(QTensor.q_per_channel_zero_points)
 
 
 def from_torch(tensor: Tensor) -> QTensor:
-    """A QTensor with a copy of the codes of one of torch's own quantized tensors."""
+    """Copies one of torch's own quantized tensors into a QTensor with the same codes."""
     if not getattr(tensor, "is_quantized", False):
         kind = getattr(tensor, "dtype", type(tensor).__name__)
         raise TypeError(f"torchq: from_torch takes a quantized tensor of torch's, but got {kind}")
@@ -101,14 +105,14 @@ def from_torch(tensor: Tensor) -> QTensor:
     if tensor.qscheme() == torch.per_tensor_affine:
         return from_codes(codes, tensor.q_scale(), tensor.q_zero_point(), qtype.name)
     scales, axis = tensor.q_per_channel_scales(), tensor.q_per_channel_axis()
-    shift = _shift(scales, tensor.q_per_channel_zero_points())
-    return from_codes(codes, scales, qtype=qtype.name, axis=axis, **shift)
+    keyword = _zero_point_or_offset(scales, tensor.q_per_channel_zero_points())
+    return from_codes(codes, scales, qtype=qtype.name, axis=axis, **keyword)
 
 
 def to_torch(qt: QTensor) -> Tensor:
-    """One of torch's own quantized tensors with a copy of the codes, in a type that holds them."""
+    """Copies a QTensor into one of torch's own quantized tensors, of a type that fits its codes."""
     _check_qtensor("to_torch", qt)
-    if not hasattr(torch, "_empty_affine_quantized"):
+    if _torch_internals.empty_per_tensor_quantized is None:
         raise RuntimeError(f"torchq: torch {torch.__version__} has no quantized tensors")
     scheme, name = qt._stored.scheme, qt.qtype
     if not qt._stored.qtype.is_integer:
@@ -129,10 +133,10 @@ def to_torch(qt: QTensor) -> Tensor:
     options: dict[str, Any] = {"dtype": dtype, "device": qt.device}
     if scheme.per_tensor:
         options.update(scale=qt.q_scale(), zero_point=qt.q_zero_point())
-        result = torch._empty_affine_quantized(qt.shape, **options)
+        result = _torch_internals.empty_per_tensor_quantized(qt.shape, **options)
     else:
         options.update(scales=qt.q_per_channel_scales(), zero_points=qt.q_per_channel_zero_points())
-        result = torch._empty_per_channel_affine_quantized(
+        result = _torch_internals.empty_per_channel_quantized(
             qt.shape, axis=qt.q_per_channel_axis(), **options
         )
     codes.new_empty(0).set_(result.untyped_storage(), 0, [codes.numel()], [1]).copy_(
@@ -141,7 +145,8 @@ def to_torch(qt: QTensor) -> Tensor:
     return result
 
 
-def _shift(scales: Tensor, zero_points: Tensor) -> dict[str, Any]:
+def _zero_point_or_offset(scales: Tensor, zero_points: Tensor) -> dict[str, Any]:
+    """Returns torch's zero points as a keyword argument. Fractional ones become offsets."""
     if scales.shape != zero_points.shape:
         raise ValueError(
             f"torchq: scales have shape {list(scales.shape)}, but zero_points "

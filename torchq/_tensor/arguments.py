@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchq._qtypes import QType, QTypeLike, find_qtype
+from torchq._tensor.grid import Parameters
 from torchq._tensor.scheme import BlockSize, Scheme
 
 
@@ -17,6 +18,7 @@ def scheme_for(
     axis: int | None,
     block_size: BlockSize,
 ) -> Scheme:
+    """Returns the scheme that the arguments describe. `name` is the tensor's name in errors."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"torchq: {name} must be a tensor, but got {type(tensor).__name__}")
     scheme = Scheme.of(tensor.dtype if qtype is None else qtype, axis, block_size)
@@ -43,8 +45,11 @@ def parameters_for(
     tensor_scale: Tensor | float | None,
     scale_dtype: torch.dtype | None = None,
     symmetric: bool = True,
-) -> tuple[Any, ...]:
-    """The entries of Parameters, though the scale may be None."""
+) -> Parameters:
+    """Checks the given parameters and turns them into tensors.
+
+    If no scale is given, the result's is None, and the caller has to choose the parameters.
+    """
     qtype = find_qtype(scheme.qtype)
     if scale is None and (zero_point is not None or offset is not None):
         raise ValueError("torchq: a zero_point or offset needs a scale; give both or neither")
@@ -60,18 +65,20 @@ def parameters_for(
     if zero_point is not None and not isinstance(zero_point, Tensor):
         zero_point = None if zero_point == 0 else torch.tensor(zero_point, device="cpu")
     if not qtype.block:
-        return _real(scale, scale_dtype), zero_point, _real(offset, scale_dtype), None
+        return Parameters(
+            _as_tensor(scale, scale_dtype), zero_point, _as_tensor(offset, scale_dtype)
+        )
     shifted = zero_point is not None and zero_point.is_cpu and zero_point.float().any()
     if shifted or offset is not None or scale_dtype is not None or not symmetric:
         raise ValueError(
             f"torchq: {qtype.name} is symmetric and has one-byte scales, so it takes no "
             "zero_point, offset, scale_dtype or symmetric=False"
         )
-    return _scale_bits(scale, qtype), None, None, _real(tensor_scale, None)
+    return Parameters(_scale_bits(scale, qtype), tensor_scale=_as_tensor(tensor_scale))
 
 
-def _real(value: Tensor | float | None, dtype: torch.dtype | None) -> Tensor | None:
-    """Numbers stay on the CPU, where their values are checked whatever x's device."""
+def _as_tensor(value: Tensor | float | None, dtype: torch.dtype | None = None) -> Any:
+    """Turns a number into a CPU tensor, whose value can be checked whatever x's device is."""
     if value is None:
         return None
     if not isinstance(value, Tensor):
@@ -79,7 +86,8 @@ def _real(value: Tensor | float | None, dtype: torch.dtype | None) -> Tensor | N
     return value if dtype is None else value.to(dtype)
 
 
-def _scale_bits(scale: Tensor | float | None, qtype: QType) -> Tensor | None:
+def _scale_bits(scale: Tensor | float | None, qtype: QType) -> Any:
+    """Returns a block format's one-byte scales as uint8, which is how they are stored."""
     if scale is None:
         return None
     if not isinstance(scale, Tensor) or scale.dtype not in (qtype.scale_dtype, torch.uint8):

@@ -1,31 +1,39 @@
-"""The law that op(qt) means op(qt.dequantize()), for the operators that reach a QTensor."""
+"""Runs the ATen operators that reach a QTensor, so that op(qt) equals op(qt.dequantize()).
+
+An operator works on the codes if it has a rule for that. Otherwise it gets the decoded values.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchq._tensor import products, shaping
+from torchq._tensor.base import QTensorBase
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import NotQuantizedError
 from torchq._tensor.operators import RULES
 from torchq._tensor.stored import Stored
-
-if TYPE_CHECKING:
-    from torchq._tensor.qtensor import QTensor
+from torchq._torch_internals import (
+    OpOverload,
+    is_composite,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 
 
 class ReadOnlyError(RuntimeError):
+    """Something tried to write to a QTensor. `target` is that tensor's cell."""
+
     target: Cell
 
 
-def refuse_write(target: "QTensor", operation: str) -> NoReturn:
+def refuse_write(target: QTensorBase, operation: str) -> NoReturn:
     error = ReadOnlyError(
         f"torchq: a QTensor is read-only, but {operation} writes to it; use .dequantize() first"
     )
@@ -34,14 +42,15 @@ def refuse_write(target: "QTensor", operation: str) -> NoReturn:
 
 
 def dispatch(
-    cls: type["QTensor"], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+    cls: type[QTensorBase], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    """Implements `__torch_dispatch__`. Results that stay quantized are instances of `cls`."""
     first = args[0] if args else None
-    if isinstance(first, cls):
+    if isinstance(first, QTensorBase):
         if op in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
             return _alias(cls, first, first._cell)
         if op is aten.copy_.default:
-            return _copy_into(cls, first, args[1])
+            return _copy_into(first, args[1])
         if op is aten.record_stream.default:
             for part in first._stored.parts.values():
                 op(part, *args[1:])
@@ -49,25 +58,22 @@ def dispatch(
         if op is aten.detach_.default:
             return first
     if op in products.OPERATORS and not kwargs:
-        product = products.OPERATORS[op](cls, *args)
+        product = products.OPERATORS[op](*args)
         if product is not None:
             return product
-    if op in RULES and isinstance(first, cls | list | tuple):
+    if op in RULES and isinstance(first, QTensorBase | list | tuple):
         try:
-            return _by_rule(cls, op, args, kwargs)
+            return _apply_rule(cls, op, args, kwargs)
         except NotQuantizedError:
             pass
-    for index, argument in enumerate(op._schema.arguments):
-        given = args[index] if index < len(args) else kwargs.get(argument.name)
-        for leaf in tree_leaves(given) if argument.is_write else ():
-            if isinstance(leaf, cls):
+    for written in written_arguments(op, args, kwargs):
+        for leaf in tree_leaves(written):
+            if isinstance(leaf, QTensorBase):
                 refuse_write(leaf, str(op))
-    # Under inference_mode, nothing has taken a composite operator apart on its way here.
-    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd) and (
-        not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
-    ):
+    # Autograd usually breaks a composite operator into its parts, but inference_mode skips that.
+    if is_composite(op):
         return op.decompose(*args, **kwargs)
-    args, kwargs = tree_map_only(cls, cls._decode, (args, kwargs))
+    args, kwargs = tree_map_only(QTensorBase, QTensorBase._decode, (args, kwargs))
     if op.is_view:
         with torch.inference_mode(isinstance(first, Tensor) and first.is_inference()):
             args = (args[0].clone() if args[0].is_inference() else args[0], *args[1:])
@@ -75,31 +81,37 @@ def dispatch(
     return op(*args, **kwargs)
 
 
-def _by_rule(
-    cls: type["QTensor"], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+def _apply_rule(
+    cls: type[QTensorBase], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    def wrap(stored: Stored) -> "QTensor":
+    """Gives the operator's rule what each QTensor stores, and wraps its results as QTensors."""
+
+    def wrap(stored: Stored) -> QTensorBase:
         if op.is_view:
-            return _alias(cls, args[0], Cell(stored, args[0]._cell))
+            return _alias(cls, args[0], Cell(stored, view_of=args[0]._cell))
         return cls(Cell(replace(stored, parameters=stored.parameters.map(torch.clone))))
 
-    operands = tree_map_only(cls, lambda tensor: tensor._stored, args)
+    operands = tree_map_only(QTensorBase, lambda tensor: tensor._stored, args)
     return tree_map_only(Stored, wrap, RULES[op](op, *operands, **kwargs))
 
 
-def _alias(cls: type["QTensor"], source: "QTensor", cell: Cell) -> "QTensor":
-    """torch gives a view its source's version counter, which inference tensors can't take."""
+def _alias(cls: type[QTensorBase], source: QTensorBase, cell: Cell) -> QTensorBase:
+    """Makes a view of `source`, which is an inference tensor only if `source` is one.
+
+    torch gives a view its source's version counter, and an inference tensor can't have one.
+    """
     if source.is_inference() == torch.is_inference_mode_enabled():
         return cls(cell)
     with torch.inference_mode(source.is_inference()):
         return cls(cell)
 
 
-def _copy_into(cls: type["QTensor"], target: "QTensor", source: Tensor) -> "QTensor":
+def _copy_into(target: QTensorBase, source: Tensor) -> QTensorBase:
     if target._cell.owner is not None:
         refuse_write(target, "copy_ into a view")
-    # Tensor.copy_ has quantized a plain source. An operator's own copy must not round its result.
-    if not isinstance(source, cls):
+    # QTensor.copy_ quantizes a plain source before it gets here. So a plain source comes from
+    # inside another operator, whose result must not be rounded silently.
+    if not isinstance(source, QTensorBase):
         refuse_write(target, "a copy of plain values")
     torch.empty(source.shape, device="meta").expand(target.shape)  # torch's check of the shapes
     with torch.inference_mode(target.is_inference()):

@@ -46,7 +46,7 @@ def encode(
 
 
 def encode_dynamic(
-    x: Tensor, scheme: Scheme, symmetric: bool, tensor_scale: Tensor | None
+    x: Tensor, scheme: Scheme, symmetric: bool, tensor_scale: Tensor | None = None
 ) -> Stored:
     qtype, packed_dim = find_qtype(scheme.qtype), _packed_dim(x, scheme)
     if qtype.block:

@@ -1,17 +1,19 @@
-"""The parts of the law that must hold above autograd, where Python calls torch."""
+"""Handles the calls from Python to torch that take a QTensor, before autograd sees them.
+
+Most pass through to dispatch.py. The ones caught here would otherwise not give what the same call
+gives on the decoded values, or would be slow.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchq._tensor import products
+from torchq._tensor.base import QTensorBase
 from torchq._tensor.dispatch import ReadOnlyError, refuse_write
-
-if TYPE_CHECKING:
-    from torchq._tensor.qtensor import QTensor
+from torchq._torch_internals import is_in_func_transform, tree_leaves, tree_map_only, view_base
 
 _ACCESSORS = (
     "dequantize",
@@ -38,62 +40,64 @@ _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-def call(
-    cls: type["QTensor"], func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
-    if func in products.FUNCTIONS and not kwargs and _is_frozen(cls, args):
-        product = products.FUNCTIONS[func](cls, *args)
+def call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Implements `__torch_function__`."""
+    if func in products.FUNCTIONS and not kwargs and _can_skip_autograd(args):
+        product = products.FUNCTIONS[func](*args)
         if product is not None:
             return product
-    if func.__name__ in _ACCESSORS and len(args) == 1 and isinstance(args[0], cls):
+    if func.__name__ in _ACCESSORS and len(args) == 1 and isinstance(args[0], QTensorBase):
         return getattr(args[0], func.__name__)()
     if func in _READERS or (func is Tensor.__format__ and args[1]):
         return func(args[0].dequantize(), *args[1:], **kwargs)
     if func == _SET_DATA:
-        return _set_data(cls, *args)
-
-    def unaliased(result: Any) -> Any:
-        if not isinstance(result, Tensor) or not isinstance(result._base, cls):
-            return result
-        # Autograd takes a view op's result for a view, even if it was decoded.
-        if not isinstance(result, cls):
-            return result.clone()
-        # torch.compile can't replay an input's view of a subclass over dynamic shapes.
-        return result if result.requires_grad or result._base.requires_grad else result.detach()
+        return _set_data(*args)
 
     if func.__name__ in _CASTING:
-        args = tree_map_only(cls, cls.dequantize, args)
+        args = tree_map_only(QTensorBase, QTensorBase.dequantize, args)
     try:
         result = func(*args, **kwargs)
     except ReadOnlyError as error:
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, QTensorBase)]
         if func.__name__ in _AUTOGRAD or any(
             error.target.shares_memory_with(t._cell) for t in given
         ):
             raise
-        # The function wrote to a copy of its own, as it may with a plain tensor.
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+        # The function wrote to its own copy of an argument, which is allowed. Give it plain values.
+        args, kwargs = tree_map_only(QTensorBase, QTensorBase.dequantize, (args, kwargs))
         result = func(*args, **kwargs)
     if args and result is args[0]:
         return result
     if type(result) in (tuple, list):
-        return type(result)(unaliased(item) for item in result)
-    return unaliased(result)
+        return type(result)(_unaliased(item) for item in result)
+    return _unaliased(result)
 
 
-def _is_frozen(cls: type["QTensor"], args: Sequence[Any]) -> bool:
-    """Whether nothing but these kernels needs to see the QTensors. Tracers take the long way."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+def _unaliased(result: Any) -> Any:
+    """Ends autograd's record that the result is a view of a QTensor, where that would do harm."""
+    base = view_base(result) if isinstance(result, Tensor) else None
+    if not isinstance(base, QTensorBase):
+        return result
+    # Autograd takes a view op's result for a view, even if it was decoded.
+    if not isinstance(result, QTensorBase):
+        return result.clone()
+    # torch.compile can't replay an input's view of a subclass over dynamic shapes.
+    return result if result.requires_grad or base.requires_grad else result.detach()
+
+
+def _can_skip_autograd(args: Sequence[Any]) -> bool:
+    """Returns whether no QTensor needs a gradient, and no tracer or other subclass is involved."""
+    if torch.compiler.is_compiling() or is_in_func_transform():
         return False
     recording = torch.is_grad_enabled()
     return all(
-        not (recording and t.requires_grad) if isinstance(t, cls) else type(t) in _PLAIN
+        not (recording and t.requires_grad) if isinstance(t, QTensorBase) else type(t) in _PLAIN
         for t in args
     )
 
 
-def _set_data(cls: type["QTensor"], target: "QTensor", source: Tensor) -> None:
-    if not isinstance(source, cls):
+def _set_data(target: QTensorBase, source: Tensor) -> None:
+    if not isinstance(source, QTensorBase):
         refuse_write(target, "assigning a plain tensor to .data")
     _SET_DATA(target, source)
     target._cell = source._cell

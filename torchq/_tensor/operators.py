@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torchq._tensor import shaping
 from torchq._tensor.grid import NotQuantizedError, replaced, signless
 from torchq._tensor.stored import Stored
+from torchq._torch_internals import OpOverload
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]

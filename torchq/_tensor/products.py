@@ -1,50 +1,51 @@
-"""Matrix products that reach the quantized kernels, without decoding the whole QTensor.
+"""Sends matrix products to the quantized kernels, so that the whole QTensor is never decoded.
 
-Each rule returns None for arguments that it doesn't suit, so that torch has its say on them.
+Each rule returns None for arguments that it can't handle. torch then computes the result from the
+decoded values, or raises its own error.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchq._library import ops
+from torchq._tensor.base import QTensorBase
 from torchq._tensor.stored import Stored
-
-if TYPE_CHECKING:
-    from torchq._tensor.qtensor import QTensor
+from torchq._torch_internals import is_any_autocast_enabled
 
 aten = torch.ops.aten
 Rule = Callable[..., Tensor | None]
 
 
-def _linear(cls: type["QTensor"], x: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    return _product(cls, x, weight, 1, bias)
+def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    return _product(x, weight, dim=1, bias=bias)
 
 
-def _matmul(cls: type["QTensor"], left: Any, right: Any) -> Tensor | None:
-    if isinstance(right, cls) and right.ndim == 2:
-        return _product(cls, left, right, 0)
+def _matmul(left: Any, right: Any) -> Tensor | None:
+    if isinstance(right, QTensorBase) and right.ndim == 2:
+        return _product(left, right, dim=0)
     if not isinstance(right, Tensor) or right.ndim < 2:
-        return _product(cls, right, left, 1)
-    transposed = _product(cls, right.mT, left, 1)
+        return _product(right, left, dim=1)
+    transposed = _product(right.mT, left, dim=1)
     return None if transposed is None else transposed.mT.contiguous()
 
 
-def _mm(cls: type["QTensor"], left: Tensor, right: Tensor) -> Tensor | None:
-    return _matmul(cls, left, right) if left.ndim == right.ndim == 2 else None
+def _mm(left: Tensor, right: Tensor) -> Tensor | None:
+    return _matmul(left, right) if left.ndim == right.ndim == 2 else None
 
 
-def _mv(cls: type["QTensor"], matrix: Tensor, vector: Tensor) -> Tensor | None:
-    return _product(cls, vector, matrix, 1) if vector.ndim == 1 else None
+def _mv(matrix: Tensor, vector: Tensor) -> Tensor | None:
+    return _product(vector, matrix, dim=1) if vector.ndim == 1 else None
 
 
-def _addmm(cls: type["QTensor"], bias: Tensor, x: Tensor, matrix: Tensor) -> Tensor | None:
-    return _product(cls, x, matrix, 0, bias) if x.ndim == 2 else None
+def _addmm(bias: Tensor, x: Tensor, matrix: Tensor) -> Tensor | None:
+    return _product(x, matrix, dim=0, bias=bias) if x.ndim == 2 else None
 
 
-# Above autograd, these spare a frozen matrix the views and casts that torch would make of it.
+# These functions are caught before autograd sees them. That spares a matrix with no gradient the
+# views and casts that torch would make of it on the way to the operators below.
 FUNCTIONS: dict[Callable[..., Any], Rule] = {
     torch.nn.functional.linear: _linear,
     torch.matmul: _matmul,
@@ -58,11 +59,14 @@ OPERATORS: dict[Any, Rule] = {
 }
 
 
-def _product(
-    cls: type["QTensor"], x: Any, matrix: Any, dim: int, bias: Any = None
-) -> Tensor | None:
-    """Sums x's last dimension against the matrix's `dim`."""
-    if not isinstance(matrix, cls) or matrix.ndim != 2 or not isinstance(x, Tensor) or not x.ndim:
+def _product(x: Any, matrix: Any, dim: int, bias: Any = None) -> Tensor | None:
+    """Multiplies x by the matrix, summing over x's last dimension and the matrix's `dim`."""
+    if (
+        not isinstance(matrix, QTensorBase)
+        or matrix.ndim != 2
+        or not isinstance(x, Tensor)
+        or not x.ndim
+    ):
         return None
     stored, dtype = matrix._stored, _product_dtype(matrix)
     if not (_suits(x, stored, dtype) and x.shape[-1] == stored.size[dim]):
@@ -71,7 +75,7 @@ def _product(
         _suits(bias, stored, dtype) and bias.shape == (stored.size[1 - dim],)
     ):
         return None
-    x, bias = (t.dequantize() if isinstance(t, cls) else t for t in (x, bias))
+    x, bias = (t.dequantize() if isinstance(t, QTensorBase) else t for t in (x, bias))
     if _is_transposed(stored):
         stored, dim = stored.permute([1, 0]), 1 - dim
     x = x if x.dtype == dtype else x.to(dtype)
@@ -87,8 +91,8 @@ def _product(
 
 
 def _product_dtype(tensor: Tensor) -> torch.dtype:
-    """Autocast's, if it would cast this operand."""
-    if torch._C._is_any_autocast_enabled() and tensor.dtype != torch.float64:
+    """Returns the dtype that autocast would give this operand, or else its own."""
+    if is_any_autocast_enabled() and tensor.dtype != torch.float64:
         device = tensor.device.type
         if tensor.is_floating_point() and device != "meta" and torch.is_autocast_enabled(device):
             return torch.get_autocast_dtype(device)

@@ -1,4 +1,4 @@
-"""The quantized tensor."""
+"""QTensor and Quantizer. They share a module because each of them makes the other."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -6,52 +6,27 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from torchq import _qtypes
-from torchq._library import native
-from torchq._tensor import dispatch, functions, saving, shaping
+from torchq._qtypes import QTypeLike
+from torchq._tensor import arguments, creation, dispatch, functions, saving, shaping
+from torchq._tensor.base import QTensorBase
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
-from torchq._tensor.quantizer import Quantizer
-from torchq._tensor.scheme import Scheme
+from torchq._tensor.scheme import BlockSize, Scheme
 from torchq._tensor.stored import Stored
-
-_NO_MEMORY = (
-    "torchq: a QTensor has no floating values in memory, but something asked for them, such as "
-    "torch.jit.save or `tensor.data = qtensor`. Use .dequantize(), or the codes and parameters "
-    "with torch.ops.torchq.dequantize."
-)
+from torchq._torch_internals import DisableTorchFunctionSubclass, default_collate_fn_map
 
 
-class QTensor(Tensor):
+class QTensor(QTensorBase):
     """A read-only floating tensor that stores only codes and their parameters.
 
     :func:`torchq.quantize` and :func:`torchq.from_codes` make one. Any torch op on it means that op
     on ``dequantize()``.
     """
 
-    _cell: Cell
-    # Or transformers would try to fill a loaded layer's read-only weight with random values.
+    # Without this mark, transformers would try to fill a loaded layer's weight with random values.
     _is_hf_initialized = True
-
-    @staticmethod
-    def __new__(
-        cls: type["QTensor"], cell: Cell, strides: Sequence[int] | None = None
-    ) -> "QTensor":
-        stored = cell.stored
-        self = Tensor._make_wrapper_subclass(
-            cls,
-            stored.size,
-            stored.strides if strides is None else strides,
-            dtype=stored.dtype,
-            device=stored.codes.device,
-        )
-        # Code that reads the memory directly would otherwise follow a null pointer.
-        storage = torch._C._storage_address(self)  # type: ignore[attr-defined]
-        native.refuse_data_access(storage, _NO_MEMORY)
-        self._cell = cell
-        return self
 
     @property
     def qtype(self) -> str:
@@ -78,7 +53,7 @@ class QTensor(Tensor):
 
     @property
     def offset(self) -> Tensor | None:
-        """The real-valued offsets in the scale's shape, if it has any."""
+        """The real-valued offsets in the scale's shape, or None if there are none."""
         scale, _, offset, _ = self._stored.parameters
         return None if offset is None else offset.expand(scale.shape)
 
@@ -88,7 +63,8 @@ class QTensor(Tensor):
         return self._as_codes(shaping.in_rows(self._stored).codes)
 
     @property
-    def quantizer(self) -> Quantizer:
+    def quantizer(self) -> "Quantizer":
+        """A Quantizer with this tensor's scheme and a copy of its parameters."""
         qtype, axis, block_size = self._stored.scheme
         parameters = self._stored.parameters.map(torch.clone)._asdict()
         parameters["scale"] = parameters["scale"].view(self.scale.dtype)
@@ -100,13 +76,8 @@ class QTensor(Tensor):
         parts = self._stored.parts.values()
         return sum(min(part.nbytes, part.untyped_storage().nbytes()) for part in parts)
 
-    def dequantize(self) -> Tensor:
-        """The values, as a plain tensor."""
-        # An operator whose gradient is the identity, and whose rule decodes.
-        return torch.alias_copy(self)
-
     def int_repr(self) -> Tensor:
-        """A copy of the codes, one for each element."""
+        """Returns a copy of the codes, one for each element."""
         stored = self._stored
         return self._as_codes(self._codes.clone()) if stored.packed_dim is None else stored.unpack()
 
@@ -138,13 +109,13 @@ class QTensor(Tensor):
         return self.scale.to(torch.float64 if self.offset is None else torch.float32, copy=True)
 
     def q_per_channel_zero_points(self) -> Tensor:
-        """With offsets, the fractional zero points that they amount to."""
+        """Returns each channel's zero point. Offsets are given as fractional zero points."""
         self._channel_axis("q_per_channel_zero_points")
         offset = self.offset
         return self.zero_point.long() if offset is None else -offset.float() / self.scale.float()
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> "QTensor":
-        """Takes another QTensor's codes and scheme, or plain values by this one's quantizer."""
+        """Copies another QTensor's codes and scheme. Plain values are quantized by `quantizer`."""
         if not isinstance(other, QTensor):
             values = torch.as_tensor(other).to(self.device, self.dtype).expand(self.shape)
             other = self.quantizer.quantize(values)
@@ -219,14 +190,14 @@ class QTensor(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return functions.call(cls, func, args, kwargs or {})
+        with DisableTorchFunctionSubclass():
+            return functions.call(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return dispatch.dispatch(cls, func, args, kwargs or {})
 
     # Tracers find the parts by these names.
@@ -236,23 +207,12 @@ class QTensor(Tensor):
     _offset = property(lambda self: self._cell.stored.parameters.offset)
     _tensor_scale = property(lambda self: self._cell.stored.parameters.tensor_scale)
 
-    @property
-    def _stored(self) -> Stored:
-        return self._cell.stored
-
-    def _decode(self) -> Tensor:
-        values = self._stored.decode()
-        # They differ only after a copy_ from a QTensor with another layout.
-        if values.stride() == self.stride():
-            return values
-        return values.new_empty_strided(self.shape, self.stride()).copy_(values)
-
     def _as_codes(self, bits: Tensor) -> Tensor:
         float8 = self._stored.qtype.float8
         return bits if float8 is None else bits.view(float8)
 
     def _attributes(self) -> dict[str, Any]:
-        """What others have attached, such as nn.Parameter's mark."""
+        """Returns the attributes that other code has set, such as the mark of an nn.Parameter."""
         return {name: value for name, value in vars(self).items() if name != "_cell"}
 
     def _require_per_tensor(self, accessor: str) -> None:
@@ -271,6 +231,56 @@ class QTensor(Tensor):
         )
 
 
+class Quantizer:
+    """Quantizes any number of tensors the same way. The arguments are :func:`torchq.quantize`'s.
+
+    >>> first = torchq.quantize(torch.tensor([-127.0, 3.0]))
+    >>> first.quantizer.quantize(torch.tensor([2.4, 500.0])).int_repr()
+    tensor([  2, 127], dtype=torch.int8)
+    """
+
+    def __init__(
+        self,
+        scale: Tensor | float,
+        zero_point: Tensor | int | None = None,
+        qtype: QTypeLike = "int8",
+        *,
+        axis: int | None = None,
+        block_size: BlockSize = None,
+        offset: Tensor | float | None = None,
+        scale_dtype: torch.dtype | None = None,
+        tensor_scale: Tensor | float | None = None,
+    ) -> None:
+        self.scale = scale
+        self.zero_point = zero_point
+        self.qtype, self.axis, self.block_size = Scheme.of(qtype, axis, block_size)
+        self.offset = offset
+        self.scale_dtype = scale_dtype
+        self.tensor_scale = tensor_scale
+
+    def quantize(self, x: Tensor, *, stochastic: bool = False) -> QTensor:
+        """Quantizes x as :func:`torchq.quantize` does with this quantizer's arguments."""
+        scheme = arguments.scheme_for("x", x, self.scale, self.qtype, self.axis, self.block_size)
+        given = arguments.parameters_for(
+            scheme, self.scale, self.zero_point, self.offset, self.tensor_scale, self.scale_dtype
+        )
+        return creation.quantize(
+            QTensor,
+            x,
+            scheme,
+            given,
+            symmetric=True,
+            scale_dtype=self.scale_dtype,
+            stochastic=stochastic,
+        )
+
+    def __repr__(self) -> str:
+        names = ("scale", "zero_point", "offset", "tensor_scale")
+        given = (f"{name}={value}" for name in names if (value := getattr(self, name)) is not None)
+        scheme = Scheme(self.qtype, self.axis, self.block_size)
+        return f"Quantizer({', '.join(given)}, {scheme})"
+
+
 def _rebuild_qtensor(state: dict[str, Any], requires_grad: bool, attributes: Any) -> QTensor:
     tensor = QTensor(Cell(saving.restore(state)))
     vars(tensor).update(attributes, _cell=tensor._cell)
@@ -278,9 +288,12 @@ def _rebuild_qtensor(state: dict[str, Any], requires_grad: bool, attributes: Any
     return tensor
 
 
-# Saved files name these two, so their names don't follow the package's inner layout.
+# Saved files name these by module, so their modules must stay the same wherever the code moves.
 QTensor.__module__ = _rebuild_qtensor.__module__ = "torchq"
+Quantizer.__module__ = "torchq._tensor.quantizer"
 torch.serialization.add_safe_globals([_rebuild_qtensor])
 
-# A worker's default would stack into a floating tensor.
+creation.define_operator(QTensor)
+
+# By default, a DataLoader's worker would stack QTensors into a floating tensor.
 default_collate_fn_map[QTensor] = lambda batch, collate_fn_map: torch.stack(batch)

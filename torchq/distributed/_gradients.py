@@ -14,7 +14,6 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.functional import pad
 
@@ -23,6 +22,7 @@ from torchq._tensor import encoding
 from torchq._tensor.grid import Parameters
 from torchq._tensor.scheme import Scheme
 from torchq._tensor.stored import Stored
+from torchq._torch_internals import call_after_backward, is_in_backward
 
 
 class QuantizedGradients:
@@ -57,23 +57,27 @@ class QuantizedGradients:
         self._is_finite = self._was_finite = torch.ones((), dtype=torch.bool, device="cpu")
         self._last_index = 0
 
-    def _start(self, bucket: GradBucket, result: Future[Tensor]) -> None:
-        """Each bucket moves the earlier ones on: futures would start collectives in any order."""
+    def _start(self, bucket: dist.GradBucket, result: Future[Tensor]) -> None:
+        """Starts this bucket's exchange, and moves the earlier ones on by a stage.
+
+        All ranks must start their collectives in the same order, which callbacks on futures would
+        not guarantee.
+        """
         if bucket.index() <= self._last_index:
             self._was_finite, self._is_finite = self._is_finite, bucket.buffer().new_ones(()).bool()
         self._last_index = bucket.index()
         self._exchanges = [*self._exchanges[-2:], self._exchange(bucket, result)]
         self._advance(3 if bucket.is_last() else 1)
         # DDP may skip the last bucket, if its parameters were unused.
-        if torch._C._current_graph_task_id() != -1:
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._advance(2))
+        if is_in_backward():
+            call_after_backward(lambda: self._advance(2))
 
     def _advance(self, times: int) -> None:
         for exchange in self._exchanges * times:
             next(exchange, None)
 
-    def _exchange(self, bucket: GradBucket, result: Future[Tensor]) -> Iterator[None]:
-        """Pauses while each half is under way."""
+    def _exchange(self, bucket: dist.GradBucket, result: Future[Tensor]) -> Iterator[None]:
+        """Averages one bucket. It yields after starting each of the two collectives."""
         gradients, ranks = bucket.buffer(), dist.get_world_size(self.group)
         padding = -len(gradients) % (ranks * self._block_size)
         pieces = pad(gradients.float(), (0, padding)).view(ranks, -1)
@@ -84,13 +88,13 @@ class QuantizedGradients:
             self._errors[bucket.index()] = members, *zeros
         _, own_error, mean_error = self._errors[bucket.index()]
 
-        stored, sent = self._encoded(pieces, own_error)
+        stored, sent = self._encode(pieces, own_error)
         received = torch.empty_like(sent)
         work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
         yield
         work.wait()
         mean = _from_bytes(received, stored).decode().mean(0, keepdim=True)
-        share = self._encoded(mean, mean_error)[1]
+        share = self._encode(mean, mean_error)[1]
         work = dist.all_gather(list(received.split(1)), share, self.group, async_op=True)
         self.bytes_sent += 2 * (ranks - 1) * share.nbytes
         yield
@@ -99,11 +103,14 @@ class QuantizedGradients:
         self._is_finite = self._is_finite & whole.parameters.scale.isfinite().all()
         result.set_result(gradients.copy_(whole.decode().view(-1)[: len(gradients)]))
 
-    def _encoded(self, rows: Tensor, error: Tensor) -> tuple[Stored, Tensor]:
-        """Each row as the bytes of its codes and then its scales. It updates `error`."""
+    def _encode(self, rows: Tensor, error: Tensor) -> tuple[Stored, Tensor]:
+        """Quantizes `rows + error`, and leaves what the rounding lost in `error`.
+
+        It also returns the bytes to send, in which each row has its codes and then its scales.
+        """
         # An overflow reaches every rank as NaN. A loss scaler skips that step, errors and all.
         torch.addcmul(rows, error, self._was_finite.to(error), out=error)
-        stored = encoding.encode_dynamic(error, self._scheme, True, None)
+        stored = encoding.encode_dynamic(error, self._scheme, symmetric=True)
         error.sub_(stored.decode()).nan_to_num_(0, 0, 0)
         parts = stored.codes, stored.parameters.scale
         return stored, torch.cat([part.view(torch.uint8) for part in parts], 1)
@@ -115,8 +122,11 @@ def _from_bytes(rows: Tensor, like: Stored) -> Stored:
     return replace(like, codes=codes.view(like.codes.dtype), parameters=parameters)
 
 
-def quantized_gradients_hook(state: QuantizedGradients, bucket: GradBucket) -> Future[Tensor]:
-    """For ``DistributedDataParallel.register_comm_hook``. Every rank gets the same bits."""
+def quantized_gradients_hook(state: QuantizedGradients, bucket: dist.GradBucket) -> Future[Tensor]:
+    """Averages gradients as codes, and gives every rank the same bits.
+
+    Pass it to ``DistributedDataParallel.register_comm_hook``.
+    """
     buffer = bucket.buffer()
     result: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
     if dist.get_world_size(state.group) == 1:

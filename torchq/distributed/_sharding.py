@@ -8,31 +8,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from torchq._library import ops
 from torchq._qtypes import find_qtype
 from torchq._tensor.scheme import WHOLE, Scheme
+from torchq._torch_internals import cache_sharding_by_all_arguments
 
-# Placements of the outputs, and of the tensor arguments.
+# Each option gives the placements of the outputs, and then those of the tensor arguments.
 Options = Iterator[tuple[list[Placement | None], list[Placement | None]]]
 
 
 def _rule(*overloads: Any) -> Callable[[Callable[..., Options]], None]:
     def register(options: Callable[..., Options]) -> None:
         register_sharding(list(overloads))(lambda *arguments: list(options(*arguments)))
-        # DTensor's cache would overlook the qtype, and give one type's dtype to another's result.
         for overload in overloads:
-            propagator = DTensor._op_dispatcher.sharding_propagator
-            propagator.op_to_schema_info[overload] = RuntimeSchemaInfo(1, needs_pytree=True)
+            cache_sharding_by_all_arguments(overload)
 
     return register
 
 
 def _splits(x: Any, scheme: Scheme) -> Iterator[tuple[Placement, Placement]]:
-    """Placements of x, each with that of its blocks' parameters."""
+    """Yields each placement that x may have, with the one that its blocks' parameters then need."""
     yield Replicate(), Replicate()
     for dim, extent in enumerate(scheme.extents(x.ndim)):
         if extent == WHOLE or extent >= x.shape[dim]:
@@ -42,33 +40,37 @@ def _splits(x: Any, scheme: Scheme) -> Iterator[tuple[Placement, Placement]]:
 
 
 def _whole_blocks(x: Any, scheme: Scheme) -> Iterator[tuple[Placement, Placement]]:
+    """Yields the splits in which no block spans two ranks, as choosing parameters requires."""
     return ((a, b) for a, b in _splits(x, scheme) if a.is_shard() == b.is_shard())
 
 
 def _parameters(blocks: Placement, *parameters: Any) -> list[Placement | None]:
-    """One element serves every block."""
+    """Returns each parameter's placement. One that all blocks share is replicated."""
     return [
         None if p is None else Replicate() if p.shape.numel() == 1 else blocks for p in parameters
     ]
 
 
 def _given(x: Any, scheme: Scheme, seed: Any) -> Iterator[tuple[Placement, Placement]]:
-    """Stochastic rounding draws by an element's position in the whole."""
+    """Yields the splits that work when the parameters are given.
+
+    Stochastic rounding can't be split, since its noise depends on positions in the whole tensor.
+    """
     return ((a, b) for a, b in _splits(x, scheme) if seed is None or a.is_replicate())
 
 
 @_rule(ops._quantize.default, ops._dequantize.default, ops._fake_quantize.default)
-def _map(x: Any, scale: Any, shift: Any, *rest: Any) -> Options:
-    seed = rest[4]
-    for data, blocks in _given(x, Scheme.of(*rest[:3]), seed):
-        yield [data], [data, *_parameters(blocks, scale, shift, seed)]
+def _elementwise(x: Any, *arguments: Any) -> Options:
+    *parameters, qtype, axis, block_size, _offsets, seed, _dtype, _check = arguments
+    for data, blocks in _given(x, Scheme.of(qtype, axis, block_size), seed):
+        yield [data], [data, *_parameters(blocks, *parameters, seed)]
 
 
 @_rule(ops._fused_backward.default)
-def _backward(x: Any, scale: Any, shift: Any, *rest: Any) -> Options:
-    seed, wanted = rest[4], rest[7]
-    for data, blocks in _given(x, Scheme.of(*rest[:3]), seed):
-        inputs = [data, *_parameters(blocks, scale, shift, seed), data]
+def _backward(x: Any, *arguments: Any) -> Options:
+    *parameters, qtype, axis, block_size, _offsets, seed, _op, _grad, wanted = arguments
+    for data, blocks in _given(x, Scheme.of(qtype, axis, block_size), seed):
+        inputs = [data, *_parameters(blocks, *parameters, seed), data]
         sums = [Partial() if data.is_shard() and p == Replicate() else p for p in inputs[1:3]]
         yield [p if want else None for p, want in zip([data, *sums], wanted, strict=True)], inputs
 
@@ -94,9 +96,10 @@ def _block_format(x: Any, tensor_scale: Any, qtype: str, encodes: bool, *rest: A
 
 
 @_rule(ops._requantize.default)
-def _requantize(codes: Any, *rest: Any) -> Options:
-    for data, blocks in _splits(codes, Scheme.of(*rest[4:7])):
-        yield [data], [data, *_parameters(blocks, *rest[:4])]
+def _requantize(codes: Any, *arguments: Any) -> Options:
+    *parameters, qtype, axis, block_size = arguments
+    for data, blocks in _splits(codes, Scheme.of(qtype, axis, block_size)):
+        yield [data], [data, *_parameters(blocks, *parameters)]
 
 
 def _over_range(x: Any, ends: tuple[Any, ...], more_outputs: int) -> Options:
@@ -106,9 +109,9 @@ def _over_range(x: Any, ends: tuple[Any, ...], more_outputs: int) -> Options:
 
 @_rule(ops._quantize_range.default)
 def _quantize_range(x: Any, *rest: Any) -> Options:
-    return _over_range(x, rest[:4], 2)
+    return _over_range(x, rest[:4], more_outputs=2)
 
 
 @_rule(ops._dequantize_range.default)
 def _dequantize_range(codes: Any, *rest: Any) -> Options:
-    return _over_range(codes, rest[:4], 0)
+    return _over_range(codes, rest[:4], more_outputs=0)

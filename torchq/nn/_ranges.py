@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchq._torch_internals import is_in_backward
 from torchq.nn._matrix import keeping_dtype
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class Range(torch.nn.Module):
             if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
                 self._has_started = self._has_started or (not x.is_meta and bool(self.is_set()))
                 # A forward pass inside a backward pass is checkpointing's repeat of an earlier one.
-                observes = observes and torch._C._current_graph_task_id() == -1
+                observes = observes and not is_in_backward()
         observes = observes and not self.is_frozen and (self.momentum > 0 or not self._has_started)
         if self._has_started and not observes:
             return self.low, self.high

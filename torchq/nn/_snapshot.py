@@ -1,22 +1,30 @@
-"""Weights that a layer puts together each time they are asked for. A write to one would be lost."""
+"""Makes a weight read-only, for layers that assemble it anew each time it is asked for.
+
+A write to such a copy would never reach the layer, so it raises an error instead of being lost.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from torchq._tensor.cell import Cell
 from torchq._tensor.qtensor import QTensor
+from torchq._torch_internals import (
+    DisableTorchFunctionSubclass,
+    shares_storage,
+    tree_map_only,
+    write_count,
+)
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Snapshot(Tensor):
-    """Plain values that refuse writes, as their views do. Any other result is a plain tensor."""
+    """A floating tensor that refuses writes. So do its views, but other results are plain."""
 
-    # Or transformers would try to fill it with random values.
+    # Without this mark, transformers would try to fill it with random values.
     _is_hf_initialized = True
 
     @classmethod
@@ -30,19 +38,19 @@ class Snapshot(Tensor):
         seen: list[tuple[Tensor, int]] = []
 
         def plain(snapshot: Tensor) -> Tensor:
-            with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+            with DisableTorchFunctionSubclass(), torch.inference_mode(False):
                 alias = snapshot.as_subclass(Tensor)
-            seen.append((alias, alias._version))
+            seen.append((alias, write_count(alias)))
             return alias
 
         def guarded(result: Tensor) -> Tensor:
-            aliases = any(torch._C._is_alias_of(result, alias) for alias, _ in seen)  # type: ignore[attr-defined]
+            aliases = any(shares_storage(result, alias) for alias, _ in seen)
             return result.as_subclass(cls) if aliases else result
 
         replaces_data = func == _SET_DATA and isinstance(args[0], cls)
         args, kwargs = tree_map_only(cls, plain, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        if replaces_data or any(alias._version != version for alias, version in seen):
+        if replaces_data or any(write_count(alias) != writes for alias, writes in seen):
             raise RuntimeError(
                 f"torchq: this weight is a read-only copy of what the layer stores, but "
                 f"{func.__name__} writes to it; use .clone() first"
@@ -51,7 +59,7 @@ class Snapshot(Tensor):
 
 
 def read_only(weight: Tensor) -> Tensor:
-    """A graph that is being recorded takes the weight as it is."""
+    """Returns a read-only alias of the weight, or the weight itself while a graph is recorded."""
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
         if not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
             return _guard(weight)

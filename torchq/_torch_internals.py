@@ -1,0 +1,107 @@
+"""Every private name of torch that torchq uses, each with the reason for it.
+
+torch may change these in any release, so this is the file to check when a new version comes out.
+Most are plain aliases, which cost nothing to call and which torch.compile still recognises.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The type of `torch.ops.aten.add.Tensor` and its like has no public name.
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+
+# These walk nested arguments as torch does, including containers that other libraries register.
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# DataLoader's documentation says to extend this table, but it is exported nowhere.
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+__all__ = ["OpOverload", "default_collate_fn_map", "tree_leaves", "tree_map_only"]
+
+# Tensor subclasses
+
+# This is the only way to make a tensor that has a shape and a dtype but no memory.
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+# A subclass's __torch_function__ needs this to call torch without being called again.
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+# This identifies a tensor's storage to C++, without making a Python object for it.
+storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+# Comparing data pointers instead would fail for empty tensors and on the meta device.
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """Returns the tensor that autograd takes this one to be a view of, if there is one."""
+    return tensor._base
+
+
+def write_count(tensor: Tensor) -> int:
+    """Returns autograd's count of in-place writes, which shows whether a function made one."""
+    return tensor._version
+
+
+# Operators
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Yields the arguments that the operator writes to, which only its schema tells."""
+    for index, argument in enumerate(op._schema.arguments):
+        if argument.is_write:
+            yield args[index] if index < len(args) else kwargs.get(argument.name)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Returns whether the operator has no kernel of its own, and only calls other operators."""
+    keys = torch._C.DispatchKey
+    has_kernel = op.has_kernel_for_dispatch_key
+    return bool(has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU))
+
+
+# Modes
+
+# The transforms of torch.func wrap tensors, and no public function says whether one is running.
+is_in_func_transform = torch._C._are_functorch_transforms_active
+# The public test needs a device's name, and finding that takes longer than this whole call.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def is_in_forward_ad() -> bool:
+    """Returns whether a `dual_level` is open. The public test works on one tensor at a time."""
+    return forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    """Returns whether this thread is running a backward pass, which no public function tells."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Runs the callback when the present backward pass ends. No public hook runs at that time."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# torch's own quantized tensors. The public functions can only make one by rounding floats. torch is
+# removing these tensors, so each name is None where it is gone.
+
+empty_per_tensor_quantized: Any = getattr(torch, "_empty_affine_quantized", None)
+empty_per_channel_quantized: Any = getattr(torch, "_empty_per_channel_affine_quantized", None)
+
+
+# DTensor
+
+
+def cache_sharding_by_all_arguments(op: OpOverload) -> None:
+    """Makes DTensor's cache of sharding decisions tell calls apart by their plain arguments too.
+
+    `register_sharding` overlooks strings, so one qtype's result would get another's dtype.
+    """
+    # DTensor is slow to import, and only torchq.distributed needs it.
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagator.op_to_schema_info[op] = RuntimeSchemaInfo(static_argnum=1, needs_pytree=True)
