@@ -97,15 +97,18 @@ def test_batches_steer_the_search_to_the_strong_inputs():
     assert relative_error(x @ steered.T, x @ w.T) < 0.5 * relative_error(x @ blind.T, x @ w.T)
 
 
-def test_gptq_is_optimal_brain_surgery_in_order_of_strength():
+@pytest.mark.parametrize("sparsity", [0, 0.5])
+def test_gptq_is_optimal_brain_surgery_in_order_of_strength(sparsity):
     w, x = torch.randn(6, 150, dtype=torch.float64), correlated(400, 150).double()
+    w[torch.rand_like(w) < sparsity] = 0
     scale = torchq.quantize(w, qtype="int4", axis=0).scale
     squares = x.square().sum(0)
     damped = (1 + gptq._DAMPING) * (squares + gptq._FLOOR * squares.median())
     inverse = torch.linalg.inv(x.T @ x + (damped - squares).diag())
     expected = w.clone()
     for i in squares.argsort(descending=True).tolist():
-        error = expected[:, i] - (expected[:, i] / scale).round().clamp(-8, 7) * scale
+        codes = (expected[:, i] / scale).round().clamp(-8, 7) * (w[:, i] != 0)
+        error = expected[:, i] - codes * scale
         expected -= error[:, None] * inverse[i] / inverse[i, i]
         inverse = inverse - inverse[:, i, None] * inverse[i] / inverse[i, i]
     torch.testing.assert_close(decoded(w, Weights("int4"), *x.double().chunk(3)), expected)
@@ -120,6 +123,28 @@ def test_gptq_lowers_the_error_on_unseen_inputs(device, preset):
         for each in (False, True)
     )
     assert with_gptq < 0.6 * without
+
+
+HOLDING_ZERO = [
+    *(weights for weights in SEARCHED if not weights.offsets),
+    *(replace(weights, search=True) for weights in SEARCHED if not weights.offsets),
+    Weights("uint3", 32, scale_dtype=torch.float16, search=True),
+    *map(Weights, ("int16", "float8_e5m2", "mxfp8", "mxfp4", "nvfp4")),
+]
+
+
+@pytest.mark.parametrize("weights", HOLDING_ZERO, ids=lambda w: f"{w.qtype}-search={w.search}")
+def test_pruned_weights_stay_zero_and_gptq_still_helps(device, weights):
+    w, (seen, unseen) = torch.randn(24, 200, device=device), correlated(1200, 200, device).chunk(2)
+    pruned = torch.rand_like(w) < 0.5
+    pruned[0], pruned[1, :64], pruned[:, 5] = True, True, True
+    w[pruned] = 0
+    blind = decoded(w, weights)
+    without, with_gptq = (decoded(w, weights, seen, gptq=each) for each in (False, True))
+    for result in (blind, without, with_gptq):
+        assert not result[pruned].any()
+    before, after = (relative_error(unseen @ q.T, unseen @ w.T) for q in (without, with_gptq))
+    assert after < 0.7 * before
 
 
 @pytest.mark.parametrize(

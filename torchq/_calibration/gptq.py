@@ -17,10 +17,14 @@ _FAINTEST = 1e-20
 
 
 def compensated(matrix: Tensor, parameters: Parameters, scheme: Scheme, products: Tensor) -> Tensor:
-    """Values whose nearest codes change the layer's output least, given its inputs' products.
+    """Returns adjusted weights, which change the layer's output least when they are rounded.
 
-    The strongest inputs go first, while there are most weights left to take their error. The
-    parameters are fixed beforehand, so the stored layout needs no permutation.
+    `products` is the sum of the products of each pair of inputs. The strongest inputs go first,
+    while there are most weights left to take their error. The parameters are fixed beforehand, so
+    the stored layout needs no permutation.
+
+    Weights that are exactly zero stay zero, so that a pruned layer stays pruned. Whatever error
+    was moved onto one is passed on to the later columns. With offsets, no code stands for zero.
     """
     dtype = precision_of(matrix.dtype)
     if products.max() < _FAINTEST:
@@ -28,10 +32,11 @@ def compensated(matrix: Tensor, parameters: Parameters, scheme: Scheme, products
     order = products.diagonal().argsort(descending=True, stable=True)
     shares = _shares(products[order][:, order]).to(dtype)
     columns = matrix.T[order].to(dtype).contiguous()
+    pruned = columns == 0 if parameters.offset is None and not columns.all() else None
 
     by_group = parameters.map_blocks(lambda p: p.reshape(len(matrix), -1).T.contiguous())
     size = scheme.block_size[0] if scheme.block_size else len(columns)
-    each_weight = Scheme(scheme.qtype, 0, None)
+    each_weight = Scheme(scheme.qtype, axis=0, block_size=None)
     operands = [
         by_group.map_blocks(lambda p, g=g: p[g]).operands(each_weight)  # type: ignore[misc]
         for g in range(len(by_group.scale))
@@ -42,18 +47,24 @@ def compensated(matrix: Tensor, parameters: Parameters, scheme: Scheme, products
         batch = columns[first : first + _BATCH]
         errors, end = torch.zeros_like(batch), first + len(batch)
         within = shares[first:end, first:end].T.contiguous()
-        for column, error, share, group in zip(
-            batch, errors, within, groups[first:end], strict=True
+        for index, column, error, share in zip(
+            range(first, end), batch, errors, within, strict=True
         ):
             column.addmv_(errors.T, share, alpha=-1)
-            rounded = ops._fake_quantize.default(column, *operands[group], dtype, False)
+            rounded = ops._fake_quantize.default(
+                column, *operands[groups[index]], dtype, check=False
+            )
+            if pruned is not None:
+                rounded.masked_fill_(pruned[index], 0)
             torch.sub(column, rounded, out=error)
         columns[end:].addmm_(shares[first:end, end:].T, errors, alpha=-1)
+    if pruned is not None:
+        columns.masked_fill_(pruned, 0)
     return columns[order.argsort()].T.contiguous()
 
 
 def _shares(products: Tensor) -> Tensor:
-    """Row i has how much of column i's error each later column gives up.
+    """Returns a matrix whose row i says how much of column i's error each later column takes.
 
     That is the upper Cholesky factor of the products' inverse, with each row over its diagonal.
     """
