@@ -1,4 +1,4 @@
-"""From values, or from bare codes, to what a QTensor stores."""
+"""Turns values, or bare codes, into what a QTensor stores."""
 
 import math
 from dataclasses import replace
@@ -14,6 +14,7 @@ from torchq._tensor.stored import Stored
 
 
 def precision_of(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype in which values of this dtype are quantized."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -24,6 +25,7 @@ def choose(
     scale_dtype: torch.dtype | None = None,
     tensor_scale: Tensor | None = None,
 ) -> Parameters:
+    """Chooses each block's parameters from its range in x."""
     if find_qtype(scheme.qtype).block:
         return _choose_blocks(x, scheme, tensor_scale, encodes=False)[1]
     scale, zero_point = ops.choose_qparams.default(x, *scheme, symmetric)
@@ -35,24 +37,29 @@ def choose(
 def encode(
     x: Tensor, parameters: Parameters, scheme: Scheme, check: bool, seed: Tensor | None = None
 ) -> Stored:
+    """Quantizes x by the given parameters.
+
+    `check` says whether to check their values first. A `seed` makes the rounding stochastic.
+    """
     qtype, packed_dim = find_qtype(scheme.qtype), _packed_dim(x, scheme)
     operands = parameters.operands(scheme, seed)
     if packed_dim is None:
         codes = ops._quantize.default(x, *operands, qtype.storage, check)
     else:
         codes = ops._quantize_packed.default(x, *operands, check)
-    kept = _kept(parameters, scheme, x.device, x.dtype)
+    kept = _stored_copy(parameters, scheme, x.device, x.dtype)
     return Stored(codes, kept, scheme, tuple(x.shape), x.dtype, packed_dim)
 
 
 def encode_dynamic(
     x: Tensor, scheme: Scheme, symmetric: bool, tensor_scale: Tensor | None = None
 ) -> Stored:
+    """Chooses the parameters from x and quantizes it, in one pass."""
     qtype, packed_dim = find_qtype(scheme.qtype), _packed_dim(x, scheme)
     if qtype.block:
         codes, parameters = _choose_blocks(x, scheme, tensor_scale, encodes=True)
         if tensor_scale is not None:
-            parameters = _kept(parameters, scheme, x.device, x.dtype)
+            parameters = _stored_copy(parameters, scheme, x.device, x.dtype)
     else:
         codes, scale, zero_point = ops._quantize_dynamic.default(
             x, *scheme, symmetric, packed_dim is not None
@@ -64,7 +71,7 @@ def encode_dynamic(
 
 
 def adopt(codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype) -> Stored:
-    """Takes one code for each element, and keeps their memory unless they have to be packed."""
+    """Checks and stores a caller's codes, one for each element. Only packing copies them."""
     qtype = find_qtype(scheme.qtype)
     if codes.dtype == qtype.float8:
         codes = codes.detach().view(qtype.storage)
@@ -77,20 +84,21 @@ def adopt(codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dt
             "one for each element as int_repr() gives them"
         )
     check_shapes(parameters, scheme, tuple(codes.shape), dtype)
-    # Per channel and on the CPU, quantizing checks every parameter's value.
+    # Quantizing zeros per channel, on the CPU, makes the native op check every parameter's value.
     flat = parameters.map(lambda p: p.new_ones(p.numel(), device="cpu") if p.is_meta else p.cpu())
     flat = flat.map(torch.flatten)
     # A block that wasn't finite has a NaN scale, which is no mistake.
     spoiled = flat.scale.view(qtype.scale_dtype).float() if qtype.block else flat.scale
     flat = flat._replace(scale=flat.scale.masked_fill(spoiled.isnan(), 1))
     zeros = torch.zeros(flat.scale.shape, dtype=dtype, device="cpu")
-    ops._quantize.default(zeros, *flat.operands(Scheme(qtype.name, 0, None)), qtype.storage, True)
-    kept = _kept(parameters, scheme, codes.device, dtype)
+    per_channel = Scheme(qtype.name, axis=0, block_size=None)
+    ops._quantize.default(zeros, *flat.operands(per_channel), qtype.storage, check=True)
+    kept = _stored_copy(parameters, scheme, codes.device, dtype)
     return Stored(codes, kept, scheme, tuple(codes.shape), dtype, None).with_codes(codes)
 
 
 def requantize(source: Stored, parameters: Parameters, scheme: Scheme) -> Stored:
-    """In one pass, where the native op applies."""
+    """Quantizes stored codes anew. It skips decoding them where the native op can do both steps."""
     old = source.parameters
     if (
         source.qtype.is_integer
@@ -103,20 +111,26 @@ def requantize(source: Stored, parameters: Parameters, scheme: Scheme) -> Stored
         check_shapes(parameters, scheme, source.size, source.dtype)
         blocks = (source.scheme if scheme.per_tensor else scheme)[1:]
         codes = ops.requantize.default(
-            source.unpack(), *old[:2], *parameters[:2], scheme.qtype, *blocks
+            source.unpack(),
+            old.scale,
+            old.zero_point,
+            parameters.scale,
+            parameters.zero_point,
+            scheme.qtype,
+            *blocks,
         )
-        kept = _kept(parameters, scheme, codes.device, source.dtype)
+        kept = _stored_copy(parameters, scheme, codes.device, source.dtype)
         return replace(source, parameters=kept, scheme=scheme).with_codes(codes)
-    return encode(source.decode(), parameters, scheme, True)
+    return encode(source.decode(), parameters, scheme, check=True)
 
 
 def check_shapes(
     parameters: Parameters, scheme: Scheme, size: tuple[int, ...], dtype: torch.dtype
 ) -> None:
-    """The native checks of shapes and dtypes, which read no memory."""
+    """Runs the native checks of shapes and dtypes. They run on meta tensors, so read no memory."""
     operands = parameters.map(lambda parameter: parameter.to("meta")).operands(scheme)
     ops._fake_quantize.default(
-        torch.empty(size, dtype=dtype, device="meta"), *operands, dtype, False
+        torch.empty(size, dtype=dtype, device="meta"), *operands, dtype, check=False
     )
 
 
@@ -124,25 +138,39 @@ def _packed_dim(x: Tensor, scheme: Scheme) -> int | None:
     return x.ndim - 1 if x.ndim and find_qtype(scheme.qtype).packed else None
 
 
+def round_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds up to a value that the 16-bit `dtype` holds, so that a scale still covers its block.
+
+    The result keeps the scale's own dtype, because ONNX Runtime has few operators for bfloat16.
+    """
+    near = scale.to(dtype)
+    above = near.nextafter(scale.new_full((), math.inf).to(dtype)).to(scale.dtype)
+    near = near.to(scale.dtype)
+    return above.where(near < scale, near)
+
+
 def _rounded_scale(
-    exact: Tensor, dtype: torch.dtype, qtype: QType, values: torch.dtype, symmetric: bool
+    exact: Tensor, dtype: torch.dtype, qtype: QType, decoded: torch.dtype, symmetric: bool
 ) -> Tensor:
-    """Rounded up, so that the range still covers the block, unless its end would overflow."""
-    near = exact.to(dtype)
-    above = near.nextafter(near.new_full((), math.inf))
-    scale = torch.where(near < exact, above, near).clamp(max=torch.finfo(dtype).max)
-    # One step down brings an integer type's extra negative code within reach, hence a second.
-    for _ in range(2 * symmetric):
-        wide, steps = scale.to(exact.dtype), torch.full_like(exact, qtype.top)
+    """Rounds a scale up to `dtype`, or down if the top code would then overflow `decoded`."""
+    scale = round_up(exact, dtype).clamp(max=torch.finfo(dtype).max)
+    if not symmetric:
+        return scale.to(dtype)
+    zero = exact.new_zeros(()).to(dtype)
+    # One step down can bring an integer type's extra negative code into use, so there are two.
+    for _ in range(2):
+        steps: Tensor | float = qtype.top
         if qtype.is_integer:
-            steps = (exact / wide * steps).round().clamp(max=qtype.top + 1)
-        scale = scale.where(~(steps * wide).to(values).isinf(), scale.nextafter(near.new_zeros(())))
-    return scale
+            steps = (exact / scale * float(qtype.top)).round().clamp(max=qtype.top + 1)
+        below = scale.to(dtype).nextafter(zero).to(exact.dtype)
+        scale = below.where((scale * steps).to(decoded).isinf(), scale)
+    return scale.to(dtype)
 
 
 def _choose_blocks(
     x: Tensor, scheme: Scheme, tensor_scale: Tensor | None, encodes: bool
 ) -> tuple[Tensor, Parameters]:
+    """Returns a block format's codes and parameters. The codes are valid only if it `encodes`."""
     if tensor_scale is None and find_qtype(scheme.qtype).has_tensor_scale:
         tensor_scale = ops.choose_qparams.default(x, "_nvfp4_tensor")[0]
     packed = _packed_dim(x, scheme) is not None
@@ -151,6 +179,7 @@ def _choose_blocks(
 
 
 def _chosen(scale: Tensor, zero_point: Tensor, scheme: Scheme, symmetric: bool) -> Parameters:
+    """Keeps no more of the chosen zero points than is needed, since symmetric ones are equal."""
     qtype = find_qtype(scheme.qtype)
     if not symmetric:
         return Parameters(scale, zero_point)
@@ -159,10 +188,10 @@ def _chosen(scale: Tensor, zero_point: Tensor, scheme: Scheme, symmetric: bool) 
     return Parameters(scale, zero_point.new_full((), 2 ** (qtype.bits - 1)))
 
 
-def _kept(
+def _stored_copy(
     given: Parameters, scheme: Scheme, device: torch.device, dtype: torch.dtype
 ) -> Parameters:
-    """Copies, so that an optimizer's next step doesn't change the values."""
+    """Copies parameters into their stored dtypes, so that later writes to them change nothing."""
     qtype = find_qtype(scheme.qtype)
     scale, zero_point, offset, tensor_scale = given
     if not qtype.is_integer:

@@ -12,12 +12,26 @@ from torchq._tensor.scheme import WHOLE, Scheme
 
 
 class NotQuantizedError(Exception):
-    """No QTensor smaller than the plain result holds it exactly."""
+    """Says that an op's result should be plain, since no smaller QTensor holds it exactly."""
+
+
+def shared_slot(
+    zero_point: Tensor | None, offset: Tensor | None, tensor_scale: Tensor | None = None
+) -> tuple[Tensor | None, bool]:
+    """Returns a leaf op's `zero_point` and `offsets` arguments.
+
+    The leaves' released schemas have one slot for a zero point, an offset or a tensor scale. The
+    flag marks an offset, and the qtype tells the other two apart.
+    """
+    if offset is not None:
+        return offset, True
+    return zero_point if tensor_scale is None else tensor_scale, False
 
 
 class Parameters(NamedTuple):
-    """Each has the scale's shape, or no dimensions. At most one comes with the scale.
+    """The scale of each block, and at most one of a zero point, an offset and a tensor scale.
 
+    Each of those three has the scale's shape, or has no dimensions if all blocks share it.
     A block format's scales are held as their bits, in uint8.
     """
 
@@ -27,27 +41,27 @@ class Parameters(NamedTuple):
     tensor_scale: Tensor | None = None
 
     def operands(self, scheme: Scheme, seed: Tensor | None = None) -> tuple[object, ...]:
-        """A leaf op's arguments, from the scale to the seed."""
-        if self.offset is not None:
-            return self.scale, self.offset, *scheme, True, seed
-        second = self.zero_point if self.tensor_scale is None else self.tensor_scale
-        return self.scale, second, *scheme, False, seed
+        """Returns a leaf op's arguments, from the scale to the seed."""
+        scale, zero_point, offset, tensor_scale = self
+        slot, holds_offset = shared_slot(zero_point, offset, tensor_scale)
+        return scale, slot, *scheme, holds_offset, seed
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Parameters":
-        scale, *shifts = self
-        return Parameters(function(scale), *(None if s is None else function(s) for s in shifts))
+        scale, *others = self
+        return Parameters(function(scale), *(None if s is None else function(s) for s in others))
 
     def map_blocks(self, function: Callable[[Tensor], Tensor]) -> "Parameters":
-        """Leaves alone a parameter that all blocks share."""
+        """Applies the function to each parameter, except those that all blocks share."""
         return self.map(lambda parameter: function(parameter) if parameter.ndim else parameter)
 
 
 def replaced(entries: Sequence[int], dim: int, *new: int, count: int = 1) -> tuple[int, ...]:
+    """Returns the entries with `count` of them, starting at `dim`, replaced by the new ones."""
     return (*entries[:dim], *new, *entries[dim + count :])
 
 
 def signless(tensor: Tensor) -> Tensor:
-    """torch can't index uint16, but moves the same bits as int16."""
+    """Views uint16 as int16, because torch can't index uint16."""
     return tensor.view(torch.int16) if tensor.dtype == torch.uint16 else tensor
 
 
@@ -57,8 +71,9 @@ def index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Grid:
-    """Every granularity in one form: the parameters have a dimension for each of the tensor's.
+    """Describes a tensor's blocks in one form, whether they are per tensor, per channel or smaller.
 
+    `extents` is a block's shape, and the parameters have a dimension for each of the tensor's.
     `blocked` remembers whether the scheme was given by a block size, so that results are too.
     """
 
@@ -74,11 +89,12 @@ class Grid:
 
     @property
     def counts(self) -> tuple[int, ...]:
+        """The number of blocks along each dimension."""
         pairs = zip(self.size, self.extents, strict=True)
         return tuple(1 if extent == WHOLE else (n + extent - 1) // extent for n, extent in pairs)
 
     def settle(self, qtype: str) -> tuple[Scheme, Parameters]:
-        """The plainest scheme for these blocks, with the parameters in its shape."""
+        """Returns the simplest scheme for these blocks, and the parameters in its shape."""
         divided = [dim for dim, extent in enumerate(self.extents) if extent != WHOLE]
         shape: tuple[int, ...]
         if not divided and not (self.blocked and self.size):
@@ -90,16 +106,17 @@ class Grid:
             while len(block_size) > 1 and block_size[0] == 1:
                 block_size = block_size[1:]
             scheme, shape = Scheme(qtype, None, block_size), self.counts
-        scale, *shifts = self.parameters.map_blocks(lambda parameter: parameter.reshape(shape))
+        scale, *others = self.parameters.map_blocks(lambda parameter: parameter.reshape(shape))
         return scheme, Parameters(
-            scale if scale.ndim == len(shape) else scale.expand(shape), *shifts
+            scale if scale.ndim == len(shape) else scale.expand(shape), *others
         )
 
     def is_whole(self, dim: int) -> bool:
+        """Returns whether one block covers the whole of this dimension."""
         return self.extents[dim] == WHOLE or self.extents[dim] >= self.size[dim] > 0
 
     def spread(self, parameter: Tensor) -> Tensor:
-        """One of the parameters, so that it broadcasts to the elements."""
+        """Repeats a parameter within each block, so that it broadcasts to the elements."""
         for dim, extent in enumerate(self.extents if parameter.ndim else ()):
             if extent > 1 and not self.is_whole(dim):
                 parameter = index_select(parameter, dim, self._range(self.size[dim]) // extent)
@@ -114,7 +131,7 @@ class Grid:
         )
 
     def resize(self, dim: int, length: int) -> "Grid":
-        """For a dimension that one block covers."""
+        """Changes the length of a dimension that a single block covers."""
         return self._along(dim, length, WHOLE, lambda parameter: parameter)
 
     def slice(self, dim: int, start: int, length: int, step: int) -> "Grid":
@@ -157,6 +174,7 @@ class Grid:
         return grid._regrouped(size, [for_one if n == 1 else next(extents) for n in size])
 
     def _merge(self, dim: int) -> "Grid":
+        """Joins `dim` with the next dimension, and cuts the blocks finer if they don't line up."""
         outer, inner = self.size[dim : dim + 2]
         if self.is_whole(dim + 1):
             grid, extent = self, WHOLE if self.is_whole(dim) else self.extents[dim] * int(inner)
@@ -167,6 +185,7 @@ class Grid:
         return grid._regrouped(size, replaced(self.extents, dim, extent, count=2))
 
     def _split(self, dim: int, outer: int) -> "Grid":
+        """Splits `dim` into two dimensions, of which the first has the length `outer`."""
         grid, inner, extent = self, self.size[dim] // outer, self.extents[dim]
         if self.is_whole(dim):
             extents = WHOLE, WHOLE
@@ -179,13 +198,13 @@ class Grid:
         return grid._regrouped(size, replaced(self.extents, dim, *extents))
 
     def _regrouped(self, size: Sequence[int], extents: Sequence[int]) -> "Grid":
-        """The same blocks in the same order, described over other dimensions."""
+        """Describes the same blocks, in the same order, over other dimensions."""
         grid = replace(self, size=tuple(size), extents=tuple(extents))
         counts = grid.counts
         return replace(grid, parameters=self.parameters.map_blocks(lambda p: p.reshape(counts)))
 
     def _pick(self, dim: int, length: int, extent: int, elements: Tensor) -> "Grid":
-        """New blocks along `dim`, each with the parameters of one of the present elements."""
+        """Makes new blocks along `dim`. Each takes the parameters of one of the `elements`."""
         single = [e == 1 or n == 1 for n, e in zip(self.size, self.extents, strict=True)]
         if extent == 1 and not single.pop(dim) and all(single):
             raise NotQuantizedError

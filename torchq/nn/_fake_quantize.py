@@ -1,17 +1,20 @@
 """Fake quantization as a module, with ranges that follow the data or are learned."""
 
 import math
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.utils.hooks import RemovableHandle
 
 from torchq._qtypes import QTypeLike, find_qtype
 from torchq._recipes import Weights
 from torchq._tensor import encoding
 from torchq._tensor.cell import Cell
-from torchq._tensor.grid import Parameters
+from torchq._tensor.grid import Parameters, shared_slot
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import BlockSize, Scheme
 from torchq.nn._ranges import Group, Range, block_range
@@ -20,6 +23,8 @@ SCALES = "data", "average", "learned"
 # Adam moves every parameter about as far. Weights are well below 1, so their ranges need this
 # factor to keep up.
 _PACE = 8.0
+# The hooks on each frozen module's parameters. They stay out of its copies and pickles.
+_HOLDS: WeakKeyDictionary[Module, list[RemovableHandle]] = WeakKeyDictionary()
 
 
 class FakeQuantize(Module):
@@ -101,38 +106,51 @@ class FakeQuantize(Module):
         if self._is_block_format:
             output: Tensor = torch.ops.torchq.fake_quantize_blocks(input, self.qtype)
         else:
-            scale, shift = self._operands(input, self.training)
+            scale, zero_point, offset = self._operands(input, observes=self.training)
+            slot, holds_offset = shared_slot(zero_point, offset)
             output = torch.ops.torchq._fake_quantize(
                 input,
                 scale,
-                shift,
+                slot,
                 self._grid,
                 self.axis,
                 self.block_size,
-                self.offsets,
-                None,
-                input.dtype,
-                False,
+                offsets=holds_offset,
+                seed=None,
+                dtype=input.dtype,
+                check=False,
             )
         return output
 
     @torch.no_grad()
     def quantize(self, x: Tensor) -> QTensor:
-        """What the module gives in eval mode, stored as codes."""
+        """Returns what the module gives for x in eval mode, stored as codes."""
         return QTensor(Cell(encoding.encode(x, self._stored_for(x), self._scheme(x), check=False)))
 
     @torch.no_grad()
     def freeze(self, frozen: bool = True) -> None:
-        """Stops the range from moving, or lets it again."""
-        if self.range is None or frozen == self.range.is_frozen:
+        """Stops the range from moving, or lets it again. The module's results stay the same.
+
+        Freezing folds the learned parameters into the kept range, and from then on they are
+        ignored. They keep their values, so that an average of them over training stays right.
+        """
+        kept = self.range
+        if kept is None:
             return
-        if frozen and self.log_gain is not None:
-            gain, shift = (gathered(each) for each in (self.log_gain, self.shift))
-            kept = self.range.low, self.range.high
-            for buffer, end in zip(kept, self._learned(*kept, gain, shift), strict=True):
-                buffer.copy_(end)
-        self.reset_parameters()
-        self.range.freeze(frozen)
+        is_unchanged = kept.is_frozen == frozen if kept.frozen.is_meta else kept.frozen == frozen
+        if not is_unchanged and self.log_gain is not None:
+            kept._rescale_average()
+            log_gain, shift = gathered(self.log_gain), gathered(self.shift)
+            low, high = self._learned(kept.low, kept.high, log_gain, shift, kept._frozen_share())
+            if not frozen:
+                # The parameters are about to apply again, so take their effect out of the range.
+                gain = (-self._pace * log_gain.to(low.dtype)).exp()
+                move = None if shift is None else -self._pace * shift.to(low.dtype) * gain
+                low, high = _stretched(low, high, gain, move)
+            kept.low.copy_(low)
+            kept.high.copy_(high)
+        kept.freeze(frozen)
+        self._hold_parameters(frozen)
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
@@ -143,7 +161,11 @@ class FakeQuantize(Module):
         return f"{Scheme.of(self.qtype, self.axis, self.block_size)}, {form}, scales={self.scales}"
 
     def _start_from(self, low: Tensor, high: Tensor) -> None:
-        """A flat block gets the others' mean span, or all that it later held would be clipped."""
+        """Sets the first range.
+
+        A block whose values are all equal gets the mean width of the others. With no width, it
+        would clip every value that it learns later.
+        """
         if self.range is None or low.is_meta or not low.numel():
             return
         span = high - low
@@ -156,61 +178,95 @@ class FakeQuantize(Module):
         self.range.low = low.where(~flat, low - usual * below)
         self.range.high = high.where(~flat, low + usual * (1 - below))
 
-    def _operands(self, x: Tensor, observes: bool) -> tuple[Tensor, Tensor | None]:
-        """The scale, and the offset or zero point."""
-        shift: Tensor | None = None
-        if self.range is None:
-            if self.offsets:
-                low, high = block_range(x, self.axis, self.block_size)
-                scale, shift = self._spanning(low, high)
-            else:
-                scale, zero_point = torch.ops.torchq.choose_qparams(
-                    x.detach(), self._grid, self.axis, self.block_size, self.symmetric
-                )
-                scale = self._covering(scale)
-                shift = None if self.symmetric else zero_point
-        else:
+    def _hold_parameters(self, frozen: bool) -> None:
+        """Undoes each optimizer step on frozen parameters, or stops doing so.
+
+        Their gradient is zero, but weight decay and momentum would still move them. This module
+        would not notice, but a copy that averages only the parameters would get a wrong range.
+        """
+        for handle in _HOLDS.pop(self, ()):
+            handle.remove()
+        if frozen and self.range is not None:
+            _HOLDS[self] = [
+                parameter.register_post_accumulate_grad_hook(_restoring_hook(self.range))
+                for parameter in self.parameters()
+                if parameter.requires_grad and parameter.is_leaf
+            ]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *rest)
+        frozen = state.get(f"{prefix}range.frozen")  # the range itself is loaded after this
+        if frozen is not None and not frozen.is_meta:
+            self._hold_parameters(bool(frozen > 0.5))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Holds the parameters of a frozen copy too, since hooks on tensors are not copied."""
+        super().__setstate__(state)
+        self._hold_parameters(self.range is not None and self.range.is_frozen)
+
+    def _operands(self, x: Tensor, observes: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns the scale, the zero point and the offset for x. If it `observes`, x counts."""
+        if self.range is not None:
             low, high = self.range.forward(x, self.axis, self.block_size, observes)
             if self.log_gain is not None:
-                low, high = self._learned(low, high, self.log_gain, self.shift)
-            scale, shift = self._spanning(low, high)
-        return scale, shift
+                folded = None if self.range._flags_suffice() else self.range._frozen_share()
+                low, high = self._learned(low, high, self.log_gain, self.shift, folded)
+            return self._spanning(low, high)
+        if self.offsets:
+            low, high = block_range(x, self.axis, self.block_size)
+            return self._spanning(low, high)
+        scale, zero_point = torch.ops.torchq.choose_qparams(
+            x.detach(), self._grid, self.axis, self.block_size, self.symmetric
+        )
+        if self.scale_dtype is not None:
+            scale = encoding.round_up(scale, self.scale_dtype).clamp(max=self._greatest)
+        return scale, None if self.symmetric else zero_point, None
 
     def _learned(
-        self, low: Tensor, high: Tensor, log_gain: Tensor, shift: Tensor | None
+        self,
+        low: Tensor,
+        high: Tensor,
+        log_gain: Tensor,
+        shift: Tensor | None,
+        folded: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """The parameters are relative to the first range: any value gives a positive scale, weight
-        decay pulls towards that range, and 16 bits hold them well."""
-        # Frozen parameters still get a gradient, of zero, because DDP waits for one.
-        pace = 0.0 if self.range is not None and self.range.is_frozen else self._pace
-        gain = (pace * log_gain.to(low.dtype)).exp()
-        if shift is None:
-            return low * gain, high * gain
-        half = (high - low) / 2
-        moved, grown = pace * half * shift.to(low.dtype), half * (gain - 1)
-        return low + moved - grown, high + moved + grown
+        """Stretches and moves the kept range by the learned parameters.
 
-    def _spanning(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        They are relative to that range. So any value gives a positive scale, weight decay pulls
+        towards the first range, and 16 bits hold them well.
+
+        `folded` is the share of their effect that the kept range already has: 1 if it is frozen,
+        and a fraction in an average over frozen and unfrozen models. Only the rest is applied. If
+        it is None, the range's flag says whether it is 0 or 1.
+        """
+        # Frozen parameters still get a gradient, of zero, because DDP waits for one.
+        if folded is None:
+            pace = 0.0 if self.range is not None and self.range.is_frozen else self._pace
+            gain = (pace * log_gain.to(low.dtype)).exp()
+            return _stretched(
+                low, high, gain, None if shift is None else pace * shift.to(low.dtype)
+            )
+        gain = (self._pace * (folded < 1).to(low.dtype) * log_gain.to(low.dtype)).exp()
+        folded_gain = 1 + folded * (gain - 1)
+        move: Tensor | None = None
+        if shift is not None:
+            move = self._pace * (1 - folded) * shift.to(low.dtype) / folded_gain
+        return _stretched(low, high, gain / folded_gain, move)
+
+    def _spanning(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns the scale, the zero point and the offset whose codes span this range."""
         if self.symmetric:
-            return self._positive(torch.maximum(-low, high) / self._steps), None
+            return self._positive(torch.maximum(-low, high) / self._steps), None, None
         scale = self._positive((high - low) / self._steps)
         if self.offsets:
-            return scale, self._narrowed(low - self._qmin * scale)
-        return scale, self._qmin - low / scale
-
-    def _covering(self, scale: Tensor) -> Tensor:
-        """Rounded up, so that the range still covers the block."""
-        if self.scale_dtype is not None:
-            near = scale.to(self.scale_dtype)
-            above = near.nextafter(torch.full_like(near, math.inf))
-            scale = above.where(near < scale, near).to(scale.dtype).clamp(max=self._greatest)
-        return scale
+            return scale, None, self._narrowed(low - self._qmin * scale)
+        return scale, self._qmin - low / scale, None
 
     def _positive(self, scale: Tensor) -> Tensor:
         return self._narrowed(scale.clamp(self._least, self._greatest))
 
     def _narrowed(self, parameter: Tensor) -> Tensor:
-        """A cast's own gradient would be in 16 bits, and overflow."""
+        """Rounds to `scale_dtype`, but keeps the wider dtype, since a 16-bit gradient overflows."""
         if self.scale_dtype is not None:
             exact = parameter.detach()
             parameter = parameter + (exact.to(self.scale_dtype) - exact)
@@ -221,23 +277,50 @@ class FakeQuantize(Module):
         return Scheme.of(self.qtype, self.axis, block or self.block_size)
 
     def _stored_for(self, x: Tensor) -> Parameters:
+        """Returns the parameters that `quantize` stores for x."""
         if self._is_block_format:
-            return encoding.choose(x, self._scheme(x), True)
-        scale, shift = self._operands(x, False)
+            return encoding.choose(x, self._scheme(x), symmetric=True)
+        scale, zero_point, offset = self._operands(x, observes=False)
         scale, qtype = scale.to(self.scale_dtype or scale.dtype), find_qtype(self.qtype)
         if self._grid != self.qtype:
-            shift = scale.new_full((), qtype.top + 1, dtype=qtype.storage)
-        if self.offsets and shift is not None:
-            return Parameters(scale, offset=shift.to(scale.dtype))
-        return Parameters(scale, shift)
+            zero_point = scale.new_full((), qtype.top + 1, dtype=qtype.storage)
+        return Parameters(scale, zero_point, None if offset is None else offset.to(scale.dtype))
+
+
+def _stretched(
+    low: Tensor, high: Tensor, gain: Tensor, move: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Stretches a range about its centre and moves it by `move` halves of its first width.
+
+    A symmetric range has no `move`, and is stretched about zero.
+    """
+    if move is None:
+        return low * gain, high * gain
+    half = (high - low) / 2
+    moved, grown = half * move, half * (gain - 1)
+    return low + moved - grown, high + moved + grown
+
+
+def _restoring_hook(kept: Range) -> Callable[[Tensor], None]:
+    """Returns a hook that gives a parameter back the value that it had at the hook's first call."""
+    held: list[Tensor] = []
+
+    def restore(parameter: Tensor) -> None:
+        if not held:
+            held.append(parameter.detach().clone())
+        elif kept.is_frozen:
+            parameter.data.copy_(held[0])
+
+    return restore
 
 
 def gathered(tensor: Any) -> Any:
-    """All of a parameter that FSDP may have sharded."""
+    """Returns the whole of a parameter that FSDP may have sharded."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def check_tracking(argument: str, scales: object, momentum: float) -> None:
+    """Checks a way of choosing scales. `argument` is its name in the error."""
     if scales not in SCALES:
         raise ValueError(
             f"torchq: {argument} must be one of {', '.join(SCALES)}, but is {scales!r}"

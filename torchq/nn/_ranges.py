@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchq._torch_internals import is_in_backward
+from torchq._torch_internals import is_in_backward, is_in_func_transform
 from torchq.nn._matrix import keeping_dtype
 
 if TYPE_CHECKING:
@@ -18,12 +18,12 @@ Group = Union[bool, "ProcessGroup"]
 
 
 def block_range(x: Tensor, axis: int | None, block_size: list[int] | None) -> tuple[Tensor, Tensor]:
-    """Each block's extremes, widened to include zero. They are NaN if the block is not finite.
+    """Returns each block's extremes, widened to include zero, or NaN if the block is not finite.
 
-    They are the ends of an int32 grid, which one fused pass gives for any shape of block.
+    It reads them off the ends of an int32 grid, which one fused pass finds for any shape of block.
     """
     scale, zero_point = torch.ops.torchq.choose_qparams(
-        x.detach(), "int32", axis, block_size, False
+        x.detach(), "int32", axis, block_size, symmetric=False
     )
     span = scale.masked_fill(scale == 1, 0.0) * 2.0**32  # a block of zeros has scale 1
     low = span * (-0.5 - zero_point.to(span.dtype) * 2.0**-32)
@@ -31,7 +31,7 @@ def block_range(x: Tensor, axis: int | None, block_size: list[int] | None) -> tu
 
 
 class _Peers:
-    """A process group can't be copied, so copies of a model share it."""
+    """Holds the ranks that agree on a range. Copies share it, as a group can't be copied."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -45,11 +45,22 @@ class _Peers:
 
 
 class Range(torch.nn.Module):
-    """A FakeQuantize's range, all zeros until it has one. With no momentum it keeps the first."""
+    """Keeps a FakeQuantize's range. With no momentum, it keeps the first one that it sees.
+
+    SWA and EMA average a model's buffers, or copy into them, without telling the module. So the
+    buffers are all floating, and any average of them still has a meaning:
+
+    - `low` and `high` are the ends of each block's range. They are zeros until there is one.
+    - `started` is 1 once there is a range. In an average it is the share of the models that had
+      one, so dividing by it takes out the zeros of the others. It is None for a range of several
+      blocks, since that is given its ends when it is made.
+    - `frozen` is 1 while the range is frozen. In an average it is the share of frozen models.
+    """
 
     low: Tensor
     high: Tensor
     frozen: Tensor
+    started: Tensor | None
 
     def __init__(self, first: tuple[Tensor, Tensor] | None, momentum: float, group: Group) -> None:
         super().__init__()
@@ -57,64 +68,158 @@ class Range(torch.nn.Module):
         low, high = first or (torch.zeros((), dtype=torch.float32),) * 2
         self.register_buffer("low", torch.atleast_1d(low).clone())
         self.register_buffer("high", torch.atleast_1d(high).clone())
-        self.register_buffer("frozen", low.new_zeros((), dtype=torch.bool))
-        # What the buffers say, because reading a tensor waits for its device.
-        self._has_started, self.is_frozen = first is not None, False
+        self.register_buffer("frozen", low.new_zeros(()))
+        started = low.new_full((), first is not None) if low.numel() == 1 else None
+        self.register_buffer("started", started)
+        # These flags repeat what the buffers say, because reading a tensor waits for its device.
+        self._has_started, self.is_frozen, self._may_be_average = first is not None, False, False
 
     def reset_parameters(self) -> None:
         for buffer in self.buffers():
             buffer.zero_()
-        self._has_started = self.is_frozen = False
+        self._has_started = self.is_frozen = self._may_be_average = False
 
     def is_set(self) -> Tensor:
+        """Returns whether a range has been kept."""
         return (self.high > self.low).any()
 
     def freeze(self, frozen: bool) -> None:
-        self.is_frozen = frozen
+        """Stops batches from moving the range, or lets them again."""
+        self._rescale_average()
         self.frozen.fill_(frozen)
+        self.is_frozen, self._may_be_average = frozen, False
 
     def forward(
         self, x: Tensor, axis: int | None, block_size: list[int] | None, observes: bool
     ) -> tuple[Tensor, Tensor]:
-        """The range for x: its own, until one has been kept."""
+        """Returns the kept range, or x's own until there is one. If it `observes`, x moves it."""
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
             if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-                self._has_started = self._has_started or (not x.is_meta and bool(self.is_set()))
+                if self._is_free_to_read():
+                    self._read_flags()
+                if not self._has_started:
+                    self._has_started = not x.is_meta and bool(self.is_set())
                 # A forward pass inside a backward pass is checkpointing's repeat of an earlier one.
                 observes = observes and not is_in_backward()
         observes = observes and not self.is_frozen and (self.momentum > 0 or not self._has_started)
         if self._has_started and not observes:
-            return self.low, self.high
-        low, high = block_range(x, axis, block_size)
+            return self._ends()
+        own_low, own_high = block_range(x, axis, block_size)
         if observes:
-            self._observe(low, high)
+            self._observe(own_low, own_high)
+        low, high = self._ends()
         if self._has_started:
-            return self.low, self.high
+            return low, high
         is_set = self.is_set()
-        return self.low.where(is_set, low), self.high.where(is_set, high)
+        return low.where(is_set, own_low), high.where(is_set, own_high)
+
+    def _flags_suffice(self) -> bool:
+        """Returns whether the flags can stand in for `started` and `frozen`, which saves kernels.
+
+        Unless the buffers may hold fractions, they can if `forward` has just read them. They also
+        can in a training step, since the model in training is not the one that takes the average.
+        A scripted module has only a copy of them, which freezing the eager module would not reach.
+        """
+        if torch.jit.is_scripting():
+            return False
+        else:
+            is_step = self.training and torch.is_grad_enabled()
+            return not self._may_be_average and (is_step or self._is_free_to_read())
+
+    @torch.jit.unused
+    def _is_free_to_read(self) -> bool:
+        """Returns whether reading the buffers would neither wait for a GPU nor break a trace."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_func_transform():
+            return False
+        frozen = self._buffers["frozen"]
+        return type(frozen) is Tensor and frozen.is_cpu
+
+    @torch.jit.unused
+    def _read_flags(self) -> None:
+        # This runs in every call, where Module's own access to attributes would be too slow.
+        buffers: Any = self._buffers
+        frozen = buffers["frozen"].tolist()
+        started = 1 if buffers["started"] is None else buffers["started"].tolist()
+        vars(self).update(
+            _has_started=self._has_started and started > 0,
+            is_frozen=frozen > 0.5,
+            _may_be_average=started not in (0, 1) or frozen not in (0, 1),
+        )
+
+    def _among_started(self, buffer: Tensor) -> Tensor:
+        """Turns a buffer's average over all models into its average over those with a range."""
+        started = self.started
+        return buffer if started is None else buffer / started.masked_fill(started == 0, 1.0)
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        if self.started is None or self._flags_suffice():
+            return self.low, self.high
+        return self._among_started(self.low), self._among_started(self.high)
+
+    def _frozen_share(self) -> Tensor:
+        return self._among_started(self.frozen).clamp(max=1.0)
+
+    def _rescale_average(self) -> None:
+        """Makes `started` 0 or 1 again, and changes the other buffers to keep their meaning."""
+        started = self.started
+        if started is not None:
+            self.low.copy_(self._among_started(self.low))
+            self.high.copy_(self._among_started(self.high))
+            self.frozen.copy_(self._frozen_share())
+            started.copy_(self.is_set())
 
     def _observe(self, low: Tensor, high: Tensor) -> None:
+        """Moves the range towards a batch's, unless that is all zeros or is not finite."""
         if low.dim() > 0 and low.shape != self.low.shape:
             raise ValueError(
                 f"torchq: the input has {list(low.shape)} blocks, but the example had "
                 f"{list(self.low.shape)}"
             )
-        # The greatest of several ranks' NaNs and numbers is not defined.
+        # NaN becomes infinity, because the greatest of several ranks' values isn't defined for NaN.
         reach = torch.stack([-low, high]).nan_to_num(math.inf, math.inf).to(self.low.dtype)
         if not torch.jit.is_scripting():
             self._peers.take_greatest(reach)
         greatest = reach.max()
         counts = (greatest > 0) & (greatest < math.inf)
+        if not self._flags_suffice():
+            self._rescale_average()
+            counts = counts & (self.frozen <= 0.5)
         share = torch.where(self.is_set(), self.momentum, 1.0).to(reach.dtype) * counts
         reach = reach.nan_to_num(0.0, 0.0)
         self.low.lerp_(-reach[0], share)
         self.high.lerp_(reach[1], share)
+        started = self.started
+        if started is not None and not self._has_started:
+            started.copy_(self.is_set())
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
+    def train(self, mode: bool = True) -> "Range":
+        """Reads the flags again before training starts, in case the buffers were written to."""
+        in_doubt = self._may_be_average or not self.training
+        if mode and in_doubt and type(self.frozen) is Tensor and not self.frozen.is_meta:
+            self._read_flags()
+        return super().train(mode)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Also takes the state of torchq 0.1, which has a bool `frozen` and no `started`."""
+        low, high, frozen = (state.get(prefix + name) for name in ("low", "high", "frozen"))
+        if frozen is not None and not frozen.is_floating_point():
+            state[prefix + "frozen"] = frozen.to(self.frozen.dtype)
+        if self.started is not None and low is not None and high is not None:
+            state.setdefault(prefix + "started", (high > low).any().to(self.started.dtype))
+        super()._load_from_state_dict(state, prefix, *rest)
         self._has_started = not self.low.is_meta and bool(self.is_set())
-        self.is_frozen = not self.frozen.is_meta and bool(self.frozen)
+        if not self.frozen.is_meta:
+            self._read_flags()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Notes that a copy may become an average, and brings a pickle of torchq 0.1 up to date."""
+        super().__setstate__(state)
+        self._may_be_average = True
+        if "started" not in self._buffers:
+            self.frozen = self.low.new_full((), self.is_frozen)
+            started = (self.is_set() | self._has_started).to(self.low.dtype)
+            self.register_buffer("started", started if self.low.numel() == 1 else None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A cast would lose the small steps of an average."""
+        """Keeps the buffers' dtype through a cast, since 16 bits would lose an average's steps."""
         return super()._apply(lambda tensor: keeping_dtype(fn, tensor), recurse)  # type: ignore[no-untyped-call]
