@@ -158,6 +158,37 @@ def test_offsets_ranges_requantizing_and_half_precision(check):
     check(Function(function, scale=torch.rand(5) + 0.1, offset=torch.randn(5)), *batches())
 
 
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_scales_in_16_bits_are_chosen_as_in_eager_mode(check, scale_dtype, optimize):
+    def function(x):
+        results = []
+        for options in (
+            {"qtype": "int4", "block_size": 4},
+            {"qtype": "uint8", "symmetric": False, "axis": 0},
+            {},
+        ):
+            options["scale_dtype"] = scale_dtype
+            qt = torchq.quantize(x, **options)
+            results += [qt.dequantize(), torchq.fake_quantize(x, **options)]
+            results.append(torchq.nn.FakeQuantize(**options)(x))
+        return results
+
+    # The rows' scales run from below float16's least value to above its greatest.
+    wide = torch.randn(40, 5, 10) * torch.logspace(-9, 9, 40)[:, None, None]
+    check(Function(function), *batches(), wide, optimize=optimize)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_nextafter_is_exact_for_every_16_bit_value(check, dtype):
+    def function(x):
+        goals = -torch.inf, 0.0, 1.0, torch.inf
+        return [x.to(dtype).nextafter(x.new_full((), g).to(dtype)).float() for g in goals]
+
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).float()
+    check(Function(function), every[~every.isnan()])
+
+
 def test_a_newer_opset(check):
     check(Function(lambda x: [ops.fake_quantize(x, 0.125, 3)]), *batches(), opset_version=23)
 

@@ -1,4 +1,4 @@
-"""Blocks and packed bytes in ONNX operators. Sizes may be dynamic, except a packed dimension's."""
+"""Writes ONNX operators for blocks and packed bytes. Only a packed dimension must be static."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def cast(value: Value, dtype: ir.DataType) -> Value:
     if value.dtype == dtype:
         return value
     result = op.Cast(value, to=dtype)
-    result.dtype = dtype
+    result.dtype, result.shape = dtype, value.shape
     return result
 
 
@@ -46,7 +46,7 @@ class Blocks:
         self.shape = integers(*self.sizes) if static else op.Shape(tensor)
 
     def for_node(self, *parameters: Value) -> tuple[list[Value], dict[str, int]]:
-        """Parameters of the scale's shape as QuantizeLinear takes them, and its attributes."""
+        """Reshapes parameters as QuantizeLinear takes them, and returns that node's attributes."""
         divided = [dim for dim, extent in enumerate(self.extents) if extent != WHOLE]
         if not divided:
             return [op.Reshape(p, integers()) for p in parameters], {}
@@ -63,13 +63,13 @@ class Blocks:
         return spread, {"axis": axis, "block_size": lengths[axis]}
 
     def broadcastable(self, parameter: Value) -> Value:
-        """A parameter of the scale's shape, so that it broadcasts to the elements."""
+        """Reshapes or repeats a parameter so that it broadcasts to the tensor's elements."""
         if self.scheme.block_size is None:
             return op.Reshape(parameter, integers(*(-1 if e == 1 else 1 for e in self.extents)))
         return self._spread(parameter, [dim for dim, e in enumerate(self.extents) if e > 1])
 
     def reduce(self, values: Value, reduction: Any) -> Value:
-        """One result a block, in the scale's shape. Zeros pad a short block."""
+        """Reduces each block to one value, in the scale's shape. Zeros pad a short block."""
         for dim, extent in enumerate(self.extents):
             if extent == WHOLE:
                 values = reduction(values, integers(dim))
@@ -100,7 +100,7 @@ class Blocks:
 
 
 def pack(codes: Value, length: Any, qtype: QType) -> Value:
-    """Each byte sums its eight bits."""
+    """Packs codes along the last dimension, by building each byte as the sum of its eight bits."""
     bits = np.arange(-(-_static(length) * qtype.bits // 8) * 8).reshape(-1, 8)
     element, weight = bits // qtype.bits, (bits < length * qtype.bits) << bits % 8
     unsigned = op.Mod(cast(codes, ir.DataType.INT32), constant(2**qtype.bits, np.int32))
@@ -113,7 +113,7 @@ def pack(codes: Value, length: Any, qtype: QType) -> Value:
 
 
 def unpack(packed: Value, length: Any, qtype: QType) -> Value:
-    """Each code comes from the byte that it starts in and the one that it ends in."""
+    """Unpacks codes. Each is read from the byte that it starts in and the one that it ends in."""
     codes, packed_length = packed.meta.get("unpacked", (None, None))
     if packed_length == _static(length):
         return codes

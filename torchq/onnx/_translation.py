@@ -1,10 +1,14 @@
-"""The leaf ops in standard ONNX operators. Each function takes its op's arguments."""
+"""Translates the leaf ops into standard ONNX operators. Each function takes its op's arguments.
+
+It also translates the few ops of torch that torchq calls and that torch's exporter lacks.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from onnxscript import ir
 
 from torchq._library import ops
@@ -26,6 +30,11 @@ __all__ = ["TRANSLATIONS", "UnsupportedError"]
 
 FLOAT, DOUBLE, INT32 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32
 _LARGEST, _SMALLEST = float(np.finfo(np.float32).max), 2.0**-149
+_FLOAT_LIMITS = {
+    FLOAT: torch.finfo(torch.float32),
+    ir.DataType.FLOAT16: torch.finfo(torch.float16),
+    ir.DataType.BFLOAT16: torch.finfo(torch.bfloat16),
+}
 
 
 def _type_of(qtype: QType, narrowest: int = 8) -> ir.DataType:
@@ -46,36 +55,37 @@ def _integer_type(name: str) -> QType:
 
 
 class _Grid:
-    """One call's parameters, for a tensor of the given sizes."""
+    """Holds one call's parameters, and writes the nodes that quantize and dequantize by them."""
 
     def __init__(
         self,
         tensor: Value,
         sizes: Sequence[Any],
         scale: Value,
-        shift: Value,
         qtype: str,
         axis: int | None,
         block_size: list[int] | None,
-        offsets: bool,
-        seed: Value = None,
+        *,
+        zero_point: Value = None,
+        offset: Value = None,
     ) -> None:
-        if seed is not None:
-            raise UnsupportedError("stochastic rounding")
         self.qtype = _integer_type(qtype)
         self.blocks = Blocks(Scheme.of(qtype, axis, block_size), sizes, tensor)
         self.scale, self.offset, self.zero_point = cast(scale, FLOAT), None, None
-        if shift is None:
-            return
-        if _count(shift) == 1:
-            shift = op.Expand(op.Reshape(shift, integers()), op.Shape(scale))
-        if offsets:
-            self.offset = cast(shift, FLOAT)
-        else:
-            self.zero_point = self._clip(op.Round(cast(shift, DOUBLE)), np.float64)
+        if offset is not None:
+            self.offset = self._for_each_block(cast(offset, FLOAT))
+        if zero_point is not None:
+            zero_point = self._for_each_block(cast(zero_point, DOUBLE))
+            self.zero_point = self._clip(op.Round(zero_point), np.float64)
+
+    def _for_each_block(self, parameter: Value) -> Value:
+        """Gives a parameter that all blocks share the scale's shape."""
+        if _count(parameter) != 1:
+            return parameter
+        return op.Expand(op.Reshape(parameter, integers()), op.Shape(self.scale))
 
     def quantize(self, x: Value) -> Value:
-        """Gives the codes in their torch dtype."""
+        """Returns the codes, in the dtype that torch would store them in."""
         x = _float32(x)
         if self.offset is not None:
             x = op.Sub(x, self.blocks.broadcastable(self.offset))
@@ -117,7 +127,11 @@ class _Grid:
         return cast(values, dtype)
 
     def _for_node(self, dtype: ir.DataType, explicit: bool) -> tuple[list[Value], dict[str, int]]:
-        """ONNX Runtime's optimizer breaks an int8 pair whose zero points are not explicit."""
+        """Returns a QuantizeLinear or DequantizeLinear node's parameters and attributes.
+
+        With `explicit`, it writes out zero points of 0. ONNX Runtime's optimizer breaks a pair of
+        int8 nodes that lacks them.
+        """
         zero_point = self.zero_point
         if zero_point is None and not explicit:
             return self.blocks.for_node(self.scale)
@@ -130,31 +144,51 @@ class _Grid:
         return op.Clip(codes, constant(self.qtype.qmin, dtype), constant(self.qtype.qmax, dtype))
 
 
+def _leaf_grid(
+    tensor: Value,
+    sizes: Sequence[Any],
+    scale: Value,
+    slot: Value,
+    qtype: str,
+    axis: int | None,
+    block_size: list[int] | None,
+    holds_offset: bool,
+    seed: Value = None,
+) -> _Grid:
+    """Reads a leaf op's arguments, in which a zero point and an offset share one slot."""
+    if seed is not None:
+        raise UnsupportedError("stochastic rounding")
+    zero_point, offset = (None, slot) if holds_offset else (slot, None)
+    return _Grid(
+        tensor, sizes, scale, qtype, axis, block_size, zero_point=zero_point, offset=offset
+    )
+
+
 def _quantize(x: Value, *arguments: Any) -> Value:
     *operands, dtype, _ = arguments
-    return cast(_Grid(x, x.shape, *operands).quantize(x), dtype)
+    return cast(_leaf_grid(x, x.shape, *operands).quantize(x), dtype)
 
 
 def _dequantize(q: Value, scale: Value, *arguments: Any) -> Value:
     *operands, dtype, _ = arguments
-    return _Grid(q, q.shape, _float32(scale), *operands).dequantize(q, dtype)
+    return _leaf_grid(q, q.shape, _float32(scale), *operands).dequantize(q, dtype)
 
 
 def _fake_quantize(x: Value, *arguments: Any) -> Value:
     *operands, dtype, _ = arguments
-    grid = _Grid(x, x.shape, *operands)
+    grid = _leaf_grid(x, x.shape, *operands)
     return grid.dequantize(grid.quantize(x), dtype)
 
 
 def _quantize_packed(x: Value, *arguments: Any) -> Value:
-    grid = _Grid(x, x.shape, *arguments[:-1])
+    grid = _leaf_grid(x, x.shape, *arguments[:-1])
     return pack(grid.quantize(x), x.shape[-1], grid.qtype)
 
 
-def _dequantize_packed(packed: Value, scale: Value, shift: Value, qtype: str, *rest: Any) -> Value:
+def _dequantize_packed(packed: Value, scale: Value, slot: Value, qtype: str, *rest: Any) -> Value:
     *operands, size, dtype = rest
     codes = _unpack(packed, qtype, size)
-    return _Grid(codes, size, _float32(scale), shift, qtype, *operands).dequantize(codes, dtype)
+    return _leaf_grid(codes, size, _float32(scale), slot, qtype, *operands).dequantize(codes, dtype)
 
 
 def _pack(codes: Value, qtype: str) -> Value:
@@ -192,15 +226,15 @@ def _choose_qparams(
 def _quantize_dynamic(x: Value, *arguments: Any) -> tuple[Value, Value, Value]:
     qtype, axis, block_size, symmetric, packed = arguments
     scale, zero_point = _choose_qparams(x, qtype, axis, block_size, symmetric)
-    grid = _Grid(x, x.shape, scale, zero_point, qtype, axis, block_size, False)
+    grid = _Grid(x, x.shape, scale, qtype, axis, block_size, zero_point=zero_point)
     codes = grid.quantize(x)
     return pack(codes, x.shape[-1], grid.qtype) if packed else codes, scale, zero_point
 
 
-def _matrix(codes: Value, scale: Value, shift: Value, *arguments: Any) -> Value:
+def _matrix(codes: Value, scale: Value, slot: Value, *arguments: Any) -> Value:
     qtype, *scheme, columns = arguments
     size = [codes.shape[0], columns]
-    grid = _Grid(codes, size, cast(scale, FLOAT), shift, qtype, *scheme)
+    grid = _leaf_grid(codes, size, cast(scale, FLOAT), slot, qtype, *scheme)
     return grid.dequantize(_unpack(codes, qtype, size) if grid.qtype.packed else codes, FLOAT)
 
 
@@ -212,8 +246,8 @@ def _linear(*arguments: Any) -> Value:
             raise UnsupportedError("input_min_rows")
         blocks = [block_size] if scale is None else None
         if scale is None:
-            scale = _choose_qparams(x, qtype, None, blocks)[0]
-        grid = _Grid(x, x.shape, scale, None, qtype, None, blocks, False)
+            scale = _choose_qparams(x, qtype, block_size=blocks)[0]
+        grid = _Grid(x, x.shape, scale, qtype, axis=None, block_size=blocks)
         values = grid.dequantize(grid.quantize(x), FLOAT)
     result = op.MatMul(values, op.Transpose(_matrix(*weights, x.shape[-1])))
     if bias is not None:
@@ -235,14 +269,14 @@ def _requantize(q: Value, *arguments: Any) -> Value:
 
     def grid(scale: Value, zero_point: Value, qtype: str) -> _Grid:
         axis, block_size = (None, None) if _count(scale) == 1 else blocks
-        return _Grid(q, q.shape, scale, zero_point, qtype, axis, block_size, False)
+        return _Grid(q, q.shape, scale, qtype, axis, block_size, zero_point=zero_point)
 
     values = grid(scale, zero_point, q.dtype.name.lower()).dequantize(q, FLOAT)
     return grid(new_scale, new_zero_point, qtype).quantize(values)
 
 
 def _range(low: Value, high: Value, signed: bool) -> tuple[Value, Value, Value, Value]:
-    """Its ends, the value of code 0, and the distance from there to the top code."""
+    """Returns the range's ends, the value of code 0, and its distance from the top code."""
     low, high = (op.Reshape(cast(end, FLOAT), integers()) for end in (low, high))
     if not signed:
         return low, high, low, op.Sub(high, low)
@@ -269,6 +303,35 @@ def _dequantize_range(q: Value, low: Value, high: Value, *arguments: Any) -> Val
     return op.Add(op.DequantizeLinear(codes, scale), offset)
 
 
+def _nextafter(x: Value, other: Value) -> Value:
+    """Steps x to its neighbour in its own dtype, which ONNX has no operator for.
+
+    It adds 0.625 epsilons of x, which is from 0.625 to 1.25 steps. Rounding makes that one step.
+    """
+    if x.dtype not in _FLOAT_LIMITS:
+        raise UnsupportedError(f"nextafter in {x.dtype.name.lower()}")
+    limits = _FLOAT_LIMITS[x.dtype]
+    start, goal = (cast(cast(value, FLOAT), DOUBLE) for value in (x, other))
+    zero, one, greatest = (constant(value, np.float64) for value in (0, 1, limits.max))
+    size, at_zero = op.Abs(start), op.Equal(start, zero)
+    step = op.Mul(size, constant(0.625 * limits.eps, np.float64))
+    step = op.Max(step, constant(limits.tiny * limits.eps, np.float64))
+    grows = op.Or(at_zero, op.Xor(op.Less(start, goal), op.Less(start, zero)))
+    moved = op.Where(grows, op.Add(size, step), op.Sub(size, step))
+    moved = op.Where(op.Greater(size, greatest), greatest, moved)
+    moved = op.Where(op.Equal(start, goal), size, moved)
+    # The sign comes last, because ONNX Runtime's Where turns -0 into 0.
+    negative = op.Or(op.Less(start, zero), op.And(at_zero, _signbit(goal)))
+    return cast(cast(op.Mul(moved, op.Where(negative, op.Neg(one), one)), FLOAT), x.dtype)
+
+
+def _signbit(x: Value) -> Value:
+    """Tests the sign, as `copysign` does for a folded batch norm. The reciprocal reveals -0."""
+    wide = x if x.dtype == DOUBLE else cast(x, FLOAT)
+    zero = constant(0, wide.dtype.numpy())
+    return op.Or(op.Less(wide, zero), op.Less(op.Reciprocal(wide), zero))
+
+
 def _count(value: Value) -> int | None:
     known = value.shape is not None and value.shape.is_static()
     return math.prod(value.shape) if known else None
@@ -290,4 +353,6 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     ops._requantize.default: _requantize,
     ops._quantize_range.default: _quantize_range,
     ops._dequantize_range.default: _dequantize_range,
+    torch.ops.aten.nextafter.default: _nextafter,
+    torch.ops.prims.signbit.default: _signbit,
 }
