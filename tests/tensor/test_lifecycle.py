@@ -72,6 +72,13 @@ def test_every_released_format_opens():
         assert_same(tensor, samples()[name])
 
 
+def test_a_quantizer_that_the_first_release_pickled_opens():
+    x = torch.arange(8.0).view(2, 4)
+    with torch.serialization.safe_globals([torchq.Quantizer]):
+        quantizer = torch.load(SAVED / "quantizer1.pt")
+    assert_same(quantizer.quantize(x), torchq.quantize(x, axis=0))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -21,11 +21,11 @@ _LEAST_IMPORTANCE = 0.01
 
 
 def quantize_weights(matrix: Tensor, weights: Weights, moments: Tensor | None = None) -> QTensor:
-    """On the meta device, this gives only the shapes.
+    """Quantizes a matrix with a row for each output. On the meta device it gives only the shapes.
 
     Args:
-        moments: Each input's sum of squares, to weight a search. For GPTQ too, the sum of
-            products of each pair of inputs.
+        moments: What calibration saw. A vector holds each input's sum of squares, which weights
+            a search. A matrix holds the sum of products of each pair, and also turns on GPTQ.
     """
     matrix = matrix.detach()
     matrix = (matrix.dequantize() if isinstance(matrix, QTensor) else matrix).contiguous()
@@ -40,7 +40,7 @@ def quantize_weights(matrix: Tensor, weights: Weights, moments: Tensor | None = 
 
 
 def reach_of(matrix: Tensor) -> float:
-    """The greatest magnitude, which must be finite."""
+    """Returns the greatest magnitude, and raises an error if it is not finite."""
     if matrix.is_meta or not matrix.numel():
         return 0
     reach = float(torch.stack(matrix.detach().aminmax()).abs().max())
@@ -55,6 +55,7 @@ def scheme_of(weights: Weights) -> Scheme:
 
 
 def scale_dtype_for(reach: float, weights: Weights) -> torch.dtype | None:
+    """Returns the recipe's scale_dtype, or None if weights of this magnitude don't fit it."""
     dtype = weights.scale_dtype
     if dtype and reach and not torch.finfo(dtype).tiny <= reach <= torch.finfo(dtype).max / 2:
         return None
@@ -64,12 +65,13 @@ def scale_dtype_for(reach: float, weights: Weights) -> torch.dtype | None:
 def choose_parameters(
     matrix: Tensor, weights: Weights, squares: Tensor | None = None
 ) -> Parameters:
+    """Chooses each block's parameters, by a search if the recipe asks for one."""
     qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), reach_of(matrix)
     dtype = scale_dtype_for(reach, weights)
     # The search works in float32.
     searches = weights.search and 2.0**-100 < reach < 2.0**100
     if not matrix.numel() or not (weights.offsets or searches):
-        return encoding.choose(matrix, scheme, True, dtype)
+        return encoding.choose(matrix, scheme, symmetric=True, scale_dtype=dtype)
 
     size = matrix.shape[1] if scheme.axis == 0 else min(weights.block_size, matrix.shape[1])
     if searches:
@@ -82,11 +84,11 @@ def choose_parameters(
     scale = scale.clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps).to(dtype)
     if weights.offsets:
         return Parameters(scale, offset=(bottom.double() - qtype.qmin * scale.double()).to(dtype))
-    return encoding.choose(matrix[:0], scheme, True)._replace(scale=scale)
+    return encoding.choose(matrix[:0], scheme, symmetric=True)._replace(scale=scale)
 
 
 def _spanning(matrix: Tensor, weights: Weights, size: int) -> tuple[Tensor, Tensor]:
-    """Puts the end codes on each block's least and greatest weight."""
+    """Returns the scales and lowest values that put the end codes on each block's extremes."""
     if matrix.shape[1] % size:
         matrix = pad(matrix, (0, -matrix.shape[1] % size), "replicate")
     low, high = (end.double() for end in matrix.unflatten(1, (-1, size)).aminmax(dim=2))
@@ -96,6 +98,7 @@ def _spanning(matrix: Tensor, weights: Weights, size: int) -> tuple[Tensor, Tens
 def _searched(
     matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """Returns the scales and lowest values that give each block the least weighted error."""
     importance = torch.ones(matrix.shape[1], dtype=torch.float32, device="cpu")
     if squares is not None and squares.any():
         squares = squares / squares.max()

@@ -1,4 +1,4 @@
-"""The one place where a QTensor's contents can change."""
+"""Holds a QTensor's contents. This is the only place where they can be replaced."""
 
 import weakref
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torchq._tensor.stored import Stored
 
 
 class Cell:
-    """Shared by a QTensor and its detached aliases, so that a copy into one reaches them all.
+    """Holds what a QTensor stores. Its detached aliases share it, so `copy_` reaches them all.
 
     A view has a cell of its own, whose `owner` is the cell that its memory belongs to.
     """
@@ -28,9 +28,11 @@ class Cell:
         return self._root is other._root
 
     def assign(self, source: Stored) -> None:
-        """Keeps the memory where it can, for shared memory and CUDA graphs.
+        """Copies `source` into this cell.
 
-        A live view may share the codes but not the parameters, so then it keeps the old contents.
+        It writes into the existing memory where it can, as shared memory and CUDA graphs need.
+        While a view is alive it takes new memory instead, and the view keeps the old values. A view
+        may share the codes but not the parameters, so a write in place would corrupt it.
         """
         target = self.stored
         if _structure(source) == _structure(target) and not weakref.getweakrefcount(self):
@@ -42,6 +44,7 @@ class Cell:
 
 
 def _structure(stored: Stored) -> tuple[object, ...]:
+    """Returns everything that must be equal for one set of tensors to be copied into another."""
     parts: dict[str, tuple[torch.Size, torch.dtype]] = {
         name: (part.shape, part.dtype) for name, part in stored.parts.items()
     }

@@ -36,8 +36,8 @@ def _require(condition: object) -> None:
         raise NotQuantizedError
 
 
-def _outline(stored: Stored) -> Tensor:
-    """A view op on this gives the result's shape, or torch's own error."""
+def _meta_like(stored: Stored) -> Tensor:
+    """Returns a meta tensor of the same shape, on which an op gives its shape or its error."""
     return torch.empty_strided(stored.size, stored.strides, device="meta")
 
 
@@ -55,7 +55,7 @@ def _dim(dim: int, rank: int) -> int:
     aten.squeeze.dims,
 )
 def _reshape(op: OpOverload, stored: Stored, *args: Any) -> Stored:
-    return shaping.reshape(stored, op(_outline(stored), *args).shape)
+    return shaping.reshape(stored, op(_meta_like(stored), *args).shape)
 
 
 @_rule(aten._reshape_alias.default)
@@ -65,12 +65,12 @@ def _reshape_alias(op: OpOverload, stored: Stored, size: list[int], strides: lis
 
 @_rule(aten.expand.default)
 def _expand(op: OpOverload, stored: Stored, size: list[int], implicit: bool = False) -> Stored:
-    return shaping.expand(stored, op(_outline(stored), size).shape)
+    return shaping.expand(stored, op(_meta_like(stored), size).shape)
 
 
 @_rule(aten.t.default, aten.transpose.int, aten.permute.default)
 def _permute(op: OpOverload, stored: Stored, *args: Any) -> Stored:
-    # The op carries each dimension's number along, as its size.
+    # Applied to a tensor of shape (0, 1, 2, ...), the op gives the permutation as its shape.
     return stored.permute(
         [*op(torch.empty([*range(len(stored.size))], device="meta"), *args).shape]
     )
@@ -99,7 +99,7 @@ def _unbind(op: OpOverload, stored: Stored, dim: int = 0) -> list[Stored]:
 @_rule(aten.split.Tensor, aten.split_with_sizes.default)
 def _split(op: OpOverload, stored: Stored, sizes: Any, dim: int = 0) -> list[Stored]:
     dim = _dim(dim, len(stored.size))
-    lengths = [piece.shape[dim] for piece in op(_outline(stored), sizes, dim)]
+    lengths = [piece.shape[dim] for piece in op(_meta_like(stored), sizes, dim)]
     starts = itertools.accumulate(lengths, initial=0)
     return [
         shaping.narrow(stored, dim, start, n) for start, n in zip(starts, lengths, strict=False)
@@ -131,7 +131,7 @@ def _index(op: OpOverload, stored: Stored, indices: list[Tensor | None]) -> Stor
 
 @_rule(aten.embedding.default)
 def _embedding(op: OpOverload, table: Stored, indices: Tensor, *for_backward: Any) -> Tensor:
-    """Plain, because models add to an embedding in place."""
+    """Decodes the chosen rows. They can't stay quantized, since models add to them in place."""
     _require(isinstance(indices, Tensor) and len(table.size) == 2)
     rows = shaping.index_select(table, 0, indices.reshape(-1)).decode().contiguous()
     return rows.view(*indices.shape, table.size[1])
@@ -173,7 +173,9 @@ def _copy(
     innermost = -1 if memory_format == torch.contiguous_format else 1
     if innermost == -1 and copy.packed_dim == len(copy.size) - 1:
         return copy
-    return copy.with_codes(copy.unpack().contiguous(memory_format=memory_format), None, innermost)
+    return copy.with_codes(
+        copy.unpack().contiguous(memory_format=memory_format), pack_along=innermost
+    )
 
 
 @_rule(aten.relu.default)
@@ -183,12 +185,14 @@ def _relu(op: OpOverload, stored: Stored) -> Stored:
     pack_along = -1 if stored.packed_dim is None else stored.packed_dim
     if negative := stored.qtype.negative_codes:
         below = (codes >= negative[0]) & (codes <= negative[-1])
-        return stored.with_codes(codes.masked_fill(below, stored.qtype.zero_code), None, pack_along)
+        return stored.with_codes(
+            codes.masked_fill(below, stored.qtype.zero_code), pack_along=pack_along
+        )
     zero_point = grid.parameters.zero_point
     floor = codes.new_zeros(()) if zero_point is None else grid.spread(zero_point)
     if codes.dtype == torch.uint16:
         return stored.with_codes(codes.int().maximum(floor.int()).to(codes.dtype))
-    return stored.with_codes(codes.maximum(floor), None, pack_along)
+    return stored.with_codes(codes.maximum(floor), pack_along=pack_along)
 
 
 @_rule(aten.max_pool2d_with_indices.default)
@@ -228,7 +232,7 @@ def _decode(op: OpOverload, stored: Stored) -> Tensor:
 def _create(op: OpOverload, stored: Stored, *args: Any, **options: Any) -> Any:
     options["dtype"] = options.get("dtype") or stored.dtype
     options["device"] = options.get("device") or stored.codes.device
-    return op(_outline(stored), *args, **options)
+    return op(_meta_like(stored), *args, **options)
 
 
 @_rule(aten._pin_memory.default)

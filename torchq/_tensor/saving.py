@@ -26,7 +26,10 @@ def state_of(stored: Stored) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> Stored:
-    """Reads no tensor's values, which torch may not have loaded yet."""
+    """Checks a saved state and rebuilds what it describes.
+
+    It checks only shapes and dtypes, because torch may not have loaded the tensors' values yet.
+    """
     version = state.get("format") if isinstance(state, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise ValueError(

@@ -12,7 +12,7 @@ WHOLE = -1
 
 
 class Scheme(NamedTuple):
-    """In the order of the native ops' arguments."""
+    """A qtype and the shape of its blocks. The fields are in the native ops' order."""
 
     qtype: str
     axis: int | None
@@ -32,7 +32,7 @@ class Scheme(NamedTuple):
         return self.axis is None and self.block_size is None
 
     def extents(self, rank: int) -> tuple[int, ...]:
-        """A block's extent along each dimension."""
+        """Returns a block's extent along each dimension."""
         if self.block_size is not None:
             return (1,) * (rank - len(self.block_size)) + self.block_size
         return tuple(1 if self.axis in (dim, dim - rank) else WHOLE for dim in range(rank))

@@ -20,7 +20,7 @@ def narrow(stored: Stored, dim: int, start: int, length: int, step: int = 1) -> 
             _slice(stored.codes, dim, start, end, step), grid, stored.packed_dim
         )
     bits = stored.qtype.bits
-    # Back to the nearest code that begins a byte.
+    # Start from the nearest earlier code that begins a byte.
     skipped = start % (8 // math.gcd(bits, 8))
     first, end = start - skipped, min(end, stored.size[dim])
     codes = _slice(stored.codes, dim, first * bits // 8, (end * bits + 7) // 8)
@@ -35,7 +35,7 @@ def select(stored: Stored, dim: int, index: int) -> Stored:
 
 
 def index_select(stored: Stored, dim: int, index: Tensor) -> Stored:
-    # The codes go first, for torch's own check of the indices.
+    # The codes are selected before the parameters, so that a bad index gets torch's own error.
     if dim == stored.packed_dim:
         codes = stored.unpack().index_select(dim, index)
         return stored.with_codes(codes, stored.grid.index_select(dim, index), dim)
@@ -57,7 +57,7 @@ def reshape(stored: Stored, size: Sequence[int]) -> Stored:
 
 
 def in_rows(stored: Stored) -> Stored:
-    """The same, but packed along the last dimension if it is packed."""
+    """Repacks the codes along the last dimension, if they are packed along another."""
     if stored.packed_dim in (None, len(stored.size) - 1):
         return stored
     return stored.with_codes(stored.unpack())
@@ -112,18 +112,21 @@ def _concatenate_grids(pieces: list[Grid], dim: int) -> Grid:
         filled = (given[0].new_zeros(()) if p is None else p for p in column)
         return torch.cat([p.expand(g.counts) for p, g in zip(filled, pieces, strict=True)], dim)
 
-    shifts = [
+    others = [
         column[0]
         if _known_equal(column) and (column[0] is None or not column[0].ndim)
         else joined(column)
         for column in columns[1:]
     ]
     size, blocked = replaced(pieces[0].size, dim, length), any(piece.blocked for piece in pieces)
-    return Grid(size, pieces[0].extents, Parameters(joined(columns[0]), *shifts), blocked)
+    return Grid(size, pieces[0].extents, Parameters(joined(columns[0]), *others), blocked)
 
 
 def _known_equal(parameters: Sequence[Tensor | None]) -> bool:
-    """Never waits for a GPU, nor reads a tensor that is being traced."""
+    """Returns whether the parameters are certainly equal.
+
+    It says no rather than wait for a GPU, or read a tensor that is being traced.
+    """
 
     def equal(a: Tensor | None, b: Tensor | None) -> bool:
         if a is b or type(a) is not Tensor or type(b) is not Tensor or a.is_meta:

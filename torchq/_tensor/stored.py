@@ -1,4 +1,4 @@
-"""What a QTensor holds, free of autograd and dispatch."""
+"""The codes and parameters inside a QTensor, as plain tensors with no autograd or dispatch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,8 +14,9 @@ from torchq._tensor.scheme import Scheme
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """Below 8 bits, each line of codes along `packed_dim` is a stream of bits in whole bytes.
+    """Codes and parameters, with the `size` and `dtype` of the values that they stand for.
 
+    Below 8 bits, each line of codes along `packed_dim` is a stream of bits in whole bytes.
     That is the last dimension until a transpose moves it. A 0-d tensor's code is never packed.
     """
 
@@ -41,7 +42,7 @@ class Stored:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Those of `decode()`."""
+        """The strides that the result of `decode()` has."""
         codes = self.codes
         if self.packed_dim is None and (
             codes.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(codes)
@@ -59,10 +60,11 @@ class Stored:
         return sorted(range(len(self.size)), key=lambda dim: dim == self.packed_dim)
 
     def decode(self) -> Tensor:
+        """Returns the values that the codes stand for."""
         operands = (self.codes, *self.parameters.operands(self.scheme))
         values: Tensor
         if self.packed_dim is None:
-            values = ops._dequantize.default(*operands, self.dtype, True)
+            values = ops._dequantize.default(*operands, self.dtype, check=True)
         elif self.packed_dim == len(self.size) - 1:
             values = ops._dequantize_packed.default(*operands, self.size, self.dtype)
         else:
@@ -70,7 +72,7 @@ class Stored:
         return values
 
     def unpack(self) -> Tensor:
-        """One code for each element. Codes that aren't packed are not copied."""
+        """Returns one code for each element. Codes that aren't packed are not copied."""
         if self.packed_dim is None:
             return self.codes
         rows = self.codes.movedim(self.packed_dim, -1)
@@ -79,7 +81,7 @@ class Stored:
         return codes.movedim(-1, self.packed_dim)
 
     def with_codes(self, codes: Tensor, grid: Grid | None = None, pack_along: int = -1) -> "Stored":
-        """Takes one code for each element, and packs them if the qtype is packed."""
+        """Returns a copy with new codes, one for each element, which it packs if need be."""
         packed_dim = pack_along % codes.ndim if self.qtype.packed and codes.ndim else None
         if packed_dim is not None:
             rows = ops._pack.default(codes.movedim(packed_dim, -1), self.scheme.qtype)
@@ -87,6 +89,7 @@ class Stored:
         return self.with_storage(codes, grid, packed_dim)
 
     def with_storage(self, codes: Tensor, grid: Grid | None, packed_dim: int | None) -> "Stored":
+        """Returns a copy with codes in their stored form, and with any new grid's blocks."""
         if grid is None:
             return replace(self, codes=codes, packed_dim=packed_dim)
         scheme, parameters = grid.settle(self.scheme.qtype)
