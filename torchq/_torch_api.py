@@ -131,6 +131,7 @@ def to_torch(qt: QTensor) -> Tensor:
     else:
         dtype, codes = torch.qint32, codes.int()
     options: dict[str, Any] = {"dtype": dtype, "device": qt.device}
+    result: Tensor
     if scheme.per_tensor:
         options.update(scale=qt.q_scale(), zero_point=qt.q_zero_point())
         result = _torch_internals.empty_per_tensor_quantized(qt.shape, **options)

@@ -64,7 +64,8 @@ class Stored:
         operands = (self.codes, *self.parameters.operands(self.scheme))
         values: Tensor
         if self.packed_dim is None:
-            values = ops._dequantize.default(*operands, self.dtype, check=True)
+            check = True  # passing it by keyword would slow every op on a small tensor
+            values = ops._dequantize.default(*operands, self.dtype, check)
         elif self.packed_dim == len(self.size) - 1:
             values = ops._dequantize_packed.default(*operands, self.size, self.dtype)
         else:

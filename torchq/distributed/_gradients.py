@@ -14,6 +14,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.futures import Future
 from torch.nn.functional import pad
 
@@ -57,7 +58,7 @@ class QuantizedGradients:
         self._is_finite = self._was_finite = torch.ones((), dtype=torch.bool, device="cpu")
         self._last_index = 0
 
-    def _start(self, bucket: dist.GradBucket, result: Future[Tensor]) -> None:
+    def _start(self, bucket: GradBucket, result: Future[Tensor]) -> None:
         """Starts this bucket's exchange, and moves the earlier ones on by a stage.
 
         All ranks must start their collectives in the same order, which callbacks on futures would
@@ -76,7 +77,7 @@ class QuantizedGradients:
         for exchange in self._exchanges * times:
             next(exchange, None)
 
-    def _exchange(self, bucket: dist.GradBucket, result: Future[Tensor]) -> Iterator[None]:
+    def _exchange(self, bucket: GradBucket, result: Future[Tensor]) -> Iterator[None]:
         """Averages one bucket. It yields after starting each of the two collectives."""
         gradients, ranks = bucket.buffer(), dist.get_world_size(self.group)
         padding = -len(gradients) % (ranks * self._block_size)
@@ -122,7 +123,7 @@ def _from_bytes(rows: Tensor, like: Stored) -> Stored:
     return replace(like, codes=codes.view(like.codes.dtype), parameters=parameters)
 
 
-def quantized_gradients_hook(state: QuantizedGradients, bucket: dist.GradBucket) -> Future[Tensor]:
+def quantized_gradients_hook(state: QuantizedGradients, bucket: GradBucket) -> Future[Tensor]:
     """Averages gradients as codes, and gives every rank the same bits.
 
     Pass it to ``DistributedDataParallel.register_comm_hook``.

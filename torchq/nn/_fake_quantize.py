@@ -115,10 +115,10 @@ class FakeQuantize(Module):
                 self._grid,
                 self.axis,
                 self.block_size,
-                offsets=holds_offset,
-                seed=None,
-                dtype=input.dtype,
-                check=False,
+                holds_offset,
+                None,  # seed
+                input.dtype,
+                False,  # check
             )
         return output
 
@@ -141,7 +141,9 @@ class FakeQuantize(Module):
         if not is_unchanged and self.log_gain is not None:
             kept._rescale_average()
             log_gain, shift = gathered(self.log_gain), gathered(self.shift)
-            low, high = self._learned(kept.low, kept.high, log_gain, shift, kept._frozen_share())
+            low, high = self._partly_learned(
+                kept.low, kept.high, log_gain, shift, kept._frozen_share()
+            )
             if not frozen:
                 # The parameters are about to apply again, so take their effect out of the range.
                 gain = (-self._pace * log_gain.to(low.dtype)).exp()
@@ -201,16 +203,22 @@ class FakeQuantize(Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Holds the parameters of a frozen copy too, since hooks on tensors are not copied."""
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._hold_parameters(self.range is not None and self.range.is_frozen)
 
     def _operands(self, x: Tensor, observes: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns the scale, the zero point and the offset for x. If it `observes`, x counts."""
-        if self.range is not None:
-            low, high = self.range.forward(x, self.axis, self.block_size, observes)
-            if self.log_gain is not None:
-                folded = None if self.range._flags_suffice() else self.range._frozen_share()
-                low, high = self._learned(low, high, self.log_gain, self.shift, folded)
+        kept = self.range
+        if kept is not None:
+            low, high = kept.forward(x, self.axis, self.block_size, observes)
+            log_gain = self.log_gain
+            if log_gain is not None:
+                if kept._flags_suffice():
+                    low, high = self._learned(low, high, log_gain, self.shift, kept.is_frozen)
+                else:
+                    low, high = self._partly_learned(
+                        low, high, log_gain, self.shift, kept._frozen_share()
+                    )
             return self._spanning(low, high)
         if self.offsets:
             low, high = block_range(x, self.axis, self.block_size)
@@ -223,29 +231,30 @@ class FakeQuantize(Module):
         return scale, None if self.symmetric else zero_point, None
 
     def _learned(
-        self,
-        low: Tensor,
-        high: Tensor,
-        log_gain: Tensor,
-        shift: Tensor | None,
-        folded: Tensor | None,
+        self, low: Tensor, high: Tensor, log_gain: Tensor, shift: Tensor | None, is_frozen: bool
     ) -> tuple[Tensor, Tensor]:
-        """Stretches and moves the kept range by the learned parameters.
+        """Stretches and moves the kept range by the learned parameters, unless it is frozen.
 
         They are relative to that range. So any value gives a positive scale, weight decay pulls
         towards the first range, and 16 bits hold them well.
-
-        `folded` is the share of their effect that the kept range already has: 1 if it is frozen,
-        and a fraction in an average over frozen and unfrozen models. Only the rest is applied. If
-        it is None, the range's flag says whether it is 0 or 1.
         """
         # Frozen parameters still get a gradient, of zero, because DDP waits for one.
-        if folded is None:
-            pace = 0.0 if self.range is not None and self.range.is_frozen else self._pace
-            gain = (pace * log_gain.to(low.dtype)).exp()
-            return _stretched(
-                low, high, gain, None if shift is None else pace * shift.to(low.dtype)
-            )
+        if is_frozen:
+            zero = 0.0 * (log_gain if shift is None else log_gain + shift).to(low.dtype)
+            return low + zero, high + zero
+        gain = (self._pace * log_gain.to(low.dtype)).exp()
+        return _stretched(
+            low, high, gain, None if shift is None else self._pace * shift.to(low.dtype)
+        )
+
+    def _partly_learned(
+        self, low: Tensor, high: Tensor, log_gain: Tensor, shift: Tensor | None, folded: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Applies as much of the learned parameters as the kept range doesn't have already.
+
+        `folded` is the share that it has. That is 1 if it is frozen, 0 if not, and a fraction in an
+        average over frozen and unfrozen models. At 0 and 1 the result has the bits of `_learned`.
+        """
         gain = (self._pace * (folded < 1).to(low.dtype) * log_gain.to(low.dtype)).exp()
         folded_gain = 1 + folded * (gain - 1)
         move: Tensor | None = None

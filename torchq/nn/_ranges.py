@@ -93,10 +93,15 @@ class Range(torch.nn.Module):
         self, x: Tensor, axis: int | None, block_size: list[int] | None, observes: bool
     ) -> tuple[Tensor, Tensor]:
         """Returns the kept range, or x's own until there is one. If it `observes`, x moves it."""
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
-            if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-                if self._is_free_to_read():
-                    self._read_flags()
+        if not torch.jit.is_scripting():
+            is_free = self._is_free_to_read()
+            if is_free:
+                self._read_flags()
+                # In the usual case the range is only looked up, and the rest would be slower.
+                moves = observes and self.momentum > 0 and not self.is_frozen
+                if self._has_started and not (moves or self._may_be_average):
+                    return self._buffers["low"], self._buffers["high"]  # type: ignore[return-value]
+            if is_free or not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
                 if not self._has_started:
                     self._has_started = not x.is_meta and bool(self.is_set())
                 # A forward pass inside a backward pass is checkpointing's repeat of an earlier one.
@@ -126,7 +131,6 @@ class Range(torch.nn.Module):
             is_step = self.training and torch.is_grad_enabled()
             return not self._may_be_average and (is_step or self._is_free_to_read())
 
-    @torch.jit.unused
     def _is_free_to_read(self) -> bool:
         """Returns whether reading the buffers would neither wait for a GPU nor break a trace."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_func_transform():
@@ -134,7 +138,6 @@ class Range(torch.nn.Module):
         frozen = self._buffers["frozen"]
         return type(frozen) is Tensor and frozen.is_cpu
 
-    @torch.jit.unused
     def _read_flags(self) -> None:
         # This runs in every call, where Module's own access to attributes would be too slow.
         buffers: Any = self._buffers
@@ -152,7 +155,7 @@ class Range(torch.nn.Module):
         return buffer if started is None else buffer / started.masked_fill(started == 0, 1.0)
 
     def _ends(self) -> tuple[Tensor, Tensor]:
-        if self.started is None or self._flags_suffice():
+        if self._flags_suffice():
             return self.low, self.high
         return self._among_started(self.low), self._among_started(self.high)
 
@@ -188,9 +191,10 @@ class Range(torch.nn.Module):
         reach = reach.nan_to_num(0.0, 0.0)
         self.low.lerp_(-reach[0], share)
         self.high.lerp_(reach[1], share)
-        started = self.started
-        if started is not None and not self._has_started:
-            started.copy_(self.is_set())
+        if not self._has_started:
+            started = self.started
+            if started is not None:
+                started.copy_(self.is_set())
 
     def train(self, mode: bool = True) -> "Range":
         """Reads the flags again before training starts, in case the buffers were written to."""
@@ -213,7 +217,7 @@ class Range(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Notes that a copy may become an average, and brings a pickle of torchq 0.1 up to date."""
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._may_be_average = True
         if "started" not in self._buffers:
             self.frozen = self.low.new_full((), self.is_frozen)
