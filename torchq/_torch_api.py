@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from torchq import _torch_internals
 from torchq._functional import from_codes, quantize
 from torchq._library import ops
 from torchq._qtypes import QTypeLike, find_qtype
@@ -15,6 +14,7 @@ from torchq._tensor.creation import Request, create
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
+from torchq._torch_internals import empty_per_channel_quantized, empty_per_tensor_quantized
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -112,7 +112,7 @@ def from_torch(tensor: Tensor) -> QTensor:
 def to_torch(qt: QTensor) -> Tensor:
     """Copies a QTensor into one of torch's own quantized tensors, of a type that fits its codes."""
     _check_qtensor("to_torch", qt)
-    if _torch_internals.empty_per_tensor_quantized is None:
+    if empty_per_tensor_quantized is None or empty_per_channel_quantized is None:
         raise RuntimeError(f"torchq: torch {torch.__version__} has no quantized tensors")
     scheme, name = qt._stored.scheme, qt.qtype
     if not qt._stored.qtype.is_integer:
@@ -131,15 +131,12 @@ def to_torch(qt: QTensor) -> Tensor:
     else:
         dtype, codes = torch.qint32, codes.int()
     options: dict[str, Any] = {"dtype": dtype, "device": qt.device}
-    result: Tensor
     if scheme.per_tensor:
         options.update(scale=qt.q_scale(), zero_point=qt.q_zero_point())
-        result = _torch_internals.empty_per_tensor_quantized(qt.shape, **options)
+        result = empty_per_tensor_quantized(qt.shape, **options)
     else:
         options.update(scales=qt.q_per_channel_scales(), zero_points=qt.q_per_channel_zero_points())
-        result = _torch_internals.empty_per_channel_quantized(
-            qt.shape, axis=qt.q_per_channel_axis(), **options
-        )
+        result = empty_per_channel_quantized(qt.shape, axis=qt.q_per_channel_axis(), **options)
     codes.new_empty(0).set_(result.untyped_storage(), 0, [codes.numel()], [1]).copy_(
         codes.flatten()
     )

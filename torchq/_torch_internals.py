@@ -87,8 +87,12 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 # torch's own quantized tensors. The public functions can only make one by rounding floats. torch is
 # removing these tensors, so each name is None where it is gone.
 
-empty_per_tensor_quantized: Any = getattr(torch, "_empty_affine_quantized", None)
-empty_per_channel_quantized: Any = getattr(torch, "_empty_per_channel_affine_quantized", None)
+empty_per_tensor_quantized: Callable[..., Tensor] | None = getattr(
+    torch, "_empty_affine_quantized", None
+)
+empty_per_channel_quantized: Callable[..., Tensor] | None = getattr(
+    torch, "_empty_per_channel_affine_quantized", None
+)
 
 
 # DTensor
