@@ -56,3 +56,12 @@ def quantized(name):
 
 def prepared(name):
     return torchq.prepare_qat(Assorted(), RECIPES[name], input_scales="learned")
+
+
+def classifier(folder):
+    from transformers import AutoModelForSequenceClassification
+
+    from torchq.transformers import TorchQConfig
+
+    options = {"num_labels": 3, "quantization_config": TorchQConfig("int4")}
+    return AutoModelForSequenceClassification.from_pretrained(folder, **options)

@@ -1,12 +1,19 @@
 """The one call from Python to the linear kernels, and the scheme of their input."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchq._library import native
+
+# TorchScript knows no Sequence.
+if TYPE_CHECKING:
+    BlockSize = Sequence[int] | None
+else:
+    BlockSize = list[int] | None
 
 
 class InputScheme(NamedTuple):
@@ -31,10 +38,10 @@ def linear(
     parts: dict[str, Tensor | None],
     qtype: str,
     axis: int | None,
-    block_size: list[int] | None,
-    bias: Tensor | None,
-    input_scheme: InputScheme | None,
-    input_scale: Tensor | None,
+    block_size: BlockSize,
+    bias: Tensor | None = None,
+    input_scheme: InputScheme | None = None,
+    input_scale: Tensor | None = None,
 ) -> Tensor:
     """Computes ``input @ weights.T + bias`` with ``torch.ops.torchq.linear``.
 

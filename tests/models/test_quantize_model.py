@@ -2,6 +2,8 @@
 
 import copy
 import math
+import pickle
+import warnings
 import weakref
 
 import pytest
@@ -143,6 +145,78 @@ def test_a_subclass_that_would_lose_something_is_left(name):
 def test_a_model_that_stays_mostly_floating_says_so():
     with pytest.warns(UserWarning, match="most of .* '1': no recipe covers GRU"):
         torchq.quantize_model(nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 8)))
+
+
+@pytest.mark.parametrize("change", [torchq.quantize_model, torchq.prepare_qat])
+def test_a_large_layer_that_stays_floating_is_named_unless_it_was_skipped(change):
+    def make():
+        return nn.Sequential(nn.Embedding(12000, 256), nn.GRU(256, 256), nn.Bilinear(8, 8, 8))
+
+    with pytest.warns(UserWarning, match=r"1.57 MB of .* '1': no recipe covers GRU\. ") as caught:
+        change(make())
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        change(make(), skip="1")
+
+
+def test_a_table_that_is_tied_to_a_skipped_head_is_named():
+    with pytest.warns(UserWarning, match="'embedding': it shares its weight with a skipped layer"):
+        torchq.quantize_model(LanguageModel(), skip="head")
+
+
+def test_a_layer_that_another_library_quantized_is_refused_unless_it_is_skipped():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    quantization.quantize_(model[1], quantization.Int8WeightOnlyConfig())
+    with pytest.raises(ValueError, match="torchao has already quantized '1'"):
+        torchq.quantize_model(model)
+    assert quantized_names(model) == []
+    assert quantized_names(torchq.quantize_model(model, skip="1")) == ["0"]
+
+
+class Casting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8, bias=False)
+
+    def forward(self, x):
+        return self.linear(x.to(next(self.parameters()).dtype))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_module_with_no_parameter_left_still_tells_its_dtype(duplicate):
+    source, x = nn.Sequential(Casting(), nn.LayerNorm(8)), torch.randn(2, 8, dtype=torch.float64)
+    original = torchq.quantize_model(copy.deepcopy(source))
+    model = duplicate(original).bfloat16()
+    assert (original(x).dtype, model(x).dtype) == (torch.float32, torch.bfloat16)
+    assert next(model[0].linear.parameters()).dtype == torch.bfloat16
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+    # An optimizer's saved state goes by this list.
+    assert list(model.parameters()) == [model[1].weight, model[1].bias]
+
+
+def test_a_model_with_no_parameter_left_is_freed_at_once():
+    model = torchq.quantize_model(Casting())
+    codes = weakref.ref(model.linear.matrix.codes)
+    del model
+    assert codes() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "offer"),
+    [
+        ("vision_tower", "'model.vision_tower'"),
+        ("vison_tower", "'model.vision_tower'"),
+        ("model.layer.0", "'model.layers.0'"),
+        ("linear", "'\\*.linear', which matches 4"),
+    ],
+)
+def test_a_name_that_matches_nothing_gets_the_nearest(name, offer):
+    parts = {"vision_tower": nn.Linear(2, 2), "layers": nn.ModuleList(Casting() for _ in range(4))}
+    with pytest.raises(ValueError, match=f"did you mean {offer}"):
+        torchq.quantize_model(nn.ModuleDict({"model": nn.ModuleDict(parts)}), skip=[name])
 
 
 @pytest.mark.parametrize("skip", ["*.self_attn", "layers.0"])

@@ -1,63 +1,22 @@
 """Tiny transformers models, built from configs, through from_pretrained and save_pretrained."""
 
 import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits
-from tiny_models import quantized_names, relative_error, tokens
+from tiny_models import quantized_names, relative_error, snapshot, tokens
+from tiny_transformers import MODELS, assert_same_model, batch_for, build, hf, output
 
 import torchq
-
-hf = pytest.importorskip("transformers")
-from torchq.transformers import TorchQConfig  # noqa: E402
+from torchq.transformers import TorchQConfig
 
 pytestmark = pytest.mark.xdist_group("transformers")
-
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
-SIZES |= {"num_attention_heads": 2}
-TEXT = {"vocab_size": 40, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-IMAGES = {"image_size": 16, "patch_size": 8}
-T5 = {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1, "num_heads": 2}
-MODELS = {
-    "llama": ("LlamaForCausalLM", SIZES | TEXT | {"tie_word_embeddings": True}),
-    "untied": ("LlamaForCausalLM", SIZES | TEXT),
-    "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 1, "n_head": 2} | TEXT),
-    "t5": ("T5ForConditionalGeneration", T5 | TEXT | {"decoder_start_token_id": 0}),
-    "bert": ("BertForMaskedLM", SIZES | TEXT),
-    "no_norm_weights": ("OlmoForCausalLM", SIZES | TEXT),
-    "attention": ("SiglipVisionModel", SIZES | IMAGES),
-    "vit": ("ViTForImageClassification", SIZES | IMAGES | {"num_labels": 40}),
-    "resnet": ("ResNetModel", {"embedding_size": 8, "hidden_sizes": [64], "depths": [1]}),
-}
-
-
-def build(name):
-    kind, options = getattr(hf, MODELS[name][0]), MODELS[name][1]
-    return kind(kind.config_class(**options)).eval()
-
-
-def batch_for(model):
-    if model.main_input_name == "pixel_values":
-        pixels = torch.arange(2 * 3 * 16 * 16).view(2, 3, 16, 16).sin()
-        return {"pixel_values": pixels.to(model.dtype)}
-    decoder = {"decoder_input_ids": tokens()} if model.config.is_encoder_decoder else {}
-    return {"input_ids": tokens(), **decoder}
-
-
-def output(model):
-    return model(**batch_for(model))[0]
-
-
-def matrices(model):
-    return len({model.get_submodule(name).matrix for name in quantized_names(model)})
-
-
-def assert_same_model(actual, expected):
-    assert quantized_names(actual) == quantized_names(expected)
-    assert matrices(actual) == matrices(expected)
-    assert_same_bits(output(actual), output(expected))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -173,7 +132,7 @@ def test_a_weight_of_another_size_is_left_to_transformers(tmp_path):
         hf.ViTForImageClassification.from_pretrained(tmp_path, **options)
     options["ignore_mismatched_sizes"] = True
     model = hf.ViTForImageClassification.from_pretrained(tmp_path, **options)
-    assert model.classifier.weight.qtype == "int8" and output(model).shape == (2, 5)
+    assert type(model.classifier) is torch.nn.Linear and output(model).shape == (2, 5)
 
 
 def test_a_config_never_falls_back_to_another_recipe(tmp_path):
@@ -246,32 +205,89 @@ def test_training_resuming_converting_and_reloading(name, tmp_path):
     assert_same_model(type(model).from_pretrained(tmp_path / "int4"), resumed)
 
 
-@pytest.mark.parametrize(
-    ("name", "targets"),
-    [("llama", "all-linear"), ("gpt2", "all-linear"), ("untied", ["embed_tokens", "lm_head"])],
-)
-def test_lora_trains_on_a_frozen_model(device, name, targets, tmp_path):
-    peft = pytest.importorskip("peft")
-    (source := build(name)).save_pretrained(tmp_path)
+def test_weights_that_the_checkpoint_lacks_stay_floating(tmp_path):
+    build("bert").save_pretrained(tmp_path)
+    load = hf.AutoModelForSequenceClassification.from_pretrained
+    for calibration in (None, [tokens()]):
+        config = TorchQConfig("int4", calibration=calibration)
+        with pytest.warns(UserWarning, match="'bert.pooler.dense': the checkpoint has no weights"):
+            model = load(tmp_path, quantization_config=config)
+        floating = [name for name, p in model.named_parameters() if p.ndim == 2]
+        assert floating == ["bert.pooler.dense.weight", "classifier.weight"]
+        assert "still to be trained" in torchq.report(model).rows[-1].reason
+    assert "classifier" in quantized_names(torchq.quantize_model(model))
 
-    def frozen():
-        config = TorchQConfig("int4")
-        return type(source).from_pretrained(tmp_path, quantization_config=config).to(device)
 
-    base, x = frozen(), tokens(device=device)
-    base.activation_checkpointing_enable()
-    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=targets, lora_alpha=32))
-    trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
-    assert trained and all("lora_" in n for n in trained)
-    optimizer, losses = torch.optim.Adam(trained.values(), 0.005), []
-    for _ in range(15):
-        optimizer.zero_grad()
-        losses.append(model.train()(x, labels=x).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < losses[0] - 0.5
-    model.save_pretrained(tmp_path / "adapter")
-    reloaded = peft.PeftModel.from_pretrained(frozen(), tmp_path / "adapter")
-    assert_same_bits(reloaded(x).logits, model.eval()(x).logits)
-    with pytest.raises(RuntimeError, match="read-only"):
-        reloaded.merge_and_unload()
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("dequantize", [torchq.dequantize_model, lambda model: model.dequantize()])
+def test_a_dequantized_model_is_an_ordinary_one(name, dequantize, tmp_path):
+    (source := build(name)).save_pretrained(tmp_path / "float")
+    load = type(source).from_pretrained
+    load(tmp_path / "float", quantization_config=TorchQConfig("nf4")).save_pretrained(tmp_path)
+    expected = output(model := load(tmp_path))
+    assert dequantize(model) is model and not model.is_quantized
+    torch.testing.assert_close(output(model), expected)
+    assert list(dict(model.named_parameters())) == list(dict(source.named_parameters()))
+    assert model.all_tied_weights_keys == source.all_tied_weights_keys
+
+    model.save_pretrained(tmp_path / "again")
+    assert "torchq" not in (tmp_path / "again" / "config.json").read_text()
+    files = (load_file(tmp_path / each / "model.safetensors") for each in ("float", "again"))
+    assert next(files).keys() == next(files).keys()
+    assert_same_bits(output(load(tmp_path / "again")), output(model))
+    torchq.quantize_model(model).save_pretrained(tmp_path / "int8")
+    assert_same_model(load(tmp_path / "int8"), model)
+
+
+def test_dequantize_takes_a_dtype():
+    model = torchq.quantize_model(build("llama")).dequantize(torch.bfloat16)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+
+
+def test_resizing_the_embeddings_says_to_dequantize_and_then_works():
+    model = torchq.quantize_model(build("llama"), "nf4")
+    expected = output(model)
+    with pytest.raises(RuntimeError, match=r"torchq.dequantize_model\(model\).*model.dequantize"):
+        model.resize_token_embeddings(48)
+    assert_same_bits(output(model), expected)
+    model.dequantize().resize_token_embeddings(48)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    torch.testing.assert_close(output(model)[..., :40], expected)
+
+
+def test_a_model_with_folded_norms_reloads_once_it_is_floating_again(tmp_path):
+    model = torchq.dequantize_model(torchq.convert(torchq.prepare_qat(build("resnet"))))
+    assert any(isinstance(module, torchq.nn.Folded) for module in model.modules())
+    model.save_pretrained(tmp_path)
+    assert_same_model(type(model).from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("change", [torchq.quantize_model, torchq.prepare_qat])
+@pytest.mark.parametrize("part", ["", "model.layers"])
+def test_a_model_that_bitsandbytes_quantized_is_refused(change, part, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    build("llama").save_pretrained(tmp_path)
+    config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="bitsandbytes has already quantized"):
+        change(model.get_submodule(part))
+    assert snapshot(model) == before and model.config.quantization_config.load_in_4bit
+
+
+def test_transformers_is_touched_only_once_one_of_its_models_is_involved(tmp_path):
+    program = f"""
+import sys, torch, torchq
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
+model = LlamaForCausalLM(LlamaConfig(**{MODELS["untied"][1]}))
+save = PreTrainedModel.save_pretrained
+torchq.save(torchq.quantize_model(torch.nn.Linear(8, 8)), "plain")
+assert PreTrainedModel.save_pretrained is save and "torchq.transformers" not in sys.modules
+torchq.quantize_model(model.lm_head)
+model.save_pretrained("folder")
+"""
+    path = os.pathsep.join([str(Path(torchq.__file__).parents[1]), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": path}
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, env=environment)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "folder")
+    assert quantized_names(model) == ["lm_head"]

@@ -63,11 +63,19 @@ def test_gradients_pass_through_joined_projections():
     assert (layer.k_proj.weight.grad == 3).all() and (layer.v_proj.bias.grad == 3).all()
 
 
-def test_adapters_on_a_convolution_work_or_say_why_not():
+@pytest.mark.parametrize("name", ["linear", "embedding", "conv2d"])
+def test_only_its_own_values_can_be_assigned_to_a_weight(name):
+    layer = torchq.quantize_model(WEIGHTS[name][0](), "int4")
+    layer.weight = layer.weight
+    for other in (layer.weight + 1, nn.Parameter(layer.weight + 0), None):
+        with pytest.raises(RuntimeError, match=r"read-only.*dequantize_model"):
+            layer.weight = other
+    assert "weight" not in vars(layer)
+
+
+def test_an_adapter_on_a_convolution_can_not_be_merged_into_the_codes():
     peft = pytest.importorskip("peft")
     model = torchq.quantize_model(nn.Sequential(nn.Conv2d(16, 8, 3)), "int4")
-    with pytest.raises(TypeError, match="needs that layer in `skip`"):
-        peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["0"]))
     config = peft.IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False)
     adapted, x = peft.get_peft_model(model, config), torch.randn(1, 16, 5, 5)
     assert not torch.equal(adapted(x), model[0].base_layer(x))

@@ -1,8 +1,9 @@
 """Stores what the installed release writes, for every later one to open.
 
-Run it once for each release, with that release installed and `tests` on the import path:
+Run it once for each release, with that release installed and `tests` on the import path. Run it
+from this folder, so that no file records a longer path:
 
-    python tests/releases/store.py tests/releases/VERSION
+    python store.py VERSION
 """
 
 import copy
@@ -11,10 +12,20 @@ import sys
 import zipfile
 from pathlib import Path
 
+import peft
 import public_interface
 import torch
 import transformers
-from released_models import PRETRAINED, RECIPES, STATIC, Assorted, prepared, quantized, tokens
+from released_models import (
+    PRETRAINED,
+    RECIPES,
+    STATIC,
+    Assorted,
+    classifier,
+    prepared,
+    quantized,
+    tokens,
+)
 from safetensors.torch import save_file
 
 import torchq
@@ -87,6 +98,21 @@ def store_pretrained(folder, outputs):
             torch.save(model, folder / f"{name}.pickle.pt")
 
 
+def store_classifier(folder, outputs):
+    """Stores a model with a new head, and an adapter that PEFT made for it."""
+    kind, options = PRETRAINED["gpt2"]
+    kind = getattr(transformers, kind)
+    kind(kind.config_class(**options)).save_pretrained(folder / "gpt2-float")
+    model = classifier(folder / "gpt2-float")
+    outputs["classifier"] = model(tokens()).logits.detach()
+    torch.save(model.state_dict(), folder / "classifier.pt")
+    config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config).eval()
+    outputs["adapter"] = adapted(tokens()).logits.detach()
+    adapted.save_pretrained(folder / "adapter")
+    (folder / "adapter" / "README.md").unlink()
+
+
 def store_objects(folder, outputs):
     source = Assorted().eval()
     model = torchq.quantize_model(copy.deepcopy(source))
@@ -106,7 +132,7 @@ def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
     outputs = {}
-    for store in (store_models, store_pretrained, store_objects):
+    for store in (store_models, store_pretrained, store_objects, store_classifier):
         store(folder, outputs)
     save_file(outputs, folder / "outputs.safetensors")
     interface = public_interface.describe()

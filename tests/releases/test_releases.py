@@ -5,13 +5,23 @@ Each folder here was written by its release, through store.py, and is never writ
 
 import json
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
 import public_interface
 import pytest
 import torch
-from released_models import PRETRAINED, RECIPES, STATIC, Assorted, prepared, quantized, tokens
+from released_models import (
+    PRETRAINED,
+    RECIPES,
+    STATIC,
+    Assorted,
+    classifier,
+    prepared,
+    quantized,
+    tokens,
+)
 from safetensors.torch import load_file
 from tiny_models import relative_error
 from torch import nn
@@ -21,6 +31,7 @@ import torchq
 RELEASE = Path(__file__).parent / "0.1.0"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 OUTPUTS = load_file(RELEASE / "outputs.safetensors")
+pytestmark = pytest.mark.filterwarnings("ignore:torchq.*stay floating")
 BUILDERS = {"quantized": quantized, "prepared": prepared}
 
 
@@ -112,6 +123,37 @@ def test_a_pickled_model_of_transformers(name):
     assert model.dtype == torch.float32
     model.save_pretrained("again")
     assert_gives(type(model).from_pretrained("again"), name)
+
+
+def test_a_state_dict_whose_new_head_was_quantized():
+    pytest.importorskip("transformers")
+    model = classifier(RELEASE / "gpt2-float")
+    model.load_state_dict(torch.load(RELEASE / "classifier.pt"))
+    assert isinstance(model.score, torchq.nn.Linear)
+    assert_gives(model, "classifier")
+
+
+def test_an_adapter_whose_head_was_quantized_loads_after_the_step_in_the_manual():
+    peft = pytest.importorskip("peft")
+    shutil.copytree(RELEASE / "adapter", "adapter")
+    manual = (Path(__file__).parents[2] / "docs" / "fine-tuning.md").read_text()
+    (step,) = re.findall(r"## Adapters from torchq 0.1.*?```python(.*?)```", manual, re.DOTALL)
+    exec(step, {"torch": torch, "torchq": torchq, "model": classifier(RELEASE / "gpt2-float")})
+    assert_gives(
+        peft.PeftModel.from_pretrained(classifier(RELEASE / "gpt2-float"), "adapter"), "adapter"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_a_prepared_model():
+    from torch.distributed import checkpoint
+
+    checkpoint.save(torch.load(RELEASE / "prepared-static.state.pt"), checkpoint_id="saved")
+    model = prepared("static")
+    state, planner = model.state_dict(), checkpoint.DefaultLoadPlanner(allow_partial_load=True)
+    checkpoint.load(state, checkpoint_id="saved", planner=planner)
+    model.load_state_dict(state)
+    assert_whole(model, "prepared-static")
 
 
 def test_other_pickled_objects():

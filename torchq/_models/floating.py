@@ -29,7 +29,7 @@ remembered_reasons: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
 def floating_reasons(model: Module) -> dict[Module, str]:
     """Returns, for each module, why it isn't quantized."""
     kept = {**remembered_reasons, **adapters.layers_to_keep(model)}
-    reasons = {}
+    reasons: dict[Module, str] = {}
     for tie in find_ties(model):
         if blocker := tie.obstacle(kept):
             holder, reason = blocker

@@ -278,7 +278,7 @@ def _forget_tied_copies(module: Module) -> None:
 def _disk_entry(weights: Any, key: str) -> dict[str, Any] | None:
     """Returns what accelerate's index says of a tensor that it keeps on disk."""
     index = getattr(getattr(weights, "dataset", None), "index", {})
-    return index.get(getattr(weights, "prefix", "") + key)  # type: ignore[no-any-return]
+    return index.get(getattr(weights, "prefix", "") + key)
 
 
 def _source_of(weights: Any, key: str) -> object:

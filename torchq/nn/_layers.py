@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torchq._linear_op import InputScheme
+from torchq._tensor.dispatch import FOR_A_MODEL
 from torchq.nn._matrix import keeping_dtype
 
 Class = TypeVar("Class", bound=type)
@@ -42,7 +43,7 @@ class _Layer(Module):
             if old in state:
                 fields = state.pop(old)
                 state[new] = InputScheme(*fields) if fields[0] else None
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 class QuantizedLayer(_Layer):
@@ -54,10 +55,7 @@ class QuantizedLayer(_Layer):
             return super().__setattr__(name, value)
         # PEFT assigns a layer's weight back to it when it takes an adapter off.
         if not _has_same_values(value, getattr(self, name, None)):
-            raise RuntimeError(
-                f"torchq: a quantized layer's {name} is read-only; call "
-                "torchq.dequantize_model(model) before you replace it"
-            )
+            raise RuntimeError(f"torchq: a quantized layer's {name} is read-only. {FOR_A_MODEL}")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Moves and casts the layer, but keeps the calibrated scales in float32."""

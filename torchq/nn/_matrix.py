@@ -38,11 +38,11 @@ class Matrix(torch.nn.Module):
         if not isinstance(weight, QTensor) or weight.ndim != 2:
             found = f"shape {list(weight.shape)}" if isinstance(weight, QTensor) else type(weight)
             raise TypeError(f"torchq: weight must be a QTensor of two dimensions, but got {found}")
-        stored = shaping.in_rows(weight._stored).map(resident_copy)
+        stored = shaping.in_rows(weight._stored).map(_resident_copy)
         self.rows, self.columns = stored.size
         self.qtype, self.axis, block_size = stored.scheme
         self.block_size = None if block_size is None else list(block_size)
-        for name, part in parts_of(stored).items():
+        for name, part in stored.all_parts.items():
             self.register_buffer(name, part)
         marker = stored.codes.new_empty(0, dtype=stored.dtype)
         self.register_buffer("dtype_marker", marker, persistent=False)
@@ -124,7 +124,8 @@ class Matrix(torch.nn.Module):
         forward: Any = self.forward
         if torch.compiler.is_compiling():
             forward = torch.compiler.disable(forward)
-        return parts_of(forward()._stored)
+        weight: QTensor = forward()
+        return weight._stored.all_parts
 
     def extra_repr(self) -> str:
         return f"{self.rows}x{self.columns}, {Scheme.of(self.qtype, self.axis, self.block_size)}"
@@ -157,7 +158,7 @@ class Matrix(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also reads the pickles of release 1, which had another name for the dtype's marker."""
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "decoded" in self._buffers:
             self._non_persistent_buffers_set.discard("decoded")
             self.register_buffer("dtype_marker", self._buffers.pop("decoded"), persistent=False)
@@ -201,11 +202,7 @@ def as_matrix(weight: QTensor | Matrix) -> Matrix:
     return weight if isinstance(weight, Matrix) else Matrix(weight)
 
 
-def parts_of(stored: Stored) -> dict[str, Tensor | None]:
-    return {"codes": stored.codes, **stored.parameters._asdict()}
-
-
-def resident_copy(part: Tensor) -> Tensor:
+def _resident_copy(part: Tensor) -> Tensor:
     """Makes a compact copy. On the CPU it shares huge pages with others, to be read faster."""
     copy: Tensor = ops._resident_copy.default(part.detach())
     return copy

@@ -13,11 +13,12 @@ from torchq._models.modules import joined, rollback_on_error
 from torchq._models.offloading import Offloading
 from torchq._models.plan import PlannedMatrix, plan
 from torchq._models.quantizing import check_weight, quantize_layers, quantize_matrix
-from torchq._models.rewriting import adopt_quantized_weights
+from torchq._models.rewriting import QuantizedWeight, adopt_quantized_weights
 from torchq._models.selection import Selection
-from torchq._models.slots import Slot
-from torchq._recipes import Weights
+from torchq._models.slots import Slot, slots_of
+from torchq._recipes import Recipe, Weights
 from torchq.nn._kinds import any_kind_of
+from torchq.nn._layers import QuantizedLayer
 from torchq.transformers._device_map import DeviceMap, hide_matrix
 from torchq.transformers._internals import ConversionOps
 
@@ -53,19 +54,20 @@ class FloatLoading(ConversionOps):
             jobs = plan(model, self._selection, Offloading(model), kept={}).jobs
             # Which weights are really tied is known only once they are loaded.
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-            for job in [] if self._batches else jobs:
+            for job in jobs:
                 for planned in job.matrices:
                     # A layer's name stands for its `weight`.
                     is_plain = planned.slot.name == "weight"
                     name = joined(planned.label, "weight") if is_plain else planned.label
                     self._planned[name] = planned
                     is_alone = len(job.layers) == len(job.matrices) == 1 and name not in tied
-                    if is_alone and not planned.recipe._static:
+                    if is_alone and not (self._batches or planned.recipe._static):
                         self._early[name] = planned
 
     def element_size(self, name: str, weight: Tensor) -> float:
         """Returns the bytes that each element of a parameter will take once the model is loaded."""
-        if name not in self._planned:
+        # Calibration runs the float model, so all of that has to fit.
+        if self._batches or name not in self._planned:
             return weight.element_size()
         planned = self._planned[name]
         return _quantized_size(planned.slot.size, weight.dtype, planned.recipe.weights)
@@ -105,17 +107,37 @@ class FloatLoading(ConversionOps):
         for name, slot in self._offloaded.items():
             setattr(slot.layer, slot.attributes.matrix, slot.matrix)
             self._device_map.place(slot.matrix, name, offloading)
-        kept = dict.fromkeys(self._new_layers(model), _NOT_IN_CHECKPOINT)
+        kept = {}
+        for name in self._new_weights(model):
+            layer = model.get_submodule(name.rpartition(".")[0])
+            kept[layer] = _NOT_IN_CHECKPOINT
+            if name in self._planned and len(slots_of(layer)) == 1:
+                hook = functools.partial(quantize_to_take_codes, self._planned[name].recipe)
+                layer.register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
         quantize_layers(model, self._selection, self._batches, progress=True, kept=kept)
 
-    def _new_layers(self, model: Module) -> list[Module]:
-        """Lists the layers with a weight that no file gave, to it or to a layer tied to it."""
+    def _new_weights(self, model: Module) -> list[str]:
+        """Lists the weights that no file gave, under their own name or that of a tied one."""
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        read = {id(parameter) for name, parameter in parameters.items() if name not in self._new}
-        new = (
-            name for name in self._new if name in parameters and id(parameters[name]) not in read
-        )
-        return [model.get_submodule(name.rpartition(".")[0]) for name in new]
+        read = {parameter for name, parameter in parameters.items() if name not in self._new}
+        return [name for name, parameter in parameters.items() if parameter not in read]
+
+
+def quantize_to_take_codes(
+    recipe: Recipe, layer: Module, state: dict[str, Any], prefix: str, *rest: Any
+) -> None:
+    """Quantizes a new layer after all, if a state dict that is being loaded has codes for it.
+
+    Release 1 quantized such layers, and its state dicts must load. Pickles name this function.
+    """
+    (slot,) = slots_of(layer)
+    has_codes = f"{prefix}{slot.attributes.matrix}.codes" in state
+    if has_codes and not isinstance(layer, QuantizedLayer):
+        planned = PlannedMatrix({prefix: slot}, recipe, is_table=False)
+        matrix = quantize_matrix(planned, slot.weight)[slot].matrix
+        scale = state.get(prefix + slot.attributes.input_scale)
+        inputs = planned.input_schemes(is_static=scale is not None)
+        adopt_quantized_weights(layer, {slot: QuantizedWeight(matrix, inputs, scale)})
 
 
 @functools.lru_cache

@@ -61,7 +61,7 @@ def _pretrained_models(model: Module) -> list[Any]:
 
 def _method_of(model: Any) -> str | None:
     method = vars(model).get("quantization_method")
-    return getattr(method, "value", method)
+    return None if method is None else str(getattr(method, "value", method))
 
 
 def _mark(model: Any) -> None:

@@ -10,7 +10,7 @@ from torchq._recipes import Activations, Recipe, input_scheme_of
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
 from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as
-from torchq.nn._matrix import Matrix, as_matrix, parts_of
+from torchq.nn._matrix import Matrix, as_matrix
 
 
 @published_as("torchq.nn.Linear")
@@ -159,7 +159,7 @@ class _PreparedProduct(PreparedLayer):
         stored = self.weight_quantizer.quantize(weight.contiguous())._stored
         input_scale = self.input_quantizer and self.input_quantizer._stored_for(x).scale.float()
         qtype, axis, block_size = stored.scheme
-        return linear(x, parts_of(stored), qtype, axis, block_size, self.bias, scheme, input_scale)
+        return linear(x, stored.all_parts, qtype, axis, block_size, self.bias, scheme, input_scale)
 
 
 @published_as("torchq.nn.qat.Linear")
