@@ -20,8 +20,8 @@ def outline(model):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_model_has_its_float_layers_again_with_the_decoded_weights(device, recipe):
     model = quantized_mixed(recipe).to(device)
-    decoded = {name: model.get_submodule(name).weight + 0 for name in ("line", "plane", "head")}
-    joined, expected = model.attention.in_proj_weight + 0, model(tokens(device=device))
+    decoded = {name: model.get_submodule(name).weight * 1 for name in ("line", "plane", "head")}
+    joined, expected = model.attention.in_proj_weight * 1, model(tokens(device=device))
     assert torchq.dequantize_model(model) is model
     assert outline(model) == outline(Mixed())
     assert model.state_dict().keys() == Mixed().state_dict().keys()

@@ -138,7 +138,7 @@ def test_offloaded_codes_serve_a_compiled_model():
 
 
 def test_a_layer_with_a_forward_of_its_own_under_the_hook_is_left():
-    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 64))
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     model[0].forward = lambda x: x
     with pytest.warns(UserWarning, match="'0': it has its own forward"):
         assert quantized_names(torchq.quantize_model(only_hooked(model, None))) == ["1"]

@@ -206,7 +206,7 @@ def test_training_resuming_converting_and_reloading(name, tmp_path):
 
 
 def test_weights_that_the_checkpoint_lacks_stay_floating(tmp_path):
-    build("bert").save_pretrained(tmp_path)
+    build("bert", max_position_embeddings=8).save_pretrained(tmp_path)
     load = hf.AutoModelForSequenceClassification.from_pretrained
     for calibration in (None, [tokens()]):
         config = TorchQConfig("int4", calibration=calibration)

@@ -36,6 +36,8 @@ def dequantize_model(model: Model) -> Model:
     return model
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def dequantize_layers(model: Module, *, requires_grad: bool) -> None:
     """Does the work of :func:`dequantize_model`."""
     offloading, adapted = Offloading(model), adapters.adapted_layers(model)
@@ -59,8 +61,6 @@ def _sharing_layers(model: Module) -> list[list[Module]]:
     return list({id(group): group for group in by_matrix.values()}.values())
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
 def _dequantize_together(layers: list[Module], adapted: set[Module], requires_grad: bool) -> None:
     shared: dict[object, Parameter] = {}
     weights: dict[Slot, Parameter] = {}

@@ -82,18 +82,13 @@ def output_errors(
 
     Each layer is given the reference's input, so that its error is its own.
     """
+    offloading = Offloading(model)
     errors, overall = {name: RelativeError() for name in sources}, RelativeError()
 
     def compare(name: str, call: Call) -> None:
         layer = model.get_submodule(name)
-        like = slots_of(layer)[0].matrix.dtype_marker
-
-        def converted(x: Tensor) -> Tensor:
-            return x.to(like.device, like.dtype if x.is_floating_point() else x.dtype)
-
-        args, kwargs = tree_map_only(Tensor, converted, (call.args, call.kwargs))
-        # The float layer may have another name for its first argument.
-        output = layer.forward(*args, **kwargs) if args else layer.forward(*kwargs.values())
+        with offloading.reading([layer]):
+            output = _repeat(call, layer)
         for actual, expected in zip(_results(output), _results(call.output), strict=True):
             errors[name].add(actual, expected)
 
@@ -104,6 +99,22 @@ def output_errors(
             if expected is not None and actual is not None and actual.shape == expected.shape:
                 overall.add(actual, expected)
     return {name: error.value for name, error in errors.items()}, overall.value
+
+
+def _repeat(call: Call, layer: Module) -> Any:
+    """Makes a float layer's call again, on the quantized layer's device and in its dtype."""
+    like = slots_of(layer)[0].matrix.dtype_marker
+
+    def converted(x: Tensor) -> Tensor:
+        return x.to(like.device, like.dtype if x.is_floating_point() else x.dtype)
+
+    args, kwargs = tree_map_only(Tensor, converted, (call.args, call.kwargs))
+    # The float layer may have another name for its one argument.
+    return (
+        layer.forward(*kwargs.values())
+        if len(kwargs) == 1 and not args
+        else layer.forward(*args, **kwargs)
+    )
 
 
 def _result(output: Any) -> Tensor | None:

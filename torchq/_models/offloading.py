@@ -70,6 +70,10 @@ class _Offloaded(NamedTuple):
     hook: Any
     key: str
 
+    def load(self, device: str | None) -> Tensor:
+        empty, values = self.table[self.name], self.hook.weights_map[self.key]
+        return _like(empty, values.to(device or self.hook.execution_device, empty.dtype))
+
 
 class Offloading:
     """Loads a model's offloaded tensors while they are needed. Without hooks it does nothing."""
@@ -104,11 +108,10 @@ class Offloading:
         values: dict[int, Tensor] = {}
         swapped = []
         try:
-            for table, name, hook, key in self._offloaded(layers):
-                empty = table[name]
+            for each in self._offloaded(layers):
+                table, name, empty = each.table, each.name, each.table[each.name]
                 if id(empty) not in values:
-                    stored = hook.weights_map[key].to(device or hook.execution_device, empty.dtype)
-                    values[id(empty)] = _like(empty, stored)
+                    values[id(empty)] = each.load(device)
                 table[name] = values[id(empty)]
                 swapped.append((table, name, empty))
             yield
@@ -140,7 +143,16 @@ class Offloading:
 
     def offload(self, module: Module, place: Place) -> None:
         """Offloads the tensors that the module holds itself, and that aren't offloaded yet."""
-        self._offload(module, place, self._preloaders.get(module, (module, "")), {})
+        self._offload(module, place, stored={})
+
+    def bring_back(self, module: Module) -> None:
+        """Loads a module's own tensors for good, so that another layer can read them."""
+        if (hook := _offloading_hook(module)) and module not in self._preloaders:
+            for each in list(self._offloaded([module])):
+                each.table[each.name] = each.load(device=None)
+            resident = copy.copy(hook)
+            resident.offload = False
+            _replace_hook(module, hook, resident)
 
     def _offloaded(self, layers: Iterable[Module]) -> Iterator[_Offloaded]:
         for module in (m for layer in layers if self.is_in_use for m in layer.modules()):
@@ -178,12 +190,12 @@ class Offloading:
         def visit(module: Module, inherited: Place | None) -> None:
             place = known.get(module, inherited)
             places[module] = place if places.get(module, place) else None
-            # Quantizers are small, and they change in training, which offloading would lose.
             for name, child in module.named_children():
-                if not isinstance(child, nn.FakeQuantize):
-                    if module in self._preloaders:
-                        owner, prefix = self._preloaders[module]
-                        self._preloaders.setdefault(child, (owner, joined(prefix, name)))
+                if module in self._preloaders:
+                    owner, prefix = self._preloaders[module]
+                    self._preloaders.setdefault(child, (owner, joined(prefix, name)))
+                # Quantizers are small, and they change in training, which offloading would lose.
+                if child in self._preloaders or not isinstance(child, nn.FakeQuantize):
                     visit(child, place)
 
         for layer in layers:
@@ -191,23 +203,24 @@ class Offloading:
         stored: dict[Tensor, tuple[Tensor, Tensor]] = {}
         for module, place in places.items():
             if place is not None:
-                self._offload(module, place, self._preloaders.get(module, (module, "")), stored)
+                self._offload(module, place, stored)
 
     def _offload(
         self,
         module: Module,
         place: Place,
-        loader: tuple[Module, str],
         stored: dict[Tensor, tuple[Tensor, Tensor]],
     ) -> None:
         """`stored` has the values and the meta twin of each tensor done so far, to keep ties."""
-        owner, prefix = loader
+        owner, prefix = self._preloaders.get(module, (module, ""))
         hook = _offloading_hook(owner)
         takes_buffers = hook.offload_buffers if hook else isinstance(module, nn.Matrix)
+        # A hook asks for all of a descendant's buffers, even those that no state dict has.
+        staying = unsaved_buffer_names(module) if owner is module else ()
         new = {}
         for table in [parameter_table(module), *[buffer_table(module)] * takes_buffers]:
             for name, tensor in table.items():
-                if not (tensor is None or tensor.is_meta or name in unsaved_buffer_names(module)):
+                if not (tensor is None or tensor.is_meta or name in staying):
                     if tensor not in stored:
                         stored[tensor] = place.store(tensor), _like(tensor, tensor.to("meta"))
                     new[joined(prefix, name)], table[name] = stored[tensor]
@@ -227,29 +240,26 @@ def _is_a_class_forward(method: Any) -> bool:
     return bool(method.__func__.__qualname__.endswith(".forward"))
 
 
-def _hooks(hook: Any) -> Iterator[Any]:
-    if hasattr(hook, "hooks"):
-        for inner in hook.hooks:
-            yield from _hooks(inner)
-    elif hook is not None:
-        yield hook
+def _hooks_of(module: Module) -> list[Any]:
+    hooks = [vars(module)["_hf_hook"]] if "_hf_hook" in vars(module) else []
+    while any(hasattr(hook, "hooks") for hook in hooks):
+        hooks = [inner for hook in hooks for inner in getattr(hook, "hooks", [hook])]
+    return hooks
 
 
 def _offloading_hook(module: Module) -> Any:
-    hooks = _hooks(vars(module).get("_hf_hook"))
-    return next((hook for hook in hooks if getattr(hook, "offload", False)), None)
+    return next((hook for hook in _hooks_of(module) if getattr(hook, "offload", False)), None)
 
 
 def _set_offloading_hook(module: Module, weights: _Weights, takes_buffers: bool) -> None:
-    """Gives the module a hook that loads these weights. Old hooks stay whole, for a rollback."""
-    from accelerate.hooks import AlignDevicesHook, SequentialHook, add_hook_to_module
+    """Gives the module a hook that loads these weights."""
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-    hooks = list(_hooks(vars(module).get("_hf_hook")))
-    aligning = (hook for hook in hooks if isinstance(hook, AlignDevicesHook))
+    aligning = (hook for hook in _hooks_of(module) if isinstance(hook, AlignDevicesHook))
     old = _offloading_hook(module) or next(aligning, None)
-    if not hooks:
-        add_hook_to_module(module, AlignDevicesHook())
-    hook = copy.copy(old) if old else AlignDevicesHook()
+    if old is None:
+        add_hook_to_module(module, old := AlignDevicesHook(), append=True)
+    hook = copy.copy(old)
     if not hook.offload:
         hook.offload, hook.offload_buffers, hook.place_submodules = True, takes_buffers, False
         hook.execution_device = weights.place.device
@@ -263,13 +273,20 @@ def _set_offloading_hook(module: Module, weights: _Weights, takes_buffers: bool)
         for name, tensor in tensors
         if tensor.is_meta and (name in weights.new or name in before)
     }
-    hooks = [hook if each is old else each for each in hooks] if old else [*hooks, hook]
+    _replace_hook(module, old, hook)
+
+
+def _replace_hook(module: Module, old: Any, new: Any) -> None:
+    """Swaps one of the module's hooks. The old one stays whole, so that a rollback can use it."""
+    from accelerate.hooks import SequentialHook
+
+    hooks = [new if hook is old else hook for hook in _hooks_of(module)]
     vars(module)["_hf_hook"] = hooks[0] if len(hooks) == 1 else SequentialHook(*hooks)
 
 
 def _forget_tied_copies(module: Module) -> None:
     """Drops accelerate's own references to tied weights, which would keep them in memory."""
-    for hook in _hooks(vars(module).get("_hf_hook")):
+    for hook in _hooks_of(module):
         copies = getattr(hook, "tied_params_map", None) or {}
         for parameter in module.parameters(recurse=False):
             copies.pop(parameter.data_ptr(), None)

@@ -101,6 +101,7 @@ def prepare_qat(
                     attach_quantizers(layer, quantizers)
             if len(job.layers) == 1 and job.layers[0] in norms:
                 folding.pair(job.layers[0], norms[job.layers[0]])
+                offloading.bring_back(folding.with_norm(job.layers[0])[1])
         adjust_parents(model)
     if not planned.jobs:
         warnings.warn(

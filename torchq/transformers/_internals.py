@@ -73,4 +73,7 @@ def update_ties(model: Any) -> None:
     for a, b in vars(model)[_FLOAT_TIES].items():
         if a in parameters and parameters[a] is parameters.get(b):
             ties[a] = b
-    model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)
+    model.all_tied_weights_keys = ties
+    # PEFT takes None to mean that the model has no table to look for.
+    if ties or model._tied_weights_keys:
+        model._tied_weights_keys = dict(ties)
