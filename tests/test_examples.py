@@ -1,4 +1,4 @@
-"""The demo, and its exported model in a C++ program."""
+"""The demo, its exported model in a C++ program, and the example of fine-tuning."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import torch
 
 import torchq
 
-pytestmark = [pytest.mark.xdist_group("examples"), pytest.mark.torchscript]
+pytestmark = pytest.mark.xdist_group("examples")
 ROOT = Path(__file__).parents[1]
 
 
@@ -22,6 +22,7 @@ def demo(tmp_path_factory):
     return folder, subprocess.check_output(command, cwd=ROOT, text=True)
 
 
+@pytest.mark.torchscript
 def test_the_2_bit_model_is_small_and_accurate(demo):
     rows = re.findall(r"(\w+) +([\d.]+)% +(\d+) kB", demo[1])
     (_, float_accuracy, float_size), (dtype, accuracy, size) = rows
@@ -30,6 +31,7 @@ def test_the_2_bit_model_is_small_and_accurate(demo):
     assert int(size) < 0.2 * int(float_size)
 
 
+@pytest.mark.torchscript
 def test_a_cpp_program_runs_it_without_python(demo):
     program, model = demo[0] / "run_model", demo[0] / "int2.pt"
     make = ["make", "-C", ROOT / "examples/cpp", f"PYTHON={sys.executable}", f"OUTPUT={program}"]
@@ -40,3 +42,26 @@ def test_a_cpp_program_runs_it_without_python(demo):
     printed = subprocess.check_output([program, model, *map(str, row.tolist())], env={})
     expected = torch.jit.load(model)(row[None])[0].detach()
     torch.testing.assert_close(torch.tensor(list(map(float, printed.split()))), expected)
+
+
+def test_a_tiny_model_is_offloaded_fine_tuned_merged_and_reloaded(tmp_path):
+    hf, _ = map(pytest.importorskip, ("transformers", "peft"))
+    from tiny_transformers import build
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    text = (ROOT / "examples" / "qlora.py").read_text()
+    words = ["<pad>", "?", *dict.fromkeys(re.findall(r"\w+", text))]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(
+        tmp_path
+    )
+    build("llama", num_hidden_layers=2, vocab_size=len(words)).save_pretrained(tmp_path)
+
+    options = ["--model", tmp_path, "--out", tmp_path / "out", "--steps", "5"]
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "examples.qlora", *options], cwd=ROOT, text=True
+    )
+    assert "and 0 matrices left floating" in printed
+    errors = dict(re.findall(r"(\w+) +accuracy .* within (\S+)", printed))
+    assert float(errors["merged"]) < 1e-5 and 0 < float(errors["shipped"]) < 0.05

@@ -80,6 +80,36 @@ class PreparedLayer(_Layer):
         raise TypeError("torchq: to get a layer for training, give torch's to torchq.prepare_qat")
 
 
+def rounded_input(x: Tensor, scheme: InputScheme | None, static: Tensor | None) -> Tensor:
+    """Rounds a prepared layer's input as the converted layer will, with a gradient.
+
+    Args:
+        static: What the input's own quantizer made of x, if the input has a static range.
+    """
+    if scheme is None:
+        return x
+    if scheme.min_rows > 1 and x.numel() < scheme.min_rows * x.size(-1):
+        return x
+    if static is not None:
+        return static
+    blocks = [scheme.block_size]
+    scale = torch.ops.torchq.choose_qparams(x.detach(), scheme.qtype, block_size=blocks)[0]
+    # The leaf takes a scale that was chosen from a NaN, which the public op refuses.
+    rounded: Tensor = torch.ops.torchq._fake_quantize(
+        x,
+        scale,
+        zero_point=None,
+        qtype=scheme.qtype,
+        axis=None,
+        block_size=blocks,
+        offsets=False,
+        seed=None,
+        dtype=x.dtype,
+        check=False,
+    )
+    return rounded
+
+
 def _has_same_values(given: Any, weight: Any) -> bool:
     if isinstance(given, Parameter) or not isinstance(given, Tensor) or weight is None:
         return False

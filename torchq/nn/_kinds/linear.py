@@ -9,7 +9,7 @@ from torchq._linear_op import InputScheme, describe_blocks, linear
 from torchq._recipes import Activations, Recipe, input_scheme_of
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
-from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as
+from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as, rounded_input
 from torchq.nn._matrix import Matrix, as_matrix
 
 
@@ -115,33 +115,9 @@ class _PreparedProduct(PreparedLayer):
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
             if scheme is not None and self._is_evaluating(x):
                 return self._as_converted(x, weight, scheme)
-        return F.linear(self._rounded(x, scheme), self.weight_quantizer(weight), self.bias)
-
-    def _rounded(self, x: Tensor, scheme: InputScheme | None) -> Tensor:
         # Even where this device leaves its input floating, the other needs the range.
         static = None if self.input_quantizer is None else self.input_quantizer(x)
-        if scheme is None:
-            return x
-        if scheme.min_rows > 1 and x.numel() < scheme.min_rows * x.size(-1):
-            return x
-        if static is not None:
-            return static  # type: ignore[no-any-return]
-        blocks = [scheme.block_size]
-        scale = torch.ops.torchq.choose_qparams(x.detach(), scheme.qtype, block_size=blocks)[0]
-        # The leaf takes a scale that was chosen from a NaN, which the public op refuses.
-        rounded: Tensor = torch.ops.torchq._fake_quantize(
-            x,
-            scale,
-            zero_point=None,
-            qtype=scheme.qtype,
-            axis=None,
-            block_size=blocks,
-            offsets=False,
-            seed=None,
-            dtype=x.dtype,
-            check=False,
-        )
-        return rounded
+        return F.linear(rounded_input(x, scheme, static), self.weight_quantizer(weight), self.bias)
 
     def _is_evaluating(self, x: Tensor) -> bool:
         if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():

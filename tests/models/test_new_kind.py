@@ -1,0 +1,100 @@
+"""A kind of layer with two matrices gets everything from its record alone.
+
+The kind is the example in docs/architecture.md, so that the page can't fall behind.
+"""
+
+import copy
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from support import assert_same_bits
+from tiny_models import RECIPES, relative_error
+from torch import nn
+
+import torchq
+from torchq.__main__ import main
+from torchq.nn._kinds import KINDS
+
+PAGE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+(EXAMPLE,) = re.findall(r"## Adding a kind of layer.*?```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+class Loop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.twin = nn.RNNCell(96, 64), nn.RNNCell(96, 64)
+        self.twin.weight_hh = self.cell.weight_hh
+        self.out = nn.Linear(64, 4)
+
+    def forward(self, x):
+        return self.out(self.twin(x, hx=self.cell(x, self.cell(x))))
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    exec(EXAMPLE, names := {"__name__": __name__})
+    KINDS.append(names["RNNCellKind"]())
+    yield
+    KINDS.pop()
+
+
+@pytest.mark.parametrize(("recipe", "error"), [("int8", 0.02), ("nf4", 0.2), ("static", 0.04)])
+def test_it_is_quantized_reported_saved_and_restored(recipe, error, tmp_path, capsys):
+    source, x, path = Loop(), torch.randn(32, 96), tmp_path / "model.safetensors"
+    model = torchq.quantize_model(copy.deepcopy(source), RECIPES[recipe], calibration=[x])
+    assert [name for name, p in model.named_parameters() if p.ndim > 1] == []
+    assert model.twin.weight_hh_matrix is model.cell.weight_hh_matrix
+    assert model.twin.weight_ih_matrix is not model.cell.weight_ih_matrix
+
+    report = torchq.report(model, source, x)
+    assert report.bytes_before == sum(p.nbytes for p in source.parameters())
+    assert all(0 < row.weight_error < error and row.output_error > 0 for row in report.rows)
+    assert report.output_error < error
+
+    torchq.save(model, path)
+    with safe_open(path, "pt") as file:
+        assert json.loads(file.metadata()["torchq"])["format"] == 2
+    with torch.device("meta"):
+        empty = Loop()
+    assert_same_bits(torchq.load(empty, path)(x), model(x))
+    assert empty.twin.weight_hh_matrix is empty.cell.weight_hh_matrix
+    main(["inspect", str(path)])
+    assert re.search(r"twin.weight_hh +RNNCell .* tied to cell.weight_hh", capsys.readouterr().out)
+
+    torchq.dequantize_model(model)
+    assert list(dict(model.named_parameters())) == list(dict(source.named_parameters()))
+    assert type(model.cell) is nn.RNNCell and relative_error(model(x), source(x)) < error
+
+
+def test_each_matrix_is_calibrated_on_its_own_input():
+    x = 50 * torch.randn(32, 96)
+    cell = torchq.quantize_model(Loop(), RECIPES["static"], calibration=[x]).cell
+    assert float(cell.weight_ih_input_scale) == pytest.approx(x.abs().max() / 127)
+    assert float(cell.weight_hh_input_scale) == pytest.approx(1 / 127)
+
+
+def test_it_trains_and_converts():
+    model, x = torchq.prepare_qat(Loop(), "nf4"), torch.randn(8, 96)
+    model(x).sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+    expected = model.eval()(x)
+    assert relative_error(torchq.convert(model)(x), expected) < 1e-5
+
+
+def test_a_model_without_such_a_layer_is_still_saved_in_format_1(tmp_path):
+    torchq.save(torchq.quantize_model(Loop(), skip=["cell", "twin"]), tmp_path / "model")
+    with safe_open(tmp_path / "model", "pt") as file:
+        assert json.loads(file.metadata()["torchq"])["format"] == 1
+
+
+def test_a_checkpoint_that_lacks_one_of_a_layers_matrices_is_refused(tmp_path):
+    torchq.save(torchq.quantize_model(Loop()), path := tmp_path / "model")
+    # The header keeps its length, and the entry becomes that of a layer which isn't there.
+    damaged = path.read_bytes().replace(rb"\"twin.weight_ih\":{", rb"\"gone.weight_ih\":{")
+    path.write_bytes(damaged)
+    with pytest.raises(ValueError, match="another model"):
+        torchq.load(Loop(), path)
