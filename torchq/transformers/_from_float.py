@@ -37,16 +37,15 @@ class FloatLoading(ConversionOps):
         self._batches = request["calibration"] or []
         self._device_map = DeviceMap(None)
         self._offloaded: dict[str, Slot] = {}
-        # The shape of each weight that transformers has not read yet.
-        self._unread = {
+        self._shapes = {
             joined(name, weight): parameter.shape
             for name, layer in model.named_modules(remove_duplicate=False)
             if (kind := any_kind_of(layer))
             for weight, parameter in layer.named_parameters(recurse=False)
             if weight in kind.weight_names(layer)
         }
-        # The weights that no file has given values of that shape.
-        self._new = set(self._unread)
+        # The weights that transformers has not read yet, and those that no file has filled.
+        self._unread, self._new = set(self._shapes), set(self._shapes)
         self._early: dict[str, PlannedMatrix] = {}
         self._planned: dict[str, PlannedMatrix] = {}
         # Layers such as attention must stay closed, to take their weights by their names.
@@ -80,10 +79,11 @@ class FloatLoading(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Is called by transformers with weights that it has read, and returns those to keep."""
-        for name in input_dict.keys() & self._unread.keys():
+        for name in input_dict.keys() & self._unread:
             weight = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
             # Once we no longer want it, transformers deals with a weight of the wrong shape.
-            if weight.shape != self._unread.pop(name):
+            self._unread.remove(name)
+            if weight.shape != self._shapes[name]:
                 continue
             self._new.remove(name)
             if name in self._early and not self._device_map.is_on_disk(name):
@@ -110,6 +110,12 @@ class FloatLoading(ConversionOps):
         kept = {}
         for name in self._new_weights(model):
             layer = model.get_submodule(name.rpartition(".")[0])
+            # Older versions of transformers check no shapes when they have a quantizer.
+            if (shape := model.get_parameter(name).shape) != self._shapes[name]:
+                raise RuntimeError(
+                    f"torchq: size mismatch: {name!r} is {list(shape)} in the checkpoint, and "
+                    f"{list(self._shapes[name])} in the model"
+                )
             kept[layer] = _NOT_IN_CHECKPOINT
             if name in self._planned and len(slots_of(layer)) == 1:
                 hook = functools.partial(quantize_to_take_codes, self._planned[name].recipe)
