@@ -53,6 +53,15 @@ def test_imports_run_one_way():
     assert find_cycle(PACKAGE) == []
 
 
+def test_the_core_imports_nothing_that_knows_transformers_or_peft():
+    modules = sources(PACKAGE)
+    outer = "torchq.transformers", "torchq._integrations", "torchq.__main__"
+    core = {n: path for n, path in modules.items() if n != "torchq" and not n.startswith(outer)}
+    imported = {each for n, path in core.items() for each in imported_modules(n, path, modules)}
+    assert "torchq._models.listeners" in imported
+    assert [each for each in imported if each.startswith((*outer, "transformers", "peft"))] == []
+
+
 @pytest.mark.parametrize(
     ("statement", "cycle"),
     [

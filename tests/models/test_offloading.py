@@ -93,6 +93,16 @@ def test_preparing_and_converting(hook):
     assert_same(torchq.convert(model), torchq.convert(source))
 
 
+def test_exporting_to_onnx(tmp_path):
+    onnxruntime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
+    model, path = torchq.quantize_model(partly_on_disk(Mixed(), tmp_path)), tmp_path / "model.onnx"
+    torchq.onnx.export(model, tokens(), path)
+    (actual,) = onnxruntime.InferenceSession(path).run(None, {"tokens": tokens().numpy()})
+    # A last bit's difference in one layer can move the next layer's input by a step.
+    assert relative_error(torch.from_numpy(actual), model(tokens())) < 2e-3
+    assert is_offloaded(model.narrow)
+
+
 def test_a_failure_leaves_the_hooks_working(hook):
     source = Mixed()
     model = hook(source)

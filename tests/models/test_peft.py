@@ -129,14 +129,23 @@ def test_a_new_head_trains_and_saves(tmp_path):
     assert_same_bits(output(reloaded), output(model))
 
 
-def test_a_second_adapter_on_a_copy_trains_its_head_too():
-    config = lora(modules_to_save=["lm_head"])
-    model = peft.get_peft_model(torchq.quantize_model(build("untied")), config())
+@pytest.mark.parametrize("quantizes_first", [True, False])
+def test_a_second_adapter_on_a_copy_trains_its_head_too(quantizes_first):
+    config, model = lora(modules_to_save=["lm_head"]), build("untied")
+    if quantizes_first:
+        model = peft.get_peft_model(torchq.quantize_model(model), config())
+    else:
+        model = torchq.quantize_model(peft.get_peft_model(model, config()))
     model = pickle.loads(pickle.dumps(model))
     model.add_adapter("second", config())
     model.set_adapter("second")
     assert "base_model.model.lm_head.modules_to_save.second.weight" in trainable(train(model))
     assert isinstance(model.base_model.model.lm_head.original_module, torchq.nn.Linear)
+
+
+def test_adapters_on_a_float_model_have_nothing_of_ours():
+    model = peft.get_peft_model(build("untied"), lora(modules_to_save=["lm_head"])())
+    assert b"torchq" not in pickle.dumps(model)
 
 
 def test_a_layer_that_an_adapter_makes_floating_is_named():

@@ -23,16 +23,15 @@ class FloatingCopies(ModuleDict):
     """Decodes each copy of a layer that is put in it. Pickled models name this class."""
 
     def add_module(self, name: str, module: Module | None) -> None:
-        if module is not None:
+        if module is not None and quantized_layers(module):
             dequantize_layers(module, requires_grad=False)
         super().add_module(name, module)
 
 
-def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
-    """Is called by torch for every new submodule. What it returns replaces the child."""
+def on_submodule_added(parent: Module, name: str, child: Any) -> None:
+    """Is called by torch just before any module is given a submodule."""
     if name in _HOLDERS_OF_COPIES and adapters.is_wrapper(parent):
-        is_needed = type(child) is ModuleDict and _may_be_quantized(parent)
-        return FloatingCopies(child) if is_needed else None
+        _watch_copies(parent, child)
     if name == "base_layer" and _needs_a_float_layer(parent, child):
         warnings.warn(
             f"torchq: PEFT's {type(parent).__name__} adapter needs a float layer, so the "
@@ -44,12 +43,12 @@ def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
     if is_adapted and getattr(child, "quantization_method", None) == "torchq":
         # It was there for prepare_model_for_kbit_training. Adapters take it to mean bitsandbytes.
         vars(child).pop("is_loaded_in_8bit", None)
-    return None
 
 
-def _may_be_quantized(wrapper: Module) -> bool:
-    """A wrapper that is still being built may not have its layer yet."""
-    return next(wrapper.children(), None) is None or bool(quantized_layers(wrapper))
+def _watch_copies(wrapper: Module, holder: Module) -> None:
+    """Has new copies of the wrapper's layer decoded, for as long as that layer is quantized."""
+    if type(holder) in (ModuleDict, FloatingCopies):
+        holder.__class__ = FloatingCopies if quantized_layers(wrapper) else ModuleDict
 
 
 def _needs_a_float_layer(wrapper: Module, layer: Module) -> bool:
@@ -67,11 +66,12 @@ class PeftListener:
         """Has nothing to check."""
 
     def model_changed(self, model: Module) -> None:
-        """Tells adapters which weights have a column for each output, so that they merge right.
-
-        PEFT takes a quantized layer of that kind for an `nn.Linear`.
-        """
+        """Brings the wrappers that are already there up to date with their layers."""
         for wrapper in adapters.wrappers(model):
+            for name, child in wrapper.named_children():
+                if name in _HOLDERS_OF_COPIES:
+                    _watch_copies(wrapper, child)
+            # PEFT takes this kind for an nn.Linear while it is quantized, and would merge wrongly.
             kind = kind_of(adapters.unwrapped(wrapper))
             if "fan_in_fan_out" in vars(wrapper) and kind and kind.name == "TransposedLinear":
                 wrapper.fan_in_fan_out = True

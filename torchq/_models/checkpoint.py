@@ -69,8 +69,8 @@ def load(model: Model, path: PathLike, *, device: torch.device | str | None = No
         except AttributeError:
             raise MismatchError(f"there is no layer {name!r} here") from None
 
-    offloading = Offloading(model)
-    with files.opened(path) as checkpoint, offloading.editing([model]), rollback_on_error(model):
+    editing = Offloading(model).editing([model], reads=False)
+    with files.opened(path) as checkpoint, editing, rollback_on_error(model):
         rebuild(model, checkpoint, find, place)
         _load_other_tensors(model, checkpoint, place, device)
     release_freed_memory()

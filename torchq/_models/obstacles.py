@@ -6,7 +6,7 @@ import torch
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
-from torchq._models.offloading import forward_without_hook
+from torchq._models.accelerate_hooks import forward_without_hook
 from torchq._models.slots import slots_of
 from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import any_kind_of

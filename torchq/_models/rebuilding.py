@@ -47,7 +47,7 @@ def rebuild(
 ) -> dict[nn.Matrix, str]:
     """Gives the model the checkpoint's layers and matrices, and returns each matrix's label.
 
-    The caller has loaded any offloaded weights, and goes on to load the other tensors.
+    It reads none of the model's present values. The caller goes on to load the other tensors.
     """
     _open_layers(checkpoint, find)
     _fold_norms(model, checkpoint, find)

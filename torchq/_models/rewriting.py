@@ -117,8 +117,8 @@ def close_layers(layers: Iterable[Module], offloading: Offloading) -> None:
     """Closes those of the layers that were opened, and whose children are floating again."""
     for layer in layers:
         if (kind := compound_kind_of(layer)) and is_opened(layer) and not offloading.holds(layer):
-            kind.close(layer)
-            offloading.follow_classes([layer])
+            with offloading.editing([layer]):
+                kind.close(layer)
 
 
 def _remove(layer: Module, names: Iterable[str]) -> None:

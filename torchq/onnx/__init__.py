@@ -1,11 +1,13 @@
 """Writes models that use torchq as standard ONNX. It needs the packages onnx and onnxscript."""
 
 import os
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from torchq._models.offloading import Offloading
 from torchq._tensor.qtensor import QTensor
 
 __all__ = ["export"]
@@ -44,13 +46,15 @@ def export(
     )
     kwargs.setdefault("verbose", False)
 
+    is_module = isinstance(model, torch.nn.Module)
+    loaded = Offloading(model).suspended(model) if is_module else nullcontext()
     # torch can't take a QTensor apart while it requires a gradient.
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    parameters = model.parameters() if is_module else ()
     trainable = [p for p in parameters if isinstance(p, QTensor) and p.requires_grad]
     try:
         for parameter in trainable:
             parameter.requires_grad_(False)
-        with torch.no_grad():
+        with torch.no_grad(), loaded:
             inputs = (args,) if isinstance(args, torch.Tensor) else args
             program = torch.onnx.export(
                 model, inputs, opset_version=opset_version, optimize=False, **kwargs

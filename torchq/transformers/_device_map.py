@@ -33,7 +33,6 @@ class DeviceMap:
         device = self.execution_device(name)
         if self.is_offloaded(name):
             offloading.offload(matrix, offloading.place(device, on_disk=self.is_on_disk(name)))
-            matrix.dtype_marker = matrix.dtype_marker.to(device)
         else:
             matrix.to(device)
 

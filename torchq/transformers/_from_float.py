@@ -119,7 +119,7 @@ class FloatLoading(ConversionOps):
             kept[layer] = _NOT_IN_CHECKPOINT
             if name in self._planned and len(slots_of(layer)) == 1:
                 hook = functools.partial(quantize_to_take_codes, self._planned[name].recipe)
-                layer.register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+                layer.register_load_state_dict_pre_hook(hook)
         quantize_layers(model, self._selection, self._batches, progress=True, kept=kept)
 
     def _new_weights(self, model: Module) -> list[str]:
