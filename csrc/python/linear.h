@@ -18,7 +18,7 @@ using OptionalTensor = std::optional<Tensor>;
 inline py::object linear(py::handle x, const py::dict& matrix, std::string_view qtype,
                          std::optional<int64_t> axis,
                          const std::optional<std::vector<int64_t>>& block_size, py::handle bias,
-                         py::handle input_scheme, py::handle input_scale) {
+                         const std::optional<py::tuple>& input_scheme, py::handle input_scale) {
   HANDLE_TH_ERRORS
   static const auto op =
       c10::Dispatcher::singleton()
@@ -34,26 +34,31 @@ inline py::object linear(py::handle x, const py::dict& matrix, std::string_view 
     is_plain &= object.is_none();
     return {};
   };
-  const OptionalTensor rows = unpack(x), codes = unpack(matrix["codes"]),
-                       scale = unpack(matrix["scale"]), zero_point = unpack(matrix["zero_point"]),
-                       offset = unpack(matrix["offset"]),
-                       tensor_scale = unpack(matrix["tensor_scale"]), added = unpack(bias),
+  // Making these strings anew in each call would take longer than looking them up.
+  static PyObject* const names[] = {
+      PyUnicode_InternFromString("codes"), PyUnicode_InternFromString("scale"),
+      PyUnicode_InternFromString("zero_point"), PyUnicode_InternFromString("offset"),
+      PyUnicode_InternFromString("tensor_scale")};
+  const auto part = [&](int index) { return unpack(matrix[py::handle(names[index])]); };
+  const OptionalTensor rows = unpack(x), codes = part(0), scale = part(1), zero_point = part(2),
+                       offset = part(3), tensor_scale = part(4), added = unpack(bias),
                        calibrated = unpack(input_scale);
   if (!is_plain || !rows || !codes || !scale) return py::none();
 
   std::optional<std::string_view> input_qtype;
   int64_t input_block_size = -1, min_rows = 0;
-  if (!input_scheme.is_none()) {
-    std::tie(input_qtype, input_block_size, min_rows) =
-        input_scheme.cast<std::tuple<std::string_view, int64_t, int64_t>>();
+  if (input_scheme) {
+    input_qtype = (*input_scheme)[0].cast<std::string_view>();
+    input_block_size = (*input_scheme)[1].cast<int64_t>();
+    min_rows = (*input_scheme)[2].cast<int64_t>();
   }
   Tensor result;
   {
     const py::gil_scoped_release unlocked;
     result = op.call(*rows, *codes, *scale, zero_point, qtype, axis,
                      block_size ? at::OptionalIntArrayRef(*block_size) : std::nullopt, added,
-                     offset, tensor_scale, input_qtype,
-                     input_block_size, input_qtype ? calibrated : std::nullopt, min_rows);
+                     offset, tensor_scale, input_qtype, input_block_size,
+                     input_qtype ? calibrated : std::nullopt, min_rows);
   }
   PyObject* wrapped = THPVariable_Wrap(std::move(result));
   if (!wrapped) throw py::error_already_set();

@@ -92,20 +92,13 @@ def rounded_input(x: Tensor, scheme: InputScheme | None, static: Tensor | None) 
         return x
     if static is not None:
         return static
-    blocks = [scheme.block_size]
-    scale = torch.ops.torchq.choose_qparams(x.detach(), scheme.qtype, block_size=blocks)[0]
+    # These arguments go by position, since keywords would add a sixth to a small layer's time.
+    axis, blocks = None, [scheme.block_size]
+    zero_point, has_offsets, seed, checks_scale = None, False, None, False
+    scale = torch.ops.torchq.choose_qparams(x.detach(), scheme.qtype, axis, blocks)[0]
     # The leaf takes a scale that was chosen from a NaN, which the public op refuses.
     rounded: Tensor = torch.ops.torchq._fake_quantize(
-        x,
-        scale,
-        zero_point=None,
-        qtype=scheme.qtype,
-        axis=None,
-        block_size=blocks,
-        offsets=False,
-        seed=None,
-        dtype=x.dtype,
-        check=False,
+        x, scale, zero_point, scheme.qtype, axis, blocks, has_offsets, seed, x.dtype, checks_scale
     )
     return rounded
 
