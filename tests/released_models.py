@@ -65,3 +65,15 @@ def classifier(folder):
 
     options = {"num_labels": 3, "quantization_config": TorchQConfig("int4")}
     return AutoModelForSequenceClassification.from_pretrained(folder, **options)
+
+
+def adapted(case):
+    """Builds a model with adapters, some of whose layers release 1 changed and today's don't."""
+    import peft
+
+    config = peft.LoraConfig(target_modules=["line", "narrow"], init_lora_weights=False)
+    if case == "copy":
+        config = peft.LoraConfig(target_modules=["head"], modules_to_save=["narrow"])
+        return peft.get_peft_model(torchq.quantize_model(Assorted(), "int4"), config).eval()
+    change = torchq.prepare_qat if case == "prepared" else torchq.quantize_model
+    return change(peft.get_peft_model(Assorted(), config), "int4").eval()

@@ -49,6 +49,10 @@ def test_it_trains_and_can_be_quantized_again(recipe):
 def test_a_frozen_model_stays_frozen():
     model = torchq.dequantize_model(quantized_mixed("int8").requires_grad_(False))
     assert not any(parameter.requires_grad for parameter in model.parameters())
+    model = quantized_mixed("int8")
+    model.narrow.requires_grad_(False)
+    torchq.dequantize_model(model)
+    assert model.line.weight.requires_grad and not model.narrow.weight.requires_grad
 
 
 @pytest.mark.parametrize("options", [{}, {"kdim": 8, "vdim": 4}, {"bias": False}])

@@ -142,7 +142,7 @@ def test_a_quantized_model_offloads_its_codes(recipe, to_disk, tmp_path):
 
 def test_offloaded_codes_serve_a_compiled_model():
     expected = torchq.quantize_model(nn.Sequential(nn.Linear(8, 8, bias=False)))
-    model = accelerate.cpu_offload(copy.deepcopy(expected), offload_buffers=True)
+    model = accelerate.cpu_offload(copy.deepcopy(expected), "cpu", offload_buffers=True)
     x = torch.randn(2, 8)
     assert_same_bits(torch.compile(model, backend="eager")(x), expected(x))
 
@@ -203,6 +203,18 @@ def test_a_model_that_was_offloaded_as_floats_is_quantized_and_dequantized(tmp_p
     assert_same_model(torchq.quantize_model(model, "int4"), expected)
     model.dequantize().save_pretrained(tmp_path / "again")
     assert_same_model(type(source).from_pretrained(tmp_path / "again"), expected.dequantize())
+
+
+def test_a_tied_table_on_disk_saves_after_it_is_dequantized_and_used(tmp_path):
+    build("llama", num_hidden_layers=2).save_pretrained(tmp_path)
+    options = {"device_map": MAPS["table"], "quantization_config": TorchQConfig("nf4")}
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    with pytest.raises(ValueError, match="can't cast an offloaded model"):
+        model.dequantize(torch.bfloat16)
+    assert accelerate.Accelerator(cpu=True).prepare(model) is model and model.is_quantized
+    expected = output(model.dequantize())
+    model.save_pretrained(tmp_path / "again")
+    torch.testing.assert_close(output(type(model).from_pretrained(tmp_path / "again")), expected)
 
 
 def test_layers_that_wait_on_the_cpu_are_quantized_as_they_are_read(tmp_path, monkeypatch):

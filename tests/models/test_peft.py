@@ -80,13 +80,15 @@ ADAPTERS = {
     "whole_block": ("untied", lora(target_modules=["q_proj"], modules_to_save=["mlp"])),
     "known_head": ("vit", lora(target_modules=["q_proj"], modules_to_save=["classifier"])),
     "tokens": ("untied", lora(trainable_token_indices=[3, 6])),
+    "tied_tokens": ("llama", lora(trainable_token_indices=[3, 6])),
+    "tied_copies": ("llama", lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True)),
     "convolution": ("resnet", lora(target_modules=["convolution"])),
     "ia3": ("llama", peft.IA3Config),
     "ln_tuning": ("llama", lambda: peft.LNTuningConfig(target_modules=["q_proj", "norm"])),
 }
 
 
-@pytest.mark.filterwarnings("ignore:torchq. PEFT's")
+@pytest.mark.filterwarnings("ignore:torchq.*needs float weights")
 @pytest.mark.parametrize("case", ADAPTERS)
 @pytest.mark.parametrize("quantizes_first", [True, False])
 def test_what_peft_is_asked_to_train_trains_saves_and_merges(case, quantizes_first, tmp_path):
@@ -113,6 +115,40 @@ def test_what_peft_is_asked_to_train_trains_saves_and_merges(case, quantizes_fir
     assert trainable(model).keys() == expected
     if quantizes_first or case != "tied_table":
         assert relative_error(output(model.merge_and_unload()), trained) < 1e-5
+
+
+@pytest.mark.parametrize("case", ["tied_tokens", "tied_copies"])
+def test_an_adapter_that_was_trained_on_a_float_tied_model_loads_on_a_quantized_one(case, tmp_path):
+    source = build("llama")
+    model = train(peft.get_peft_model(copy.deepcopy(source), ADAPTERS[case][1]()))
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="a table and its tied head needs float weights"):
+        loaded = peft.PeftModel.from_pretrained(torchq.quantize_model(source), tmp_path)
+    assert relative_error(output(loaded), output(model)) < 0.03
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("config", [peft.PromptTuningConfig, peft.PromptEncoderConfig])
+def test_prompts_train_on_a_quantized_table(name, config, tmp_path):
+    base = torchq.quantize_model(build(name), "nf4")
+    options = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
+    if config is peft.PromptTuningConfig:
+        options["prompt_tuning_init"] = "SAMPLE_VOCAB"
+    model = train(peft.get_peft_model(copy.deepcopy(base), config(**options)))
+    assert isinstance(model.word_embeddings, torchq.nn.Embedding)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        output(peft.PeftModel.from_pretrained(base, tmp_path)), output(model)
+    )
+
+
+def test_torchs_fused_encoder_does_not_bypass_an_adapter_after_dequantizing():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(2, 3, 16)
+    config = peft.LoraConfig(target_modules=["linear1"], init_lora_weights=False)
+    model = peft.get_peft_model(torchq.quantize_model(layer, "nf4"), config).eval()
+    with torch.no_grad():
+        expected = model(x)
+        torch.testing.assert_close(torchq.dequantize_model(model)(x), expected)
 
 
 def test_a_new_head_trains_and_saves(tmp_path):
@@ -186,9 +222,9 @@ def test_preparing_for_training_checkpoints_and_widens_as_with_bitsandbytes(name
     model = peft.prepare_model_for_kbit_training(model)
     assert model.is_gradient_checkpointing
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
-    assert model.get_input_embeddings()(tokens()).dtype == torch.float32
 
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")).train()
+    assert model.get_input_embeddings()(tokens()).dtype == torch.float32
     output(model).sum().backward()
     assert all(parameter.grad is not None for parameter in trainable(model).values())
     # IA3 would look for bitsandbytes' layers, even where that isn't installed.

@@ -193,7 +193,23 @@ def test_a_module_with_no_parameter_left_still_tells_its_dtype(duplicate):
     assert next(model[0].linear.parameters()).dtype == torch.bfloat16
     assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
     assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
-    # An optimizer's saved state goes by this list.
+    # An optimizer's saved state goes by these lists.
+    assert list(model.parameters()) == [model[1].weight, model[1].bias]
+    assert list(model[0].linear.parameters()) == []
+
+
+def test_a_module_that_loops_over_its_own_parameters_finds_its_dtype():
+    class Listing(Casting):
+        def forward(self, x):
+            return self.linear(x.to(next(p.dtype for p in self.parameters())))
+
+    assert torchq.quantize_model(Listing()).half()(torch.ones(8)).dtype == torch.float16
+
+
+def test_parameters_that_are_added_later_are_listed():
+    model = torchq.quantize_model(nn.Sequential(Casting(), Casting()))
+    del model[1]
+    model.append(nn.Linear(8, 2))
     assert list(model.parameters()) == [model[1].weight, model[1].bias]
 
 

@@ -21,6 +21,7 @@ from released_models import (
     RECIPES,
     STATIC,
     Assorted,
+    adapted,
     classifier,
     prepared,
     quantized,
@@ -113,6 +114,13 @@ def store_classifier(folder, outputs):
     (folder / "adapter" / "README.md").unlink()
 
 
+def store_adapted(folder, outputs):
+    for case in ("copy", "quantized", "prepared"):
+        model = adapted(case)
+        outputs[f"adapted_{case}"] = model(tokens()).detach()
+        torch.save(model.state_dict(), folder / f"adapted_{case}.pt")
+
+
 def store_objects(folder, outputs):
     source = Assorted().eval()
     model = torchq.quantize_model(copy.deepcopy(source))
@@ -132,7 +140,7 @@ def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
     outputs = {}
-    for store in (store_models, store_pretrained, store_objects, store_classifier):
+    for store in (store_models, store_pretrained, store_objects, store_classifier, store_adapted):
         store(folder, outputs)
     save_file(outputs, folder / "outputs.safetensors")
     interface = public_interface.describe()

@@ -17,6 +17,7 @@ from released_models import (
     RECIPES,
     STATIC,
     Assorted,
+    adapted,
     classifier,
     prepared,
     quantized,
@@ -123,6 +124,10 @@ def test_a_pickled_model_of_transformers(name):
     assert model.dtype == torch.float32
     model.save_pretrained("again")
     assert_gives(type(model).from_pretrained("again"), name)
+    model.dequantize().save_pretrained("floating")
+    assert (
+        relative_error(type(model).from_pretrained("floating")(tokens())[0], OUTPUTS[name]) < 0.02
+    )
 
 
 def test_a_state_dict_whose_new_head_was_quantized():
@@ -131,6 +136,18 @@ def test_a_state_dict_whose_new_head_was_quantized():
     model.load_state_dict(torch.load(RELEASE / "classifier.pt"))
     assert isinstance(model.score, torchq.nn.Linear)
     assert_gives(model, "classifier")
+
+
+@pytest.mark.parametrize("case", ["copy", "quantized", "prepared"])
+def test_a_state_dict_whose_adapters_were_quantized(case):
+    pytest.importorskip("peft")
+    model, state = adapted(case), torch.load(RELEASE / f"adapted_{case}.pt")
+    model.load_state_dict(state)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, check_dtype=False)
+    # A prepared layer that takes its scales from the data leaves no trace in a state dict. Such an
+    # adapter gets its weights, but is no longer rounded to int8.
+    bound = 0.01 if case == "prepared" else 2e-3
+    assert relative_error(model(tokens()), OUTPUTS[f"adapted_{case}"]) < bound
 
 
 def test_an_adapter_whose_head_was_quantized_loads_after_the_step_in_the_manual():

@@ -8,4 +8,4 @@ from torchq.nn._kinds import KINDS
 
 KINDS.append(transformers.TransposedLinearKind())
 LISTENERS.extend([transformers.TransformersListener(), peft.PeftListener()])
-register_module_module_registration_hook(peft.on_submodule_added)
+register_module_module_registration_hook(peft.on_submodule_added)  # type: ignore[arg-type]

@@ -1,54 +1,136 @@
 """Makes sure that whatever PEFT is asked to train does train, on a quantized model too.
 
 PEFT has no hook for a quantizer that it doesn't know, and may be imported after the model is
-quantized. But it attaches its wrappers as submodules, which torch lets us watch.
+quantized. But it attaches its wrappers as submodules, which torch lets us watch. Nothing here
+changes PEFT, or a model, until PEFT is given a quantized one.
 """
 
+import functools
 import warnings
 from typing import Any
 
+import torch
 from torch.nn import Module, ModuleDict
 
+from torchq import nn
 from torchq._models import adapters
-from torchq._models.dequantizing import dequantize_layers
+from torchq._models.dequantizing import dequantize_layers, sharing_layers
+from torchq._models.earlier_states import expect_codes
+from torchq._models.rewriting import quantized_weights_of
 from torchq._models.slots import quantized_layers
 from torchq.nn._kinds import kind_of
 from torchq.nn._layers import QuantizedLayer
 
 # In these a wrapper keeps whole copies of its layer, and trains their parameters.
 _HOLDERS_OF_COPIES = "modules_to_save", "ln_tuning_layers"
+# With any of these options, PEFT adapts a table and the head that is tied to it together.
+_OPTIONS_FOR_TIES = "ensure_weight_tying", "trainable_token_indices", "token_indices"
 
 
 class FloatingCopies(ModuleDict):
     """Decodes each copy of a layer that is put in it. Pickled models name this class."""
 
     def add_module(self, name: str, module: Module | None) -> None:
-        if module is not None and quantized_layers(module):
+        if module is not None and (layers := quantized_layers(module).values()):
+            stored = {layer: quantized_weights_of(layer) for layer in layers}
             dequantize_layers(module, requires_grad=False)
+            for layer, weights in stored.items():
+                expect_codes(layer, weights)
         super().add_module(name, module)
 
 
-def on_submodule_added(parent: Module, name: str, child: Any) -> None:
-    """Is called by torch just before any module is given a submodule."""
+class PeftListener:
+    def model_will_change(self, model: Module) -> None:
+        """Has nothing to check."""
+
+    def model_changed(self, model: Module) -> None:
+        """Brings the adapters that are already there up to date with their layers."""
+        for tuner in filter(_is_tuner, model.modules()):
+            _watch_injections(tuner)
+        for wrapper in adapters.wrappers(model):
+            for name, child in wrapper.named_children():
+                if name in _HOLDERS_OF_COPIES:
+                    _watch_copies(wrapper, child)
+            # PEFT takes this kind for an nn.Linear while it is quantized, and would merge wrongly.
+            kind = kind_of(adapters.unwrapped(wrapper))
+            if "fan_in_fan_out" in vars(wrapper) and kind and kind.name == "TransposedLinear":
+                wrapper.fan_in_fan_out = True
+
+
+def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
+    """Is called by torch just before any module is given a submodule, and may return another."""
     if name in _HOLDERS_OF_COPIES and adapters.is_wrapper(parent):
         _watch_copies(parent, child)
-    if name == "base_layer" and _needs_a_float_layer(parent, child):
-        warnings.warn(
-            f"torchq: PEFT's {type(parent).__name__} adapter needs a float layer, so the "
-            f"{type(child).__name__} that it wraps is no longer quantized",
-            stacklevel=2,
-        )
-        dequantize_layers(child, requires_grad=False)
-    is_adapted = name == "model" and hasattr(type(parent), "inject_adapter")
-    if is_adapted and getattr(child, "quantization_method", None) == "torchq":
-        # It was there for prepare_model_for_kbit_training. Adapters take it to mean bitsandbytes.
-        vars(child).pop("is_loaded_in_8bit", None)
+    elif name == "base_layer" and _needs_a_float_layer(parent, child):
+        _make_floating(child, [child], f"PEFT's {type(parent).__name__} adapter")
+    elif name == "model" and _is_tuner(parent) and quantized_layers(child):
+        _watch_injections(parent)
+    elif name == "base_model" and _learns_prompts(parent) and quantized_layers(child):
+        _finish_preparing(child)
+        # This makes torch call us when PEFT assigns the table, even if it assigns None.
+        parent.register_module("word_embeddings", None)
+    elif name == "word_embeddings" and _learns_prompts(parent):
+        # PEFT looks for the table among the parameters, where a quantized one is not.
+        model: Any = dict(parent.named_children()).get("base_model")
+        table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+        return table if isinstance(table, QuantizedLayer) else None
+    return None
+
+
+def _is_tuner(module: Module) -> bool:
+    return hasattr(type(module), "inject_adapter")
+
+
+def _learns_prompts(module: Module) -> bool:
+    """Reads a private name of PEFT, since its configs are not in place yet when this is asked."""
+    return bool(vars(module).get("_is_prompt_learning"))
 
 
 def _watch_copies(wrapper: Module, holder: Module) -> None:
     """Has new copies of the wrapper's layer decoded, for as long as that layer is quantized."""
     if type(holder) in (ModuleDict, FloatingCopies):
         holder.__class__ = FloatingCopies if quantized_layers(wrapper) else ModuleDict
+
+
+def _watch_injections(tuner: Module) -> None:
+    _wrap_injection([base for base in type(tuner).__mro__ if "inject_adapter" in vars(base)][-1])
+
+
+@functools.cache
+def _wrap_injection(base: Any) -> None:
+    """Shows us each adapter's config before PEFT acts on it, which no submodule does."""
+    inject = base.inject_adapter
+
+    @functools.wraps(inject)
+    def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if quantized_layers(model):
+            _finish_preparing(model)
+            config = self.peft_config[adapter_name]
+            if any(getattr(config, option, None) for option in _OPTIONS_FOR_TIES):
+                _make_tied_table_floating(model)
+        return inject(self, model, adapter_name, *args, **kwargs)
+
+    base.inject_adapter = inject_adapter
+
+
+def _finish_preparing(model: Module) -> None:
+    """Completes the work of prepare_model_for_kbit_training, if that has been called."""
+    if getattr(model, "quantization_method", None) == "torchq":
+        # The flag was there for that function. Adapters take it to mean bitsandbytes' layers.
+        vars(model).pop("is_loaded_in_8bit", None)
+    # It widens every parameter to float32, and what the matrices decode to must follow.
+    if {parameter.dtype for _, parameter in model.named_parameters()} == {torch.float32}:
+        for matrix in (module for module in model.modules() if isinstance(module, nn.Matrix)):
+            matrix.float()
+
+
+def _make_tied_table_floating(model: Any) -> None:
+    """PEFT finds ties by their parameters, so it would adapt a quantized table but not its head."""
+    if hasattr(model, "get_input_embeddings"):
+        table = adapters.unwrapped(model.get_input_embeddings())
+        for layers in sharing_layers(model):
+            if table in layers and len(layers) > 1:
+                _make_floating(model, layers, "An adapter on a table and its tied head")
 
 
 def _needs_a_float_layer(wrapper: Module, layer: Module) -> bool:
@@ -61,17 +143,10 @@ def _needs_a_float_layer(wrapper: Module, layer: Module) -> bool:
     return copies_the_class or "trainable_tokens_delta" in names
 
 
-class PeftListener:
-    def model_will_change(self, model: Module) -> None:
-        """Has nothing to check."""
-
-    def model_changed(self, model: Module) -> None:
-        """Brings the wrappers that are already there up to date with their layers."""
-        for wrapper in adapters.wrappers(model):
-            for name, child in wrapper.named_children():
-                if name in _HOLDERS_OF_COPIES:
-                    _watch_copies(wrapper, child)
-            # PEFT takes this kind for an nn.Linear while it is quantized, and would merge wrongly.
-            kind = kind_of(adapters.unwrapped(wrapper))
-            if "fan_in_fan_out" in vars(wrapper) and kind and kind.name == "TransposedLinear":
-                wrapper.fan_in_fan_out = True
+def _make_floating(model: Module, layers: list[Module], adapter: str) -> None:
+    warnings.warn(
+        f"torchq: {adapter} needs float weights, so the {type(layers[0]).__name__} that it wraps "
+        "is no longer quantized",
+        stacklevel=3,
+    )
+    dequantize_layers(model, requires_grad=False, groups=[layers])

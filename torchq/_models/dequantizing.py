@@ -21,7 +21,8 @@ def dequantize_model(model: Model) -> Model:
     embedding. Inputs are no longer rounded. Tied layers stay tied, unless an adapter wraps one of
     them, since merging that adapter must not change the others.
 
-    The new weights require gradients, unless the model has adapters or is otherwise all frozen.
+    The new weights require gradients, unless the layer's bias is frozen, the model's other
+    parameters all are, or it has adapters.
 
     >>> layer = torchq.quantize_model(torch.nn.Linear(64, 8), "nf4")
     >>> torchq.dequantize_model(layer)
@@ -38,11 +39,13 @@ def dequantize_model(model: Model) -> Model:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def dequantize_layers(model: Module, *, requires_grad: bool) -> None:
-    """Does the work of :func:`dequantize_model`."""
+def dequantize_layers(
+    model: Module, *, requires_grad: bool, groups: list[list[Module]] | None = None
+) -> None:
+    """Does the work of :func:`dequantize_model`, for these groups of layers or else for all."""
     offloading, adapted = Offloading(model), adapters.adapted_layers(model)
     try:
-        for layers in _sharing_layers(model):
+        for layers in groups or sharing_layers(model):
             with offloading.editing(layers):
                 _dequantize_together(layers, adapted, requires_grad)
         close_layers(list(model.modules()), offloading)
@@ -51,7 +54,7 @@ def dequantize_layers(model: Module, *, requires_grad: bool) -> None:
         notify_model_changed(model)
 
 
-def _sharing_layers(model: Module) -> list[list[Module]]:
+def sharing_layers(model: Module) -> list[list[Module]]:
     """Groups the quantized layers that share matrices. The result keeps no matrix alive."""
     by_matrix: dict[Module, list[Module]] = {}
     for layer in quantized_layers(model).values():
@@ -67,6 +70,8 @@ def _dequantize_together(layers: list[Module], adapted: set[Module], requires_gr
     for slot in (slot for layer in layers for slot in slots_of(layer)):
         values = slot.kind.as_weight(slot.layer, slot.name, slot.matrix.values())
         key = slot if slot.layer in adapted else (slot.matrix, values.shape, values.stride())
-        weights[slot] = shared.setdefault(key, Parameter(values.contiguous(), requires_grad))
+        trains = all(bias.requires_grad for bias in slot.layer.parameters(recurse=False))
+        weight = Parameter(values.contiguous(), requires_grad and trains)
+        weights[slot] = shared.setdefault(key, weight)
     for layer in layers:
         restore_float_weights(layer, weights)

@@ -1,7 +1,8 @@
 """Keeps the modules that hold our layers working as they did with float layers."""
 
+import inspect
+import weakref
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq import nn
+from torchq._models.adapters import is_wrapper
 from torchq._models.rewriting import is_opened
-from torchq._torch_internals import child_table, parameter_table
 from torchq.nn._layers import PreparedLayer, QuantizedLayer
 
 # For each class, the attribute that enables its fused path, and the value that disables it.
@@ -25,8 +26,7 @@ def adjust_parents(model: Module) -> None:
     """Suits each module to the layers that it now holds, or undoes that if they are all gone."""
     for module in model.modules():
         _switch_fused_path(module)
-        if not isinstance(module, nn.Matrix):
-            list_markers_as_parameters(module, next(module.named_parameters(), None) is None)
+        _lend_parameters(module)
 
 
 def _switch_fused_path(module: Module) -> None:
@@ -34,48 +34,82 @@ def _switch_fused_path(module: Module) -> None:
     for parent_class, (switch, off) in _FUSED_PATHS.items():
         if not isinstance(module, parent_class):
             continue
-        inner = module.modules()
-        if any(isinstance(m, QuantizedLayer | PreparedLayer) or is_opened(m) for m in inner):
+        if any(map(_must_be_called, module.modules())):
             vars(module).setdefault(_FLOAT_SETTING, getattr(module, switch))
             setattr(module, switch, off)
         elif _FLOAT_SETTING in vars(module):
             setattr(module, switch, vars(module).pop(_FLOAT_SETTING))
 
 
-def list_markers_as_parameters(module: Module, wanted: bool) -> None:
-    """Lets `module.parameters()` go on to its matrices' dtype markers when it has nothing to train.
+def _must_be_called(layer: Module) -> bool:
+    """Returns whether a parent that only read the layer's weights would get another result."""
+    is_ours = isinstance(layer, QuantizedLayer | PreparedLayer) or is_opened(layer)
+    return is_ours or is_wrapper(layer)
 
-    Much code reads a module's dtype and device from ``next(self.parameters())``, and quantizing
-    may leave it none. Real parameters would do, but they would show in every parent's list too,
-    and the state of an optimizer that was made from that list would no longer load.
-    """
-    if wanted and any(isinstance(inner, nn.Matrix) for inner in module.modules()):
-        # It is given the module's tables, since the module itself would make a cycle.
-        tables = parameter_table(module), child_table(module)
-        vars(module)["parameters"] = partial(parameters_or_markers, *tables)
-    elif getattr(vars(module).get("parameters"), "func", None) is parameters_or_markers:
+
+def _lend_parameters(module: Module) -> None:
+    """Gives a module that is left with no parameter something to read its dtype from."""
+    is_bare = next(module.named_parameters(), None) is None
+    if is_bare and _first_matrix(module) not in (None, module):
+        vars(module)["parameters"] = ParametersOrMarker(module)
+    elif isinstance(vars(module).get("parameters"), ParametersOrMarker):
         del vars(module)["parameters"]
 
 
-def parameters_or_markers(
-    own: dict[str, Any], children: dict[str, Any], recurse: bool = True
-) -> Iterator[Tensor]:
-    """Stands in for `Module.parameters`. Pickled models name this function."""
-    seen: set[Tensor] = set()
-    for parameter in _parameters_under(own, children if recurse else {}):
-        if parameter not in seen:
-            seen.add(parameter)
-            yield parameter
-    if recurse and not any(parameter.requires_grad for parameter in seen):
-        for child in children.values():
-            for inner in () if child is None else child.modules():
-                if isinstance(inner, nn.Matrix) and inner.dtype_marker not in seen:
-                    seen.add(inner.dtype_marker)
-                    yield inner.dtype_marker
+class ParametersOrMarker:
+    """Stands in for a module's `parameters`, so that ``next(self.parameters()).dtype`` works.
+
+    A real parameter would do that too. But it would show in every list of parameters, and the
+    saved state of an optimizer that was made from such a list would no longer load.
+
+    Pickled models name this class.
+    """
+
+    def __init__(self, module: Module) -> None:
+        # A strong reference would make a cycle, and delay freeing the model.
+        self._module = weakref.ref(module)
+        self._is_listed = _reads_its_parameters(type(module))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module(),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Iterator[Tensor]:
+        module = self._module()
+        if module is None:
+            return iter(())
+        recurses = args[0] if args else kwargs.get("recurse", True)
+        matrix = _first_matrix(module) if recurses else None
+        if matrix is None or next(module.named_parameters(), None) is not None:
+            return type(module).parameters(module, *args, **kwargs)
+        marker = matrix.dtype_marker.detach()
+        return iter([marker]) if self._is_listed else _OnlyForNext(marker)
 
 
-def _parameters_under(own: dict[str, Any], children: dict[str, Any]) -> Iterator[Tensor]:
-    yield from (parameter for parameter in own.values() if parameter is not None)
-    for child in children.values():
-        if child is not None:
-            yield from (parameter for _, parameter in child.named_parameters())
+class _OnlyForNext:
+    """Answers `next` with an empty tensor, but gives a loop or a list nothing."""
+
+    def __init__(self, marker: Tensor) -> None:
+        self._items = iter([marker])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(())
+
+    def __next__(self) -> Tensor:
+        return next(self._items)
+
+
+def _first_matrix(module: Module) -> nn.Matrix | None:
+    for inner in module.modules():
+        if isinstance(inner, nn.Matrix):
+            return inner
+    return None
+
+
+def _reads_its_parameters(module_class: type) -> bool:
+    """Returns whether the class's own code calls `parameters`, perhaps to loop over them."""
+    own = (base for base in module_class.__mro__ if base not in Module.__mro__)
+    members = (getattr(member, "fget", member) for base in own for member in vars(base).values())
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return any(
+        "parameters" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions
+    )

@@ -54,9 +54,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Plan:
-    """The jobs to do, and the modules that the caller asked to leave."""
+    """What is to be done to a model.
+
+    Attributes:
+        withheld: The jobs that would be done too, if their layers weren't to be kept floating.
+        skipped: The modules that the caller asked to leave.
+    """
 
     jobs: list[Job]
+    withheld: list[Job]
     skipped: set[Module]
 
 
@@ -74,12 +80,14 @@ def plan(
     open_layers([m for m, choice in choices.items() if choice and m not in kept], offloading)
     # A name may refer to a child that only opening has made.
     choices, heads = selection.choices(model, strict=True), _heads(model)
-    jobs = [
-        _job(tie, [choices[layer] for layer in tie.layers.values()], selection.recipe, heads)
-        for tie in find_ties(model)
-        if all(choices[layer] for layer in tie.layers.values()) and not tie.obstacle(kept)
-    ]
-    return Plan(jobs, {module for module, choice in choices.items() if not choice})
+    result = Plan([], [], skipped={module for module, choice in choices.items() if not choice})
+    for tie in find_ties(model):
+        chosen = [choices[layer] for layer in tie.layers.values()]
+        if all(chosen) and not tie.obstacle(kept={}):
+            is_kept = any(layer in kept for layer in tie.layers.values())
+            jobs = result.withheld if is_kept else result.jobs
+            jobs.append(_job(tie, chosen, selection.recipe, heads))
+    return result
 
 
 def _check_no_other_quantizer(model: Module, choices: dict[Module, Choice]) -> None:

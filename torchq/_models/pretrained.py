@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+ANCHOR = "_torchq_anchor"
+
 
 class Anchor(Module):
     """Holds an empty parameter, from which a model with no other tells its device and dtype."""

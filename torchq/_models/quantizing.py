@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from torchq import nn
 from torchq._calibration.weights import quantize_weights, reach_of
 from torchq._models.batches import Batch, listed
+from torchq._models.earlier_states import expect_codes
 from torchq._models.floating import remembered_reasons, warn_of_large_floating_layers
 from torchq._models.listeners import notify_model_changed, notify_model_will_change
 from torchq._models.memory import release_freed_memory, release_mapped_pages
@@ -106,6 +107,8 @@ def quantize_layers(
             adjust_parents(model)
             notify_model_changed(model)
     remembered_reasons.update(kept)
+    for job in planned.withheld:
+        _expect_codes(job)
     warn_of_large_floating_layers(model, planned.skipped, stacklevel=3)
     if unreached:
         warnings.warn(
@@ -142,6 +145,15 @@ def _quantize_job(job: Job, observers: dict[PlannedMatrix, Observer]) -> None:
         weights |= quantize_matrix(planned, planned.slot.weight, observers.pop(planned))
     for layer in job.layers:
         adopt_quantized_weights(layer, weights)
+
+
+def _expect_codes(job: Job) -> None:
+    """Lets the layers of a job that was withheld take a state dict in which it was done."""
+    weights: dict[Slot, QuantizedWeight] = {}
+    for planned in job.matrices:
+        weights |= quantize_matrix(planned, planned.slot.weight.to("meta"), Observer(planned))
+    for layer in job.layers:
+        expect_codes(layer, weights)
 
 
 def quantize_matrix(

@@ -66,6 +66,12 @@ def adopt_quantized_weights(layer: Module, weights: Mapping[Slot, QuantizedWeigh
     kind.finish_quantizing(layer)
 
 
+def quantized_weights_of(layer: Module) -> dict[Slot, QuantizedWeight]:
+    """Returns what `adopt_quantized_weights` gave the layer."""
+    inputs = InputSchemes.of(layer)
+    return {s: QuantizedWeight(s.matrix, inputs, s.input_scale) for s in slots_of(layer)}
+
+
 def attach_quantizers(layer: Module, quantizers: Mapping[Slot, Quantizers]) -> None:
     """Makes a floating layer round its weights, and perhaps its inputs, in each call."""
     slots = slots_of(layer)

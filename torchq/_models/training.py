@@ -11,13 +11,14 @@ from torch.nn import Module
 from torchq import nn
 from torchq._calibration.weights import choose_parameters, reach_of, scale_dtype_for, scheme_of
 from torchq._models import folding
+from torchq._models.earlier_states import expect_quantizers
 from torchq._models.floating import warn_of_large_floating_layers
 from torchq._models.listeners import notify_model_changed, notify_model_will_change
 from torchq._models.memory import release_freed_memory
 from torchq._models.modules import Model, check_model, rollback_on_error
 from torchq._models.offloading import Offloading
 from torchq._models.parents import adjust_parents
-from torchq._models.plan import PlannedMatrix, plan
+from torchq._models.plan import Job, PlannedMatrix, plan
 from torchq._models.quantizing import check_weight
 from torchq._models.rewriting import (
     InputSchemes,
@@ -73,20 +74,24 @@ def prepare_qat(
     if input_scales not in ("average", "learned"):
         raise ValueError(f"torchq: input_scales must be average or learned, not {input_scales!r}")
 
-    def quantizers_for(planned: PlannedMatrix) -> dict[Slot, Quantizers]:
-        weight, static = planned.slot.weight, planned.recipe._static
-        check_weight(planned.label, weight)
-        shared = _weight_quantizer(planned, weight_scales, momentum)
-        inputs = planned.input_schemes(is_static=static is not None)
+    def quantizers_for(job: Job) -> dict[Slot, Quantizers]:
         quantizers = {}
-        for slot in planned.slots.values():
-            for_input = None
-            if static is not None:
-                for_input = nn.FakeQuantize(
-                    static.qtype, scales=input_scales, momentum=momentum, synchronize=synchronize
-                )
-                for_input.to(weight.device, weight.dtype).train(slot.layer.training)
-            quantizers[slot] = Quantizers(shared, inputs, for_input)
+        for planned in job.matrices:
+            weight, static = planned.slot.weight, planned.recipe._static
+            check_weight(planned.label, weight)
+            shared = _weight_quantizer(planned, weight_scales, momentum)
+            inputs = planned.input_schemes(is_static=static is not None)
+            for slot in planned.slots.values():
+                for_input = None
+                if static is not None:
+                    for_input = nn.FakeQuantize(
+                        static.qtype,
+                        scales=input_scales,
+                        momentum=momentum,
+                        synchronize=synchronize,
+                    )
+                    for_input.to(weight.device, weight.dtype).train(slot.layer.training)
+                quantizers[slot] = Quantizers(shared, inputs, for_input)
         return quantizers
 
     notify_model_will_change(model)
@@ -96,13 +101,18 @@ def prepare_qat(
         planned = plan(model, selection, offloading, kept={})
         for job in planned.jobs:
             with offloading.editing(job.layers):
-                quantizers = {s: q for m in job.matrices for s, q in quantizers_for(m).items()}
+                quantizers = quantizers_for(job)
                 for layer in job.layers:
                     attach_quantizers(layer, quantizers)
             if len(job.layers) == 1 and job.layers[0] in norms:
                 folding.pair(job.layers[0], norms[job.layers[0]])
                 offloading.bring_back(folding.with_norm(job.layers[0])[1])
         adjust_parents(model)
+    for job in planned.withheld:
+        with offloading.reading(job.layers):
+            quantizers = quantizers_for(job)
+        for layer in job.layers:
+            expect_quantizers(layer, quantizers)
     if not planned.jobs:
         warnings.warn(
             "torchq: prepare_qat found no layer to prepare; torchq.report(model) says why",

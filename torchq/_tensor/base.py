@@ -14,10 +14,14 @@ from torchq._tensor.cell import Cell
 from torchq._tensor.stored import Stored
 from torchq._torch_internals import make_wrapper_subclass, storage_address
 
+FOR_A_MODEL = (
+    "To change a model's weights, as merging adapters and resizing embeddings do, first call "
+    "torchq.dequantize_model(model), or model.dequantize() on a model from transformers."
+)
 _NO_MEMORY = (
     "torchq: a QTensor has no floating values in memory, but something asked for them, such as "
     "torch.jit.save or `tensor.data = qtensor`. Use .dequantize(), or the codes and parameters "
-    "with torch.ops.torchq.dequantize."
+    "with torch.ops.torchq.dequantize. " + FOR_A_MODEL
 )
 
 Q = TypeVar("Q", bound="QTensorBase")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchq._tensor import products, shaping
-from torchq._tensor.base import QTensorBase
+from torchq._tensor.base import FOR_A_MODEL, QTensorBase
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import NotQuantizedError
 from torchq._tensor.operators import RULES
@@ -25,12 +25,6 @@ from torchq._torch_internals import (
 )
 
 aten = torch.ops.aten
-
-
-FOR_A_MODEL = (
-    "To change a model's weights, as merging adapters and resizing embeddings do, first call "
-    "torchq.dequantize_model(model), or model.dequantize() on a model from transformers."
-)
 
 
 class ReadOnlyError(RuntimeError):

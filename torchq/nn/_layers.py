@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torchq._linear_op import InputScheme
-from torchq._tensor.dispatch import FOR_A_MODEL
+from torchq._tensor.base import FOR_A_MODEL
 from torchq.nn._matrix import keeping_dtype
 
 Class = TypeVar("Class", bound=type)

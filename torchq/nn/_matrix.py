@@ -177,7 +177,7 @@ class Matrix(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def convert(tensor: Tensor) -> Tensor:
             is_marker = tensor is self.dtype_marker
-            return fn(tensor.detach()) if is_marker else keeping_dtype(fn, tensor)
+            return fn(tensor) if is_marker else keeping_dtype(fn, tensor)
 
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchq._tensor.base import FOR_A_MODEL
 from torchq._tensor.cell import Cell
-from torchq._tensor.dispatch import FOR_A_MODEL
 from torchq._tensor.qtensor import QTensor
 from torchq._torch_internals import (
     DisableTorchFunctionSubclass,

@@ -13,12 +13,11 @@ from torchq._models.modules import joined, rollback_on_error
 from torchq._models.offloading import Offloading
 from torchq._models.plan import PlannedMatrix, plan
 from torchq._models.quantizing import check_weight, quantize_layers, quantize_matrix
-from torchq._models.rewriting import QuantizedWeight, adopt_quantized_weights
+from torchq._models.rewriting import adopt_quantized_weights
 from torchq._models.selection import Selection
-from torchq._models.slots import Slot, slots_of
-from torchq._recipes import Recipe, Weights
+from torchq._models.slots import Slot
+from torchq._recipes import Weights
 from torchq.nn._kinds import any_kind_of
-from torchq.nn._layers import QuantizedLayer
 from torchq.transformers._device_map import DeviceMap, hide_matrix
 from torchq.transformers._internals import ConversionOps
 
@@ -109,17 +108,13 @@ class FloatLoading(ConversionOps):
             self._device_map.place(slot.matrix, name, offloading)
         kept = {}
         for name in self._new_weights(model):
-            layer = model.get_submodule(name.rpartition(".")[0])
             # Older versions of transformers check no shapes when they have a quantizer.
             if (shape := model.get_parameter(name).shape) != self._shapes[name]:
                 raise RuntimeError(
                     f"torchq: size mismatch: {name!r} is {list(shape)} in the checkpoint, and "
                     f"{list(self._shapes[name])} in the model"
                 )
-            kept[layer] = _NOT_IN_CHECKPOINT
-            if name in self._planned and len(slots_of(layer)) == 1:
-                hook = functools.partial(quantize_to_take_codes, self._planned[name].recipe)
-                layer.register_load_state_dict_pre_hook(hook)
+            kept[model.get_submodule(name.rpartition(".")[0])] = _NOT_IN_CHECKPOINT
         quantize_layers(model, self._selection, self._batches, progress=True, kept=kept)
 
     def _new_weights(self, model: Module) -> list[str]:
@@ -127,23 +122,6 @@ class FloatLoading(ConversionOps):
         parameters = dict(model.named_parameters(remove_duplicate=False))
         read = {parameter for name, parameter in parameters.items() if name not in self._new}
         return [name for name, parameter in parameters.items() if parameter not in read]
-
-
-def quantize_to_take_codes(
-    recipe: Recipe, layer: Module, state: dict[str, Any], prefix: str, *rest: Any
-) -> None:
-    """Quantizes a new layer after all, if a state dict that is being loaded has codes for it.
-
-    Release 1 quantized such layers, and its state dicts must load. Pickles name this function.
-    """
-    (slot,) = slots_of(layer)
-    has_codes = f"{prefix}{slot.attributes.matrix}.codes" in state
-    if has_codes and not isinstance(layer, QuantizedLayer):
-        planned = PlannedMatrix({prefix: slot}, recipe, is_table=False)
-        matrix = quantize_matrix(planned, slot.weight)[slot].matrix
-        scale = state.get(prefix + slot.attributes.input_scale)
-        inputs = planned.input_schemes(is_static=scale is not None)
-        adopt_quantized_weights(layer, {slot: QuantizedWeight(matrix, inputs, scale)})
 
 
 @functools.lru_cache

@@ -59,6 +59,10 @@ def record_as_floating(model: Any) -> None:
     vars(model).pop("_weight_conversions", None)
 
 
+def was_quantized(model: Any) -> bool:
+    return _FLOAT_TIES in vars(model)
+
+
 def update_ties(model: Any) -> None:
     """Leaves the model's lists of tied weights with just those that are float parameters now.
 
@@ -70,7 +74,8 @@ def update_ties(model: Any) -> None:
         vars(model)[_FLOAT_TIES] = dict(present)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     ties = {a: b for a, b in present.items() if a in parameters and b in parameters}
-    for a, b in vars(model)[_FLOAT_TIES].items():
+    # A model that release 1 pickled has lost its first lists, but its class has them.
+    for a, b in (vars(model)[_FLOAT_TIES] or dict(type(model)._tied_weights_keys or {})).items():
         if a in parameters and parameters[a] is parameters.get(b):
             ties[a] = b
     model.all_tied_weights_keys = ties

@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from torchq import nn
 from torchq._models import adapters
-from torchq._models.parents import list_markers_as_parameters
-from torchq._models.pretrained import Anchor
+from torchq._models.offloading import Offloading
+from torchq._models.pretrained import ANCHOR, Anchor
 from torchq.transformers import _internals
 from torchq.transformers._config import METHOD, TorchQConfig
 from torchq.transformers._quantizer import _Quantizer
@@ -29,6 +29,9 @@ def refuse_other_methods(model: Module) -> None:
 def update_marks(model: Module) -> None:
     """Marks each of the models in this one as quantized by torchq, or as floating, as it now is."""
     models = [each for each in _pretrained_models(model) if _method_of(each) in (None, METHOD)]
+    for each in models:
+        if hasattr(each, ANCHOR):
+            delattr(each, ANCHOR)
     # Only a torchq checkpoint can describe these.
     ours = [m for m in models if any(isinstance(x, nn.Matrix | nn.Folded) for x in m.modules())]
     # An inner model may share its config with the outer one, whose mark must be the one to last.
@@ -50,6 +53,9 @@ def watch_saving() -> None:
     @functools.wraps(save)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         update_marks(self)
+        if _internals.was_quantized(self):
+            # This ties offloaded weights again, or transformers would save one tensor twice.
+            Offloading(self)
         return save(self, *args, **kwargs)
 
     PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
@@ -79,10 +85,14 @@ def _mark(model: Any) -> None:
     for each in _pretrained_models(model):
         _internals.update_ties(each)
     # PEFT's prepare_model_for_kbit_training turns checkpointing on only for a model with this
-    # flag. It also casts `parameters()` to float32, and what the matrices decode to must follow.
-    if not any(adapters.wrappers(model)):
+    # flag. accelerate would refuse an offloaded model that had it.
+    is_offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
+    if not is_offloaded and not any(adapters.wrappers(model)):
         model.is_loaded_in_8bit = True
-    list_markers_as_parameters(model, wanted=True)
+    # transformers loops over the parameters for the dtype. Release 1's optimizers counted this one.
+    matrix = next((inner for inner in model.modules() if isinstance(inner, nn.Matrix)), None)
+    if matrix is not None and next(model.named_parameters(), None) is None:
+        model.add_module(ANCHOR, Anchor(matrix.dtype_marker.clone()))
 
 
 def _unmark(model: Any) -> None:
@@ -92,7 +102,3 @@ def _unmark(model: Any) -> None:
     model.is_quantized = False
     _internals.record_as_floating(model)
     _internals.update_ties(model)
-    list_markers_as_parameters(model, wanted=False)
-    # A model that release 1 pickled may hold one.
-    for name in [name for name, child in model.named_children() if isinstance(child, Anchor)]:
-        delattr(model, name)

@@ -13,14 +13,12 @@ from torchq._models.listeners import notify_model_changed
 from torchq._models.modules import joined
 from torchq._models.offloading import Offloading
 from torchq._models.parents import adjust_parents
-from torchq._models.pretrained import Anchor
+from torchq._models.pretrained import ANCHOR, Anchor
 from torchq._models.slots import quantized_layers, slots_of
 from torchq.transformers._config import METHOD, TorchQConfig
 from torchq.transformers._device_map import DeviceMap
 from torchq.transformers._from_float import FloatLoading
 from torchq.transformers._from_saved import SavedLoading
-
-_ANCHOR = "_torchq_anchor"
 
 
 @register_quantizer(METHOD)
@@ -31,7 +29,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         # transformers reads the dtype from a parameter, and the model may soon have no other.
-        model.add_module(_ANCHOR, Anchor(torch.empty(0, dtype=model.dtype, device="cpu")))
+        model.add_module(ANCHOR, Anchor(torch.empty(0, dtype=model.dtype, device="cpu")))
         request = self.quantization_config._request.arguments
         if self.pre_quantized:
             self._loading = SavedLoading(model, kwargs.get("checkpoint_files"))
@@ -49,7 +47,7 @@ class _Quantizer(HfQuantizer):
         devices = kwargs.get("device_map")
         if self._loading is not None and not isinstance(devices, str):
             if devices and len(devices) > 1:
-                devices.pop(_ANCHOR, None)
+                devices.pop(ANCHOR, None)
             self._loading.use_device_map(DeviceMap(devices))
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
@@ -67,7 +65,7 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loading, self._loading = self._loading, None
         assert loading is not None
-        delattr(model, _ANCHOR)
+        delattr(model, ANCHOR)
         loading.finish(model)
         adjust_parents(model)
         notify_model_changed(model)
@@ -89,6 +87,8 @@ class _Quantizer(HfQuantizer):
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """Serves ``model.dequantize()``, which casts the model only if it is given a dtype."""
+        if dtype is not None and Offloading(model).is_in_use:
+            raise ValueError("torchq: accelerate can't cast an offloaded model; give no dtype")
         dequantize_model(model)
         return model if dtype is None else model.to(dtype)
 
