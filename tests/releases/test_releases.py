@@ -5,7 +5,6 @@ Each folder here was written by its release, through store.py, and is never writ
 
 import json
 import re
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -150,19 +149,15 @@ def test_a_state_dict_whose_adapters_were_quantized(case):
     assert relative_error(model(tokens()), OUTPUTS[f"adapted_{case}"]) < bound
 
 
-def test_an_adapter_whose_head_was_quantized_loads_after_the_step_in_the_manual():
+def test_an_adapter_whose_head_was_quantized():
     peft = pytest.importorskip("peft")
-    shutil.copytree(RELEASE / "adapter", "adapter")
-    manual = (Path(__file__).parents[2] / "docs" / "fine-tuning.md").read_text()
-    (step,) = re.findall(r"## Adapters from torchq 0.1.*?```python(.*?)```", manual, re.DOTALL)
-    exec(step, {"torch": torch, "torchq": torchq, "model": classifier(RELEASE / "gpt2-float")})
-    model = peft.PeftModel.from_pretrained(classifier(RELEASE / "gpt2-float"), "adapter")
-    # With the head's input rounded again, as it was when the adapter was stored, nothing differs.
-    copies = model.score.modules_to_save
-    weight = torchq.quantize(copies["default"].weight.detach(), qtype="int16")
-    rounding = torchq.Activations(block_size=32)
-    model.base_model.model.score = torchq.nn.Linear(weight, cpu_activations=rounding)
+    base = classifier(RELEASE / "gpt2-float")
+    with pytest.warns(UserWarning, match="holds 'base_model.model.score' as codes"):
+        model = peft.PeftModel.from_pretrained(base, RELEASE / "adapter")
     assert_gives(model, "adapter")
+    # Decoding changes only the rounding of the inputs.
+    merged = torchq.dequantize_model(model).merge_and_unload()
+    assert relative_error(merged(tokens()).logits, OUTPUTS["adapter"]) < 0.02
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

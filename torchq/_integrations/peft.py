@@ -6,6 +6,7 @@ changes PEFT, or a model, until PEFT is given a quantized one.
 """
 
 import functools
+import sys
 import warnings
 from typing import Any
 
@@ -46,7 +47,7 @@ class PeftListener:
     def model_changed(self, model: Module) -> None:
         """Brings the adapters that are already there up to date with their layers."""
         for tuner in filter(_is_tuner, model.modules()):
-            _watch_injections(tuner)
+            _watch_peft(tuner)
         for wrapper in adapters.wrappers(model):
             for name, child in wrapper.named_children():
                 if name in _HOLDERS_OF_COPIES:
@@ -64,7 +65,7 @@ def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
     elif name == "base_layer" and _needs_a_float_layer(parent, child):
         _make_floating(child, [child], f"PEFT's {type(parent).__name__} adapter")
     elif name == "model" and _is_tuner(parent) and quantized_layers(child):
-        _watch_injections(parent)
+        _watch_peft(parent)
     elif name == "base_model" and _learns_prompts(parent) and quantized_layers(child):
         _finish_preparing(child)
         # This makes torch call us when PEFT assigns the table, even if it assigns None.
@@ -92,8 +93,9 @@ def _watch_copies(wrapper: Module, holder: Module) -> None:
         holder.__class__ = FloatingCopies if quantized_layers(wrapper) else ModuleDict
 
 
-def _watch_injections(tuner: Module) -> None:
+def _watch_peft(tuner: Module) -> None:
     _wrap_injection([base for base in type(tuner).__mro__ if "inject_adapter" in vars(base)][-1])
+    _wrap_loading(sys.modules["peft.peft_model"])
 
 
 @functools.cache
@@ -111,6 +113,37 @@ def _wrap_injection(base: Any) -> None:
         return inject(self, model, adapter_name, *args, **kwargs)
 
     base.inject_adapter = inject_adapter
+
+
+@functools.cache
+def _wrap_loading(module: Any) -> None:
+    """Shows us each adapter's tensors before PEFT looks for a head's `weight` among them."""
+    load = module.set_peft_model_state_dict
+
+    @functools.wraps(load)
+    def set_peft_model_state_dict(
+        model: Module, state: Any, adapter_name: str = "default", **kwargs: Any
+    ) -> Any:
+        _take_stored_copies(model, state, adapter_name)
+        return load(model, state, adapter_name, **kwargs)
+
+    module.set_peft_model_state_dict = set_peft_model_state_dict
+
+
+def _take_stored_copies(model: Module, state: dict[str, Any], adapter_name: str) -> None:
+    """Quantizes the copies that an adapter holds as codes, as those of release 1 may."""
+    for name, wrapper in model.named_modules():
+        copies: Any = dict(wrapper.named_children()).get("modules_to_save", {})
+        if adapter_name not in copies:
+            continue
+        own = {k.removeprefix(f"{name}."): v for k, v in state.items() if k.startswith(f"{name}.")}
+        if any(key.endswith("matrix.codes") for key in own):
+            copies[adapter_name].load_state_dict(own, strict=False)
+            warnings.warn(
+                f"torchq: this adapter holds {name!r} as codes, so that layer won't train "
+                "further unless you call torchq.dequantize_model on it",
+                stacklevel=4,
+            )
 
 
 def _finish_preparing(model: Module) -> None:
