@@ -19,7 +19,7 @@ class Level {
   bool batches(const OptionalTensor& t) const { return at::functorch::isBatchedAtLevel(t, level_); }
 
   bool batches(const Call& call) const {
-    return batches(call.input) || batches(call.scale) || batches(call.zero_point) ||
+    return batches(call.input) || batches(call.scale) || batches(call.second_parameter()) ||
            batches(call.seed);
   }
 
@@ -64,30 +64,30 @@ class Level {
 // One example's scheme, widened to the batch.
 struct BatchScheme {
   BatchScheme(const Scheme& example, const Blocks& blocks, int64_t batch_extent)
-      : example(example), extents{batch_extent} {
+      : qtype(example.qtype), extents{batch_extent} {
     extents.append(blocks.extents().begin(), blocks.extents().end());
   }
 
-  operator Scheme() const {
-    return {example.qtype, std::nullopt, at::IntArrayRef(extents), example.offsets};
-  }
+  operator Scheme() const { return {qtype, std::nullopt, at::IntArrayRef(extents)}; }
 
-  Scheme example;
+  std::string_view qtype;
   at::DimVector extents;
 };
 
 // Runs leaf(call) once, on the operands of the whole batch.
 template <class Leaf>
 Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf leaf) {
-  const bool own_parameters = level.batches(call.scale) || level.batches(call.zero_point);
-  const c10::SymInt examples = level.examples({call.input, call.scale, call.zero_point, call.seed});
+  const OptionalTensor& second = call.second_parameter();
+  const bool own_parameters = level.batches(call.scale) || level.batches(second);
+  const c10::SymInt examples = level.examples({call.input, call.scale, second, call.seed});
   // Noise follows an element's place in memory, so each example needs a call of its own.
-  if (call.has_seed() && examples != 0) {
+  if (is_given(call.seed) && examples != 0) {
     std::vector<Tensor> results;
     for (int64_t i = 0; i < examples; ++i) {
-      results.push_back(
-          leaf(Call{*level.example(call.input, i), *level.example(call.scale, i),
-                    level.example(call.zero_point, i), call.scheme, level.example(call.seed, i)}));
+      const auto of_example = [&](const Tensor& t) { return *level.example(t, i); };
+      OwnedCall example = call.transformed(of_example(call.input), of_example);
+      example.seed = of_example(*call.seed);
+      results.push_back(leaf(example));
     }
     return at::stack(results);
   }
@@ -108,9 +108,10 @@ Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf
   };
   const Tensor batch = level.unwrap(call.input);
   const Tensor input = (needs_row ? batch.unsqueeze(1) : batch).expand_symint(size);
-  const OptionalTensor zero_point =
-      call.has_zero_point() ? on_grid(*call.zero_point) : OptionalTensor();
-  return leaf(Call{input, on_grid(call.scale), zero_point, scheme});
+  OwnedCall whole = call.transformed(input, on_grid);
+  whole.scheme = scheme;
+  whole.seed.reset();
+  return leaf(whole);
 }
 
 template <Op op>
@@ -201,7 +202,7 @@ Tensor unpack(const Tensor& packed, std::string_view qtype, c10::SymIntArrayRef 
 
 Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
   const Tensor codes = unpack(call.input, call.scheme.qtype, size);
-  return map<Op::Dequantize>({codes, call.scale, call.zero_point, call.scheme}, dtype, true);
+  return map<Op::Dequantize>(call.with_input(codes), dtype, true);
 }
 
 // A batch of inputs is more rows. A batch of anything else takes the composed form.

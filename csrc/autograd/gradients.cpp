@@ -12,7 +12,8 @@ namespace {
 class StraightThroughNode : public CallNode {
  public:
   StraightThroughNode(Op op, const Call& call) : CallNode(call), op_(op) {
-    set_next_edges(torch::autograd::collect_next_edges(call.input, call.scale, call.zero_point));
+    set_next_edges(
+        torch::autograd::collect_next_edges(call.input, call.scale, call.second_parameter()));
   }
 
   std::string name() const override {
@@ -25,8 +26,8 @@ class StraightThroughNode : public CallNode {
   variable_list gradients(const Call& call, const Tensor& grad) override {
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
-    const auto [for_input, for_scale, for_zero_point] = leaf::backward(op_, call, grad, wanted);
-    return {for_input, for_scale, for_zero_point};
+    const auto [for_input, for_scale, for_second] = leaf::backward(op_, call, grad, wanted);
+    return {for_input, for_scale, for_second};
   }
 
   const Op op_;
@@ -34,36 +35,38 @@ class StraightThroughNode : public CallNode {
 
 void attach_tangent(Op op, const Call& call, const Tensor& result) {
   const auto tangent = [](const OptionalTensor& t) {
-    return t && t->defined() ? t->_fw_grad(0) : Tensor();
+    return is_given(t) ? t->_fw_grad(0) : Tensor();
   };
   const auto primal = [](const Tensor& t) { return t._fw_grad(0).defined() ? t._fw_primal(0) : t; };
-  const Tensor input = primal(call.input), scale = primal(call.scale);
-  const OptionalTensor zero_point =
-      call.has_zero_point() ? primal(*call.zero_point) : OptionalTensor();
-  const Call primals{input, scale, zero_point, call.scheme, call.seed};
-  check_backward(op, primals, result,
-                 {false, tangent(call.scale).defined(), tangent(call.zero_point).defined()});
-  const Jacobian jacobian(op, primals, (op == Op::Dequantize ? result : input).scalar_type());
-  const Tensor sum =
-      jacobian.forward(tangent(call.input), tangent(call.scale), tangent(call.zero_point));
+  const OwnedCall owner = call.transformed(primal(call.input), primal);
+  const Call primals = owner;
+  const Tensor of_scale = tangent(call.scale), of_second = tangent(call.second_parameter());
+  check_backward(op, primals, result, {false, of_scale.defined(), of_second.defined()});
+  const Jacobian jacobian(op, primals,
+                          (op == Op::Dequantize ? result : primals.input).scalar_type());
+  const Tensor sum = jacobian.forward(tangent(call.input), of_scale, of_second);
   result._set_fw_grad(sum.to(result.scalar_type()), 0, false);
 }
 
 void attach_gradients(Op op, const Call& call, const Tensor& result) {
   if (!is_real(result.scalar_type())) return;
-  if (torch::autograd::compute_requires_grad(call.input, call.scale, call.zero_point)) {
+  if (torch::autograd::compute_requires_grad(call.input, call.scale, call.second_parameter())) {
     torch::autograd::set_history(result, make_node<StraightThroughNode>(op, call));
   }
   const auto has_tangent = [](const Tensor& t) { return t._fw_grad(0).defined(); };
   if (has_tangent(call.input) || has_tangent(call.scale) ||
-      (call.has_zero_point() && has_tangent(*call.zero_point))) {
+      (is_given(call.second_parameter()) && has_tangent(*call.second_parameter()))) {
     attach_tangent(op, call, result);
   }
 }
 
 void attach_gradients(Op op, const RangeCall& call, const Tensor& result) {
   if (!call.scale) return;
-  attach_gradients(op, {call.input, *call.scale, call.offset, {call.qtype().name, {}, {}, true}},
+  attach_gradients(op,
+                   Call{.input = call.input,
+                        .scale = *call.scale,
+                        .scheme = {call.qtype().name},
+                        .offset = call.offset},
                    result);
 }
 
@@ -73,7 +76,7 @@ Tensor map(const Call& call, ScalarType dtype, bool check) {
   if (op == Op::Dequantize && at::isFloat8Type(call.input.scalar_type()) &&
       is_recording(call.input)) {
     const Tensor levels = call.input.to(at::kFloat);
-    return leaf::map(op, {levels, call.scale, call.zero_point, call.scheme}, dtype, check);
+    return leaf::map(op, call.with_input(levels), dtype, check);
   }
   Tensor result = below_autograd(leaf::map, op, call, dtype, check);
   attach_gradients(op, call, result);
@@ -95,8 +98,7 @@ Tensor dequantize_range(const RangeCall& call) {
 Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
   if (is_recording(call)) {
     const Tensor codes = leaf::unpack(call.input, call.scheme.qtype, size);
-    return leaf::map(Op::Dequantize, {codes, call.scale, call.zero_point, call.scheme}, dtype,
-                     true);
+    return leaf::map(Op::Dequantize, call.with_input(codes), dtype, true);
   }
   return below_autograd(leaf::dequantize_packed, call, size, dtype);
 }
@@ -114,11 +116,11 @@ TensorTriple composed_backward(const Call& call, std::string_view name, const Te
 TensorTriple backward(const Call& call, std::string_view name, const Tensor& grad, Wanted wanted) {
   const Op op = op_named(name);
   if (is_recording(call) || is_recording(grad) ||
-      (call.has_seed() && op == Op::FakeQuantize && wanted[1])) {
+      (is_given(call.seed) && op == Op::FakeQuantize && wanted[1])) {
     return composed_backward(call, name, grad, wanted);
   }
   const Tensor input = op == Op::Dequantize ? with_levels(call) : call.input;
-  return leaf::fused_backward(op, {input, call.scale, call.zero_point, call.scheme}, grad, wanted);
+  return leaf::fused_backward(op, call.with_input(input), grad, wanted);
 }
 
 TORCH_LIBRARY_IMPL(torchq, Autograd, m) {

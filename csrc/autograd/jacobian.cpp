@@ -19,11 +19,8 @@ bool is_whole(int64_t extent, const c10::SymInt& size) {
 
 // The floating codes that the call's own rounding gave.
 Tensor codes_of(const Call& call, ScalarType dtype) {
-  const OptionalTensor zero_point =
-      call.has_zero_point() ? call.zero_point->detach() : OptionalTensor();
-  return leaf::map(Op::Quantize,
-                   {call.input.detach(), call.scale.detach(), zero_point, call.scheme, call.seed},
-                   dtype, false);
+  const auto detached = [](const Tensor& t) { return t.detach(); };
+  return leaf::map(Op::Quantize, call.transformed(call.input.detach(), detached), dtype, false);
 }
 
 }  // namespace
@@ -33,8 +30,7 @@ Tensor with_levels(const Call& call) {
   if (qtype.is_integer() || qtype.is_block_format() || is_real(call.input.scalar_type()))
     return call.input;
   const Tensor one = at::ones({}, call.input.options().dtype(at::kFloat));
-  return leaf::map(Op::Dequantize, {call.input.detach(), one, {}, {qtype.name, {}, {}}}, at::kFloat,
-                   false);
+  return leaf::map(Op::Dequantize, {call.input.detach(), one, {qtype.name}}, at::kFloat, false);
 }
 
 Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
@@ -45,8 +41,7 @@ Jacobian::Jacobian(Op op, const Call& call, ScalarType values)
   const QType& qtype = qtype_named(call.scheme.qtype);
   if (qtype.is_block_format()) {
     const Tensor ones = at::ones_like(call.input, precision_);
-    scale_ = leaf::map(Op::Dequantize, {ones, call.scale, call.zero_point, call.scheme}, precision_,
-                       false);
+    scale_ = leaf::map(Op::Dequantize, call.with_input(ones), precision_, false);
   } else {
     scale_ = spread(call.scale, precision_);
   }
@@ -70,9 +65,8 @@ void Jacobian::measure_integers(const QType& qtype) {
   const ScalarType exact = floating_codes(precision_, qtype);
   const double qmin = qtype.qmin(), qmax = qtype.qmax();
   // Rounded quantities are piecewise constant, so second derivatives don't see them.
-  const bool has_offset = call.has_zero_point() && call.scheme.offsets;
   const Tensor zero_point =
-      call.has_zero_point() && !has_offset
+      is_given(call.zero_point)
           ? spread(call.zero_point->detach(), at::kDouble).round().clamp(qmin, qmax).to(exact)
           : at::zeros({}, call.input.options().dtype(exact));
   if (op_ == Op::Dequantize) {
@@ -80,11 +74,11 @@ void Jacobian::measure_integers(const QType& qtype) {
     return;
   }
   Tensor x = call.input.to(precision_);
-  if (has_offset) x = x - spread(*call.zero_point, precision_);
+  if (is_given(call.offset)) x = x - spread(*call.offset, precision_);
   const Tensor rounded = (x.detach() / scale_.detach()).round().to(exact);
   const Tensor steps = rounded.clamp(qmin - zero_point, qmax - zero_point);
   inside_ = steps == rounded;
-  steps_ = (call.has_seed() ? codes_of(call, exact) - zero_point : steps).to(precision_);
+  steps_ = (is_given(call.seed) ? codes_of(call, exact) - zero_point : steps).to(precision_);
   // Masking first keeps an infinite x from turning second derivatives into NaN.
   ratio_ = at::where(inside_, x, 0) / scale_;
 }
@@ -99,10 +93,10 @@ Tensor Jacobian::times_scale(const Tensor& vector) const {
   return vector * (op_ == Op::Dequantize ? steps_ : steps_ - ratio_);
 }
 
-Tensor Jacobian::times_zero_point(const Tensor& vector) const {
-  const bool offsets = call_.scheme.offsets;
-  if (op_ == Op::Quantize) return offsets ? -times_input(vector) : at::where(inside_, vector, 0);
-  const Tensor share = offsets ? vector : -(vector * scale_);
+Tensor Jacobian::times_shift(const Tensor& vector) const {
+  const bool has_offset = is_given(call_.offset);
+  if (op_ == Op::Quantize) return has_offset ? -times_input(vector) : at::where(inside_, vector, 0);
+  const Tensor share = has_offset ? vector : -(vector * scale_);
   return op_ == Op::Dequantize ? share : at::where(inside_, 0, share);
 }
 
@@ -110,14 +104,14 @@ TensorTriple Jacobian::backward(const Tensor& grad, Wanted wanted) const {
   const Tensor vector = grad.to(precision_);
   return {wanted[0] ? times_input(vector).to(call_.input.scalar_type()) : Tensor(),
           wanted[1] ? gather(times_scale(vector), call_.scale) : Tensor(),
-          wanted[2] ? gather(times_zero_point(vector), *call_.zero_point) : Tensor()};
+          wanted[2] ? gather(times_shift(vector), *call_.second_parameter()) : Tensor()};
 }
 
-Tensor Jacobian::forward(const Tensor& input, const Tensor& scale, const Tensor& zero_point) const {
+Tensor Jacobian::forward(const Tensor& input, const Tensor& scale, const Tensor& shift) const {
   Tensor sum = at::zeros_symint(call_.input.sym_sizes(), call_.input.options().dtype(precision_));
   if (input.defined()) sum = sum + times_input(input.to(precision_));
   if (scale.defined()) sum = sum + times_scale(spread(scale, precision_));
-  if (zero_point.defined()) sum = sum + times_zero_point(spread(zero_point, precision_));
+  if (shift.defined()) sum = sum + times_shift(spread(shift, precision_));
   return sum;
 }
 

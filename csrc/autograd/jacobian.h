@@ -19,7 +19,7 @@ class Jacobian {
   TensorTriple backward(const Tensor& grad, Wanted wanted) const;
 
   // Tangents that are undefined count as zero.
-  Tensor forward(const Tensor& input, const Tensor& scale, const Tensor& zero_point) const;
+  Tensor forward(const Tensor& input, const Tensor& scale, const Tensor& shift) const;
 
  private:
   void measure_integers(const QType& qtype);
@@ -27,7 +27,8 @@ class Jacobian {
 
   Tensor times_input(const Tensor& vector) const;
   Tensor times_scale(const Tensor& vector) const;
-  Tensor times_zero_point(const Tensor& vector) const;
+  // The shift is the offset if the call has one, and otherwise the zero point.
+  Tensor times_shift(const Tensor& vector) const;
 
   // From one value a block to something that broadcasts against the input, and back.
   Tensor spread(const Tensor& parameter, ScalarType dtype) const;

@@ -46,7 +46,7 @@ class MatmulNode : public CallNode {
 };
 
 bool has_tangent(const OptionalTensor& tensor) {
-  return tensor && tensor->defined() && tensor->_fw_grad(0).defined();
+  return is_given(tensor) && tensor->_fw_grad(0).defined();
 }
 
 Tensor linear(const LinearCall& call) {

@@ -20,10 +20,11 @@ class CallNode : public torch::autograd::TraceableFunction {
       : input_(call.input, false),
         scale_(call.scale, false),
         zero_point_(call.zero_point, false),
+        offset_(call.offset, false),
+        tensor_scale_(call.tensor_scale, false),
         seed_(call.seed),
         qtype_(qtype_named(call.scheme.qtype).name),
-        axis_(call.scheme.axis),
-        offsets_(call.scheme.offsets) {
+        axis_(call.scheme.axis) {
     if (call.scheme.block_size) block_size_ = call.scheme.block_size->vec();
   }
 
@@ -32,6 +33,8 @@ class CallNode : public torch::autograd::TraceableFunction {
     input_.reset_data();
     scale_.reset_data();
     zero_point_.reset_data();
+    offset_.reset_data();
+    tensor_scale_.reset_data();
   }
 
  private:
@@ -41,18 +44,25 @@ class CallNode : public torch::autograd::TraceableFunction {
   variable_list apply(variable_list&& grads) final {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (!grads[0].defined()) return variable_list(num_outputs());
-    const Tensor input = input_.unpack(), scale = scale_.unpack(), saved = zero_point_.unpack();
-    const OptionalTensor zero_point = saved.defined() ? OptionalTensor(saved) : std::nullopt;
+    const auto if_saved = [](const SavedVariable& saved) {
+      Tensor tensor = saved.unpack();
+      return tensor.defined() ? OptionalTensor(std::move(tensor)) : std::nullopt;
+    };
     const BlockSize block_size = block_size_ ? BlockSize(*block_size_) : std::nullopt;
-    return gradients({input, scale, zero_point, {qtype_, axis_, block_size, offsets_}, seed_},
+    return gradients({input_.unpack(),
+                      scale_.unpack(),
+                      {qtype_, axis_, block_size},
+                      if_saved(zero_point_),
+                      if_saved(offset_),
+                      if_saved(tensor_scale_),
+                      seed_},
                      grads[0]);
   }
 
-  SavedVariable input_, scale_, zero_point_;
+  SavedVariable input_, scale_, zero_point_, offset_, tensor_scale_;
   const OptionalTensor seed_;
   const std::string_view qtype_;
   const Axis axis_;
-  const bool offsets_;
   std::optional<std::vector<int64_t>> block_size_;
 };
 

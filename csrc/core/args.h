@@ -5,17 +5,31 @@
 
 namespace torchq {
 
-// A scale and a zero point for each block, in the layout's order. Only integer types have zero
-// points. A block format's scales are bytes, and its tensor scale takes the zero point's place.
+// One of a call's parameters. It is absent, or has a value for each block, or one value for all.
+struct Parameter {
+  // `values` is in the layout's order.
+  static TORCHQ_INLINE Parameter per_block(Array values) { return {values, 0, true}; }
+  static TORCHQ_INLINE Parameter number(double value) { return {{}, value, true}; }
+  // For one value that lies in a GPU's memory, where the host can't read it without waiting.
+  static TORCHQ_INLINE Parameter one_element(Array value) { return {value, 0, true, true}; }
+
+  TORCHQ_INLINE bool may_be_nonzero() const { return array.data || shared != 0; }
+
+  Array array;
+  double shared = 0;  // serves every block if `array` is null
+  bool is_given = false;
+  bool has_one_element = false;
+};
+
+// A code stands for (level - zero_point) * scale * tensor_scale + offset. A call gives the scale
+// and at most one of the other three. Those that are absent share a value that changes nothing.
 struct Parameters {
   QType qtype;
-  bool float64;      // the precision of the arithmetic
-  Array scale;       // null: `shared_scale` serves every block
-  Array zero_point;  // null: `shared_zero_point` does
-  double shared_scale = 0, shared_zero_point = 0;
-  bool offsets = false;  // the zero points are real-valued offsets
-  // An array of one element that serves every block. Only for devices other than the CPU.
-  bool one_scale = false, one_zero_point = false;
+  bool float64;                     // the precision of the arithmetic
+  Parameter scale;                  // a block format's scales are bytes
+  Parameter zero_point{};           // for integer types
+  Parameter offset{{}, kNoOffset};  // for integer types
+  Parameter tensor_scale{{}, 1};    // for block formats
 };
 
 // A tensor of `codes` packed in rows of `columns`. Both are 0 if each code has its own element.
@@ -36,11 +50,12 @@ struct MapArgs {
 };
 
 // Outputs that are null are skipped. The parameters' gradients have the arithmetic's precision.
+// `grad_shift` is the offset's gradient if the call has an offset, and otherwise the zero point's.
 struct BackwardArgs {
   Op op;
   Parameters parameters;
   Array input, grad;
-  Array grad_input, grad_scale, grad_zero_point;
+  Array grad_input, grad_scale, grad_shift;
 };
 
 struct PackArgs {

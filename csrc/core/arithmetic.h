@@ -64,7 +64,7 @@ TORCHQ_INLINE auto grid_of(const Levels& levels, V low, V high) {
 
 template <class V>
 struct Gradients {
-  V input, scale, zero_point;
+  V input, scale, shift;  // the shift is the zero point or the offset
 };
 
 // One element's share of each straight-through gradient. `operand` is (x - offset) / scale, or for

@@ -23,8 +23,7 @@ struct WeightMatrix {
 
   // Whether code 0 can stand for anything but zero.
   TORCHQ_INLINE bool is_shifted() const {
-    return parameters.qtype.is_integer() &&
-           (parameters.zero_point.data || parameters.shared_zero_point != 0);
+    return parameters.zero_point.may_be_nonzero() || parameters.offset.may_be_nonzero();
   }
 };
 

@@ -46,6 +46,8 @@ struct Backend {
     return empty_dense(size, stride, dtype);
   }
 
+  static constexpr auto is_on_host = leaves::is_cpu_tensor;
+
   static void check_values(const Tensor& parameter, const Requirement& requirement) {
     const Tensor values = parameter.contiguous();
     const int64_t count = values.numel();
@@ -79,7 +81,7 @@ struct Backend {
     const bool few =
         split.elements >= 2 * kElementsPerThread && whole.strips() < 8 * at::get_num_threads();
     const Tiling& tiling = few ? split : whole;
-    if (symmetric && args.parameters.zero_point.data)
+    if (symmetric && args.parameters.zero_point.is_given)
       share_zero_point(args.parameters, tiling.blocks());
 
     const Tensor partials =
@@ -94,18 +96,17 @@ struct Backend {
   static void backward(at::Device, const Layout& layout, const BackwardArgs& args) {
     const Tiling tiling(layout);
     BackwardJob job{args, tiling};
-    if (tiling.parts == 1 || !(args.grad_scale.data || args.grad_zero_point.data)) {
+    if (tiling.parts == 1 || !(args.grad_scale.data || args.grad_shift.data)) {
       return run(kernels().backward, job, tiling.tasks(), tiling.elements);
     }
     const int64_t count = tiling.parts * tiling.blocks();
     const Tensor partials = scratch(2 * count, args.parameters);
     if (args.grad_scale.data) job.grad_scale = array_of(partials);
-    if (args.grad_zero_point.data) job.grad_zero_point = array_of(partials) + count;
+    if (args.grad_shift.data) job.grad_shift = array_of(partials) + count;
     run(kernels().backward, job, tiling.tasks(), tiling.elements);
     const auto add = args.parameters.float64 ? add_parts<double> : add_parts<float>;
     if (args.grad_scale.data) add(job.grad_scale, tiling.parts, tiling.blocks(), args.grad_scale);
-    if (args.grad_zero_point.data)
-      add(job.grad_zero_point, tiling.parts, tiling.blocks(), args.grad_zero_point);
+    if (args.grad_shift.data) add(job.grad_shift, tiling.parts, tiling.blocks(), args.grad_shift);
   }
 
   static void pack(at::Device, const PackArgs& args) {
@@ -121,7 +122,8 @@ struct Backend {
     }
     Layout layout;
     layout.append({args.count, args.count});
-    const Parameters parameters{kNarrowInt8, false, {}, {}, range.scale, range.offset, true};
+    Parameters parameters{kNarrowInt8, false, Parameter::number(range.scale)};
+    parameters.offset = Parameter::number(range.offset);
     map(device, layout, {Op::Dequantize, parameters, args.input, args.output, {}});
   }
 
@@ -169,8 +171,7 @@ struct Backend {
   // Fills in a symmetric scheme's zero points, and spares the kernels from reading them back.
   static void share_zero_point(Parameters& parameters, int64_t blocks) {
     const int64_t value = symmetric_zero_point(parameters.qtype);
-    const Array zero_points = std::exchange(parameters.zero_point, {});
-    parameters.shared_zero_point = value;
+    const Array zero_points = std::exchange(parameters.zero_point, Parameter::number(value)).array;
     if (zero_points.dtype == Dtype::U16) {
       std::fill_n(static_cast<uint16_t*>(zero_points.data), blocks, value);
     } else {

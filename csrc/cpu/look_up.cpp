@@ -28,7 +28,7 @@ Tensor look_up(const Call& table, const Tensor& indices, int64_t columns, Scalar
   shape.push_back(columns);
   Tensor values = empty_dense(shape, c10::contiguous_strides(shape), dtype);
   if (values.numel() == 0) return values;
-  const leaves::Bound bound(table, checked.qtype);
+  const leaves::Bound bound(table, checked.qtype, leaves::is_cpu_tensor);
   const LookUpJob job{leaves::matrix_of(codes, columns, checked.blocks, bound), chosen,
                       array_of(values)};
   run(kernels().look_up, job, count, values.numel());

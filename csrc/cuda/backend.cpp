@@ -44,6 +44,8 @@ struct Backend {
     return at::detail::empty_strided_cuda(size, stride, dtype, device);
   }
 
+  static constexpr auto is_on_host = leaves::is_cpu_tensor;
+
   // Reading a device tensor back would stall the stream.
   static void check_values(const Tensor& parameter, const Requirement& requirement) {
     if (parameter.is_cpu()) requirement.check(only_value(parameter));

@@ -9,7 +9,7 @@ template <class T, class V>
 struct Sums {
   using Value = V;
 
-  __host__ __device__ bool wanted() const { return grad_scale || grad_zero_point; }
+  __host__ __device__ bool wanted() const { return grad_scale || grad_shift; }
 
   TORCHQ_DEVICE Pair<V> combine(Pair<V> a, Pair<V> b) const {
     return {a.first + b.first, a.second + b.second};
@@ -17,16 +17,16 @@ struct Sums {
 
   TORCHQ_DEVICE void write(int64_t block, Pair<V> sums) const {
     if (grad_scale) grad_scale[block] = sums.first;
-    if (grad_zero_point) grad_zero_point[block] = sums.second;
+    if (grad_shift) grad_shift[block] = sums.second;
   }
 
-  T *grad_scale, *grad_zero_point;
+  T *grad_scale, *grad_shift;
 };
 
 // What the gradients use of ParameterReader, for a type that isn't an integer.
 template <class T, class V>
 struct LevelReader {
-  static constexpr bool offsets = false;
+  static constexpr bool has_offset = false;
 
   explicit LevelReader(const Parameters& p) : scales(p), levels(p.qtype) {}
 
@@ -61,11 +61,12 @@ struct StraightThrough {
       const V x = input.get(raw.input, i);
       const V operand =
           op == Op::Dequantize ? x - zero_point : (static_cast<T>(x) - offset) / scale;
-      const auto share = straight_through<op, V>(grad.get(raw.grad, i), operand, scale,
-                                                 parameters.steps(zero_point), parameters.offsets);
+      const auto share =
+          straight_through<op, V>(grad.get(raw.grad, i), operand, scale,
+                                  parameters.steps(zero_point), parameters.has_offset);
       for_input[i] = share.input;
       sums[i % N].first += share.scale;
-      sums[i % N].second += share.zero_point;
+      sums[i % N].second += share.shift;
     }
     if (grad_input.array.data) grad_input.store(span, for_input);
   }
@@ -81,7 +82,7 @@ void run(Queue& queue, const Indexer& indexer, const BackwardArgs& args) {
     const StraightThrough<op, T, V, decltype(reader), In, Grad> reducer{
         reader, {args.input}, {args.grad_input}, {args.grad}};
     reduce(queue, indexer, reducer,
-           {static_cast<T*>(args.grad_scale.data), static_cast<T*>(args.grad_zero_point.data)});
+           {static_cast<T*>(args.grad_scale.data), static_cast<T*>(args.grad_shift.data)});
   };
   if (args.parameters.qtype.is_integer())
     return with_reader(ParameterReader<T, V>(args.parameters));

@@ -12,8 +12,8 @@ struct Choice {
   using Value = T;
 
   Choice(const Parameters& p, bool symmetric)
-      : scales(static_cast<T*>(p.scale.data)),
-        zero_points(p.zero_point),
+      : scales(static_cast<T*>(p.scale.array.data)),
+        zero_points(p.zero_point.array),
         levels(symmetric ? p.qtype.half_levels() - 1 : p.qtype.qmax() - p.qtype.qmin()),
         qmin(p.qtype.qmin()),
         qmax(p.qtype.qmax()),

@@ -12,7 +12,7 @@ struct Choice {
 
   explicit Choice(const Parameters& p)
       : reader(p),
-        zero_points(p.qtype.is_block_format() ? nullptr : static_cast<uint8_t*>(p.zero_point.data)),
+        zero_points(static_cast<uint8_t*>(p.zero_point.array.data)),
         largest(p.qtype.largest) {}
 
   __host__ __device__ bool wanted() const { return true; }

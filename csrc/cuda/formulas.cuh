@@ -36,9 +36,8 @@ inline bool steps_fit_float32(Op op, const Parameters& parameters, Dtype input) 
   if (parameters.float64 || input == Dtype::F64 || input == Dtype::I32) return false;
   if (parameters.qtype.bits <= 16) return true;
   if (op != Op::Dequantize) return false;
-  if (parameters.offsets) return true;
-  const Array zero_point = parameters.zero_point;
-  if (!zero_point.data) return std::abs(parameters.shared_zero_point) < 0x1p22;
+  const Array zero_point = parameters.zero_point.array;
+  if (!zero_point.data) return std::abs(parameters.zero_point.shared) < 0x1p22;
   return !is_floating(zero_point.dtype) && element_size(zero_point.dtype) <= 2;
 }
 
@@ -53,8 +52,8 @@ struct Affine {
 // array.
 template <class T>
 struct PerBlock {
-  PerBlock(Array array, bool has_one, double shared)
-      : array(array), mask(has_one ? 0 : -1), shared(shared) {}
+  explicit PerBlock(const Parameter& p)
+      : array(p.array), mask(p.has_one_element ? 0 : -1), shared(p.shared) {}
 
   TORCHQ_DEVICE T operator[](int64_t block) const {
     return array.data ? read<T>(array, block & mask) : shared;
@@ -69,27 +68,23 @@ struct PerBlock {
 template <class T, class V>
 struct ParameterReader {
   explicit ParameterReader(const Parameters& p)
-      : scales(p.scale, p.one_scale, p.shared_scale),
+      : scales(p.scale),
+        offsets(p.offset),
         zero_points(p.zero_point),
-        zero_point_mask(p.one_zero_point ? 0 : -1),
         qmin(p.qtype.qmin()),
         qmax(p.qtype.qmax()),
-        offsets(p.offsets) {
-    if (offsets) {
-      shared_offset = p.shared_zero_point;
-    } else {
-      shared_zero_point = steps_of<double>(p.shared_zero_point, qmin, qmax);
-    }
+        has_offset(p.offset.is_given) {
+    zero_points.shared = steps_of<double>(p.zero_point.shared, qmin, qmax);
   }
 
   TORCHQ_DEVICE Affine<T, V> operator[](int64_t block) const {
     const T scale = scales[block];
-    if (!zero_points.data) return {scale, shared_zero_point, shared_offset};
-    block &= zero_point_mask;
-    if (offsets) return {scale, 0, read<T>(zero_points, block)};
-    const V rounded = zero_points.dtype == Dtype::F64
-                          ? static_cast<V>(round_half_even(read<double>(zero_points, block)))
-                          : round_half_even(read<V>(zero_points, block));
+    const Array array = zero_points.array;
+    if (!array.data) return {scale, zero_points.shared, offsets[block]};
+    block &= zero_points.mask;
+    const V rounded = array.dtype == Dtype::F64
+                          ? static_cast<V>(round_half_even(read<double>(array, block)))
+                          : round_half_even(read<V>(array, block));
     if (rounded != rounded) return {static_cast<T>(rounded), 0};
     return {scale, clamp(rounded, qmin, qmax)};
   }
@@ -98,13 +93,10 @@ struct ParameterReader {
     return {qmin - zero_point, qmax - zero_point};
   }
 
-  PerBlock<T> scales;
-  Array zero_points;
-  int64_t zero_point_mask;
-  V shared_zero_point = 0;
-  T shared_offset = kNoOffset;
+  PerBlock<T> scales, offsets;
+  PerBlock<V> zero_points;
   V qmin, qmax;
-  bool offsets;
+  bool has_offset;
 };
 
 enum class Encoded { Integer, Floating, Decoded };

@@ -51,9 +51,7 @@ struct Scale {
 template <class T>
 struct ScaleReader {
   explicit ScaleReader(const Parameters& p)
-      : scales(p.scale, p.one_scale, p.shared_scale),
-        tensor_scales(p.zero_point, p.one_zero_point, p.shared_zero_point),
-        scaling(p.qtype.scaling) {}
+      : scales(p.scale), tensor_scales(p.tensor_scale), scaling(p.qtype.scaling) {}
 
   TORCHQ_DEVICE Scale<T> of_byte(int byte, T tensor_scale) const {
     const BlockScale<T> decoded(scaling, byte, tensor_scale);

@@ -129,8 +129,7 @@ bool has_linear(Queue& queue, const LinearArgs& args) {
   const WeightMatrix& weights = args.weights;
   const Parameters& p = weights.parameters;
   return !args.has_integer_input() && p.qtype.bits <= 8 && weights.has_groups_of_multiple(kGroup) &&
-         element_size(p.scale.dtype) <= 4 && element_size(p.zero_point.dtype) <= 4 &&
-         weights.columns < 1 << 30 && weights.rows < 1 << 28 &&
+         GroupSource::can_read(p) && weights.columns < 1 << 30 && weights.rows < 1 << 28 &&
          args.rows <= (suits_tensor_cores(queue, args) ? kMostRowsOnTensorCores : kMostRows);
 }
 

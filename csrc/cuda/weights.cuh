@@ -11,26 +11,31 @@ struct Group {
   float scale, zero_point, offset;
 };
 
-// As in elements.cuh, `load` only starts the access. No parameter has more than 32 bits.
+// As in elements.cuh, `load` only starts the access. A call has at most one parameter besides its
+// scale, so one register, `second`, holds that parameter whichever it is.
 class GroupSource {
  public:
   struct Raw {
     uint32_t scale, second;
   };
 
+  static bool can_read(const Parameters& p) {
+    return element_size(p.scale.array.dtype) <= 4 && element_size(second_of(p).array.dtype) <= 4;
+  }
+
   explicit GroupSource(const WeightMatrix& weights)
-      : scales_(weights.parameters.scale),
-        seconds_(weights.parameters.zero_point),
-        scale_mask_(weights.parameters.one_scale ? 0 : -1),
-        second_mask_(weights.parameters.one_zero_point ? 0 : -1),
+      : scales_(weights.parameters.scale.array),
+        seconds_(second_of(weights.parameters).array),
+        scale_mask_(weights.parameters.scale.has_one_element ? 0 : -1),
+        second_mask_(second_of(weights.parameters).has_one_element ? 0 : -1),
         groups_(weights.groups()),
         block_rows_(weights.block_rows),
-        shared_scale_(weights.parameters.shared_scale),
-        shared_second_(weights.parameters.shared_zero_point),
+        shared_scale_(weights.parameters.scale.shared),
+        shared_second_(second_of(weights.parameters).shared),
         qmin_(weights.parameters.qtype.qmin()),
         qmax_(weights.parameters.qtype.qmax()),
         scaling_(weights.parameters.qtype.scaling),
-        offsets_(weights.parameters.offsets) {}
+        has_offset_(weights.parameters.offset.is_given) {}
 
   TORCHQ_DEVICE int64_t first_of_row(int64_t row) const {
     return floor_div(row, block_rows_) * groups_;
@@ -49,15 +54,19 @@ class GroupSource {
     if (maybe_block_format && scaling_ != Scaling::Real) {
       return {BlockScale<float>(scaling_, static_cast<int>(scale), second).scale, 0, 0};
     }
-    return offsets_ ? Group{scale, 0, second} : Group{scale, steps_of(second, qmin_, qmax_), 0};
+    return has_offset_ ? Group{scale, 0, second} : Group{scale, steps_of(second, qmin_, qmax_), 0};
   }
 
  private:
+  static const Parameter& second_of(const Parameters& p) {
+    return p.qtype.is_block_format() ? p.tensor_scale : p.offset.is_given ? p.offset : p.zero_point;
+  }
+
   Array scales_, seconds_;
   int64_t scale_mask_, second_mask_, groups_, block_rows_;
   float shared_scale_, shared_second_, qmin_, qmax_;
   Scaling scaling_;
-  bool offsets_;
+  bool has_offset_;
 };
 
 // The sizes and addresses of one call. The columns fit an int.

@@ -4,6 +4,7 @@
 #include <ATen/ops/ones.h>
 #include <torch/library.h>
 
+#include "ops/leaf_handle.h"
 #include "ops/recording.h"
 
 namespace torchq {
@@ -20,10 +21,14 @@ class Format {
 
   Scheme scheme() const { return {qtype.name, {}, has_rows_ ? BlockSize(block_) : BlockSize()}; }
 
+  Call call(const Tensor& input, const Tensor& scale, const OptionalTensor& tensor_scale) const {
+    return {.input = input, .scale = scale, .scheme = scheme(), .tensor_scale = tensor_scale};
+  }
+
   OptionalTensor tensor_scale(const Tensor& x, const OptionalTensor& given) const {
-    if (given && given->defined()) return given;
+    if (is_given(given)) return given;
     if (qtype.scaling != Scaling::Float8) return {};
-    return std::get<0>(leaf::choose_qparams(x, {kTensorScale.name, {}, {}}, true));
+    return std::get<0>(leaf::choose_qparams(x, {kTensorScale.name}, true));
   }
 
   const QType& qtype;
@@ -43,7 +48,7 @@ TensorTriple quantize_blocks(const Tensor& x, std::string_view name, const Optio
   auto [codes, scale] =
       leaf::quantize_blocks({x, tensor_scale, name, dtype == storage, false, true});
   if (dtype != storage)
-    codes = leaf::map(Op::Quantize, {x, scale, tensor_scale, format.scheme()}, dtype, false);
+    codes = leaf::map(Op::Quantize, format.call(x, scale, tensor_scale), dtype, false);
   const Tensor used = given          ? given->clone()
                       : tensor_scale ? *tensor_scale
                                      : at::ones({}, x.options().dtype(chosen_scale_dtype(x)));
@@ -55,7 +60,7 @@ Tensor dequantize_blocks(const Tensor& q, const Tensor& scale, const OptionalTen
   const Format format(name, q);
   TORCH_CHECK(tensor_scale || format.qtype.scaling != Scaling::Float8, "torchq: ", name,
               " needs the tensor_scale that came with its scales");
-  return leaf::map(Op::Dequantize, {q, scale, tensor_scale, format.scheme()},
+  return leaf::map(Op::Dequantize, format.call(q, scale, tensor_scale),
                    dtype.value_or(tensor_scale ? tensor_scale->scalar_type() : at::kFloat), true);
 }
 
@@ -63,8 +68,7 @@ Tensor fake_quantize_blocks(const Tensor& x, std::string_view name, const Option
   const Format format(name, x);
   const OptionalTensor tensor_scale = format.tensor_scale(x, given);
   const Tensor scale = std::get<1>(leaf::quantize_blocks({x, tensor_scale, name, false, false}));
-  return leaf::map(Op::FakeQuantize, {x, scale, tensor_scale, format.scheme()}, x.scalar_type(),
-                   false);
+  return leaf::map(Op::FakeQuantize, format.call(x, scale, tensor_scale), x.scalar_type(), false);
 }
 
 void register_block_ops(torch::Library& m) {
@@ -81,7 +85,7 @@ TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) { register_block_op
 Checked check_block_format(const BlockFormatCall& call) {
   const Format format(call.qtype, call.x);
   check_floating("x", call.x.scalar_type());
-  if (call.has_tensor_scale()) {
+  if (is_given(call.tensor_scale)) {
     check_takes_tensor_scale(format.qtype);
     check_floating("tensor_scale", call.tensor_scale->scalar_type());
     check_device("tensor_scale", *call.tensor_scale, call.x);
@@ -93,10 +97,10 @@ Checked check_block_format(const BlockFormatCall& call) {
 }
 
 TensorPair leaf::quantize_blocks(const BlockFormatCall& call) {
-  static const auto leaf =
-      find<TensorPair(const Tensor&, const OptionalTensor&, std::string_view, bool, bool, bool)>(
-          "torchq::_quantize_blocks");
-  return leaf.call(call.x, call.tensor_scale, call.qtype, call.encodes, call.packed, call.typed);
+  static constinit Handle<TensorPair(const Tensor&, const OptionalTensor&, std::string_view, bool,
+                                     bool, bool)>
+      leaf("torchq::_quantize_blocks");
+  return leaf->call(call.x, call.tensor_scale, call.qtype, call.encodes, call.packed, call.typed);
 }
 
 }  // namespace torchq

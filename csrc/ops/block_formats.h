@@ -13,7 +13,6 @@ struct BlockFormatCall {
   bool packed;
   bool typed = false;  // otherwise codes and scales come back as their bits in uint8
 
-  bool has_tensor_scale() const { return tensor_scale.has_value() && tensor_scale->defined(); }
   ScalarType code_dtype(const QType& type) const { return typed ? storage_of(type) : at::kByte; }
   ScalarType scale_dtype(const QType& type) const {
     return typed ? scale_storage_of(type) : at::kByte;

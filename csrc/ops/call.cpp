@@ -1,6 +1,33 @@
 #include "ops/call.h"
 
+#include "ops/leaf_handle.h"
+#include "ops/types.h"
+
 namespace torchq {
+
+OwnedCall Call::transformed(Tensor other, c10::function_ref<Tensor(const Tensor&)> change) const {
+  const auto if_given = [&](const OptionalTensor& parameter) {
+    return is_given(parameter) ? change(*parameter) : OptionalTensor();
+  };
+  return {std::move(other), change(scale),          scheme, if_given(zero_point),
+          if_given(offset), if_given(tensor_scale), seed};
+}
+
+Call call_from_schema(const Tensor& input, const Tensor& scale, const OptionalTensor& second,
+                      const Scheme& scheme, bool offsets, const OptionalTensor& seed) {
+  const auto if_it_is = [&](bool named) -> const OptionalTensor& {
+    return named ? second : kAbsent;
+  };
+  const bool given = is_given(second), is_offset = given && offsets;
+  const bool is_tensor_scale = given && !offsets && qtype_named(scheme.qtype).is_block_format();
+  return {.input = input,
+          .scale = scale,
+          .scheme = scheme,
+          .zero_point = if_it_is(given && !is_offset && !is_tensor_scale),
+          .offset = if_it_is(is_offset),
+          .tensor_scale = if_it_is(is_tensor_scale),
+          .seed = seed};
+}
 
 const char* name_of(Op op) {
   return op == Op::Quantize ? "quantize" : op == Op::Dequantize ? "dequantize" : "fake_quantize";
@@ -15,76 +42,59 @@ Op op_named(std::string_view name) {
 }
 
 namespace leaf {
-namespace {
-
-template <class Result, class... Rest>
-struct CallLeaf {
-  using Signature = Result(const Tensor&, const Tensor&, const OptionalTensor&, std::string_view,
-                           Axis, BlockSize, bool, const OptionalTensor&, Rest...);
-
-  explicit CallLeaf(const char* name) : handle(find<Signature>(name)) {}
-
-  Result operator()(const Call& call, Rest... rest) const {
-    return handle.call(call.input, call.scale, call.zero_point, call.scheme.qtype, call.scheme.axis,
-                       call.scheme.block_size, call.scheme.offsets, call.seed, rest...);
-  }
-
-  c10::TypedOperatorHandle<Signature> handle;
-};
-
-}  // namespace
 
 Tensor map(Op op, const Call& call, ScalarType dtype, bool check) {
-  using Leaf = CallLeaf<Tensor, ScalarType, bool>;
-  static const Leaf leaves[] = {Leaf("torchq::_quantize"), Leaf("torchq::_dequantize"),
-                                Leaf("torchq::_fake_quantize")};
-  return leaves[static_cast<int>(op)](call, dtype, check);
+  using Leaf = SeededHandle<Tensor, ScalarType, bool>;
+  static constinit Leaf leaves[] = {Leaf("torchq::_quantize"), Leaf("torchq::_dequantize"),
+                                    Leaf("torchq::_fake_quantize")};
+  return leaves[static_cast<int>(op)](call, call.seed, dtype, check);
 }
 
 void map_into(Op op, const Call& call, const Tensor& out) {
-  static const CallLeaf<void, std::string_view, const Tensor&> leaf("torchq::_map_into");
-  leaf(call, name_of(op), out);
+  static constinit SeededHandle<void, std::string_view, const Tensor&> leaf("torchq::_map_into");
+  leaf(call, call.seed, name_of(op), out);
 }
 
-using BackwardLeaf = CallLeaf<TensorTriple, std::string_view, const Tensor&, Wanted>;
+using BackwardHandle = SeededHandle<TensorTriple, std::string_view, const Tensor&, Wanted>;
 
 TensorTriple backward(Op op, const Call& call, const Tensor& grad, Wanted wanted) {
-  static const BackwardLeaf leaf("torchq::_backward");
-  return leaf(call, name_of(op), grad, wanted);
+  static constinit BackwardHandle leaf("torchq::_backward");
+  return leaf(call, call.seed, name_of(op), grad, wanted);
 }
 
 TensorTriple fused_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted) {
-  static const BackwardLeaf leaf("torchq::_fused_backward");
-  return leaf(call, name_of(op), grad, wanted);
+  static constinit BackwardHandle leaf("torchq::_fused_backward");
+  return leaf(call, call.seed, name_of(op), grad, wanted);
 }
 
 TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric) {
-  static const auto leaf = find<TensorPair(const Tensor&, std::string_view, Axis, BlockSize, bool)>(
+  static constinit Handle<TensorPair(const Tensor&, std::string_view, Axis, BlockSize, bool)> leaf(
       "torchq::choose_qparams");
-  return leaf.call(x, scheme.qtype, scheme.axis, scheme.block_size, symmetric);
+  return leaf->call(x, scheme.qtype, scheme.axis, scheme.block_size, symmetric);
 }
 
 TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmetric, bool packed) {
-  static const auto leaf =
-      find<TensorTriple(const Tensor&, std::string_view, Axis, BlockSize, bool, bool)>(
-          "torchq::_quantize_dynamic");
-  return leaf.call(x, scheme.qtype, scheme.axis, scheme.block_size, symmetric, packed);
+  static constinit Handle<TensorTriple(const Tensor&, std::string_view, Axis, BlockSize, bool,
+                                       bool)>
+      leaf("torchq::_quantize_dynamic");
+  return leaf->call(x, scheme.qtype, scheme.axis, scheme.block_size, symmetric, packed);
 }
 
 Tensor quantize_packed(const Call& call, bool check) {
-  static const CallLeaf<Tensor, bool> leaf("torchq::_quantize_packed");
-  return leaf(call, check);
+  static constinit SeededHandle<Tensor, bool> leaf("torchq::_quantize_packed");
+  return leaf(call, call.seed, check);
 }
 
 Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
-  static const CallLeaf<Tensor, c10::SymIntArrayRef, ScalarType> leaf("torchq::_dequantize_packed");
-  return leaf(call, size, dtype);
+  static constinit SeededHandle<Tensor, c10::SymIntArrayRef, ScalarType> leaf(
+      "torchq::_dequantize_packed");
+  return leaf(call, call.seed, size, dtype);
 }
 
 Tensor unpack(const Tensor& packed, std::string_view qtype, c10::SymIntArrayRef size) {
-  static const auto leaf =
-      find<Tensor(const Tensor&, std::string_view, c10::SymIntArrayRef)>("torchq::_unpack");
-  return leaf.call(packed, qtype, size);
+  static constinit Handle<Tensor(const Tensor&, std::string_view, c10::SymIntArrayRef)> leaf(
+      "torchq::_unpack");
+  return leaf->call(packed, qtype, size);
 }
 
 }  // namespace leaf

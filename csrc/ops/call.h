@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
 
 #include <array>
 #include <optional>
@@ -20,41 +20,76 @@ using Axis = std::optional<int64_t>;
 using BlockSize = at::OptionalIntArrayRef;
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
-// Which of the input, the scale and the zero point need a gradient.
+// Which of the input, the scale and the second parameter need a gradient.
 using Wanted = std::array<bool, 3>;
+
+inline const OptionalTensor kAbsent;
+
+inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
 
 struct Scheme {
   std::string_view qtype;
-  Axis axis;
-  BlockSize block_size;
-  bool offsets = false;  // the call's `zero_point` holds real-valued offsets
+  Axis axis = {};
+  BlockSize block_size = {};
 };
 
-inline const OptionalTensor kNoSeed;
+struct OwnedCall;
 
-// Borrows everything. For a block format, `zero_point` is the tensor scale. With a seed, rounding
-// is stochastic.
+// The operands of quantize, dequantize or fake_quantize, all borrowed. At most one of `zero_point`,
+// `offset` and `tensor_scale` is given. With a seed, rounding is stochastic.
 struct Call {
   const Tensor& input;
   const Tensor& scale;
-  const OptionalTensor& zero_point;
   Scheme scheme;
-  const OptionalTensor& seed = kNoSeed;
+  const OptionalTensor& zero_point = kAbsent;
+  const OptionalTensor& offset = kAbsent;
+  const OptionalTensor& tensor_scale = kAbsent;
+  const OptionalTensor& seed = kAbsent;
 
-  bool has_seed() const { return seed.has_value() && seed->defined(); }
-  bool has_zero_point() const { return zero_point.has_value() && zero_point->defined(); }
+  // Whichever of the zero point, the offset and the tensor scale is given, for code that treats
+  // them alike.
+  const OptionalTensor& second_parameter() const {
+    return offset ? offset : tensor_scale ? tensor_scale : zero_point;
+  }
+
+  // The same parameters for another input, rounding to nearest.
+  Call with_input(const Tensor& other) const {
+    return {other, scale, scheme, zero_point, offset, tensor_scale};
+  }
+
+  // A call on another input, in which change(parameter) takes the place of each parameter.
+  OwnedCall transformed(Tensor other, c10::function_ref<Tensor(const Tensor&)> change) const;
 };
 
-// Adapts `Result function(Call, Rest...)` to the flat argument list of a schema.
+// Keeps a call's tensors alive. Its scheme is still borrowed.
+struct OwnedCall {
+  Tensor input, scale;
+  Scheme scheme;
+  OptionalTensor zero_point, offset, tensor_scale, seed;
+
+  operator Call() const { return {input, scale, scheme, zero_point, offset, tensor_scale, seed}; }
+};
+
+// The leaves' schemas are released and can't change. They have a single argument, `zero_point`, for
+// the second parameter: it holds an offset if `offsets` is set, and a block format's tensor scale.
+// This gives it its own name, and ops/leaf_handle.h goes the other way.
+Call call_from_schema(const Tensor& input, const Tensor& scale, const OptionalTensor& second,
+                      const Scheme& scheme, bool offsets, const OptionalTensor& seed = kAbsent);
+
+// Adapts a function that takes its arguments as a struct to the flat argument list of a schema. Any
+// other function is left as it is.
 template <auto function>
-struct Flat;
+struct Flat {
+  static constexpr auto call = function;
+};
 
 template <class Result, class... Rest, Result (*function)(const Call&, Rest...)>
 struct Flat<function> {
-  static Result call(const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
+  static Result call(const Tensor& input, const Tensor& scale, const OptionalTensor& second,
                      std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
                      const OptionalTensor& seed, Rest... rest) {
-    return function({input, scale, zero_point, {qtype, axis, block_size, offsets}, seed}, rest...);
+    return function(
+        call_from_schema(input, scale, second, {qtype, axis, block_size}, offsets, seed), rest...);
   }
 };
 
@@ -72,11 +107,6 @@ const char* name_of(Op op);
 Op op_named(std::string_view name);
 
 namespace leaf {
-
-template <class Signature>
-auto find(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
 
 Tensor map(Op op, const Call& call, ScalarType dtype, bool check);
 void map_into(Op op, const Call& call, const Tensor& out);

@@ -29,34 +29,41 @@ Checked check_operands(Op op, const Call& call) {
   if (op != Op::Dequantize) check_floating("x", call.input.scalar_type());
   Checked checked = check_parameters(call, call.input.sym_sizes());
   if (op == Op::Dequantize) check_codes(call.input.scalar_type(), checked.qtype);
-  if (op != Op::Dequantize && checked.qtype.is_block_format() && call.has_zero_point()) {
-    check_takes_tensor_scale(checked.qtype);
-  }
+  if (op != Op::Dequantize && is_given(call.tensor_scale)) check_takes_tensor_scale(checked.qtype);
   TORCH_CHECK(
-      !call.has_seed() || (op != Op::Dequantize && call.seed->scalar_type() == at::kLong &&
-                           is_single(*call.seed) && call.seed->device() == call.input.device()),
+      !is_given(call.seed) || (op != Op::Dequantize && call.seed->scalar_type() == at::kLong &&
+                               is_single(*call.seed) && call.seed->device() == call.input.device()),
       "torchq: a seed is for quantizing, and must be one int64 on the input's device");
   return checked;
 }
 
-// Of whatever takes the zero point's place.
+void check_matches_scale(const char* name, const Tensor& parameter, const Call& call) {
+  check_device(name, parameter, call.input);
+  TORCH_CHECK(is_single(parameter) || same_shape(parameter.sym_sizes(), call.scale.sym_sizes()),
+              "torchq: ", name, " must have one element or the scale's shape ",
+              call.scale.sym_sizes(), ", but has shape ", parameter.sym_sizes());
+}
+
 void check_zero_point(const Call& call, const QType& qtype) {
-  const Tensor& zero_point = *call.zero_point;
-  const ScalarType dtype = zero_point.scalar_type();
-  const bool real = call.scheme.offsets || qtype.is_block_format();
-  const char* name = call.scheme.offsets ? "offset" : real ? "tensor_scale" : "zero_point";
-  TORCH_CHECK(!call.scheme.offsets || qtype.is_integer(),
-              "torchq: only integer types take an offset, but qtype is ", qtype.name);
-  if (real) check_floating(name, dtype);
+  const ScalarType dtype = call.zero_point->scalar_type();
   TORCH_CHECK(dtype == storage_of(qtype) || is_real(dtype) ||
                   (kernel_dtype(dtype) && !at::isFloatingType(dtype)),
               "torchq: zero_point must be int8, uint8, int16, uint16, int32, int64 or floating, "
               "but got ",
               dtype_name(dtype));
-  check_device(name, zero_point, call.input);
-  TORCH_CHECK(is_single(zero_point) || same_shape(zero_point.sym_sizes(), call.scale.sym_sizes()),
-              "torchq: ", name, " must have one element or the scale's shape ",
-              call.scale.sym_sizes(), ", but has shape ", zero_point.sym_sizes());
+  check_matches_scale("zero_point", *call.zero_point, call);
+}
+
+void check_offset(const Call& call, const QType& qtype) {
+  TORCH_CHECK(qtype.is_integer(), "torchq: only integer types take an offset, but qtype is ",
+              qtype.name);
+  check_floating("offset", call.offset->scalar_type());
+  check_matches_scale("offset", *call.offset, call);
+}
+
+void check_tensor_scale(const Call& call) {
+  check_floating("tensor_scale", call.tensor_scale->scalar_type());
+  check_matches_scale("tensor_scale", *call.tensor_scale, call);
 }
 
 }  // namespace
@@ -105,7 +112,9 @@ Checked check_parameters(const Call& call, c10::SymIntArrayRef size) {
                 c10::SymIntArrayRef(expected), " for an input of shape ", size, " with ",
                 describe(call.scheme), ", but has shape ", scale.sym_sizes());
   }
-  if (call.has_zero_point()) check_zero_point(call, checked.qtype);
+  if (is_given(call.zero_point)) check_zero_point(call, checked.qtype);
+  if (is_given(call.offset)) check_offset(call, checked.qtype);
+  if (is_given(call.tensor_scale)) check_tensor_scale(call);
   return checked;
 }
 
@@ -153,7 +162,8 @@ Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wante
               "'s scales have no gradient, but one requires it; detach it");
   TORCH_CHECK(!wanted[2] || checked.qtype.is_integer(), "torchq: ", checked.qtype.name,
               "'s zero_point is always 0, but it requires a gradient; leave it out");
-  TORCH_CHECK(!wanted[2] || (call.has_zero_point() && is_real(call.zero_point->scalar_type())),
+  TORCH_CHECK(!wanted[2] || is_given(call.offset) ||
+                  (is_given(call.zero_point) && is_real(call.zero_point->scalar_type())),
               "torchq: only a floating zero_point has a gradient");
   return checked;
 }

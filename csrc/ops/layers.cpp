@@ -7,18 +7,16 @@
 namespace torchq {
 namespace {
 
-// Whichever of the three goes with the scale. Leaves take it in the zero point's place.
-const OptionalTensor& second_parameter(std::string_view name, const OptionalTensor& zero_point,
-                                       const OptionalTensor& offset,
-                                       const OptionalTensor& tensor_scale) {
-  const QType& qtype = qtype_named(name);
-  TORCH_CHECK(!zero_point || !offset, "torchq: give a zero_point or an offset, but not both");
-  TORCH_CHECK(!qtype.is_block_format() || !(zero_point || offset), "torchq: ", name,
-              " takes no zero_point or offset");
-  if (tensor_scale) check_takes_tensor_scale(qtype);
-  TORCH_CHECK(tensor_scale || qtype.scaling != Scaling::Float8, "torchq: ", name,
+// Checks that a stored matrix comes with no parameter but those that its qtype has.
+void check_parameters_given(const Call& matrix) {
+  const QType& qtype = qtype_named(matrix.scheme.qtype);
+  TORCH_CHECK(!matrix.zero_point || !matrix.offset,
+              "torchq: give a zero_point or an offset, but not both");
+  TORCH_CHECK(!qtype.is_block_format() || !(matrix.zero_point || matrix.offset),
+              "torchq: ", qtype.name, " takes no zero_point or offset");
+  if (matrix.tensor_scale) check_takes_tensor_scale(qtype);
+  TORCH_CHECK(matrix.tensor_scale || qtype.scaling != Scaling::Float8, "torchq: ", qtype.name,
               " needs the tensor_scale that came with its scales");
-  return tensor_scale ? tensor_scale : offset ? offset : zero_point;
 }
 
 Tensor linear(const Tensor& x, const Tensor& codes, const Tensor& scale,
@@ -26,13 +24,10 @@ Tensor linear(const Tensor& x, const Tensor& codes, const Tensor& scale,
               BlockSize block_size, const OptionalTensor& bias, const OptionalTensor& offset,
               const OptionalTensor& tensor_scale, std::optional<std::string_view> input_qtype,
               int64_t input_block_size, const OptionalTensor& input_scale, int64_t input_min_rows) {
-  return leaf::linear({{codes,
-                        scale,
-                        second_parameter(qtype, zero_point, offset, tensor_scale),
-                        {qtype, axis, block_size, offset.has_value()}},
-                       x,
-                       bias,
-                       {input_qtype, input_block_size, input_scale, input_min_rows}});
+  const Call weights{codes, scale, {qtype, axis, block_size}, zero_point, offset, tensor_scale};
+  check_parameters_given(weights);
+  return leaf::linear(
+      {weights, x, bias, {input_qtype, input_block_size, input_scale, input_min_rows}});
 }
 
 // Autocast gives x, and so the result, the dtype that it would give F.linear's.
@@ -64,13 +59,12 @@ Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale
                  BlockSize block_size, const OptionalTensor& offset,
                  const OptionalTensor& tensor_scale, std::optional<int64_t> given_columns,
                  std::optional<ScalarType> given_dtype) {
-  const OptionalTensor& second = second_parameter(name, zero_point, offset, tensor_scale);
+  const Call table{codes, scale, {name, axis, block_size}, zero_point, offset, tensor_scale};
+  check_parameters_given(table);
   const QType& qtype = qtype_named(name);
   const c10::SymInt columns = given_columns      ? c10::SymInt(*given_columns)
                               : codes.dim() != 2 ? c10::SymInt(0)
                                                  : codes.sym_size(1) * 8 / std::min(qtype.bits, 8);
-  const Scheme stored{name, axis, block_size, offset.has_value()};
-  const Call table{codes, scale, second, stored};
   const ScalarType dtype =
       given_dtype.value_or(qtype.is_block_format() ? at::kFloat : scale.scalar_type());
   if (has_look_up_kernel(table, indices, dtype)) {
@@ -81,19 +75,17 @@ Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale
               "torchq: indices must be int64 or int32, but got ",
               dtype_name(indices.scalar_type()));
 
-  const Tensor rows = indices.reshape(-1), picked = select_rows(codes, rows);
+  const Tensor rows = indices.reshape(-1);
   const int64_t band = blocks.extents()[0], extents[] = {1, blocks.extents()[1]};
   const bool gathers = varies_by_row(scale, blocks);
   const Tensor bands = gathers && band > 1 ? rows.floor_divide(band) : rows;
-  const auto of_rows = [&](const Tensor& parameter) {
+  OwnedCall picked = table.transformed(select_rows(codes, rows), [&](const Tensor& parameter) {
     return varies_by_row(parameter, blocks) ? select_rows(parameter, bands) : parameter;
-  };
-  Scheme scheme = stored;
-  if (gathers && block_size) scheme.block_size = at::IntArrayRef(extents);
-  if (is_single(scale)) scheme.axis.reset(), scheme.block_size.reset();
+  });
+  if (gathers && block_size) picked.scheme.block_size = at::IntArrayRef(extents);
+  if (is_single(scale)) picked.scheme = {name};
 
-  const Tensor values = decoded_matrix(
-      {picked, of_rows(scale), second ? of_rows(*second) : second, scheme}, columns, dtype);
+  const Tensor values = decoded_matrix(picked, columns, dtype);
   c10::SymDimVector shape(indices.sym_sizes().begin(), indices.sym_sizes().end());
   shape.push_back(columns);
   return values.reshape_symint(shape);

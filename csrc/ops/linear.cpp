@@ -4,6 +4,7 @@
 #include <ATen/ops/linear.h>
 #include <c10/util/accumulate.h>
 
+#include "ops/leaf_handle.h"
 #include "ops/recording.h"
 
 namespace torchq {
@@ -95,7 +96,8 @@ bool varies_by_row(const Tensor& parameter, const Blocks& blocks) {
 }
 
 bool has_look_up_kernel(const Call& table, const Tensor& indices, ScalarType dtype) {
-  const Tensor& second = table.has_zero_point() ? *table.zero_point : table.scale;
+  const Tensor& second =
+      is_given(table.second_parameter()) ? *table.second_parameter() : table.scale;
   const ScalarType index = indices.scalar_type();
   return table.input.is_cpu() && indices.is_cpu() && (index == at::kLong || index == at::kInt) &&
          table.input.element_size() == 1 && is_real(dtype) &&
@@ -122,7 +124,7 @@ Tensor rounded_input(const Tensor& x, const InputScheme& input) {
   const Scheme scheme{*input.qtype, {}, input.has_scale() ? BlockSize() : input.block_size};
   const Tensor scale =
       input.has_scale() ? *input.scale : std::get<0>(leaf::choose_qparams(x, scheme, true));
-  return leaf::map(Op::FakeQuantize, {x, scale, {}, scheme}, x.scalar_type(), input.has_scale());
+  return leaf::map(Op::FakeQuantize, {x, scale, scheme}, x.scalar_type(), input.has_scale());
 }
 
 Tensor composed_linear(const LinearCall& call) {
@@ -141,24 +143,23 @@ Tensor composed_matmul(const MatmulCall& call) {
 namespace leaf {
 
 Tensor linear(const LinearCall& call) {
-  static const auto leaf = find<decltype(Flat<&linear>::call)>("torchq::_linear");
-  const auto& [w, x, bias, input] = call;
-  return leaf.call(w.input, w.scale, w.zero_point, w.scheme.qtype, w.scheme.axis,
-                   w.scheme.block_size, w.scheme.offsets, x, bias, input.qtype, input.block_size,
-                   input.scale, input.min_rows);
+  static constinit CallHandle<Tensor, const Tensor&, const OptionalTensor&,
+                              std::optional<std::string_view>, int64_t, const OptionalTensor&,
+                              int64_t>
+      leaf("torchq::_linear");
+  const auto& [weights, x, bias, input] = call;
+  return leaf(weights, x, bias, input.qtype, input.block_size, input.scale, input.min_rows);
 }
 
 Tensor matmul(const MatmulCall& call) {
-  static const auto leaf = find<decltype(Flat<&matmul>::call)>("torchq::_matmul");
-  const Call& w = call.weights;
-  return leaf.call(w.input, w.scale, w.zero_point, w.scheme.qtype, w.scheme.axis,
-                   w.scheme.block_size, w.scheme.offsets, call.x, call.columns);
+  static constinit CallHandle<Tensor, const Tensor&, c10::SymInt> leaf("torchq::_matmul");
+  return leaf(call.weights, call.x, call.columns);
 }
 
-Tensor look_up(const Call& w, const Tensor& indices, int64_t columns, ScalarType dtype) {
-  static const auto leaf = find<decltype(Flat<&look_up>::call)>("torchq::_look_up");
-  return leaf.call(w.input, w.scale, w.zero_point, w.scheme.qtype, w.scheme.axis,
-                   w.scheme.block_size, w.scheme.offsets, w.seed, indices, columns, dtype);
+Tensor look_up(const Call& table, const Tensor& indices, int64_t columns, ScalarType dtype) {
+  static constinit SeededHandle<Tensor, const Tensor&, int64_t, ScalarType> leaf(
+      "torchq::_look_up");
+  return leaf(table, table.seed, indices, columns, dtype);
 }
 
 }  // namespace leaf

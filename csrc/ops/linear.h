@@ -15,7 +15,7 @@ struct InputScheme {
   bool has_scale() const { return scale.has_value() && scale->defined(); }
 };
 
-inline const InputScheme kFloatingInput{std::nullopt, Blocks::kWhole, kNoSeed, 0};
+inline const InputScheme kFloatingInput{std::nullopt, Blocks::kWhole, kAbsent, 0};
 
 // `weights.input` is the codes of a matrix with a row for each output. Borrows everything.
 struct LinearCall {
@@ -36,12 +36,12 @@ struct MatmulCall {
 
 template <class Result, Result (*function)(const LinearCall&)>
 struct Flat<function> {
-  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& zero_point,
+  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& second,
                      std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
                      const Tensor& x, const OptionalTensor& bias,
                      std::optional<std::string_view> input_qtype, int64_t input_block_size,
                      const OptionalTensor& input_scale, int64_t input_min_rows) {
-    return function({{codes, scale, zero_point, {qtype, axis, block_size, offsets}},
+    return function({call_from_schema(codes, scale, second, {qtype, axis, block_size}, offsets),
                      x,
                      bias,
                      {input_qtype, input_block_size, input_scale, input_min_rows}});
@@ -50,11 +50,11 @@ struct Flat<function> {
 
 template <class Result, Result (*function)(const MatmulCall&)>
 struct Flat<function> {
-  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& zero_point,
+  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& second,
                      std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
                      const Tensor& x, c10::SymInt columns) {
-    return function(
-        {{codes, scale, zero_point, {qtype, axis, block_size, offsets}}, x, std::move(columns)});
+    return function({call_from_schema(codes, scale, second, {qtype, axis, block_size}, offsets), x,
+                     std::move(columns)});
   }
 };
 

@@ -33,7 +33,8 @@ TensorTriple fused_backward(const Call& call, std::string_view op, const Tensor&
   check_backward(op_named(op), call, grad, wanted);
   const auto like = [](const Tensor& t) { return empty(t.sym_sizes(), t.scalar_type(), t); };
   return {wanted[0] ? empty_laid_out_as(call.input, call.input.scalar_type()) : Tensor(),
-          wanted[1] ? like(call.scale) : Tensor(), wanted[2] ? like(*call.zero_point) : Tensor()};
+          wanted[1] ? like(call.scale) : Tensor(),
+          wanted[2] ? like(*call.second_parameter()) : Tensor()};
 }
 
 TensorPair choose_qparams(const Tensor& x, const Scheme& scheme, bool symmetric) {

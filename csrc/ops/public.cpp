@@ -51,7 +51,7 @@ ScalarType default_dtype(Op op, const Call& call) {
 
 Tensor with_tensors(Op op, const Tensor& input, const Tensor& scale,
                     const OptionalTensor& zero_point, const Options& options) {
-  const Call call{input, scale, zero_point, options.scheme(input)};
+  const Call call{input, scale, options.scheme(input), zero_point};
   return leaf::map(op, call, options.dtype ? *options.dtype : default_dtype(op, call), true);
 }
 
@@ -59,7 +59,7 @@ Tensor with_int_zero_point(Op op, const Tensor& input, const Tensor& scale, int6
                            const Options& options) {
   if (zero_point == 0) return with_tensors(op, input, scale, {}, options);
   const QType& qtype = qtype_named(options.scheme(input).qtype);
-  Requirement::of_zero_point(qtype, false, op, at::kLong, at::kDouble)->check(zero_point);
+  Requirement::of_zero_point(qtype, at::kLong)->check(zero_point);
   return with_tensors(op, input, scale, number_for(input, static_cast<int32_t>(zero_point)),
                       options);
 }
@@ -92,7 +92,7 @@ Tensor& into(Op op, const Call& call, OptionalDtype dtype, Tensor& out) {
               dtype_name(out.scalar_type()), " but dtype is ", dtype_name(*dtype));
   TORCH_CHECK(out.device() == call.input.device(), "torchq: out is on device ", out.device(),
               " but the input is on ", call.input.device());
-  const Tensor& zero_point = call.has_zero_point() ? *call.zero_point : call.scale;
+  const Tensor& zero_point = is_given(call.zero_point) ? *call.zero_point : call.scale;
   const bool direct = !at::areAnyTensorSubclassLike({call.input, call.scale, zero_point, out}) &&
                       out.sizes() == call.input.sizes() && !clobbers(out, call.input, true) &&
                       !clobbers(out, call.scale, false) && !clobbers(out, zero_point, false);
@@ -126,7 +126,7 @@ struct Overloads {
   static Tensor& out(const Tensor& input, const Tensor& scale, const OptionalTensor& zero_point,
                      Tail... tail, Tensor& out) {
     const Options options{tail...};
-    return into(op, {input, scale, zero_point, options.scheme(input)}, options.dtype, out);
+    return into(op, {input, scale, options.scheme(input), zero_point}, options.dtype, out);
   }
 
   static void register_in(torch::Library& m) {
@@ -142,7 +142,8 @@ template <Op op>
 Tensor with_offset(const Tensor& input, const Tensor& scale, const Tensor& offset,
                    std::string_view qtype, Axis axis, BlockSize block_size, OptionalDtype dtype) {
   const OptionalTensor operand = offset;
-  const Call call{input, scale, operand, {qtype, axis, block_size, true}};
+  const Call call{
+      .input = input, .scale = scale, .scheme = {qtype, axis, block_size}, .offset = operand};
   return leaf::map(op, call, dtype ? *dtype : default_dtype(op, call), true);
 }
 
@@ -167,7 +168,11 @@ Tensor stochastic(const Tensor& x, const Tensor& scale, const OptionalTensor& ze
                   std::string_view qtype, Axis axis, BlockSize block_size, Dtype... dtype) {
   const Options options{qtype, axis, block_size, dtype...};
   const OptionalTensor seed = draw_seed(x);
-  const Call call{x, scale, zero_point, options.scheme(x), seed};
+  const Call call{.input = x,
+                  .scale = scale,
+                  .scheme = options.scheme(x),
+                  .zero_point = zero_point,
+                  .seed = seed};
   return leaf::map(op, call, options.dtype ? *options.dtype : default_dtype(op, call), true);
 }
 
@@ -175,7 +180,7 @@ TensorTriple quantize_dynamic(const Tensor& x, const Scheme& scheme, bool symmet
   if (!is_recording(x)) return leaf::quantize_dynamic(x, scheme, symmetric, false);
   const auto [scale, zero_point] = leaf::choose_qparams(x, scheme, symmetric);
   const ScalarType dtype = floating_codes(x.scalar_type(), qtype_named(scheme.qtype));
-  return {leaf::map(Op::Quantize, {x, scale, zero_point, scheme}, dtype, false), scale, zero_point};
+  return {leaf::map(Op::Quantize, {x, scale, scheme, zero_point}, dtype, false), scale, zero_point};
 }
 
 void register_random_ops(torch::Library& m) {

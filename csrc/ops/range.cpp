@@ -4,16 +4,16 @@
 #include <ATen/TensorOperators.h>
 #include <torch/library.h>
 
+#include "ops/leaf_handle.h"
 #include "ops/recording.h"
 
 namespace torchq {
 namespace {
 
 template <class Result, class... Rest>
-auto find_range_leaf(const char* name) {
-  return leaf::find<Result(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
-                           const OptionalTensor&, bool, Rest...)>(name);
-}
+using RangeHandle =
+    leaf::Handle<Result(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
+                        const OptionalTensor&, bool, Rest...)>;
 
 void check_ends(const Tensor& input, const Tensor& min, const Tensor& max) {
   for (const auto& [name, end] : {std::pair{"min_range", &min}, std::pair{"max_range", &max}}) {
@@ -102,13 +102,13 @@ void check_dequantize_range(const RangeCall& call) {
 }
 
 TensorTriple leaf::quantize_range(const RangeCall& call, ScalarType dtype) {
-  static const auto leaf = find_range_leaf<TensorTriple, ScalarType>("torchq::_quantize_range");
-  return leaf.call(call.input, call.min, call.max, call.scale, call.offset, call.is_signed, dtype);
+  static constinit RangeHandle<TensorTriple, ScalarType> leaf("torchq::_quantize_range");
+  return leaf->call(call.input, call.min, call.max, call.scale, call.offset, call.is_signed, dtype);
 }
 
 Tensor leaf::dequantize_range(const RangeCall& call) {
-  static const auto leaf = find_range_leaf<Tensor>("torchq::_dequantize_range");
-  return leaf.call(call.input, call.min, call.max, call.scale, call.offset, call.is_signed);
+  static constinit RangeHandle<Tensor> leaf("torchq::_dequantize_range");
+  return leaf->call(call.input, call.min, call.max, call.scale, call.offset, call.is_signed);
 }
 
 }  // namespace torchq

@@ -9,8 +9,9 @@ namespace torchq {
 bool is_recording(const Tensor& tensor);
 
 inline bool is_recording(const Call& call) {
+  const OptionalTensor& second = call.second_parameter();
   return is_recording(call.input) || is_recording(call.scale) ||
-         (call.has_zero_point() && is_recording(*call.zero_point));
+         (is_given(second) && is_recording(*second));
 }
 
 }  // namespace torchq

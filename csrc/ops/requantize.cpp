@@ -2,13 +2,14 @@
 
 #include <torch/library.h>
 
+#include "ops/leaf_handle.h"
 #include "ops/recording.h"
 
 namespace torchq {
 namespace {
 
 Scheme scheme_for(const Tensor& scale, std::string_view qtype, const Scheme& given) {
-  return is_single(scale) ? Scheme{qtype, {}, {}} : Scheme{qtype, given.axis, given.block_size};
+  return is_single(scale) ? Scheme{qtype} : Scheme{qtype, given.axis, given.block_size};
 }
 
 const Scheme& finer_scheme(const RequantizeCall& call) {
@@ -25,15 +26,15 @@ Tensor requantize(const RequantizeCall& call) {
   const auto& [source, target] = call;
   const bool recording = is_recording(source) || is_recording(target);
   if (!recording && takes_one_pass(call)) {
-    static const auto leaf = leaf::find<decltype(Flat<&requantize>::call)>("torchq::_requantize");
+    static constinit leaf::Handle<decltype(Flat<&requantize>::call)> leaf("torchq::_requantize");
     const Scheme& blocks = finer_scheme(call);
-    return leaf.call(source.input, source.scale, source.zero_point, target.scale, target.zero_point,
-                     target.scheme.qtype, blocks.axis, blocks.block_size);
+    return leaf->call(source.input, source.scale, source.zero_point, target.scale,
+                      target.zero_point, target.scheme.qtype, blocks.axis, blocks.block_size);
   }
   const ScalarType precision = precision_of(Op::Dequantize, at::kFloat, source.scale.scalar_type());
   const Tensor values = leaf::map(Op::Dequantize, source, precision, true);
   const QType& qtype = qtype_named(target.scheme.qtype);
-  return leaf::map(Op::Quantize, {values, target.scale, target.zero_point, target.scheme},
+  return leaf::map(Op::Quantize, target.with_input(values),
                    recording ? floating_codes(precision, qtype) : storage_of(qtype), true);
 }
 
@@ -46,8 +47,8 @@ TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) {
 RequantizeCall::RequantizeCall(const Tensor& q, const Tensor& scale,
                                const OptionalTensor& zero_point, const Tensor& new_scale,
                                const OptionalTensor& new_zero_point, Scheme scheme)
-    : source{q, scale, zero_point, scheme_for(scale, qtype_held_in(q.scalar_type()).name, scheme)},
-      target{q, new_scale, new_zero_point, scheme_for(new_scale, scheme.qtype, scheme)} {
+    : source{q, scale, scheme_for(scale, qtype_held_in(q.scalar_type()).name, scheme), zero_point},
+      target{q, new_scale, scheme_for(new_scale, scheme.qtype, scheme), new_zero_point} {
   check_real_scales(qtype_named(scheme.qtype));
   Blocks(scheme, q.dim());  // raises even if both scales have one element
 }

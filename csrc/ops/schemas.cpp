@@ -71,8 +71,8 @@ TORCH_LIBRARY(torchq, m) {
   define("embedding(Tensor indices, " + matrix + ", " + others +
          "int? columns=None, ScalarType? dtype=None) -> Tensor");
 
-  // `Call` describes the operands. `check` is false for parameters that were chosen from the data,
-  // which may be NaN.
+  // call_from_schema says what `zero_point` holds here. `check` is false for parameters that were
+  // chosen from the data, which may be NaN.
   const std::string settled = "str qtype, int? axis, int[]? block_size";
   const std::string operands =
       "Tensor input, Tensor scale, Tensor? zero_point, " + settled + ", bool offsets, Tensor? seed";

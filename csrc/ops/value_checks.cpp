@@ -33,15 +33,13 @@ Requirement Requirement::of_scale(const QType& qtype, ScalarType precision) {
   return {Kind::ScaleByte, "scale", bytes, false};
 }
 
-std::optional<Requirement> Requirement::of_zero_point(const QType& qtype, bool offsets, Op op,
-                                                      ScalarType given, ScalarType precision) {
+Requirement Requirement::of_tensor_scale(ScalarType precision) {
   const bool float64 = precision == at::kDouble;
-  if ((offsets || qtype.is_block_format()) && op == Op::Dequantize) return {};
-  if (offsets) return finite("offset", precision);
-  if (qtype.is_block_format()) {
-    const double least = float64 ? kLeastTensorScale<double> : kLeastTensorScale<float>;
-    return {{Kind::TensorScale, "tensor_scale", {least, positive_values(float64).high}, float64}};
-  }
+  const double least = float64 ? kLeastTensorScale<double> : kLeastTensorScale<float>;
+  return {Kind::TensorScale, "tensor_scale", {least, positive_values(float64).high}, float64};
+}
+
+std::optional<Requirement> Requirement::of_zero_point(const QType& qtype, ScalarType given) {
   if (qtype.bits % 8 == 0 && qtype.is_integer() && given == storage_of(qtype)) return {};
   // A floating zero point is rounded and clamped.
   const Interval codes = !qtype.is_integer() ? Interval{0, 0}

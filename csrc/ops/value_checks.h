@@ -16,10 +16,9 @@ struct Interval {
 class Requirement {
  public:
   static Requirement of_scale(const QType& qtype, ScalarType precision);
-  // Of the operand in the zero point's place, which has the dtype `given`. Empty if any value will
-  // do.
-  static std::optional<Requirement> of_zero_point(const QType& qtype, bool offsets, Op op,
-                                                  ScalarType given, ScalarType precision);
+  static Requirement of_tensor_scale(ScalarType precision);
+  // For a zero point of the dtype `given`. Empty if every value of that dtype will do.
+  static std::optional<Requirement> of_zero_point(const QType& qtype, ScalarType given);
 
   // `index` is the position in the flattened tensor, if it has more than one element.
   [[noreturn]] void reject(double value, Axis index = {}) const;

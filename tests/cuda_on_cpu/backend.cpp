@@ -1,6 +1,8 @@
 // Serves CPU tensors with the CUDA kernels, so that the ordinary tests run them.
 #include <ATen/EmptyTensor.h>
 
+#include <bit>
+
 #include "cuda/kernels.h"
 #include "ops/leaves/all.h"
 
@@ -39,6 +41,13 @@ constexpr auto on_host<kernel> = [](at::Device, Arguments... arguments) {
 struct Backend {
   static Tensor empty(at::IntArrayRef size, at::IntArrayRef stride, ScalarType dtype, at::Device) {
     return poisoned(at::detail::empty_strided_cpu(size, stride, dtype));
+  }
+
+  // On a GPU, a 0-d parameter may be on either device, and any other is on the GPU. Here its value
+  // decides, so that the tests take both paths and each test takes the same one every time.
+  static bool is_on_host(const Tensor& parameter) {
+    return parameter.dim() == 0 &&
+           std::popcount(bit_cast<uint64_t>(only_value(parameter))) % 2 == 0;
   }
 
   static void check_values(const Tensor&, const Requirement&) {}

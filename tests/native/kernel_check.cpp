@@ -26,7 +26,7 @@ void check(const Example& example, std::mt19937& random) {
   std::vector<uint8_t> packed(count);
   std::vector<float> decoded(count), fake(count), grad(count);
   const Tiling tiling(example.layout, Tiling::Split::Never);
-  Parameters parameters{qtype, false, {scale.data()}, {}};
+  Parameters parameters{qtype, false, Parameter::per_block({scale.data()})};
   const Array code_array{codes.data(), Dtype::I8};
 
   kernels().choose({{{Op::Quantize, parameters, input, {}, {}}, tiling}, true, {}}, 0,
@@ -36,7 +36,7 @@ void check(const Example& example, std::mt19937& random) {
     scale[b] *= 0.7f;
   }
 
-  parameters.shared_zero_point = 3;
+  parameters.zero_point = Parameter::number(3);
   const auto map = [&](Op op, Array from, Array to, Packing packing) {
     kernels().map({{op, parameters, from, to, packing}, tiling}, 0, tiling.tasks());
   };
@@ -70,7 +70,7 @@ void check_levels(const Example& example, std::mt19937& random) {
   for (float& value : scale) value = 1.0f / (1 << random() % 3);
   std::vector<uint8_t> codes(count);
   const Tiling tiling(example.layout);
-  const Parameters parameters{qtype, false, {scale.data()}, {}};
+  const Parameters parameters{qtype, false, Parameter::per_block({scale.data()})};
   const Array code_array{codes.data(), Dtype::U8};
   kernels().map({{Op::Quantize, parameters, {x.data()}, code_array, {}}, tiling}, 0,
                 tiling.tasks());
@@ -96,7 +96,8 @@ void check_against_portable(const Example& example, std::mt19937& random) {
   std::vector<float> scale(example.blocks);
   for (float& value : scale) value = std::exp(std::normal_distribution<float>(0, 3)(random));
   const Tiling tiling(example.layout);
-  const Parameters parameters{qtype, false, {scale.data()}, {}, 0, qtype.is_integer() ? 3.0 : 0};
+  Parameters parameters{qtype, false, Parameter::per_block({scale.data()})};
+  if (qtype.is_integer()) parameters.zero_point = Parameter::number(3);
   const auto run = [&](const Kernels& set, Op op, Array input, Dtype result) {
     std::vector<uint32_t> output(count);
     set.map({{op, parameters, input, {output.data(), result}, {}}, tiling}, 0, tiling.tasks());

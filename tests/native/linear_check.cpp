@@ -60,10 +60,10 @@ struct Layer {
   }
 
   WeightMatrix matrix() {
-    const Array second = shift ? Array{shifts.data()} : Array{};
-    return {codes.data(), rows,
-            columns,      1,
-            block,        {qtype, false, {scales.data(), Dtype::F16}, second, 0, 0, shift == 2}};
+    Parameters parameters{qtype, false, Parameter::per_block({scales.data(), Dtype::F16})};
+    if (shift == 1) parameters.zero_point = Parameter::per_block({shifts.data()});
+    if (shift == 2) parameters.offset = Parameter::per_block({shifts.data()});
+    return {codes.data(), rows, columns, 1, block, parameters};
   }
 
   const QType& qtype;

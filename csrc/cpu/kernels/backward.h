@@ -54,15 +54,15 @@ struct TypedRow {
 };
 
 struct Sums {
-  Accumulator<float> scale, zero_point;
+  Accumulator<float> scale, shift;
 
-  TORCHQ_INLINE void add(int lane, F for_scale, F for_zero_point) {
+  TORCHQ_INLINE void add(int lane, F for_scale, F for_shift) {
     scale.add(lane, for_scale, Plus{});
-    zero_point.add(lane, for_zero_point, Plus{});
+    shift.add(lane, for_shift, Plus{});
   }
 };
 
-template <Op op, bool integer, bool offsets, class RowType>
+template <Op op, bool integer, bool has_offset, class RowType>
 void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, int64_t first,
                   int columns, Sums& sums) {
   const RowType input{job.input + first}, grad{job.grad + first};
@@ -72,10 +72,10 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
   const auto shares = [&](int i, auto count, const Lanes& lanes) TORCHQ_INLINE_LAMBDA {
     const F x = input.get(i, count);
     const F operand = op == Op::Dequantize ? x - lanes.zero_point
-                                           : (offsets ? x - lanes.offset : x) / lanes.scale;
+                                           : (has_offset ? x - lanes.offset : x) / lanes.scale;
     const auto share = straight_through<op>(
         grad.get(i, count), operand, lanes.scale,
-        grid_of<integer>(levels, qmin - lanes.zero_point, qmax - lanes.zero_point), offsets);
+        grid_of<integer>(levels, qmin - lanes.zero_point, qmax - lanes.zero_point), has_offset);
     if (grad_input.array.data) grad_input.set(i, share.input, count);
     return share;
   };
@@ -83,7 +83,7 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
   if (strip.spread) {
     return for_each_vector(0, columns, [&](int i, auto count) TORCHQ_INLINE_LAMBDA {
       const auto share = shares(i, count, grid.of_columns(i));
-      sums.add(i, first_lanes(share.scale, count), first_lanes(share.zero_point, count));
+      sums.add(i, first_lanes(share.scale, count), first_lanes(share.shift, count));
     });
   }
   constexpr int kVectors = kWidestVector / kWidth;
@@ -91,7 +91,7 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
   for (int block = 0, i = 0; i < columns; ++block) {
     Lanes lanes = grid.of_block(block);
     const int end = lesser(i + size, columns);
-    F for_scale[kVectors] = {}, for_zero_point[kVectors] = {};
+    F for_scale[kVectors] = {}, for_shift[kVectors] = {};
     for (; i + kWidestVector <= end; i += kWidestVector) {
       input.fetch(i);
       grad.fetch(i);
@@ -99,59 +99,58 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
       for (int v = 0; v < kVectors; ++v) {
         const auto share = shares(i + v * kWidth, Whole{}, lanes);
         for_scale[v] += share.scale;
-        for_zero_point[v] += share.zero_point;
+        for_shift[v] += share.shift;
       }
     }
     const int lane = block * kWidestVector;
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) sums.add(lane + v * kWidth, for_scale[v], for_zero_point[v]);
+    for (int v = 0; v < kVectors; ++v) sums.add(lane + v * kWidth, for_scale[v], for_shift[v]);
     for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {
       const auto share = shares(at, count, lanes);
-      sums.add(lane + at - i, first_lanes(share.scale, count),
-               first_lanes(share.zero_point, count));
+      sums.add(lane + at - i, first_lanes(share.scale, count), first_lanes(share.shift, count));
     });
     i = end;
   }
 }
 
 template <class T>
-void write_sums(const BackwardJob& job, const Task& task, const T* scale, const T* zero_point) {
+void write_sums(const BackwardJob& job, const Task& task, const T* scale, const T* shift) {
   const int64_t first = task.part * job.tiling.blocks() + task.strip.first;
   if (job.grad_scale.data) write(scale, task.strip.blocks, job.grad_scale + first);
-  if (job.grad_zero_point.data) write(zero_point, task.strip.blocks, job.grad_zero_point + first);
+  if (job.grad_shift.data) write(shift, task.strip.blocks, job.grad_shift + first);
 }
 
 template <Op op, bool integer>
 void backward_task_wide(const BackwardJob& job, Task& task) {
   const auto kernel = job.parameters.float64 ? backward_wide<op, integer, double>
                                              : backward_wide<op, integer, float>;
-  double scale[kMaxSlots], zero_point[kMaxSlots];
+  double scale[kMaxSlots], shift[kMaxSlots];
   fill(scale, task.strip.blocks, 0.0);
-  fill(zero_point, task.strip.blocks, 0.0);
-  for (Tile tile; task.next(tile);) kernel(job, task.strip, tile, scale, zero_point);
-  write_sums(job, task, scale, zero_point);
+  fill(shift, task.strip.blocks, 0.0);
+  for (Tile tile; task.next(tile);) kernel(job, task.strip, tile, scale, shift);
+  write_sums(job, task, scale, shift);
 }
 
-template <Op op, bool integer, bool offsets>
+template <Op op, bool integer, bool has_offset>
 void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
   const auto both = [&](Dtype dtype) {
     return job.input.dtype == dtype && job.grad.dtype == dtype;
   };
-  const auto row = both(Dtype::F32)    ? backward_row<op, integer, offsets, TypedRow<float>>
-                   : both(Dtype::BF16) ? backward_row<op, integer, offsets, TypedRow<BFloat16>>
-                                       : backward_row<op, integer, offsets, AnyRow>;
+  const auto row = both(Dtype::F32)    ? backward_row<op, integer, has_offset, TypedRow<float>>
+                   : both(Dtype::BF16) ? backward_row<op, integer, has_offset, TypedRow<BFloat16>>
+                                       : backward_row<op, integer, has_offset, AnyRow>;
   const Strip& strip = task.strip;
   Sums sums;
   sums.scale.clear(strip, kWidestVector);
-  sums.zero_point.clear(strip, kWidestVector);
+  sums.shift.clear(strip, kWidestVector);
   for (Tile tile; task.next(tile);) {
     for (int r = 0; r < tile.rows; ++r) {
       row(job, grid, strip, tile.offset + r * tile.row_stride, tile.columns, sums);
     }
   }
   if (job.grad_scale.data) sums.scale.fold<F>(strip, kWidestVector, Plus{});
-  if (job.grad_zero_point.data) sums.zero_point.fold<F>(strip, kWidestVector, Plus{});
-  write_sums(job, task, sums.scale.lanes, sums.zero_point.lanes);
+  if (job.grad_shift.data) sums.shift.fold<F>(strip, kWidestVector, Plus{});
+  write_sums(job, task, sums.scale.lanes, sums.shift.lanes);
 }
 
 template <Op op, bool integer = true>
@@ -161,8 +160,8 @@ void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
                     (op != Op::Dequantize && job.parameters.qtype.bits > 16);
   // True division needs no reciprocal, and is exact for any scale.
   Grid grid(job.parameters, nullptr, job.input.dtype, Grid::Use::Decode);
-  const auto vector_task = job.parameters.offsets ? backward_task<op, integer, integer>
-                                                  : backward_task<op, integer, false>;
+  const auto vector_task = job.parameters.offset.is_given ? backward_task<op, integer, integer>
+                                                          : backward_task<op, integer, false>;
   for (int64_t index = first; index < end; ++index) {
     Task task(job.tiling, index);
     if (!wide) grid.prepare(task.strip);

@@ -47,11 +47,11 @@ template <class T>
 void write_symmetric_scales(const Parameters& parameters, int64_t first, int count,
                             const T* __restrict low, const T* __restrict high) {
   const QType& qtype = parameters.qtype;
-  const T top = symmetric_top<T>(qtype), tensor_scale = parameters.shared_zero_point;
+  const T top = symmetric_top<T>(qtype), tensor_scale = parameters.tensor_scale.shared;
   const auto write_each = [&](auto* __restrict scale, auto rule) TORCHQ_INLINE_LAMBDA {
     for (int i = 0; i < count; ++i) scale[i] = rule(larger_or_nan(high[i], -low[i]));
   };
-  void* const scales = (parameters.scale + first).data;
+  void* const scales = (parameters.scale.array + first).data;
   switch (qtype.scaling) {
     case Scaling::Real:
       return write_each(static_cast<T*>(scales),
@@ -74,11 +74,11 @@ void write_parameters(const ChooseJob& job, int64_t first, int count, const T* _
   const Parameters& parameters = job.map.parameters;
   const QType& qtype = parameters.qtype;
   if (job.symmetric) return write_symmetric_scales(parameters, first, count, low, high);
-  T* __restrict scale = static_cast<T*>(parameters.scale.data) + first;
+  T* __restrict scale = static_cast<T*>(parameters.scale.array.data) + first;
   const T levels = qtype.qmax() - qtype.qmin();
   for (int i = 0; i < count; ++i) scale[i] = asymmetric_scale(low[i], high[i], levels);
   const auto write_as = qtype.bits > 16 ? write_zero_points<double, T> : write_zero_points<T, T>;
-  write_as(qtype, low, scale, count, parameters.zero_point + first);
+  write_as(qtype, low, scale, count, parameters.zero_point.array + first);
 }
 
 template <class T>

@@ -42,7 +42,7 @@ class Grid {
     if (source_) {
       lay_out(read_scales<float>, *source_, strip, source_scale_, 1);
       lay_out(read_zero_points<float>, *source_, strip, offset_, 0);
-    } else if (parameters_.offsets || slots > cleared_) {
+    } else if (parameters_.offset.is_given || slots > cleared_) {
       lay_out(read_offsets<float>, parameters_, strip, offset_, kNoOffset);
       cleared_ = slots;
     }

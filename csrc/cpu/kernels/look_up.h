@@ -14,14 +14,14 @@ class RowDecoder {
         qtype_(table.parameters.qtype),
         groups_(table.groups()),
         row_bytes_(table.row_bytes()),
-        shifted_(table.is_shifted() || table.parameters.offsets) {}
+        shifted_(table.is_shifted() || table.parameters.offset.is_given) {}
 
   // Chosen rows are far apart, so no hardware prefetcher finds the next.
   TORCHQ_INLINE void prefetch_row(int64_t row) const {
     for (int64_t i = 0; i < lesser(row_bytes_ + 63, kPrefetchBytes); i += 64) {
       prefetch<64>(table_.codes, row * row_bytes_ + i);
     }
-    const Array scale = table_.parameters.scale;
+    const Array scale = table_.parameters.scale.array;
     if (scale.data) prefetch<128>((scale + first_group(row)).data, 0);
   }
 

@@ -87,7 +87,7 @@ class Mapper {
       }
     };
     const auto common_rows = [&](auto op, const auto* from, auto* to) {
-      if (job_.parameters.offsets) return rows(op, std::true_type{}, from, to);
+      if (job_.parameters.offset.is_given) return rows(op, std::true_type{}, from, to);
       rows(op, std::false_type{}, from, to);
     };
     constexpr std::true_type shifted;
@@ -102,7 +102,7 @@ class Mapper {
       };
       as_codes(input.first, decode);
     } else if (job_.requantizes()) {
-      const bool centred = !job_.source.zero_point.data && job_.source.shared_zero_point == 0;
+      const bool centred = !job_.source.zero_point.may_be_nonzero();
       if (centred && to_bytes && input.first.dtype == Dtype::I32) {
         return rows(quantize, std::false_type{}, static_cast<const int32_t*>(input.first.data),
                     static_cast<uint8_t*>(to));

@@ -7,16 +7,16 @@ namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 template <class T>
-void read_or_share(Array array, double shared, int64_t first, int count, T* to) {
-  if (!array.data) return fill(to, count, static_cast<T>(shared));
-  read(array + first, count, to);
+void read_or_share(const Parameter& parameter, int64_t first, int count, T* to) {
+  if (!parameter.array.data) return fill(to, count, static_cast<T>(parameter.shared));
+  read(parameter.array + first, count, to);
 }
 
 template <class T, T BlockScale<T>::* member>
 void read_block_scales(const Parameters& parameters, int64_t first, int count, T* __restrict to) {
   int32_t bytes[kMaxSlots];
-  read_or_share(parameters.scale, parameters.shared_scale, first, count, bytes);
-  read_or_share(parameters.zero_point, parameters.shared_zero_point, first, count, to);
+  read_or_share(parameters.scale, first, count, bytes);
+  read_or_share(parameters.tensor_scale, first, count, to);
   const auto decode = [&](Scaling scaling) TORCHQ_INLINE_LAMBDA {
     for (int i = 0; i < count; ++i) to[i] = BlockScale<T>(scaling, bytes[i], to[i]).*member;
   };
@@ -32,27 +32,28 @@ void read_scales(const Parameters& parameters, int64_t first, int count, T* to) 
   if (parameters.qtype.is_block_format()) {
     return read_block_scales<T, &BlockScale<T>::scale>(parameters, first, count, to);
   }
-  read_or_share(parameters.scale, parameters.shared_scale, first, count, to);
+  read_or_share(parameters.scale, first, count, to);
 }
 
 template <class T>
 void read_offsets(const Parameters& parameters, int64_t first, int count, T* to) {
-  if (!parameters.offsets) return fill<T>(to, count, kNoOffset);
-  read_or_share(parameters.zero_point, parameters.shared_zero_point, first, count, to);
+  read_or_share(parameters.offset, first, count, to);
 }
 
+// A floating zero point is rounded to the nearest code.
 template <class T>
 void read_zero_points(const Parameters& parameters, int64_t first, int count, T* to) {
-  if (parameters.offsets || !parameters.qtype.is_integer()) return fill(to, count, T{});
-  if (parameters.zero_point.data && !is_floating(parameters.zero_point.dtype)) {
-    return read(parameters.zero_point + first, count, to);
+  const Parameter& zero_point = parameters.zero_point;
+  if (!zero_point.is_given) return fill(to, count, T{});
+  if (zero_point.array.data && !is_floating(zero_point.array.dtype)) {
+    return read(zero_point.array + first, count, to);
   }
   const double qmin = parameters.qtype.qmin(), qmax = parameters.qtype.qmax();
-  if (!parameters.zero_point.data) {
-    return fill(to, count, static_cast<T>(steps_of(parameters.shared_zero_point, qmin, qmax)));
+  if (!zero_point.array.data) {
+    return fill(to, count, static_cast<T>(steps_of(zero_point.shared, qmin, qmax)));
   }
   double unrounded[kMaxSlots];
-  read(parameters.zero_point + first, count, unrounded);
+  read(zero_point.array + first, count, unrounded);
   for (int i = 0; i < count; ++i) to[i] = static_cast<T>(steps_of(unrounded[i], qmin, qmax));
 }
 

@@ -136,13 +136,13 @@ void scan_wide(const Strip& strip, const Tile& tile, Rows input, double* low, do
 
 template <Op op, bool integer, class T>
 void backward_wide(const BackwardJob& job, const Strip& strip, const Tile& tile, double* scale_sums,
-                   double* zero_point_sums) {
+                   double* shift_sums) {
   const double qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
   const AnyLevels<Memory, T> levels(job.parameters.qtype);
   for_each_chunk<T>(job.parameters, strip, tile, [&](int row, const Chunk<T>& chunk) {
     const int count = chunk.count;
     const int64_t first = tile.offset + row * tile.row_stride + chunk.column;
-    double input[kChunk], grad[kChunk], for_scale[kChunk], for_zero_point[kChunk];
+    double input[kChunk], grad[kChunk], for_scale[kChunk], for_shift[kChunk];
     read(job.input + first, count, input);
     read(job.grad + first, count, grad);
     for (int i = 0; i < count; ++i) {
@@ -151,20 +151,21 @@ void backward_wide(const BackwardJob& job, const Strip& strip, const Tile& tile,
           op == Op::Dequantize ? input[i] - zero_point : chunk.ratio(input[i], i);
       const auto share = straight_through<op, double>(
           grad[i], operand, chunk.scale[i],
-          grid_of<integer>(levels, qmin - zero_point, qmax - zero_point), job.parameters.offsets);
+          grid_of<integer>(levels, qmin - zero_point, qmax - zero_point),
+          job.parameters.offset.is_given);
       grad[i] = static_cast<T>(share.input);
       for_scale[i] = share.scale;
-      for_zero_point[i] = share.zero_point;
+      for_shift[i] = share.shift;
     }
     if (job.grad_input.data) write(grad, count, job.grad_input + first);
     for_each_run(strip, chunk.column, count, [&](int block, int begin, int end) {
-      double scale_sum = 0, zero_point_sum = 0;
+      double scale_sum = 0, shift_sum = 0;
       for (int i = begin; i < end; ++i) {
         scale_sum += for_scale[i];
-        zero_point_sum += for_zero_point[i];
+        shift_sum += for_shift[i];
       }
       scale_sums[block] += scale_sum;
-      zero_point_sums[block] += zero_point_sum;
+      shift_sums[block] += shift_sum;
     });
   });
 }

@@ -35,8 +35,9 @@ class GroupReader {
       const int64_t bytes = array.data ? groups * element_size(array.dtype) : 0;
       for (int64_t i = 0; i < bytes; i += 64) prefetch<64>(array.data, row * bytes + i);
     };
-    fetch(weights_.parameters.scale);
-    fetch(weights_.parameters.zero_point);
+    const Parameters& p = weights_.parameters;
+    fetch(p.scale.array);
+    fetch(p.offset.is_given ? p.offset.array : p.zero_point.array);
   }
 
   const int64_t groups;
@@ -58,7 +59,7 @@ class GroupReader {
       for (int i = 0; i < count; ++i) scales[i] *= unit;
     }
     if (!has_offsets) return;
-    if (!p.offsets) {
+    if (!p.offset.is_given) {
       read_zero_points(p, first, count, offsets);
       for (int i = 0; i < count; ++i) offsets[i] = (bias - offsets[i]) * scales[i];
       return;

@@ -3,6 +3,7 @@
 // A Backend has these static functions, and those that run kernels are never given an empty tensor:
 //
 //   Tensor empty(size, stride, dtype, device)
+//   bool is_on_host(const Tensor&)    whether a one-element parameter is passed by value
 //   void check_values(const Tensor&, const Requirement&)
 //   Tensor total(const Tensor&)       the 0-d sum, the same from run to run
 //   void map(Device, const Layout&, const MapArgs&)

@@ -25,15 +25,15 @@ TensorTriple fused_backward(const Call& call, std::string_view name, const Tenso
     Tensor result = empty<Backend>(call.scale.sizes(), precision, input);
     return input.numel() == 0 ? result.zero_() : result;
   };
-  const Tensor scale_sums = sums(wanted[1]), zero_point_sums = sums(wanted[2]);
+  const Tensor scale_sums = sums(wanted[1]), shift_sums = sums(wanted[2]);
   if (input.numel() > 0) {
     const Tensor aligned = same_layout(input, grad)
                                ? grad
                                : empty_laid_out_as<Backend>(input, grad.scalar_type()).copy_(grad);
-    const Bound bound(call, geometry, checked.qtype, precision);
+    const Bound bound(call, geometry, checked.qtype, precision, Backend::is_on_host);
     Backend::backward(input.device(), geometry.layout(),
                       {op, bound.parameters, array_of(input), array_of(aligned),
-                       array_of(grad_input), array_of(scale_sums), array_of(zero_point_sums)});
+                       array_of(grad_input), array_of(scale_sums), array_of(shift_sums)});
   }
 
   const auto gradient = [&](const Tensor& of_blocks, const Tensor& parameter) {
@@ -43,7 +43,7 @@ TensorTriple fused_backward(const Call& call, std::string_view name, const Tenso
     return shaped.to(parameter.device(), parameter.scalar_type());
   };
   return {grad_input, wanted[1] ? gradient(scale_sums, call.scale) : Tensor(),
-          wanted[2] ? gradient(zero_point_sums, *call.zero_point) : Tensor()};
+          wanted[2] ? gradient(shift_sums, *call.second_parameter()) : Tensor()};
 }
 
 }  // namespace torchq::leaves

@@ -19,8 +19,9 @@ TensorPair run_choose(const Tensor& x, const Checked& checked, bool symmetric, c
             zero_point.fill_(symmetric ? symmetric_zero_point(qtype) : qtype.qmin())};
   }
   const Geometry geometry(x, checked.blocks);
-  const Parameters parameters{qtype, x.scalar_type() == at::kDouble, array_of(scale),
-                              array_of(zero_point)};
+  const Parameters parameters{qtype, x.scalar_type() == at::kDouble,
+                              Parameter::per_block(array_of(scale)),
+                              Parameter::per_block(array_of(zero_point))};
   Backend::choose(x.device(), geometry.layout(),
                   {Op::Quantize, parameters, array_of(x), array_of(codes), packing}, symmetric);
   return {geometry.in_caller_order(std::move(scale)),
@@ -54,17 +55,10 @@ TensorPair quantize_blocks(const BlockFormatCall& call) {
                                : empty_laid_out_as<Backend>(x, call.code_dtype(qtype));
   const c10::SymDimVector shape = blocks.scale_shape(x.sym_sizes());
   Tensor scale = empty<Backend>(c10::asIntArrayRefUnchecked(shape), call.scale_dtype(qtype), x);
-  Parameters parameters{qtype, precision == at::kDouble, array_of(scale), {}, 0, 1};
-  if (call.has_tensor_scale()) {
-    const Tensor& tensor_scale = *call.tensor_scale;
-    Backend::check_values(tensor_scale, *Requirement::of_zero_point(qtype, false, Op::Quantize,
-                                                                    precision, precision));
-    parameters.one_zero_point = !tensor_scale.is_cpu();
-    if (tensor_scale.is_cpu()) {
-      parameters.shared_zero_point = only_value(tensor_scale);
-    } else {
-      parameters.zero_point = array_of(tensor_scale);
-    }
+  Parameters parameters{qtype, precision == at::kDouble, Parameter::per_block(array_of(scale))};
+  if (is_given(call.tensor_scale)) {
+    Backend::check_values(*call.tensor_scale, Requirement::of_tensor_scale(precision));
+    parameters.tensor_scale = single_parameter(*call.tensor_scale, Backend::is_on_host);
   }
   if (x.numel() == 0) return {std::move(codes), std::move(scale)};
   const Geometry geometry(x, blocks);

@@ -30,7 +30,7 @@ class Linear {
     }
     if (suits_float8_product()) return by_float8_product();
     const Tensor codes = contiguous<Backend>(call_.weights.input);
-    const Bound bound(call_.weights, checked_.qtype);
+    const Bound bound(call_.weights, checked_.qtype, Backend::is_on_host);
     LinearArgs args{matrix_of(codes, columns_, checked_.blocks, bound),
                     rows_,
                     {nullptr, Dtype::I8},
@@ -74,7 +74,7 @@ class Linear {
   TensorPair integer_input() const {
     if (!call_.input.has_scale()) return quantized_input();
     const Tensor& given = *call_.input.scale;
-    Tensor codes = map<Backend, Op::Quantize>({x_, given, {}, {"int8", {}, {}}}, at::kChar, true);
+    Tensor codes = map<Backend, Op::Quantize>({x_, given, {"int8"}}, at::kChar, true);
     Tensor scales = std::get<0>(choose_qparams<Backend>(x_, {"int8", {}, Blocks::kWhole}, true));
     float* values = scales.mutable_data_ptr<float>();
     const float scale = only_value(given);

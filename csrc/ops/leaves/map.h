@@ -15,7 +15,7 @@ void run_map(Op op, const Call& call, const Checked& checked, bool check, const 
   if (check) check_values<Backend>(call, op, checked.qtype, precision);
   if (values.numel() == 0) return;
   const Geometry geometry(values, checked.blocks);
-  const Bound bound(call, geometry, checked.qtype, precision);
+  const Bound bound(call, geometry, checked.qtype, precision, Backend::is_on_host);
   const Array result = output_array_of(output);
   Backend::map(input.device(), geometry.layout(),
                {op,
@@ -24,7 +24,7 @@ void run_map(Op op, const Call& call, const Checked& checked, bool check, const 
                 result,
                 packed ? packing_of(values.sizes()) : Packing{},
                 {},
-                call.has_seed() ? call.seed->const_data_ptr<int64_t>() : nullptr});
+                is_given(call.seed) ? call.seed->const_data_ptr<int64_t>() : nullptr});
 }
 
 template <class Backend, Op op>
@@ -78,8 +78,8 @@ Tensor requantize(const RequantizeCall& call) {
   Tensor output = empty_laid_out_as<Backend>(input, storage_of(checked.qtype));
   if (input.numel() == 0) return output;
   const Geometry geometry(input, checked.blocks);
-  const Bound source(call.source, geometry, source_type, at::kFloat);
-  const Bound target(call.target, geometry, checked.qtype, at::kFloat);
+  const Bound source(call.source, geometry, source_type, at::kFloat, Backend::is_on_host);
+  const Bound target(call.target, geometry, checked.qtype, at::kFloat, Backend::is_on_host);
   Backend::map(
       input.device(), geometry.layout(),
       {Op::Quantize, target.parameters, array_of(input), array_of(output), {}, source.parameters});

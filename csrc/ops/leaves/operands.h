@@ -11,44 +11,52 @@
 
 namespace torchq::leaves {
 
+// Whether a tensor is in memory that the host can read. A Backend provides this.
+using IsOnHost = bool (*)(const Tensor&);
+
+inline bool is_cpu_tensor(const Tensor& tensor) { return tensor.is_cpu(); }
+
+// For a tensor of one element.
+inline Parameter single_parameter(const Tensor& given, IsOnHost is_on_host) {
+  return is_on_host(given) ? Parameter::number(only_value(given))
+                           : Parameter::one_element(array_of(given));
+}
+
 // A call's parameters in the kernels' order, with the tensors that keep them alive.
 class Bound {
  public:
-  Bound(const Call& call, const Geometry& geometry, const QType& qtype, ScalarType precision)
-      : parameters{qtype, precision == at::kDouble, {}, {}} {
-    bind_all(call, [&](const Tensor& given) { return geometry.in_kernel_order(given); });
+  Bound(const Call& call, const Geometry& geometry, const QType& qtype, ScalarType precision,
+        IsOnHost is_on_host)
+      : parameters{qtype, precision == at::kDouble, {}} {
+    bind_all(call, is_on_host,
+             [&](const Tensor& given) { return geometry.in_kernel_order(given); });
   }
 
   // For contiguous codes, in float32.
-  Bound(const Call& call, const QType& qtype) : parameters{qtype, false, {}, {}} {
-    bind_all(call, [](const Tensor& given) { return given.contiguous(); });
+  Bound(const Call& call, const QType& qtype, IsOnHost is_on_host) : parameters{qtype, false, {}} {
+    bind_all(call, is_on_host, [](const Tensor& given) { return given.contiguous(); });
   }
 
   Parameters parameters;
 
  private:
   template <class Order>
-  void bind_all(const Call& call, Order in_kernel_order) {
-    const QType& qtype = parameters.qtype;
-    Parameters& p = parameters;
-    const auto bind = [&](const Tensor& given, Tensor& owner, Array& array, double& shared,
-                          bool& one) {
-      if (given.numel() == 1 && given.is_cpu()) {
-        shared = only_value(given);
-        return;
-      }
-      one = given.numel() == 1;
-      owner = one ? given : in_kernel_order(given);
-      array = array_of(owner);
+  void bind_all(const Call& call, IsOnHost is_on_host, Order in_kernel_order) {
+    const auto bind = [&](const Tensor& given, Tensor& owner) {
+      if (given.numel() == 1) return single_parameter(given, is_on_host);
+      owner = in_kernel_order(given);
+      return Parameter::per_block(array_of(owner));
     };
-    bind(call.scale, scale_, p.scale, p.shared_scale, p.one_scale);
-    p.shared_zero_point = qtype.is_block_format();
-    if (!call.has_zero_point() || !(qtype.is_integer() || qtype.is_block_format())) return;
-    p.offsets = call.scheme.offsets;
-    bind(*call.zero_point, zero_point_, p.zero_point, p.shared_zero_point, p.one_zero_point);
+    parameters.scale = bind(call.scale, scale_);
+    // Other types accept a zero point too, but it has to be 0.
+    if (is_given(call.zero_point) && parameters.qtype.is_integer()) {
+      parameters.zero_point = bind(*call.zero_point, second_);
+    }
+    if (is_given(call.offset)) parameters.offset = bind(*call.offset, second_);
+    if (is_given(call.tensor_scale)) parameters.tensor_scale = bind(*call.tensor_scale, second_);
   }
 
-  Tensor scale_, zero_point_;
+  Tensor scale_, second_;
 };
 
 inline int64_t extent_within(int64_t extent, int64_t size) {
@@ -69,11 +77,16 @@ inline WeightMatrix matrix_of(const Tensor& codes, int64_t columns, const Blocks
 
 template <class Backend>
 void check_values(const Call& call, Op op, const QType& qtype, ScalarType precision) {
-  if (op != Op::Dequantize)
+  // Any scale, offset or tensor scale can be decoded, including the NaN of a block that held one.
+  if (op != Op::Dequantize) {
     Backend::check_values(call.scale, Requirement::of_scale(qtype, precision));
-  if (!call.has_zero_point()) return;
-  const auto requirement = Requirement::of_zero_point(qtype, call.scheme.offsets, op,
-                                                      call.zero_point->scalar_type(), precision);
+    if (is_given(call.offset)) Backend::check_values(*call.offset, finite("offset", precision));
+    if (is_given(call.tensor_scale)) {
+      Backend::check_values(*call.tensor_scale, Requirement::of_tensor_scale(precision));
+    }
+  }
+  if (!is_given(call.zero_point)) return;
+  const auto requirement = Requirement::of_zero_point(qtype, call.zero_point->scalar_type());
   if (requirement) Backend::check_values(*call.zero_point, *requirement);
 }
 

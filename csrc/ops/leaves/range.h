@@ -8,19 +8,20 @@
 
 namespace torchq::leaves {
 
-inline Number end_of_range(const char* name, const Tensor& end, Op op) {
-  if (!end.is_cpu()) return {array_of(end), 0};
+template <class Backend>
+Number end_of_range(const char* name, const Tensor& end, Op op) {
+  if (!Backend::is_on_host(end)) return {array_of(end), 0};
   const double value = only_value(end);
   if (op == Op::Quantize) finite(name, at::kFloat).check(value);
   return {{}, static_cast<float>(value)};
 }
 
-inline RangeArgs range_args(Op op, const RangeCall& call, const Tensor& input,
-                            const Tensor& output) {
+template <class Backend>
+RangeArgs range_args(Op op, const RangeCall& call, const Tensor& input, const Tensor& output) {
   return {op,
           call.is_signed,
-          end_of_range("min_range", call.min, op),
-          end_of_range("max_range", call.max, op),
+          end_of_range<Backend>("min_range", call.min, op),
+          end_of_range<Backend>("max_range", call.max, op),
           input.numel(),
           array_of(input),
           array_of(output),
@@ -43,7 +44,7 @@ TensorTriple quantize_range(const RangeCall& call, ScalarType dtype) {
   const Tensor codes =
       empty_laid_out_as<Backend>(input, at::isFloatingType(dtype) ? at::kFloat : dtype);
   Tensor min = empty<Backend>({1}, at::kFloat, x), max = empty<Backend>({1}, at::kFloat, x);
-  RangeArgs args = range_args(Op::Quantize, call, input, codes);
+  RangeArgs args = range_args<Backend>(Op::Quantize, call, input, codes);
   args.used_min = min.mutable_data_ptr<float>();
   args.used_max = max.mutable_data_ptr<float>();
   Backend::map_range(x.device(), args);
@@ -58,7 +59,7 @@ Tensor dequantize_range(const RangeCall& call) {
   const Tensor input = q.is_floating_point() ? converted(q, at::kFloat) : q;
   Tensor output = empty_laid_out_as<Backend>(input, at::kFloat);
   if (q.numel() > 0)
-    Backend::map_range(q.device(), range_args(Op::Dequantize, call, input, output));
+    Backend::map_range(q.device(), range_args<Backend>(Op::Dequantize, call, input, output));
   return output;
 }
 

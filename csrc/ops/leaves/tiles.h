@@ -27,11 +27,8 @@ void for_each_tile(const Call& weights, const Blocks& blocks, int64_t columns, S
       if (!varies_by_row(parameter, blocks)) return parameter;
       return parameter.narrow(0, first / band, ceil_div(count, band));
     };
-    const OptionalTensor zero_point =
-        weights.has_zero_point() ? share(*weights.zero_point) : OptionalTensor();
-    visit(first, decoded_matrix({weights.input.narrow(0, first, count), share(weights.scale),
-                                 zero_point, weights.scheme},
-                                columns, dtype));
+    const OwnedCall tile = weights.transformed(weights.input.narrow(0, first, count), share);
+    visit(first, decoded_matrix(tile, columns, dtype));
   }
 }
 
