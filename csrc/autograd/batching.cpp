@@ -210,12 +210,14 @@ Tensor linear(const LinearCall& call) {
   {
     const Level level;
     const auto& [weights, x, bias, input] = call;
-    if (!level.batches(weights) && !level.batches(bias) && !level.batches(input.scale)) {
+    if (!level.batches(weights) && !level.batches(bias) &&
+        !level.batches(call.calibrated_scale())) {
       if (!level.batches(x)) return leaf::linear(call);
       check_linear(call);
-      const InputScheme settled{input.qtype, input.block_size, input.scale, 0};
-      return level.wrap(leaf::linear({weights, level.unwrap(x), bias,
-                                      quantizes_input(call) ? settled : kFloatingInput}),
+      // One example's rows decide whether x is quantized, not the whole batch's.
+      std::optional<InputScheme> settled = quantizes_input(call) ? input : std::nullopt;
+      if (settled) settled->min_rows = 0;
+      return level.wrap(leaf::linear({weights, level.unwrap(x), bias, settled}),
                         with_last(x, weights.input.sym_size(0)));
     }
   }

@@ -41,7 +41,7 @@ class MatmulNode : public CallNode {
 
  private:
   variable_list gradients(const Call& weights, const Tensor& grad) override {
-    return {leaf::linear({weights, grad, {}, kFloatingInput})};
+    return {leaf::linear({weights, grad})};
   }
 };
 
@@ -54,10 +54,11 @@ Tensor linear(const LinearCall& call) {
     return composed_linear(call);
   }
   // A calibrated scale clips, and may be learned. fake_quantize has both gradients.
-  if (call.input.has_scale() && (is_recording(call.x) || is_recording(*call.input.scale))) {
+  const OptionalTensor& input_scale = call.calibrated_scale();
+  if (is_given(input_scale) && (is_recording(call.x) || is_recording(*input_scale))) {
     check_linear(call);
-    const Tensor x = quantizes_input(call) ? rounded_input(call.x, call.input) : call.x;
-    return leaf::linear({call.weights, x, call.bias, kFloatingInput});
+    const Tensor x = quantizes_input(call) ? rounded_input(call.x, *call.input) : call.x;
+    return leaf::linear({call.weights, x, call.bias});
   }
   Tensor result = below_autograd(leaf::linear, call);
   if (torch::autograd::compute_requires_grad(call.x, call.bias)) {

@@ -27,18 +27,14 @@ struct WeightMatrix {
   }
 };
 
-// The scales of an input of int8 codes, as [rows][blocks].
-struct InputScales {
-  const float* values = nullptr;
-  int64_t block = 0;  // from 1 to the columns, or 0 for a floating input
-};
-
 // `input` is [rows][weights.columns], floating or int8, and `output` is [rows][weights.rows].
 struct LinearArgs {
   WeightMatrix weights;
   int64_t rows;
   Array input, bias, output;
-  InputScales input_scales;
+  // An int8 input has a scale for each `input_block` columns of a row, as [rows][blocks].
+  const float* input_scales = nullptr;
+  int64_t input_block = 1;  // at most the columns
 
   TORCHQ_INLINE bool has_integer_input() const { return input.dtype == Dtype::I8; }
 };

@@ -141,7 +141,7 @@ struct Backend {
   static bool has_linear(at::Device, const LinearArgs& args) {
     const bool leaves_to_aten =
         args.input.dtype == Dtype::BF16 && product_dtype(at::kBFloat16, args.rows) == at::kBFloat16;
-    return !leaves_to_aten && has_linear_kernel(args.weights, args.input_scales.block);
+    return !leaves_to_aten && has_linear_kernel(args);
   }
 
   static void linear(at::Device, const LinearArgs& args) {

@@ -20,13 +20,14 @@ struct LinearPlan {
   int64_t tasks, arranged_bytes, scratch_bytes;
 };
 
-// `input_block` is 0 for a floating input.
-TORCHQ_INLINE bool has_linear_kernel(const WeightMatrix& weights, int64_t input_block) {
+TORCHQ_INLINE bool has_linear_kernel(const LinearArgs& args) {
+  const WeightMatrix& weights = args.weights;
   const QType& qtype = weights.parameters.qtype;
   const int run = qtype.bits == 4 && !qtype.is_integer() ? kRunOfLevels : kRun;
   return 8 % qtype.bits == 0 && weights.has_groups_of_multiple(run) &&
-         (input_block == 0 ||
-          (qtype.is_integer() && (input_block == weights.columns || input_block % kRun == 0)));
+         (!args.has_integer_input() ||
+          (qtype.is_integer() &&
+           (args.input_block == weights.columns || args.input_block % kRun == 0)));
 }
 
 using LinearPlanner = LinearPlan(const LinearArgs&);

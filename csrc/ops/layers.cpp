@@ -27,7 +27,8 @@ Tensor linear(const Tensor& x, const Tensor& codes, const Tensor& scale,
   const Call weights{codes, scale, {qtype, axis, block_size}, zero_point, offset, tensor_scale};
   check_parameters_given(weights);
   return leaf::linear(
-      {weights, x, bias, {input_qtype, input_block_size, input_scale, input_min_rows}});
+      {weights, x, bias,
+       input_scheme_from_schema(input_qtype, input_block_size, input_scale, input_min_rows)});
 }
 
 // Autocast gives x, and so the result, the dtype that it would give F.linear's.

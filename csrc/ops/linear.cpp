@@ -22,16 +22,13 @@ void check_x(const Tensor& x, const Tensor& codes) {
 }
 
 void check_input_scheme(const InputScheme& input, const Tensor& x) {
-  TORCH_CHECK(input.qtype || (!input.has_scale() && input.block_size == Blocks::kWhole),
-              "torchq: input_scale and input_block_size need an input_qtype, such as 'int8'");
-  if (!input.qtype) return;
-  TORCH_CHECK(*input.qtype == "int8" || *input.qtype == "float8_e4m3fn",
-              "torchq: input_qtype must be 'int8', 'float8_e4m3fn' or None, but got '",
-              *input.qtype, "'");
+  TORCH_CHECK(input.qtype == "int8" || input.qtype == "float8_e4m3fn",
+              "torchq: input_qtype must be 'int8', 'float8_e4m3fn' or None, but got '", input.qtype,
+              "'");
   TORCH_CHECK(input.block_size > 0 || input.block_size == Blocks::kWhole,
               "torchq: input_block_size must be positive, or -1 for a whole row, but got ",
               input.block_size);
-  if (!input.has_scale()) return;
+  if (!is_given(input.scale)) return;
   TORCH_CHECK(input.block_size == Blocks::kWhole,
               "torchq: give input_scale or input_block_size, not both");
   check_floating("input_scale", input.scale->scalar_type());
@@ -41,6 +38,15 @@ void check_input_scheme(const InputScheme& input, const Tensor& x) {
 }
 
 }  // namespace
+
+std::optional<InputScheme> input_scheme_from_schema(std::optional<std::string_view> qtype,
+                                                    int64_t block_size, const OptionalTensor& scale,
+                                                    int64_t min_rows) {
+  if (qtype) return InputScheme{*qtype, block_size, scale, min_rows};
+  TORCH_CHECK(!is_given(scale) && block_size == Blocks::kWhole,
+              "torchq: input_scale and input_block_size need an input_qtype, such as 'int8'");
+  return {};
+}
 
 Checked check_matrix(const Call& weights, const c10::SymInt& columns) {
   const Tensor& codes = weights.input;
@@ -66,8 +72,8 @@ Checked check_linear(const LinearCall& call) {
   const Tensor& codes = call.weights.input;
   check_x(call.x, codes);
   Checked checked = check_matrix(call.weights, call.x.sym_size(-1));
-  check_input_scheme(call.input, call.x);
-  if (!call.has_bias()) return checked;
+  if (call.input) check_input_scheme(*call.input, call.x);
+  if (!is_given(call.bias)) return checked;
   check_operand("bias", *call.bias, codes);
   TORCH_CHECK(call.bias->dim() == 1 &&
                   call.bias->sym_size(0).sym_eq(codes.sym_size(0)).expect_true(__FILE__, __LINE__),
@@ -108,9 +114,9 @@ bool has_look_up_kernel(const Call& table, const Tensor& indices, ScalarType dty
 
 bool quantizes_input(const LinearCall& call) {
   const c10::SymIntArrayRef size = call.x.sym_sizes();
-  return call.input.qtype &&
-         (call.input.min_rows <= 1 ||
-          c10::multiply_integers(size.slice(0, size.size() - 1)) >= call.input.min_rows);
+  return call.input &&
+         (call.input->min_rows <= 1 ||
+          c10::multiply_integers(size.slice(0, size.size() - 1)) >= call.input->min_rows);
 }
 
 Tensor decoded_matrix(const Call& weights, const c10::SymInt& columns, ScalarType dtype) {
@@ -121,18 +127,18 @@ Tensor decoded_matrix(const Call& weights, const c10::SymInt& columns, ScalarTyp
 }
 
 Tensor rounded_input(const Tensor& x, const InputScheme& input) {
-  const Scheme scheme{*input.qtype, {}, input.has_scale() ? BlockSize() : input.block_size};
+  const Scheme scheme{input.qtype, {}, is_given(input.scale) ? BlockSize() : input.block_size};
   const Tensor scale =
-      input.has_scale() ? *input.scale : std::get<0>(leaf::choose_qparams(x, scheme, true));
-  return leaf::map(Op::FakeQuantize, {x, scale, scheme}, x.scalar_type(), input.has_scale());
+      is_given(input.scale) ? *input.scale : std::get<0>(leaf::choose_qparams(x, scheme, true));
+  return leaf::map(Op::FakeQuantize, {x, scale, scheme}, x.scalar_type(), is_given(input.scale));
 }
 
 Tensor composed_linear(const LinearCall& call) {
   check_linear(call);
   const ScalarType dtype = call.x.scalar_type();
-  return at::linear(quantizes_input(call) ? rounded_input(call.x, call.input) : call.x,
+  return at::linear(quantizes_input(call) ? rounded_input(call.x, *call.input) : call.x,
                     decoded_matrix(call.weights, call.x.sym_size(-1), dtype),
-                    call.has_bias() ? call.bias->to(dtype) : OptionalTensor());
+                    is_given(call.bias) ? call.bias->to(dtype) : OptionalTensor());
 }
 
 Tensor composed_matmul(const MatmulCall& call) {
@@ -148,7 +154,8 @@ Tensor linear(const LinearCall& call) {
                               int64_t>
       leaf("torchq::_linear");
   const auto& [weights, x, bias, input] = call;
-  return leaf(weights, x, bias, input.qtype, input.block_size, input.scale, input.min_rows);
+  if (!input) return leaf(weights, x, bias, std::nullopt, Blocks::kWhole, kAbsent, 0);
+  return leaf(weights, x, bias, input->qtype, input->block_size, input->scale, input->min_rows);
 }
 
 Tensor matmul(const MatmulCall& call) {

@@ -5,26 +5,27 @@
 
 namespace torchq {
 
-// Whether and how x is quantized before the product.
+// How x is quantized before the product.
 struct InputScheme {
-  std::optional<std::string_view> qtype;
+  std::string_view qtype;
   int64_t block_size;
-  const OptionalTensor& scale;  // calibrated; otherwise chosen for each block
-  int64_t min_rows;
-
-  bool has_scale() const { return scale.has_value() && scale->defined(); }
+  const OptionalTensor& scale;  // calibrated; if it is absent, one is chosen for each block
+  int64_t min_rows;             // an x with fewer rows stays floating
 };
 
-inline const InputScheme kFloatingInput{std::nullopt, Blocks::kWhole, kAbsent, 0};
+// Gathers the schemas' four arguments. Without a qtype there is no scheme.
+std::optional<InputScheme> input_scheme_from_schema(std::optional<std::string_view> qtype,
+                                                    int64_t block_size, const OptionalTensor& scale,
+                                                    int64_t min_rows);
 
 // `weights.input` is the codes of a matrix with a row for each output. Borrows everything.
 struct LinearCall {
   const Call& weights;
   const Tensor& x;
-  const OptionalTensor& bias;
-  InputScheme input;
+  const OptionalTensor& bias = kAbsent;
+  std::optional<InputScheme> input = {};  // absent if x stays floating
 
-  bool has_bias() const { return bias.has_value() && bias->defined(); }
+  const OptionalTensor& calibrated_scale() const { return input ? input->scale : kAbsent; }
 };
 
 // x times the matrix itself, not its transpose. Packed codes don't tell their `columns`.
@@ -41,10 +42,9 @@ struct Flat<function> {
                      const Tensor& x, const OptionalTensor& bias,
                      std::optional<std::string_view> input_qtype, int64_t input_block_size,
                      const OptionalTensor& input_scale, int64_t input_min_rows) {
-    return function({call_from_schema(codes, scale, second, {qtype, axis, block_size}, offsets),
-                     x,
-                     bias,
-                     {input_qtype, input_block_size, input_scale, input_min_rows}});
+    return function(
+        {call_from_schema(codes, scale, second, {qtype, axis, block_size}, offsets), x, bias,
+         input_scheme_from_schema(input_qtype, input_block_size, input_scale, input_min_rows)});
   }
 };
 
@@ -77,6 +77,7 @@ Tensor rounded_input(const Tensor& x, const InputScheme& input);
 Tensor composed_linear(const LinearCall& call);
 Tensor composed_matmul(const MatmulCall& call);
 
+// Whether the call has an input scheme, and x has enough rows for it to apply.
 bool quantizes_input(const LinearCall& call);
 
 namespace leaf {

@@ -85,9 +85,13 @@ void check_linear(Layer& layer, bool integer, bool extreme) {
     codes[i] = extreme ? (i / columns % 2 ? 127 : -128) : static_cast<int8_t>(random_bits());
     x[i] = codes[i] * scales[i / columns * blocks + i % columns / block];
   }
-  LinearArgs args{layer.matrix(), rows, {x.data()}, {bias.data()}, {y.data()}, {}};
-  if (integer) args.input = {codes.data(), Dtype::I8}, args.input_scales = {scales.data(), block};
-  CHECK(has_linear_kernel(args.weights, args.input_scales.block));
+  LinearArgs args{layer.matrix(), rows, {x.data()}, {bias.data()}, {y.data()}};
+  if (integer) {
+    args.input = {codes.data(), Dtype::I8};
+    args.input_scales = scales.data();
+    args.input_block = block;
+  }
+  CHECK(has_linear_kernel(args));
   const LinearPlan plan = plan_linear(args);
   const auto arranged = buffer(plan.arranged_bytes), scratch = buffer(plan.scratch_bytes);
   const LinearJob job{args, arranged.get()};

@@ -63,7 +63,7 @@ class ManyRows {
     const auto dividing = [&](int64_t block) {
       return block == args.weights.columns ? kChunk : lesser<int64_t>(block & -block, kChunk);
     };
-    return lesser(dividing(args.weights.block_columns), dividing(args.input_scales.block));
+    return lesser(dividing(args.weights.block_columns), dividing(args.input_block));
   }
 
   static void arrange(const LinearJob& job, int64_t first_row, int64_t end_row) {

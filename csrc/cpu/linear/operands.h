@@ -112,7 +112,7 @@ TORCHQ_INLINE void arrange_input(Array from, int64_t count, int64_t padded,
 class InputScaleCursor {
  public:
   TORCHQ_INLINE InputScaleCursor(const LinearArgs& args, int64_t row)
-      : block_(args.input_scales.block), left_(block_), scale_(args.input_scales.values) {
+      : block_(args.input_block), left_(block_), scale_(args.input_scales) {
     if (scale_) scale_ += row * ceil_div(args.weights.columns, block_);
   }
 

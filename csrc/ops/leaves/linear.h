@@ -18,7 +18,7 @@ class Linear {
       : call_(call),
         checked_(checked),
         x_(contiguous<Backend>(call.x)),
-        bias_(call.has_bias() ? contiguous<Backend>(*call.bias) : Tensor()),
+        bias_(is_given(call.bias) ? contiguous<Backend>(*call.bias) : Tensor()),
         columns_(x_.size(-1)),
         rows_(x_.numel() / columns_),
         outputs_(call.weights.input.size(0)),
@@ -31,19 +31,17 @@ class Linear {
     if (suits_float8_product()) return by_float8_product();
     const Tensor codes = contiguous<Backend>(call_.weights.input);
     const Bound bound(call_.weights, checked_.qtype, Backend::is_on_host);
-    LinearArgs args{matrix_of(codes, columns_, checked_.blocks, bound),
-                    rows_,
-                    {nullptr, Dtype::I8},
-                    {},
-                    {},
-                    {nullptr, extent_within(call_.input.block_size, columns_)}};
-    if (quantizes_ && *call_.input.qtype == "int8" && Backend::has_linear(x_.device(), args)) {
-      const auto [input, scales] = integer_input();
-      args.input_scales.values = scales.template const_data_ptr<float>();
-      return by_kernel(args, input);
+    LinearArgs args{matrix_of(codes, columns_, checked_.blocks, bound), rows_, {}, {}, {}};
+    if (quantizes_ && call_.input->qtype == "int8") {
+      args.input.dtype = Dtype::I8;
+      args.input_block = extent_within(call_.input->block_size, columns_);
+      if (Backend::has_linear(x_.device(), args)) {
+        const auto [input, scales] = integer_input();
+        args.input_scales = scales.template const_data_ptr<float>();
+        return by_kernel(args, input);
+      }
     }
     args.input = array_of(x_);
-    args.input_scales = {};
     // Rounding x to 16 bits once more would add to the error of its quantization.
     if (quantizes_) args.input.dtype = *kernel_dtype(product_dtype());
     if (!Backend::has_linear(x_.device(), args)) return by_tiles();
@@ -61,19 +59,19 @@ class Linear {
 
   Tensor floating_input() const {
     const Tensor x = x_.to(product_dtype());
-    return quantizes_ ? rounded_input(x, call_.input) : x;
+    return quantizes_ ? rounded_input(x, *call_.input) : x;
   }
 
   TensorPair quantized_input() const {
-    const Scheme scheme{*call_.input.qtype, {}, call_.input.block_size};
+    const Scheme scheme{call_.input->qtype, {}, call_.input->block_size};
     auto [codes, scales, zero_points] = quantize_dynamic<Backend>(x_, scheme, true, false);
     return {std::move(codes), std::move(scales)};
   }
 
   // Integer codes can't hold NaN, so a row's scale does. Only the CPU multiplies integers.
   TensorPair integer_input() const {
-    if (!call_.input.has_scale()) return quantized_input();
-    const Tensor& given = *call_.input.scale;
+    if (!is_given(call_.input->scale)) return quantized_input();
+    const Tensor& given = *call_.input->scale;
     Tensor codes = map<Backend, Op::Quantize>({x_, given, {"int8"}}, at::kChar, true);
     Tensor scales = std::get<0>(choose_qparams<Backend>(x_, {"int8", {}, Blocks::kWhole}, true));
     float* values = scales.mutable_data_ptr<float>();
@@ -107,9 +105,9 @@ class Linear {
   // What ATen's product with a scale for each row and column takes.
   bool suits_float8_product() const {
     const std::string_view e4m3 = "float8_e4m3fn";
-    return quantizes_ && *call_.input.qtype == e4m3 && checked_.qtype.name == e4m3 &&
-           !call_.input.has_scale() &&
-           extent_within(call_.input.block_size, columns_) == columns_ &&
+    return quantizes_ && call_.input->qtype == e4m3 && checked_.qtype.name == e4m3 &&
+           !is_given(call_.input->scale) &&
+           extent_within(call_.input->block_size, columns_) == columns_ &&
            checked_.blocks.extents()[0] == 1 &&
            extent_within(checked_.blocks.extents()[1], columns_) == columns_ &&
            columns_ % 16 == 0 && outputs_ % 16 == 0 && x_.scalar_type() == at::kBFloat16 &&
@@ -154,7 +152,7 @@ Tensor linear(const LinearCall& call) {
   const int64_t outputs = call.weights.input.size(0);
   if (call.x.numel() != 0 && outputs != 0) return Linear<Backend>(call, checked).run();
   Tensor result = zeros_for<Backend>(call.x, outputs);
-  return call.has_bias() ? result.add_(*call.bias) : result;
+  return is_given(call.bias) ? result.add_(*call.bias) : result;
 }
 
 template <class Backend>
