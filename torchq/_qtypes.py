@@ -41,18 +41,33 @@ class QType(NamedTuple):
 
 
 def _describe(
-    name: str, bits: int, qmin: int, qmax: int, levels: list[float], block: int, two_scales: bool
+    name: str,
+    bits: int,
+    qmin: int,
+    qmax: int,
+    dtype_name: str,
+    levels: list[float],
+    block: int,
+    has_tensor_scale: bool,
 ) -> QType:
-    storage = getattr(torch, f"{'int' if qmin else 'uint'}{max(bits, 8)}")
+    """Turns a row of the compiled library's table of types into a QType."""
+    dtype = getattr(torch, dtype_name)
     if not levels:
-        return QType(name, bits, qmin, qmax, storage, 2 ** (bits - 1) - 1)
+        return QType(name, bits, qmin, qmax, storage=dtype, top=2 ** (bits - 1) - 1)
     negative = [code for code, level in enumerate(levels) if level < 0]
-    float8 = None
-    if bits == 8:
-        float8 = torch.float8_e5m2 if math.inf in levels else torch.float8_e4m3fn
-    top = max(filter(math.isfinite, levels))
-    details = top, range(negative[0], negative[-1] + 1), levels.index(0), float8
-    return QType(name, bits, qmin, qmax, storage, *details, block or None, two_scales)
+    return QType(
+        name,
+        bits,
+        qmin,
+        qmax,
+        storage=torch.uint8,
+        top=max(filter(math.isfinite, levels)),
+        negative_codes=range(negative[0], negative[-1] + 1),
+        zero_code=levels.index(0),
+        float8=dtype if dtype.is_floating_point else None,
+        block=block or None,
+        has_tensor_scale=has_tensor_scale,
+    )
 
 
 # torch is removing the constants of these names, so nothing here needs them to exist.

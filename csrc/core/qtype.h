@@ -16,6 +16,9 @@ enum class Scaling : uint8_t {
   OfTensor,    // that real scale
 };
 
+// torch's dtype for the codes of an 8-bit float.
+enum class Float8Dtype : uint8_t { None, E4M3Fn, E5M2 };
+
 struct QType {
   const char* name;
   int bits;
@@ -25,6 +28,7 @@ struct QType {
   Minifloat minifloat{};
   TableIndex table{};
   float largest = 0;  // level
+  Float8Dtype float8 = Float8Dtype::None;
   Scaling scaling = Scaling::Real;
   int block = 0;  // elements that share a one-byte scale
 
@@ -53,6 +57,12 @@ constexpr QType floating(const char* name, Minifloat format, TableIndex table = 
   return {name, format.bits, false, false, Codec::Minifloat, format, table, format.largest};
 }
 
+constexpr QType float8(const char* name, Minifloat format, Float8Dtype dtype) {
+  QType qtype = floating(name, format);
+  qtype.float8 = dtype;
+  return qtype;
+}
+
 constexpr QType tabulated(const char* name, TableIndex table) {
   return {name, 4, false, false, Codec::Table, {}, table, kLevelTables.at[table].level[15]};
 }
@@ -68,11 +78,11 @@ inline constexpr QType kQTypes[] = {
     // clang-format off
     {"int8", 8, true}, {"uint8", 8, false}, {"int4", 4, true}, {"uint4", 4, false},
     {"int32", 32, true}, {"int16", 16, true}, {"uint16", 16, false},
-    floating("float8_e4m3fn", kE4M3),
-    floating("float8_e5m2", kE5M2),
+    float8("float8_e4m3fn", kE4M3, Float8Dtype::E4M3Fn),
+    float8("float8_e5m2", kE5M2, Float8Dtype::E5M2),
     floating("float4_e2m1", kE2M1, kE2M1Table),
     tabulated("nf4", kNf4Table),
-    scaled(floating("mxfp8", kE4M3), Scaling::PowerOfTwo, 32),
+    scaled(float8("mxfp8", kE4M3, Float8Dtype::E4M3Fn), Scaling::PowerOfTwo, 32),
     scaled(floating("mxfp4", kE2M1, kE2M1Table), Scaling::PowerOfTwo, 32),
     scaled(floating("nvfp4", kE2M1, kE2M1Table), Scaling::Float8, 16),
     {"int2", 2, true}, {"uint2", 2, false}, {"int3", 3, true}, {"uint3", 3, false},

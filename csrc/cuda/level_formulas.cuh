@@ -33,14 +33,16 @@ struct Float4 : Minifloat {
 
 // Newer GPUs have an instruction for the same conversion.
 struct Float8 : Minifloat {
-  explicit Float8(const QType& qtype) : Minifloat(qtype.minifloat) {}
+  explicit Float8(const QType& qtype) : Minifloat(qtype.minifloat), dtype(qtype.float8) {}
 
 #if __CUDA_ARCH__ >= 890
   TORCHQ_DEVICE int32_t code(float ratio) const {
-    return mantissa_bits == 3 ? __nv_cvt_float_to_fp8(ratio, __NV_SATFINITE, __NV_E4M3)
-                              : __nv_cvt_float_to_fp8(ratio, __NV_SATFINITE, __NV_E5M2);
+    return dtype == Float8Dtype::E4M3Fn ? __nv_cvt_float_to_fp8(ratio, __NV_SATFINITE, __NV_E4M3)
+                                        : __nv_cvt_float_to_fp8(ratio, __NV_SATFINITE, __NV_E5M2);
   }
 #endif
+
+  Float8Dtype dtype;
 };
 
 template <class T>

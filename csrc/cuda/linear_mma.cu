@@ -195,8 +195,8 @@ void launch_for(Queue& queue, const LinearArgs& args) {
 bool suits_tensor_cores(const Queue& queue, const LinearArgs& args) {
   const WeightMatrix& weights = args.weights;
   const QType& qtype = weights.parameters.qtype;
-  const bool has_codec = qtype.is_integer() ? qtype.bits == 8 || qtype.bits == 4
-                                            : qtype.bits == 8 && qtype.minifloat.mantissa_bits == 3;
+  const bool has_codec =
+      qtype.is_integer() ? qtype.bits == 8 || qtype.bits == 4 : qtype.float8 == Float8Dtype::E4M3Fn;
   const int piece = 8 * kPieceBytes / qtype.bits;
   const int64_t block = weights.block_columns;
   return has_codec && args.input.dtype != Dtype::F32 && weights.columns % piece == 0 &&

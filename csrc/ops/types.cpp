@@ -1,14 +1,6 @@
 #include "ops/types.h"
 
 namespace torchq {
-namespace {
-
-// In the order of Dtype.
-constexpr ScalarType kScalarTypes[] = {at::kFloat, at::kDouble, at::kHalf,  at::kBFloat16,
-                                       at::kChar,  at::kByte,   at::kShort, at::kUInt16,
-                                       at::kInt,   at::kLong};
-
-}  // namespace
 
 const QType& qtype_named(std::string_view name) {
   for (const QType& qtype : kQTypes) {
@@ -39,13 +31,6 @@ const QType& qtype_held_in(ScalarType codes) {
               "torchq: q must be int8, uint8, int16, uint16, int32, float8_e4m3fn, float8_e5m2 or "
               "floating, but got ",
               dtype_name(codes));
-}
-
-ScalarType storage_of(const QType& qtype) {
-  if (qtype.minifloat.bits == 8) {
-    return qtype.minifloat.mantissa_bits == 3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
-  }
-  return kScalarTypes[static_cast<int>(qtype.storage())];
 }
 
 bool holds_codes(ScalarType dtype, const QType& qtype) {

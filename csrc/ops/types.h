@@ -13,7 +13,22 @@ std::string qtype_names(bool block_formats);
 // The widest qtype that codes of this dtype can be. Floating codes could be anything: int32.
 const QType& qtype_held_in(ScalarType codes);
 
-ScalarType storage_of(const QType& qtype);
+// In the order of Dtype.
+inline constexpr ScalarType kScalarTypes[] = {at::kFloat, at::kDouble, at::kHalf,  at::kBFloat16,
+                                              at::kChar,  at::kByte,   at::kShort, at::kUInt16,
+                                              at::kInt,   at::kLong};
+
+// The dtype that holds one code in each element.
+inline ScalarType storage_of(const QType& qtype) {
+  switch (qtype.float8) {
+    case Float8Dtype::E4M3Fn:
+      return at::kFloat8_e4m3fn;
+    case Float8Dtype::E5M2:
+      return at::kFloat8_e5m2;
+    default:
+      return kScalarTypes[static_cast<int>(qtype.storage())];
+  }
+}
 
 // The dtype of a block format's scales.
 inline ScalarType scale_storage_of(const QType& qtype) {

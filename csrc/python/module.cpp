@@ -3,8 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "core/qtype.h"
 #include "cpu/isa.h"
+#include "ops/types.h"
 #include "python/linear.h"
 
 namespace py = pybind11;
@@ -33,7 +33,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("qtypes", [] {
     py::list table;
     for (const torchq::QType& qtype : torchq::kQTypes) {
-      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(),
+      const std::string dtype(c10::getDtypeNames(torchq::storage_of(qtype)).first);
+      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(), dtype,
                                   levels_of(qtype), qtype.block,
                                   qtype.scaling == torchq::Scaling::Float8));
     }

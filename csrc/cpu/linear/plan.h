@@ -30,8 +30,8 @@ LinearPlan plan_linear(const LinearArgs& args) {
   if (args.has_integer_input()) return plan_for_integers<IntegerFields>(args);
   if (qtype.is_integer()) return plan_for_integers<StepFields>(args);
   if (qtype.bits == 4) return plan_for<TableFields>(args);
-  return qtype.minifloat.has_infinity ? plan_for<Float8Fields<5>>(args)
-                                      : plan_for<Float8Fields<4>>(args);
+  return qtype.float8 == Float8Dtype::E5M2 ? plan_for<Float8Fields<5>>(args)
+                                           : plan_for<Float8Fields<4>>(args);
 }
 
 }  // namespace
