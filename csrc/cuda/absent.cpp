@@ -1,6 +1,8 @@
 // Takes backend.cpp's place in a build without CUDA.
 #include <torch/library.h>
 
+#include "ops/leaves/list.h"
+
 namespace torchq::cuda {
 namespace {
 
@@ -13,13 +15,10 @@ void explain(const c10::OperatorHandle&, torch::jit::Stack*) {
 }
 
 TORCH_LIBRARY_IMPL(torchq, CUDA, m) {
-  for (const char* leaf :
-       {"_quantize", "_dequantize", "_fake_quantize", "_map_into", "_fused_backward",
-        "choose_qparams", "_quantize_dynamic", "_quantize_blocks", "_quantize_packed",
-        "_dequantize_packed", "_pack", "_unpack", "_requantize", "_quantize_range",
-        "_dequantize_range", "_linear", "_matmul"}) {
-    m.impl(leaf, torch::CppFunction::makeFromBoxedFunction<&explain>());
-  }
+#define TORCHQ_REGISTER(name, function) \
+  m.impl(name, torch::CppFunction::makeFromBoxedFunction<&explain>());
+  TORCHQ_FOR_EACH_LEAF(TORCHQ_REGISTER)
+#undef TORCHQ_REGISTER
 }
 
 }  // namespace

@@ -148,6 +148,13 @@ Checked check_map(Op op, const Call& call, ScalarType dtype) {
   return checked;
 }
 
+Checked check_map_into(Op op, const Call& call, const Tensor& out) {
+  Checked checked = check_map(op, call, out.scalar_type());
+  TORCH_CHECK(out.sym_sizes() == call.input.sym_sizes() && out.device() == call.input.device(),
+              "torchq: out must have the input's shape and device");
+  return checked;
+}
+
 Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted) {
   Checked checked = check_operands(op, call);
   check_floating("grad", grad.scalar_type());

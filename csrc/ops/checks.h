@@ -28,6 +28,7 @@ Checked check_choice(const Tensor& x, const Scheme& scheme, bool symmetric);
 
 // `dtype` is the result's.
 Checked check_map(Op op, const Call& call, ScalarType dtype);
+Checked check_map_into(Op op, const Call& call, const Tensor& out);
 Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted);
 Checked check_dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype);
 

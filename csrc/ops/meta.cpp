@@ -4,11 +4,12 @@
 #include <torch/library.h>
 
 #include "ops/block_formats.h"
+#include "ops/leaves/list.h"
 #include "ops/linear.h"
 #include "ops/range.h"
 #include "ops/requantize.h"
 
-namespace torchq {
+namespace torchq::meta {
 namespace {
 
 Tensor empty(c10::SymIntArrayRef size, ScalarType dtype, const Tensor& on) {
@@ -22,10 +23,25 @@ Tensor empty_laid_out_as(const Tensor& input, ScalarType dtype) {
                                   input.options().dtype(dtype));
 }
 
-template <Op op>
-Tensor map(const Call& call, ScalarType dtype, bool /*check*/) {
+Tensor map(Op op, const Call& call, ScalarType dtype) {
   check_map(op, call, dtype);
   return empty_laid_out_as(call.input, dtype);
+}
+
+Tensor quantize(const Call& call, ScalarType dtype, bool /*check*/) {
+  return map(Op::Quantize, call, dtype);
+}
+
+Tensor dequantize(const Call& call, ScalarType dtype, bool /*check*/) {
+  return map(Op::Dequantize, call, dtype);
+}
+
+Tensor fake_quantize(const Call& call, ScalarType dtype, bool /*check*/) {
+  return map(Op::FakeQuantize, call, dtype);
+}
+
+void map_into(const Call& call, std::string_view op, const Tensor& out) {
+  check_map_into(op_named(op), call, out);
 }
 
 TensorTriple fused_backward(const Call& call, std::string_view op, const Tensor& grad,
@@ -110,23 +126,10 @@ Tensor matmul(const MatmulCall& call) {
 }
 
 TORCH_LIBRARY_IMPL(torchq, Meta, m) {
-  m.impl("_quantize", TORCHQ_FLAT(map<Op::Quantize>));
-  m.impl("_dequantize", TORCHQ_FLAT(map<Op::Dequantize>));
-  m.impl("_fake_quantize", TORCHQ_FLAT(map<Op::FakeQuantize>));
-  m.impl("_fused_backward", TORCHQ_FLAT(fused_backward));
-  m.impl("choose_qparams", TORCHQ_FLAT(choose_qparams));
-  m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic));
-  m.impl("_quantize_blocks", TORCHQ_FLAT(quantize_blocks));
-  m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed));
-  m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed));
-  m.impl("_requantize", TORCHQ_FLAT(requantize));
-  m.impl("_quantize_range", TORCHQ_FLAT(quantize_range));
-  m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range));
-  m.impl("_pack", TORCH_FN(pack));
-  m.impl("_unpack", TORCH_FN(unpack));
-  m.impl("_linear", TORCHQ_FLAT(linear));
-  m.impl("_matmul", TORCHQ_FLAT(matmul));
+#define TORCHQ_REGISTER(name, function) m.impl(name, TORCHQ_FLAT(function));
+  TORCHQ_FOR_EACH_LEAF(TORCHQ_REGISTER)
+#undef TORCHQ_REGISTER
 }
 
 }  // namespace
-}  // namespace torchq
+}  // namespace torchq::meta

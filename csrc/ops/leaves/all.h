@@ -27,6 +27,7 @@
 #include "ops/leaves/backward.h"
 #include "ops/leaves/choose.h"
 #include "ops/leaves/linear.h"
+#include "ops/leaves/list.h"
 #include "ops/leaves/map.h"
 #include "ops/leaves/packing.h"
 #include "ops/leaves/range.h"
@@ -35,24 +36,9 @@ namespace torchq {
 
 template <class Backend>
 void register_leaves(torch::Library& m) {
-  using namespace leaves;
-  m.impl("_quantize", TORCHQ_FLAT(map<Backend, Op::Quantize>));
-  m.impl("_dequantize", TORCHQ_FLAT(map<Backend, Op::Dequantize>));
-  m.impl("_fake_quantize", TORCHQ_FLAT(map<Backend, Op::FakeQuantize>));
-  m.impl("choose_qparams", TORCHQ_FLAT(choose_qparams<Backend>));
-  m.impl("_map_into", TORCHQ_FLAT(map_into<Backend>));
-  m.impl("_fused_backward", TORCHQ_FLAT(fused_backward<Backend>));
-  m.impl("_quantize_dynamic", TORCHQ_FLAT(quantize_dynamic<Backend>));
-  m.impl("_quantize_blocks", TORCHQ_FLAT(quantize_blocks<Backend>));
-  m.impl("_quantize_packed", TORCHQ_FLAT(quantize_packed<Backend>));
-  m.impl("_dequantize_packed", TORCHQ_FLAT(dequantize_packed<Backend>));
-  m.impl("_requantize", TORCHQ_FLAT(requantize<Backend>));
-  m.impl("_quantize_range", TORCHQ_FLAT(quantize_range<Backend>));
-  m.impl("_dequantize_range", TORCHQ_FLAT(dequantize_range<Backend>));
-  m.impl("_pack", TORCH_FN(pack<Backend>));
-  m.impl("_unpack", TORCH_FN(unpack<Backend>));
-  m.impl("_linear", TORCHQ_FLAT(linear<Backend>));
-  m.impl("_matmul", TORCHQ_FLAT(matmul<Backend>));
+#define TORCHQ_REGISTER(name, function) m.impl(name, TORCHQ_FLAT(leaves::function<Backend>));
+  TORCHQ_FOR_EACH_LEAF(TORCHQ_REGISTER)
+#undef TORCHQ_REGISTER
 }
 
 }  // namespace torchq

@@ -72,7 +72,7 @@ class Linear {
   TensorPair integer_input() const {
     if (!is_given(call_.input->scale)) return quantized_input();
     const Tensor& given = *call_.input->scale;
-    Tensor codes = map<Backend, Op::Quantize>({x_, given, {"int8"}}, at::kChar, true);
+    Tensor codes = quantize<Backend>({x_, given, {"int8"}}, at::kChar, true);
     Tensor scales = std::get<0>(choose_qparams<Backend>(x_, {"int8", {}, Blocks::kWhole}, true));
     float* values = scales.mutable_data_ptr<float>();
     const float scale = only_value(given);

@@ -27,8 +27,8 @@ void run_map(Op op, const Call& call, const Checked& checked, bool check, const 
                 is_given(call.seed) ? call.seed->const_data_ptr<int64_t>() : nullptr});
 }
 
-template <class Backend, Op op>
-Tensor map(const Call& call, ScalarType dtype, bool check) {
+template <class Backend>
+Tensor map(Op op, const Call& call, ScalarType dtype, bool check) {
   const Checked checked = check_map(op, call, dtype);
   const Tensor input = dense<Backend>(call.input);
   Tensor output = empty_laid_out_as<Backend>(input, dtype);
@@ -37,11 +37,24 @@ Tensor map(const Call& call, ScalarType dtype, bool check) {
 }
 
 template <class Backend>
+Tensor quantize(const Call& call, ScalarType dtype, bool check) {
+  return map<Backend>(Op::Quantize, call, dtype, check);
+}
+
+template <class Backend>
+Tensor dequantize(const Call& call, ScalarType dtype, bool check) {
+  return map<Backend>(Op::Dequantize, call, dtype, check);
+}
+
+template <class Backend>
+Tensor fake_quantize(const Call& call, ScalarType dtype, bool check) {
+  return map<Backend>(Op::FakeQuantize, call, dtype, check);
+}
+
+template <class Backend>
 void map_into(const Call& call, std::string_view name, const Tensor& out) {
   const Op op = op_named(name);
-  const Checked checked = check_map(op, call, out.scalar_type());
-  TORCH_CHECK(out.sizes() == call.input.sizes() && out.device() == call.input.device(),
-              "torchq: out must have the input's shape and device");
+  const Checked checked = check_map_into(op, call, out);
   const Tensor input = dense<Backend>(call.input);
   const Tensor output =
       same_layout(input, out) ? out : empty_laid_out_as<Backend>(input, out.scalar_type());
