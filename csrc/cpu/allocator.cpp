@@ -32,6 +32,10 @@ struct AlignedAllocator final : c10::Allocator {
   }
 };
 
+// Made as the library loads, so that no call takes a lock to make it. Never destroyed, because
+// tensors can outlive this library's statics.
+c10::Allocator* const aligned_allocator = new AlignedAllocator;
+
 }  // namespace
 
 void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes) {
@@ -43,11 +47,10 @@ void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_
 }
 
 at::TensorBase empty_dense(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype) {
-  // Never destroyed, because tensors can outlive this library's statics.
-  static c10::Allocator* const aligned = new AlignedAllocator;
   const size_t bytes = at::detail::computeStorageNbytes(size, stride, c10::elementSize(dtype));
   c10::Allocator* allocator = c10::GetCPUAllocator();
-  if (bytes >= kAlwaysFresh && allocator == c10::GetDefaultCPUAllocator()) allocator = aligned;
+  if (bytes >= kAlwaysFresh && allocator == c10::GetDefaultCPUAllocator())
+    allocator = aligned_allocator;
   at::TensorBase tensor = at::detail::empty_strided_generic(
       size, stride, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
   if (bytes >= 2 * kHugePage) prefer_huge_pages(tensor.const_data_ptr(), bytes);

@@ -16,6 +16,10 @@ namespace {
 
 std::atomic<const Kernels*> chosen{nullptr};
 
+#ifdef __aarch64__
+const bool kHasDotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> sets;
 #ifdef __x86_64__
@@ -62,8 +66,7 @@ LinearPlan plan_linear(const LinearArgs& args) {
   if (set != &kPortableKernels) return plan_linear_avx2(args);
 #endif
 #ifdef __aarch64__
-  static const bool has_dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-  if (set == &kNeonKernels && has_dotprod) return plan_linear_dotprod(args);
+  if (set == &kNeonKernels && kHasDotprod) return plan_linear_dotprod(args);
 #endif
   return plan_linear_portable(args);
 }

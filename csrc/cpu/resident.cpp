@@ -2,9 +2,13 @@
 // of that, but most layers are smaller than one. So they lie side by side in a shared region:
 //
 //   | layer | layer |  unmapped again  | layer | next ...          end |
+//
+// A block is unmapped as soon as it is freed. So the only waste is the rounding of each block to
+// whole pages, at most a sixteenth, and the rest of the one huge page that `next` lies in.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <torch/library.h>
 #include <unistd.h>
@@ -36,6 +40,11 @@ class ResidentAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+
+  // A child has only the thread that forked it, so a lock that another thread held would never be
+  // released there. Holding it across the fork also gives the child a region in a consistent state.
+  void before_fork() { mutex_.lock(); }
+  void after_fork() { mutex_.unlock(); }
 
  private:
   struct Block {
@@ -76,12 +85,14 @@ class ResidentAllocator final : public c10::Allocator {
   size_t left_ = 0;
 };
 
+// Made as the library loads, so that no call takes a lock to make it. Never destroyed, because
+// tensors can outlive this library's statics.
+ResidentAllocator* const resident_allocator = new ResidentAllocator;
+
 at::Tensor resident_copy(const at::Tensor& tensor) {
-  // Never destroyed, because tensors can outlive this library's statics.
-  static c10::Allocator* const allocator = new ResidentAllocator;
   const at::Tensor copy = at::detail::empty_generic(
-      tensor.sizes(), allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.scalar_type(),
-      at::MemoryFormat::Contiguous);
+      tensor.sizes(), resident_allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
+      tensor.scalar_type(), at::MemoryFormat::Contiguous);
   return copy.copy_(tensor);
 }
 
@@ -89,7 +100,12 @@ at::Tensor plain_copy(const at::Tensor& tensor) {
   return tensor.clone(at::MemoryFormat::Contiguous);
 }
 
-TORCH_LIBRARY_IMPL(torchq, CPU, m) { m.impl("_resident_copy", resident_copy); }
+TORCH_LIBRARY_IMPL(torchq, CPU, m) {
+  const auto after_fork = [] { resident_allocator->after_fork(); };
+  pthread_atfork([] { resident_allocator->before_fork(); }, after_fork, after_fork);
+  m.impl("_resident_copy", resident_copy);
+}
+
 TORCH_LIBRARY_IMPL(torchq, CompositeExplicitAutograd, m) { m.impl("_resident_copy", plain_copy); }
 
 }  // namespace
