@@ -6,21 +6,27 @@ TORCHQ_WERROR=1 turns warnings into errors. TORCHQ_SANITIZE=1 adds AddressSaniti
 
 import os
 import re
+import shlex
 import subprocess
 import sys
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).parent / "build_support"))
+from units import Unit, compile_units
 
 OLDEST_TORCH = "2.11"
 DEPENDENCIES = ["numpy", "safetensors>=0.4.3", "tqdm"]
-LIBRARY = "torchq.libtorchq"
+LIBRARY, MODULE = "torchq.libtorchq", "torchq._C"
 
 # The same bits everywhere: no fused multiply-add unless it is written out. Ignoring floating-point
 # traps changes no value, and lets loops with conditions vectorize.
 EXACT_ARITHMETIC = ["-ffp-contract=off", "-fno-fast-math", "-fno-trapping-math"]
-NVCC_FLAGS = ["-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden"]
+NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 CUDA_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
 
@@ -28,8 +34,8 @@ def enabled(variable: str) -> bool:
     return os.environ.get(variable) == "1"
 
 
-def files(*patterns: str) -> list[str]:
-    return [str(path) for pattern in patterns for path in sorted(Path("csrc").glob(pattern))]
+def files(*patterns: str) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(Path("csrc").glob(pattern))]
 
 
 def wants_cuda() -> bool:
@@ -64,80 +70,148 @@ def locate_toolkit() -> None:
             cpp_extension.CUDA_HOME = os.path.normpath(top[1])
 
 
-def extensions() -> list[Extension]:
-    from torch.utils.cpp_extension import include_paths, library_paths
+def cxx() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))
 
-    cuda = wants_cuda()
-    if cuda:
-        locate_toolkit()
-    device = "cuda" if cuda else "cpu"
-    cuda_sources = ["cuda/*.cu", "cuda/backend.cpp"] if cuda else ["cuda/absent.cpp"]
-    sanitize = ["-fsanitize=address,undefined,float-cast-overflow"] * enabled("TORCHQ_SANITIZE")
-    flags = ["-O3", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra", *EXACT_ARITHMETIC]
+
+def build_folder() -> Path:
+    """Where the objects are kept from one build to the next, which pip's own folder is not."""
+    import torch
+
+    version = subprocess.check_output([*cxx(), "--version"], text=True)
+    compiler = "clang" if "clang" in version else "gcc"
+    compiler += subprocess.check_output([*cxx(), "-dumpversion"], text=True).strip()
+    flavour = f"{sys.implementation.cache_tag}-torch-{torch.__version__}-{compiler}"
+    return Path("build", flavour + "-sanitized" * enabled("TORCHQ_SANITIZE"))
+
+
+def sanitizer_flags() -> list[str]:
+    return ["-fsanitize=address,undefined,float-cast-overflow"] * enabled("TORCHQ_SANITIZE")
+
+
+def cxx_command(python_flags: list[str], *flags: str) -> list[str]:
+    command = [*cxx(), *python_flags, "-std=c++20", "-O3", "-g0", "-fvisibility=hidden"]
+    command += ["-Wall", "-Wextra", *["-Werror"] * enabled("TORCHQ_WERROR"), *EXACT_ARITHMETIC]
     # Python's own flags make signed overflow wrap, which slows loops over an int.
-    flags += ["-fno-wrapv", "-fstrict-overflow"]
-    flags += ["-Werror"] * enabled("TORCHQ_WERROR")
-    if sanitize:
-        flags += [*sanitize, "-O1", "-g1", "-fno-sanitize-recover=all"]
+    command += ["-fno-wrapv", "-fstrict-overflow", f"-I{Path('csrc').resolve()}", *flags]
+    if enabled("TORCHQ_SANITIZE"):
+        command += [*sanitizer_flags(), "-O1", "-g1", "-fno-sanitize-recover=all"]
+    return command
+
+
+def nvcc_command() -> list[str]:
+    from torch.utils import cpp_extension
+
+    # These two are private, but only they know which toolkits and GPUs this torch supports.
+    _, version = cpp_extension.get_compiler_abi_compatibility_and_version(cxx()[-1])
+    cpp_extension._check_cuda_version(cxx()[-1], version)
+    architectures = cpp_extension._get_cuda_arch_flags()
+    nvcc = os.environ.get("PYTORCH_NVCC") or str(Path(cpp_extension.CUDA_HOME, "bin", "nvcc"))
+    command = [*shlex.split(nvcc), *cpp_extension.COMMON_NVCC_FLAGS, *NVCC_FLAGS, *architectures]
+    if "CC" in os.environ:
+        command += ["-ccbin", os.environ["CC"]]
+    return [*command, f"-I{Path('csrc').resolve()}"]
+
+
+def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> list[Unit]:
+    """Everything to compile, roughly from the slowest to the quickest so that no core ends idle."""
+    from torch.utils.cpp_extension import include_paths
+
+    def each_alone(sources: list[Path], compiler: list[str]) -> list[Unit]:
+        return [Unit(str(path.with_suffix("")), [path], compiler) for path in sources]
+
     # As system headers, torch's are exempt from our warnings.
-    flags += [f"-isystem{path}" for path in include_paths(device)]
+    headers = [*include_paths("cuda" if cuda else "cpu"), Path("csrc/compat").resolve()]
+    with_torch = cxx_command(python_flags, "-O2", *(f"-isystem{path}" for path in headers))
+    with_python = [*with_torch, *(f"-isystem{path}" for path in python_headers)]
+    with_python.append(f"-DTORCHQ_HAS_CUDA={str(cuda).lower()}")
+    for_kernels = cxx_command(python_flags, "-fno-exceptions")
 
-    def extension(name: str, sources: list[str], **linking: Any) -> Extension:
-        return Extension(
-            name,
-            sources,
-            include_dirs=[str(Path(path).resolve()) for path in ("csrc", "csrc/compat")],
-            depends=files("**/*.h", "**/*.cuh"),
-            extra_compile_args={"cxx": list(flags), "nvcc": list(NVCC_FLAGS)},
-            language="c++",
-            **linking,
-        )
-
+    # The backends are apart from the ops so that the CUDA emulation can replace them.
+    backends = files("cpu/backend.cpp", "cuda/backend.cpp" if cuda else "cuda/absent.cpp")
+    without_torch = files("cpu/isa.cpp", "cpu/tiling.cpp")
+    ops = files("ops/*.cpp", "autograd/*.cpp", "cpu/*.cpp")
+    ops = [path for path in ops if path not in backends + without_torch]
+    large_kernels = files("cpu/kernels/*.cpp")
+    other_kernels = [path for path in files("cpu/*/*.cpp") if path not in large_kernels]
     return [
-        extension(
-            LIBRARY,
-            files(*cuda_sources, "cpu/*/*.cpp", "cpu/*.cpp", "ops/*.cpp", "autograd/*.cpp"),
-            libraries=["c10", "torch_cpu", *["c10_cuda", "torch_cuda", "cudart"] * cuda],
-            library_dirs=library_paths(device),
-            extra_link_args=[
-                "-Wl,-soname,libtorchq.so,--no-undefined",
-                "-Wl,-rpath,$ORIGIN/../torch/lib",
-                *sanitize,
-            ],
-        ),
-        extension(
-            "torchq._C",
-            files("python/*.cpp"),
-            define_macros=[("TORCHQ_HAS_CUDA", str(cuda).lower())],
-            libraries=["torchq", "c10", "torch_cpu", "torch_python"],
-            library_dirs=library_paths(),
-            extra_link_args=["-Wl,-rpath,$ORIGIN", *sanitize],
-        ),
+        *(each_alone(files("cuda/*.cu"), nvcc_command()) if cuda else []),
+        Unit("ops", ops, with_torch),
+        *each_alone(large_kernels, for_kernels),
+        Unit("python/module", files("python/*.cpp"), with_python),
+        Unit("backends", backends, with_torch),
+        *each_alone(other_kernels, for_kernels),
+        *each_alone(without_torch, cxx_command(python_flags)),
     ]
+
+
+def extensions(cuda: bool) -> list[Extension]:
+    """What to link. Build gives each its objects."""
+    from torch.utils.cpp_extension import library_paths
+
+    library = Extension(
+        LIBRARY,
+        sources=[],
+        language="c++",
+        libraries=["c10", "torch_cpu", *["c10_cuda", "torch_cuda", "cudart"] * cuda],
+        library_dirs=library_paths("cuda" if cuda else "cpu"),
+        extra_link_args=[
+            "-Wl,-soname,libtorchq.so,--no-undefined",
+            "-Wl,-rpath,$ORIGIN/../torch/lib",
+            *sanitizer_flags(),
+        ],
+    )
+    module = Extension(
+        MODULE,
+        sources=[],
+        language="c++",
+        libraries=["torchq", "c10", "torch_cpu", "torch_python"],
+        library_dirs=library_paths(),
+        extra_link_args=["-Wl,-rpath,$ORIGIN", *sanitizer_flags()],
+    )
+    return [library, module]
 
 
 def build_arguments() -> dict[str, Any]:
     import torch
-    from torch.utils.cpp_extension import BuildExtension
 
     if torch.__version__ < OLDEST_TORCH:
         sys.exit(f"torchq needs torch {OLDEST_TORCH} or newer, but found {torch.__version__}")
+    cuda = wants_cuda()
+    if cuda:
+        locate_toolkit()
 
-    class Build(BuildExtension):
+    class Build(build_ext):
+        def finalize_options(self) -> None:
+            super().finalize_options()
+            # Always link, since the files in place may come from another compiler's objects.
+            self.force = True
+            # setuptools turns `inplace` off while it builds.
+            self.list_objects = self.inplace
+
         def get_ext_filename(self, name: str) -> str:
             # C++ programs link the library, so its name says nothing of Python.
             if name.endswith("libtorchq"):
                 return os.path.join(*name.split(".")) + ".so"
             return super().get_ext_filename(name)
 
-        def build_extension(self, extension: Extension) -> None:
-            # pip offers a new folder each time; a lasting one lets ninja rebuild only what changed.
-            flavour = f"{sys.implementation.cache_tag}-torch-{torch.__version__}"
-            flavour += "-sanitized" * enabled("TORCHQ_SANITIZE")
-            self.build_temp = str(Path("build", flavour, extension.name))
-            self.force = True
-            extension.library_dirs.append(str(Path(self.get_ext_fullpath(LIBRARY)).parent))
-            super().build_extension(extension)
+        def build_extensions(self) -> None:
+            folder = build_folder()
+            # These include the user's CFLAGS. What comes before them is the C compiler.
+            command = self.compiler.compiler_so
+            python_flags = list(dropwhile(lambda word: not word.startswith("-"), command))
+            everything = units(cuda, python_flags, self.include_dirs)
+            compile_units(everything, folder)
+            library, module = self.extensions
+            for unit in everything:
+                owner = module if unit.name.startswith("python/") else library
+                owner.extra_objects.append(str(unit.object_in(folder)))
+            module.library_dirs.append(str(Path(self.get_ext_fullpath(LIBRARY)).parent))
+            self.build_extension(library)
+            self.build_extension(module)
+            # The tests' own programs link the same objects.
+            if self.list_objects:
+                Path("build", "objects.txt").write_text("\n".join(library.extra_objects) + "\n")
 
         def run(self) -> None:
             super().run()
@@ -145,7 +219,7 @@ def build_arguments() -> dict[str, Any]:
             stamp.write_text(str(torch.__version__))
 
     return {
-        "ext_modules": extensions(),
+        "ext_modules": extensions(cuda),
         "cmdclass": {"build_ext": Build},
         # The binaries work with this release alone.
         "install_requires": [f"torch=={torch.__version__.partition('+')[0]}", *DEPENDENCIES],

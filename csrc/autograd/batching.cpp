@@ -8,7 +8,7 @@
 #include "ops/block_formats.h"
 #include "ops/linear.h"
 
-namespace torchq::autograd {
+namespace torchq::batching {
 namespace {
 
 // The innermost vmap. While this lives, ops run beneath it.
@@ -252,4 +252,4 @@ TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) {
 }
 
 }  // namespace
-}  // namespace torchq::autograd
+}  // namespace torchq::batching

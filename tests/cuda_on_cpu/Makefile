@@ -4,16 +4,17 @@ HERE := tests/cuda_on_cpu
 OUT := build/cuda_on_cpu
 TORCH := $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
 TOOLKIT := $(shell nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
-SOURCES := $(filter-out %/backend.cpp,$(wildcard csrc/*/*.cu csrc/ops/*.cpp csrc/autograd/*.cpp \
-  csrc/cpu/*.cpp csrc/cpu/*/*.cpp)) $(wildcard $(HERE)/*.cpp)
-OBJECTS := $(SOURCES:%=$(OUT)/%.o)
+OBJECTS := $(patsubst %,$(OUT)/%.o,$(wildcard csrc/cuda/*.cu $(HERE)/*.cpp))
+# Everything else comes from the main build.
+REUSED := $(filter-out %/backends.o,$(shell cat build/objects.txt))
 FLAGS := -std=c++20 -O1 -fPIC -MMD -MP -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/compat \
   -isystem $(TORCH)/include -isystem $(TOOLKIT)/include
 # A GPU faults on a misaligned vector.
 DEVICE_FLAGS := -x c++ -include $(HERE)/device.h -fsanitize=alignment -fsanitize-undefined-trap-on-error
 
 .PHONY: package
-package: $(OBJECTS)
+package: $(OBJECTS) $(REUSED)
+	rm -rf $(OUT)/torchq
 	cp -r torchq $(OUT)
 	$(CXX) -shared $^ -o $(OUT)/torchq/libtorchq.so -Wl,-soname,libtorchq.so,--no-undefined \
 	  -L$(TORCH)/lib -lc10 -ltorch_cpu

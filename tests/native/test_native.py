@@ -3,14 +3,13 @@
 import platform
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 HERE = Path(__file__).parent
-CSRC = HERE.parents[1] / "csrc"
+ROOT = HERE.parents[1]
+CSRC = ROOT / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 
 
@@ -19,9 +18,17 @@ def needs(*programs):
     return pytest.mark.skipif(bool(missing), reason=f"needs {missing}")
 
 
-def kernel_files(root, suffix):
-    cpu = root / "cpu"
-    return [cpu / f"isa.{suffix}", cpu / f"tiling.{suffix}", *sorted(cpu.glob(f"*/*.{suffix}"))]
+def kernel_sources():
+    cpu = CSRC / "cpu"
+    return [cpu / "isa.cpp", cpu / "tiling.cpp", *sorted(cpu.glob("*/*.cpp"))]
+
+
+def kernel_objects():
+    """The library's own objects where the checkout has built them, and otherwise the sources."""
+    listing = ROOT / "build" / "objects.txt"
+    if not listing.exists():
+        return kernel_sources()
+    return [ROOT / path for path in listing.read_text().splitlines() if "/csrc/cpu/" in path]
 
 
 def build(folder, name, *more, compiler="c++"):
@@ -48,7 +55,7 @@ def check_kernels(folder, objects, emulator, expected, *flags, compiler="c++"):
 
 @needs("aarch64-linux-gnu-g++", "qemu-aarch64")
 def test_kernels_on_aarch64(tmp_path):
-    compiler, sources = "aarch64-linux-gnu-g++", kernel_files(CSRC, "cpp")
+    compiler, sources = "aarch64-linux-gnu-g++", kernel_sources()
     objects = [tmp_path / f"{source.parent.name}_{source.stem}.o" for source in sources]
     for source, target in zip(sources, objects, strict=True):
         subprocess.run([compiler, *FLAGS, "-O1", "-c", source, "-o", target], check=True)
@@ -60,9 +67,5 @@ def test_kernels_on_aarch64(tmp_path):
 @needs("qemu-x86_64")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
 def test_older_processors_get_kernels_that_they_can_run(tmp_path):
-    flavour = f"{sys.implementation.cache_tag}-torch-{torch.__version__}"
-    built = CSRC.parent / "build" / flavour / "torchq.libtorchq" / "csrc"
-    # The library's own objects, where the checkout has built them.
-    objects = kernel_files(built, "o") if built.exists() else kernel_files(CSRC, "cpp")
     expected = {"core2duo": ["portable"], "Haswell": ["avx2", "portable"]}
-    check_kernels(tmp_path, objects, "qemu-x86_64", expected)
+    check_kernels(tmp_path, kernel_objects(), "qemu-x86_64", expected)

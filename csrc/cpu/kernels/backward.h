@@ -16,14 +16,20 @@ struct Plus {
   }
 };
 
-// Rows of any dtype. The branch is predictable and hides behind the division.
+// Rows of any floating dtype, or also of any integer one if they `hold_codes`. The branch is
+// predictable and hides behind the division.
+template <bool hold_codes>
 struct AnyRow {
   Array array;
 
   template <class Count>
   TORCHQ_INLINE F get(int i, Count count) const {
-    return as_codes(array,
-                    [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); });
+    const auto typed = [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); };
+    if constexpr (hold_codes) {
+      return as_codes(array, typed);
+    } else {
+      return as_values(array, typed);
+    }
   }
 
   template <class Count>
@@ -62,11 +68,12 @@ struct Sums {
   }
 };
 
-template <Op op, bool integer, bool has_offset, class RowType>
+template <Op op, bool integer, bool has_offset, class InputRow, class GradRow = InputRow>
 void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, int64_t first,
                   int columns, Sums& sums) {
-  const RowType input{job.input + first}, grad{job.grad + first};
-  const RowType grad_input{job.grad_input.data ? job.grad_input + first : Array{}};
+  const InputRow input{job.input + first};
+  const GradRow grad{job.grad + first};
+  const GradRow grad_input{job.grad_input.data ? job.grad_input + first : Array{}};
   const float qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
   const AnyLevels<Memory> levels(job.parameters.qtype);
   const auto shares = [&](int i, auto count, const Lanes& lanes) TORCHQ_INLINE_LAMBDA {
@@ -120,10 +127,10 @@ void write_sums(const BackwardJob& job, const Task& task, const T* scale, const 
   if (job.grad_shift.data) write(shift, task.strip.blocks, job.grad_shift + first);
 }
 
-template <Op op, bool integer>
-void backward_task_wide(const BackwardJob& job, Task& task) {
-  const auto kernel = job.parameters.float64 ? backward_wide<op, integer, double>
-                                             : backward_wide<op, integer, float>;
+using BackwardRow = void(const BackwardJob&, const Grid&, const Strip&, int64_t, int, Sums&);
+using BackwardTile = void(const BackwardJob&, const Strip&, const Tile&, double*, double*);
+
+void backward_task_wide(BackwardTile* kernel, const BackwardJob& job, Task& task) {
   double scale[kMaxSlots], shift[kMaxSlots];
   fill(scale, task.strip.blocks, 0.0);
   fill(shift, task.strip.blocks, 0.0);
@@ -131,14 +138,7 @@ void backward_task_wide(const BackwardJob& job, Task& task) {
   write_sums(job, task, scale, shift);
 }
 
-template <Op op, bool integer, bool has_offset>
-void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
-  const auto both = [&](Dtype dtype) {
-    return job.input.dtype == dtype && job.grad.dtype == dtype;
-  };
-  const auto row = both(Dtype::F32)    ? backward_row<op, integer, has_offset, TypedRow<float>>
-                   : both(Dtype::BF16) ? backward_row<op, integer, has_offset, TypedRow<BFloat16>>
-                                       : backward_row<op, integer, has_offset, AnyRow>;
+void backward_task(BackwardRow* row, const BackwardJob& job, const Grid& grid, Task& task) {
   const Strip& strip = task.strip;
   Sums sums;
   sums.scale.clear(strip, kWidestVector);
@@ -153,34 +153,56 @@ void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
   write_sums(job, task, sums.scale.lanes, sums.shift.lanes);
 }
 
-template <Op op, bool integer = true>
-void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
+template <Op op, bool integer, bool has_offset>
+BackwardRow* row_kernel_for(const BackwardJob& job) {
+  const auto both = [&](Dtype dtype) {
+    return job.input.dtype == dtype && job.grad.dtype == dtype;
+  };
+  if (both(Dtype::F32)) return backward_row<op, integer, has_offset, TypedRow<float>>;
+  if (both(Dtype::BF16)) return backward_row<op, integer, has_offset, TypedRow<BFloat16>>;
+  return backward_row<op, integer, has_offset, AnyRow<op == Op::Dequantize>, AnyRow<false>>;
+}
+
+// The two kernels that depend on the op and the kind of type. The rest is compiled only once.
+struct BackwardKernels {
+  BackwardRow* vectors;
+  BackwardTile* wide;
+};
+
+template <Op op, bool integer>
+BackwardKernels kernels_for(const BackwardJob& job) {
+  return {job.parameters.offset.is_given ? row_kernel_for<op, integer, integer>(job)
+                                         : row_kernel_for<op, integer, false>(job),
+          job.parameters.float64 ? backward_wide<op, integer, double>
+                                 : backward_wide<op, integer, float>};
+}
+
+BackwardKernels kernels_for(const BackwardJob& job) {
+  const bool integer = job.parameters.qtype.is_integer();
+  if (job.op == Op::Dequantize) return kernels_for<Op::Dequantize, true>(job);
+  if (job.op == Op::Quantize) {
+    return integer ? kernels_for<Op::Quantize, true>(job) : kernels_for<Op::Quantize, false>(job);
+  }
+  return integer ? kernels_for<Op::FakeQuantize, true>(job)
+                 : kernels_for<Op::FakeQuantize, false>(job);
+}
+
+void backward(const BackwardJob& job, int64_t first, int64_t end) {
+  const BackwardKernels chosen = kernels_for(job);
   const bool wide = job.parameters.float64 || !fits_float32(job.input.dtype) ||
                     !fits_float32(job.grad.dtype) ||
-                    (op != Op::Dequantize && job.parameters.qtype.bits > 16);
+                    (job.op != Op::Dequantize && job.parameters.qtype.bits > 16);
   // True division needs no reciprocal, and is exact for any scale.
   Grid grid(job.parameters, nullptr, job.input.dtype, Grid::Use::Decode);
-  const auto vector_task = job.parameters.offset.is_given ? backward_task<op, integer, integer>
-                                                          : backward_task<op, integer, false>;
   for (int64_t index = first; index < end; ++index) {
     Task task(job.tiling, index);
     if (!wide) grid.prepare(task.strip);
     if (wide || !grid.ordinary()) {
-      backward_task_wide<op, integer>(job, task);
+      backward_task_wide(chosen.wide, job, task);
     } else {
-      vector_task(job, grid, task);
+      backward_task(chosen.vectors, job, grid, task);
     }
   }
-}
-
-void backward(const BackwardJob& job, int64_t first, int64_t end) {
-  const bool integer = job.parameters.qtype.is_integer();
-  if (job.op == Op::Dequantize) return backward_of<Op::Dequantize>(job, first, end);
-  if (job.op == Op::Quantize) {
-    return (integer ? backward_of<Op::Quantize> : backward_of<Op::Quantize, false>)(job, first,
-                                                                                    end);
-  }
-  (integer ? backward_of<Op::FakeQuantize> : backward_of<Op::FakeQuantize, false>)(job, first, end);
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ class BlockSearch {
       if constexpr (offsets) q += weighted, r += missed;
     }
     const F spread = qq - q * q / total_, slope = (qr - q * r / total_) / spread;
-    const F stretch = (spread > 0) & (magnitude_of(slope) < 0.5f) ? slope : F{};
+    const F stretch = ((spread > 0) & (magnitude_of(slope) < 0.5f)) ? slope : F{};
     const F shift = (r - stretch * q) / total_;
     const F error = (rr - stretch * qr - shift * r) * (scale * scale);
     const I better = error < best_.error;
