@@ -8,11 +8,12 @@
 #include <memory>
 
 #include "ops/call.h"
+#include "ops/fork_safety.h"
 
 namespace torchq::leaf {
 
-// Finds a leaf when it is first called. Declare it `static constinit`: a static that is initialized
-// at run time has a lock, which a child that is forked meanwhile would wait on for ever.
+// Finds a leaf when it is first called. It takes no lock if it is declared `static constinit`:
+// ops/fork_safety.h says why that matters.
 template <class Signature>
 class Handle {
  public:

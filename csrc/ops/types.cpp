@@ -2,9 +2,20 @@
 
 namespace torchq {
 
+namespace {
+
+// With their lengths known, most names that differ are told apart without reading them.
+constexpr auto kQTypeNames = [] {
+  std::array<std::string_view, std::size(kQTypes)> names;
+  for (size_t i = 0; i < names.size(); ++i) names[i] = kQTypes[i].name;
+  return names;
+}();
+
+}  // namespace
+
 const QType& qtype_named(std::string_view name) {
-  for (const QType& qtype : kQTypes) {
-    if (name == qtype.name) return qtype;
+  for (size_t i = 0; i < kQTypeNames.size(); ++i) {
+    if (name == kQTypeNames[i]) return kQTypes[i];
   }
   if (name == kNarrowInt8.name) return kNarrowInt8;
   if (name == kTensorScale.name) return kTensorScale;

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/isa.h"
+#include "ops/fork_safety.h"
 #include "ops/types.h"
 #include "python/linear.h"
 

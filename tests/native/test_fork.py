@@ -1,0 +1,54 @@
+"""A child that is forked while other threads use torchq must find none of torchq's locks held."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from torchq._library import library_path
+
+FORK_WHILE_ALLOCATING = """
+import ctypes, os, signal, threading
+import torch, torchq
+
+torch.set_num_threads(1)  # OpenMP's own threads don't survive a fork.
+weights = torch.ones(1 << 20, dtype=torch.uint8)
+stalled, report = os.pipe()
+ctypes.CDLL(None).stall_next_request(report)
+builder = threading.Thread(target=torch.ops.torchq._resident_copy, args=(weights,))
+builder.start()
+signal.alarm(60)
+os.read(stalled, 1)
+
+child = os.fork()
+signal.alarm(20 if child == 0 else 60)  # ends a process that hangs
+assert torch.equal(torch.ops.torchq._resident_copy(weights), weights)
+if child == 0:
+    os._exit(0)
+builder.join()
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def test_a_child_can_build_layers_if_another_thread_was_building_one(tmp_path):
+    source, shim = Path(__file__).with_name("stall_madvise.cpp"), tmp_path / "stall.so"
+    subprocess.run(["c++", "-shared", "-fPIC", source, "-o", shim], check=True)
+    exit_code = subprocess.check_output(
+        [sys.executable, "-c", FORK_WHILE_ALLOCATING],
+        cwd=library_path().parents[1],
+        env={**os.environ, "LD_PRELOAD": str(shim)},
+    )
+    assert int(exit_code) == 0
+
+
+@pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
+def test_no_function_initializes_a_static_under_a_lock():
+    """The compiler gives a guard to each function-local static that is not a constant."""
+    symbols = subprocess.check_output(["nm", "--defined-only", library_path()], text=True)
+    assert "torchq" in symbols
+    # _ZGVZ is the mangled form of "guard variable for a static in the function".
+    assert re.findall(r"_ZGVZ+N[KR]*6torchq\w+", symbols) == []
