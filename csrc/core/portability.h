@@ -21,6 +21,9 @@
 
 #define TORCHQ_INLINE_LAMBDA __attribute__((always_inline))
 
+// Gives a hot loop the registers to itself, or spares the build many copies of a large function.
+#define TORCHQ_NOINLINE __attribute__((noinline))
+
 namespace torchq {
 
 template <class To, class From>

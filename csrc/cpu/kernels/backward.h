@@ -23,7 +23,7 @@ struct AnyRow {
   Array array;
 
   template <class Count>
-  TORCHQ_INLINE F get(int i, Count count) const {
+  TORCHQ_INLINE_RARE_CASE F get(int i, Count count) const {
     const auto typed = [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); };
     if constexpr (hold_codes) {
       return as_codes(array, typed);
@@ -33,7 +33,7 @@ struct AnyRow {
   }
 
   template <class Count>
-  TORCHQ_INLINE void set(int i, F value, Count count) const {
+  TORCHQ_INLINE_RARE_CASE void set(int i, F value, Count count) const {
     as_values(array, [&](auto* data) TORCHQ_INLINE_LAMBDA { store(data + i, value, count); });
   }
 

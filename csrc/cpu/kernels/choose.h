@@ -9,7 +9,7 @@ namespace {
 
 template <Sought sought>
 void scan(Array input, Task task, int64_t lead, float* low, float* high) {
-  RangeScan<sought> ranges(task.strip);
+  RangeScan<sought> ranges(task.strip, input.dtype);
   for (Tile tile; task.next(tile);) {
     as_values(input + tile.offset, [&](const auto* values) {
       for (int r = 0; r < tile.rows; ++r)

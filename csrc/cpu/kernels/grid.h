@@ -30,28 +30,8 @@ class Grid {
         zero_point_limit_(input == Dtype::I32 ? 1 : 0x1p24f) {}
 
   // Tasks that follow one another often share their strip, and then share this work too.
-  void prepare(const Strip& strip) {
-    if (strip.first == prepared_) return;
-    prepared_ = strip.first;
-    const int slots = strip.slots();
-    lay_out(read_scales<float>, parameters_, strip, scale_, 1);
-    const QType& qtype = parameters_.qtype;
-    if (qtype.is_integer() || slots > cleared_) {
-      lay_out(read_zero_points<float>, parameters_, strip, zero_point_, 0);
-    }
-    if (source_) {
-      lay_out(read_scales<float>, *source_, strip, source_scale_, 1);
-      lay_out(read_zero_points<float>, *source_, strip, offset_, 0);
-    } else if (parameters_.offset.is_given || slots > cleared_) {
-      lay_out(read_offsets<float>, parameters_, strip, offset_, kNoOffset);
-      cleared_ = slots;
-    }
-    if (qtype.is_integer()) {
-      ordinary_ = use_ == Use::Decode ? fit(zero_point_, slots)
-                                      : derive(qtype, slots) && (!source_ || fit(offset_, slots));
-    } else if (qtype.is_block_format() && use_ == Use::Encode) {
-      lay_out(read_multipliers<float>, parameters_, strip, reciprocal_, 1);
-    }
+  TORCHQ_INLINE void prepare(const Strip& strip) {
+    if (strip.first != prepared_) read_strip(strip);
   }
 
   // Whether the vector loops are exact for these parameters.
@@ -77,6 +57,29 @@ class Grid {
   }
 
  private:
+  TORCHQ_NOINLINE void read_strip(const Strip& strip) {
+    prepared_ = strip.first;
+    const int slots = strip.slots();
+    lay_out(read_scales<float>, parameters_, strip, scale_, 1);
+    const QType& qtype = parameters_.qtype;
+    if (qtype.is_integer() || slots > cleared_) {
+      lay_out(read_zero_points<float>, parameters_, strip, zero_point_, 0);
+    }
+    if (source_) {
+      lay_out(read_scales<float>, *source_, strip, source_scale_, 1);
+      lay_out(read_zero_points<float>, *source_, strip, offset_, 0);
+    } else if (parameters_.offset.is_given || slots > cleared_) {
+      lay_out(read_offsets<float>, parameters_, strip, offset_, kNoOffset);
+      cleared_ = slots;
+    }
+    if (qtype.is_integer()) {
+      ordinary_ = use_ == Use::Decode ? fit(zero_point_, slots)
+                                      : derive(qtype, slots) && (!source_ || fit(offset_, slots));
+    } else if (qtype.is_block_format() && use_ == Use::Encode) {
+      lay_out(read_multipliers<float>, parameters_, strip, reciprocal_, 1);
+    }
+  }
+
   // `padding` fills the vector after the last slot.
   template <class Read>
   static void lay_out(Read read, const Parameters& parameters, const Strip& strip, float* slots,

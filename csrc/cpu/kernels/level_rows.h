@@ -11,7 +11,7 @@ namespace {
 // Only the storage of codes is decoded here. Floating levels are like any floating codes.
 template <Op op, class Levels, class In, bool multiplies = false>
 struct LevelFormula {
-  static constexpr bool kNarrows = false;
+  static constexpr bool kNarrows = false, kIsCommon = false;
 
   const In* input;
   Levels levels;
@@ -37,7 +37,7 @@ struct LevelFormula {
 // Gives floating codes, for the rarer cases to finish in a second pass.
 template <bool integer, bool random>
 struct StagingFormula {
-  static constexpr bool kNarrows = false;
+  static constexpr bool kNarrows = false, kIsCommon = false;
 
   const float* input;
   AnyLevels<Memory> levels;

@@ -4,6 +4,9 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
+template <class T>
+constexpr bool kIsCommonFloat = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
+
 TORCHQ_INLINE F splat(float value) { return value - F{}; }
 TORCHQ_INLINE I splat(int32_t value) { return value + I{}; }
 
@@ -122,7 +125,7 @@ TORCHQ_INLINE To convert(From value) {
 }
 
 template <class T>
-void read(Array from, int count, T* __restrict to) {
+TORCHQ_NOINLINE void read(Array from, int count, T* __restrict to) {
   if constexpr (std::is_same_v<T, float>) {
     // The compiler doesn't find the instruction for this one.
     if (from.dtype == Dtype::F16) {
@@ -138,7 +141,7 @@ void read(Array from, int count, T* __restrict to) {
 
 // Values bound for an integer dtype must be in its range.
 template <class T>
-void write(const T* __restrict from, int count, Array to) {
+TORCHQ_NOINLINE void write(const T* __restrict from, int count, Array to) {
   as_any(to, [&, count](auto* values) {
     using To = std::remove_pointer_t<decltype(values)>;
     for (int i = 0; i < count; ++i) values[i] = convert<To>(from[i]);

@@ -13,7 +13,8 @@ void read_or_share(const Parameter& parameter, int64_t first, int count, T* to) 
 }
 
 template <class T, T BlockScale<T>::* member>
-void read_block_scales(const Parameters& parameters, int64_t first, int count, T* __restrict to) {
+TORCHQ_NOINLINE void read_block_scales(const Parameters& parameters, int64_t first, int count,
+                                       T* __restrict to) {
   int32_t bytes[kMaxSlots];
   read_or_share(parameters.scale, first, count, bytes);
   read_or_share(parameters.tensor_scale, first, count, to);

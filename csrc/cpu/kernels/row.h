@@ -21,6 +21,9 @@ TORCHQ_INLINE F bounded_ratio(F x, const Lanes& lanes) {
 template <Op op, bool shifted, class In, class Out>
 struct IntegerFormula {
   static constexpr bool kNarrows = sizeof(Out) == 1;
+  static constexpr bool kIsCommon =
+      op == Op::Dequantize ? sizeof(In) == 1 && kIsCommonFloat<Out>
+                           : kIsCommonFloat<In> && (kNarrows || op == Op::FakeQuantize);
 
   const In* input;
 
@@ -152,7 +155,7 @@ TORCHQ_INLINE void walk(AnyRow& row, const Grid& grid, const Strip& strip, int c
   const int size = lesser<int64_t>(strip.block, columns);
   if (size == kStep) {
     short_blocks(4);
-  } else if (size == 2 * kWidth) {
+  } else if (size == 2 * kWidth && size % kWidestVector == 0) {
     short_blocks(2);
   } else if (size == kWidestVector && kWidth == kWidestVector) {
     short_blocks(1);
@@ -165,9 +168,27 @@ TORCHQ_INLINE void walk(AnyRow& row, const Grid& grid, const Strip& strip, int c
   }
 }
 
+// The same results a vector at a time, from a fifth of the code.
 template <class AnyRow>
-__attribute__((noinline)) void map_row(const AnyRow row, const Grid& grid, const Strip& strip,
-                                       int columns, [[maybe_unused]] const QType& qtype) {
+TORCHQ_INLINE void walk_by_vectors(const AnyRow& row, const Grid& grid, const Strip& strip,
+                                   int columns) {
+  if (strip.spread) {
+    return for_each_vector(0, columns, [&](int i, auto count) TORCHQ_INLINE_LAMBDA {
+      row.put(i, row.result(i, count, grid.of_columns(i)), count);
+    });
+  }
+  const int size = lesser<int64_t>(strip.block, columns);
+  for (int first = 0, block = 0; first < columns; first += size, ++block) {
+    Lanes lanes = grid.of_block(block);
+    for_each_vector(first, lesser(first + size, columns),
+                    [&](int i, auto count)
+                        TORCHQ_INLINE_LAMBDA { row.put(i, row.result(i, count, lanes), count); });
+  }
+}
+
+template <class AnyRow>
+TORCHQ_NOINLINE void map_row(const AnyRow row, const Grid& grid, const Strip& strip, int columns,
+                             [[maybe_unused]] const QType& qtype) {
 #ifdef TORCHQ_X86
   if constexpr (AnyRow::kNarrows) {
     HopefulRow<AnyRow> hopeful{row, ByteNarrower(qtype.qmin(), qtype.qmax())};
@@ -175,7 +196,11 @@ __attribute__((noinline)) void map_row(const AnyRow row, const Grid& grid, const
     if (!hopeful.narrower.failed()) return;
   }
 #endif
-  walk(row, grid, strip, columns);
+  if constexpr (kUnrollsRareCases || AnyRow::kIsCommon) {
+    walk(row, grid, strip, columns);
+  } else {
+    walk_by_vectors(row, grid, strip, columns);
+  }
 }
 
 }  // namespace

@@ -23,25 +23,32 @@ template <Sought sought>
 class RangeScan {
   static constexpr bool symmetric = sought != Sought::Range;
 
+  // Whether short blocks have loops of their own.
+  template <class T>
+  static constexpr bool kUnrolls =
+      kUnrollsRareCases || (kIsCommonFloat<T> && sought != Sought::FiniteMagnitude);
+
  public:
-  explicit RangeScan(const Strip& strip)
-      : strip_(strip), width_(folds_in_registers(strip) ? 1 : kWidth) {
+  RangeScan(const Strip& strip, Dtype input)
+      : strip_(strip), width_(folds_in_registers(strip, input) ? 1 : kWidth) {
     high_.clear(strip, width_);
     if (!symmetric) low_.clear(strip, width_);
   }
 
   // Fetches the first half of what lies `lead` elements on, so that memory is busy meanwhile.
   template <class T>
-  __attribute__((noinline)) void scan_row(const T* row, int columns, int64_t lead) {
+  TORCHQ_NOINLINE void scan_row(const T* row, int columns, int64_t lead) {
     if (strip_.spread) {
       return for_each_vector(0, columns, [&](int i, auto count) TORCHQ_INLINE_LAMBDA {
         keep(i, Extremes(load(row + i, count)));
       });
     }
-    if (width_ == 1) {
-      if (strip_.block == 16) return scan_short_blocks<16>(row, lead);
-      return strip_.block == 32 ? scan_short_blocks<32>(row, lead)
-                                : scan_short_blocks<64>(row, lead);
+    if constexpr (kUnrolls<T>) {
+      if (width_ == 1) {
+        if (strip_.block == 16) return scan_short_blocks<16>(row, lead);
+        return strip_.block == 32 ? scan_short_blocks<32>(row, lead)
+                                  : scan_short_blocks<64>(row, lead);
+      }
     }
     const int size = lesser<int64_t>(strip_.block, columns);
     int block = 0;
@@ -96,7 +103,8 @@ class RangeScan {
     return Extremes(load(from)) | Extremes(load(from + kWidth));
   }
 
-  static bool folds_in_registers(const Strip& strip) {
+  static bool folds_in_registers(const Strip& strip, Dtype input) {
+    if (!(input == Dtype::F16 ? kUnrolls<Float16> : kUnrolls<float>)) return false;
     const bool common = strip.block == 16 || strip.block == 32 || strip.block == 64;
     return common && strip.columns % (strip.block * kWidth) == 0;
   }

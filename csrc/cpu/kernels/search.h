@@ -42,7 +42,7 @@ class BlockSearch {
 
  private:
   // Fits the residuals and not the values, about the mean, so that the sums don't cancel.
-  __attribute__((noinline)) void attempt(F scale, F offset) {
+  TORCHQ_NOINLINE void attempt(F scale, F offset) {
     const F inverse = 1 / scale, centre = offsets ? (mean_ - offset) * inverse : F{};
     F q{}, qq{}, r{}, qr{}, rr{};
     for (int64_t i = 0; i < count_; ++i) {

@@ -19,7 +19,7 @@ class GroupReader {
         unit_(Fields::kUnit) {}
 
   // Fills [rows][groups] of each. Skips offsets if there are none.
-  void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {
+  TORCHQ_NOINLINE void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {
     if (weights_.block_rows == 1) {
       return read_span(first_row * groups, rows * groups, scales, offsets);
     }
@@ -138,8 +138,8 @@ TORCHQ_INLINE void prefetch_outputs(const LinearArgs& args, int64_t first_row, i
 }
 
 // Adds the bias to `count` outputs of each of some rows, and stores them.
-void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row, int64_t first_row,
-                   int rows, int64_t first_column, int count) {
+TORCHQ_NOINLINE void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row,
+                                   int64_t first_row, int rows, int64_t first_column, int count) {
   F bias[kTileVectors] = {};
   if (args.bias.data) read(args.bias + first_column, count, reinterpret_cast<float*>(bias));
   as_values(args.output + (first_row * args.weights.rows + first_column), [&](auto* output) {

@@ -85,8 +85,7 @@ TORCHQ_INLINE void for_each_sum(Visit visit) {
 }
 
 template <int rows>
-__attribute__((noinline)) void add_floats(WeightTile& tile, const InputChunk<float>* input,
-                                          F* totals) {
+TORCHQ_NOINLINE void add_floats(WeightTile& tile, const InputChunk<float>* input, F* totals) {
   F sums[rows][kTileVectors];
   for_each_sum<rows>([&](int r, int v) TORCHQ_INLINE_LAMBDA { sums[r][v] = F{}; });
   const F* line = static_cast<const F*>(tile.lines);
@@ -103,8 +102,7 @@ __attribute__((noinline)) void add_floats(WeightTile& tile, const InputChunk<flo
 }
 
 template <int rows, class Field, bool plain, class Element>
-__attribute__((noinline)) void add_integers(WeightTile& tile, const InputChunk<Element>* input,
-                                            F* totals) {
+TORCHQ_NOINLINE void add_integers(WeightTile& tile, const InputChunk<Element>* input, F* totals) {
   constexpr int kColumnsInLine = 4 / sizeof(Element);
   constexpr bool kOneRun = std::is_same_v<Field, Bytes> && !kFullBytes;
   constexpr bool kStartsFromBias = plain && kFullBytes && !kSignedBytes;

@@ -1,6 +1,7 @@
 // Four lanes in the compiler's generic vectors, for any CPU.
 #pragma once
 
+#define TORCHQ_PORTABLE
 #define TORCHQ_ISA portable
 #define TORCHQ_VECTOR_BYTES 16
 #include "cpu/simd/types.h"

@@ -31,6 +31,16 @@ namespace torchq::cpu::TORCHQ_ISA {
 
 constexpr int kWidth = TORCHQ_VECTOR_BYTES / 4;
 
+// The portable kernels serve only CPUs that have none of the other instruction sets. To shorten the
+// build, their loops are unrolled and inlined only for the commonest dtypes.
+#ifdef TORCHQ_PORTABLE
+constexpr bool kUnrollsRareCases = false;
+#define TORCHQ_INLINE_RARE_CASE TORCHQ_NOINLINE
+#else
+constexpr bool kUnrollsRareCases = true;
+#define TORCHQ_INLINE_RARE_CASE TORCHQ_INLINE
+#endif
+
 typedef float F __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef int32_t I __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
 typedef uint32_t U __attribute__((vector_size(TORCHQ_VECTOR_BYTES)));
