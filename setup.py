@@ -26,6 +26,9 @@ LIBRARY, MODULE = "torchq.libtorchq", "torchq._C"
 # The same bits everywhere: no fused multiply-add unless it is written out. Ignoring floating-point
 # traps changes no value, and lets loops with conditions vectorize.
 EXACT_ARITHMETIC = ["-ffp-contract=off", "-fno-fast-math", "-fno-trapping-math"]
+# The parts of -O3 that the elementwise kernels gain from. They unroll their own loops, and the rest
+# of -O3 would only add code and time to compile it.
+GCC_LOOP_FLAGS = ["-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-funswitch-loops"]
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 CUDA_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
@@ -74,12 +77,15 @@ def cxx() -> list[str]:
     return shlex.split(os.environ.get("CXX", "c++"))
 
 
+def is_clang() -> bool:
+    return "clang" in subprocess.check_output([*cxx(), "--version"], text=True)
+
+
 def build_folder() -> Path:
     """Where the objects are kept from one build to the next, which pip's own folder is not."""
     import torch
 
-    version = subprocess.check_output([*cxx(), "--version"], text=True)
-    compiler = "clang" if "clang" in version else "gcc"
+    compiler = "clang" if is_clang() else "gcc"
     compiler += subprocess.check_output([*cxx(), "-dumpversion"], text=True).strip()
     flavour = f"{sys.implementation.cache_tag}-torch-{torch.__version__}-{compiler}"
     return Path("build", flavour + "-sanitized" * enabled("TORCHQ_SANITIZE"))
@@ -122,10 +128,15 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
 
     # As system headers, torch's are exempt from our warnings.
     headers = [*include_paths("cuda" if cuda else "cpu"), Path("csrc/compat").resolve()]
-    with_torch = cxx_command(python_flags, "-O2", *(f"-isystem{path}" for path in headers))
-    with_python = [*with_torch, *(f"-isystem{path}" for path in python_headers)]
+    torch_flags = [f"-isystem{path}" for path in headers]
+    # These have no loops that -O3 would vectorize, so it would only lengthen the build.
+    for_ops = cxx_command(python_flags, *torch_flags, "-O2")
+    with_python = [*for_ops, *(f"-isystem{path}" for path in python_headers)]
     with_python.append(f"-DTORCHQ_HAS_CUDA={str(cuda).lower()}")
     for_kernels = cxx_command(python_flags, "-fno-exceptions")
+    for_large_kernels = for_kernels
+    if not is_clang():
+        for_large_kernels = cxx_command(python_flags, "-fno-exceptions", *GCC_LOOP_FLAGS)
 
     # The backends are apart from the ops so that the CUDA emulation can replace them.
     backends = files("cpu/backend.cpp", "cuda/backend.cpp" if cuda else "cuda/absent.cpp")
@@ -136,10 +147,10 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
     other_kernels = [path for path in files("cpu/*/*.cpp") if path not in large_kernels]
     return [
         *(each_alone(files("cuda/*.cu"), nvcc_command()) if cuda else []),
-        Unit("ops", ops, with_torch),
-        *each_alone(large_kernels, for_kernels),
+        Unit("ops", ops, for_ops),
+        *each_alone(large_kernels, for_large_kernels),
         Unit("python/module", files("python/*.cpp"), with_python),
-        Unit("backends", backends, with_torch),
+        Unit("backends", backends, cxx_command(python_flags, *torch_flags)),
         *each_alone(other_kernels, for_kernels),
         *each_alone(without_torch, cxx_command(python_flags)),
     ]

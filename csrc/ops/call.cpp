@@ -15,17 +15,14 @@ OwnedCall Call::transformed(Tensor other, c10::function_ref<Tensor(const Tensor&
 
 Call call_from_schema(const Tensor& input, const Tensor& scale, const OptionalTensor& second,
                       const Scheme& scheme, bool offsets, const OptionalTensor& seed) {
-  const auto if_it_is = [&](bool named) -> const OptionalTensor& {
-    return named ? second : kAbsent;
-  };
-  const bool given = is_given(second), is_offset = given && offsets;
-  const bool is_tensor_scale = given && !offsets && qtype_named(scheme.qtype).is_block_format();
+  if (!is_given(second)) return {.input = input, .scale = scale, .scheme = scheme, .seed = seed};
+  const bool is_tensor_scale = !offsets && qtype_named(scheme.qtype).is_block_format();
   return {.input = input,
           .scale = scale,
           .scheme = scheme,
-          .zero_point = if_it_is(given && !is_offset && !is_tensor_scale),
-          .offset = if_it_is(is_offset),
-          .tensor_scale = if_it_is(is_tensor_scale),
+          .zero_point = offsets || is_tensor_scale ? kAbsent : second,
+          .offset = offsets ? second : kAbsent,
+          .tensor_scale = is_tensor_scale ? second : kAbsent,
           .seed = seed};
 }
 

@@ -9,6 +9,8 @@ namespace {
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   if (a.size() != b.size()) return false;
   for (size_t d = 0; d < a.size(); ++d) {
+    const auto known = a[d].maybe_as_int();
+    if (known && known == b[d].maybe_as_int()) continue;
     if (!a[d].sym_eq(b[d]).expect_true(__FILE__, __LINE__)) return false;
   }
   return true;

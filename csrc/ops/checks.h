@@ -13,7 +13,10 @@ struct Checked {
 };
 
 inline bool is_single(const Tensor& tensor) {
-  return TORCH_GUARD_OR_FALSE(tensor.sym_numel().sym_eq(1));
+  const c10::SymInt count = tensor.sym_numel();
+  // A symbolic comparison is a call into libtorch, which shows in the time of a small op.
+  if (const auto known = count.maybe_as_int()) return *known == 1;
+  return TORCH_GUARD_OR_FALSE(count.sym_eq(1));
 }
 
 void check_floating(const char* name, ScalarType dtype);

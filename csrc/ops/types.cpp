@@ -76,16 +76,6 @@ ScalarType floating_codes(ScalarType input, const QType& qtype) {
   return input == at::kDouble || !holds_codes(at::kFloat, qtype) ? at::kDouble : at::kFloat;
 }
 
-std::optional<Dtype> kernel_dtype(ScalarType dtype) {
-  for (size_t i = 0; i < std::size(kScalarTypes); ++i) {
-    if (dtype == kScalarTypes[i]) return static_cast<Dtype>(i);
-  }
-  if (dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2 || dtype == at::kFloat8_e8m0fnu) {
-    return Dtype::U8;
-  }
-  return std::nullopt;
-}
-
 std::string dtype_name(ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
 }  // namespace torchq

@@ -48,7 +48,16 @@ bool holds_codes(ScalarType dtype, const QType& qtype);
 ScalarType floating_codes(ScalarType input, const QType& qtype);
 
 // Empty for a dtype that no kernel reads. Float8 is read as its bits.
-std::optional<Dtype> kernel_dtype(ScalarType dtype);
+inline std::optional<Dtype> kernel_dtype(ScalarType dtype) {
+#pragma GCC unroll 16
+  for (size_t i = 0; i < std::size(kScalarTypes); ++i) {
+    if (dtype == kScalarTypes[i]) return static_cast<Dtype>(i);
+  }
+  if (dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2 || dtype == at::kFloat8_e8m0fnu) {
+    return Dtype::U8;
+  }
+  return std::nullopt;
+}
 
 // As it is written in Python, for messages.
 std::string dtype_name(ScalarType dtype);

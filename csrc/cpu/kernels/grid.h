@@ -82,8 +82,8 @@ class Grid {
 
   // `padding` fills the vector after the last slot.
   template <class Read>
-  static void lay_out(Read read, const Parameters& parameters, const Strip& strip, float* slots,
-                      float padding) {
+  static TORCHQ_INLINE void lay_out(Read read, const Parameters& parameters, const Strip& strip,
+                                    float* slots, float padding) {
     if (strip.spread && strip.block > 1) {
       float blocks[kMaxSlots];
       read(parameters, strip.first, strip.blocks, blocks);

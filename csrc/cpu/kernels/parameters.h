@@ -45,7 +45,7 @@ void read_offsets(const Parameters& parameters, int64_t first, int count, T* to)
 template <class T>
 void read_zero_points(const Parameters& parameters, int64_t first, int count, T* to) {
   const Parameter& zero_point = parameters.zero_point;
-  if (!zero_point.is_given) return fill(to, count, T{});
+  if (!zero_point.is_given) return fill(to, count, static_cast<T>(zero_point.shared));
   if (zero_point.array.data && !is_floating(zero_point.array.dtype)) {
     return read(zero_point.array + first, count, to);
   }
