@@ -9,12 +9,16 @@ unexport PYTHONDONTWRITEBYTECODE
 endif
 
 WORKERS ?= 2
+CLANG ?= clang++
+CLANG_CHECK := -std=c++20 -fsyntax-only -Wall -Wextra -Werror -Icsrc
+TORCH_HEADERS = $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')/include
+PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
 NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
-.PHONY: build test lint format bench demo sanitize gpu compile-cuda cuda-objects cuda-on-cpu
+.PHONY: build test lint format bench demo sanitize gpu test-clang check-clang compile-cuda cuda-objects cuda-on-cpu
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
@@ -54,6 +58,17 @@ sanitize: $(SETUP)
 	  ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -m pytest -q -n $(WORKERS) --capture=sys \
 	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS)
 
+# This leaves clang's library in place, until the next `make build` links the usual one again.
+test-clang:
+	$(MAKE) test CC=$(subst clang++,clang,$(CLANG)) CXX=$(CLANG)
+
+# Parses every source with clang's warnings as errors, in a fraction of the time of a build.
+check-clang: $(SETUP)
+	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/cpu/*/*.cpp)
+	printf '#include "%s"\n' $(filter-out csrc/cuda/backend.cpp,$(wildcard csrc/*/*.cpp)) | \
+	  $(CLANG) $(CLANG_CHECK) -DTORCHQ_HAS_CUDA=false -I. -isystem csrc/compat -isystem $(TORCH_HEADERS) \
+	  -isystem $(TORCH_HEADERS)/torch/csrc/api/include -isystem $(PYTHON_HEADERS) -x c++ -
+
 # Without torch's caching allocator, compute-sanitizer knows where each tensor ends.
 gpu: export TORCHQ_CUDA = 1
 gpu: WORKERS = 8
@@ -72,12 +87,13 @@ cuda-on-cpu: build
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: cuda-objects $(SETUP)
 	nvcc -std=c++20 -Xcompiler=-fsyntax-only,-Wall,-Wextra,-Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
-	  -isystem $$($(PYTHON) -c 'import torch; print(torch.__path__[0])')/include -c csrc/cuda/backend.cpp -o /dev/null
+	  -isystem $(TORCH_HEADERS) -c csrc/cuda/backend.cpp -o /dev/null
 
 cuda-objects: $(CUDA_OBJECTS)
 
 # Each of the two architectures compiles code that the other leaves out.
 build/nvcc/%.o: csrc/cuda/%.cu $(wildcard csrc/core/*.h csrc/cuda/*h)
 	@mkdir -p $(@D)
-	nvcc -std=c++17 -gencode arch=compute_75,code=compute_75 -gencode arch=compute_90,code=sm_90 \
+	@echo Compiling $<
+	@nvcc -std=c++17 -gencode arch=compute_75,code=compute_75 -gencode arch=compute_90,code=sm_90 \
 	  --fmad=false --expt-relaxed-constexpr -Werror all-warnings -Icsrc -c $< -o $@

@@ -96,10 +96,11 @@ def sanitizer_flags() -> list[str]:
 
 
 def cxx_command(python_flags: list[str], *flags: str) -> list[str]:
-    command = [*cxx(), *python_flags, "-std=c++20", "-O3", "-g0", "-fvisibility=hidden"]
-    command += ["-Wall", "-Wextra", *["-Werror"] * enabled("TORCHQ_WERROR"), *EXACT_ARITHMETIC]
     # Python's own flags make signed overflow wrap, which slows loops over an int.
-    command += ["-fno-wrapv", "-fstrict-overflow", f"-I{Path('csrc').resolve()}", *flags]
+    kept = [flag for flag in python_flags if flag not in ("-fwrapv", "-fno-strict-overflow")]
+    command = [*cxx(), *kept, "-std=c++20", "-O3", "-g0", "-fvisibility=hidden"]
+    command += ["-Wall", "-Wextra", *["-Werror"] * enabled("TORCHQ_WERROR"), *EXACT_ARITHMETIC]
+    command += [f"-I{Path('csrc').resolve()}", *flags]
     if enabled("TORCHQ_SANITIZE"):
         command += [*sanitizer_flags(), "-O1", "-g1", "-fno-sanitize-recover=all"]
     return command
@@ -109,8 +110,8 @@ def nvcc_command() -> list[str]:
     from torch.utils import cpp_extension
 
     # These two are private, but only they know which toolkits and GPUs this torch supports.
-    _, version = cpp_extension.get_compiler_abi_compatibility_and_version(cxx()[-1])
-    cpp_extension._check_cuda_version(cxx()[-1], version)
+    _, version = cpp_extension.get_compiler_abi_compatibility_and_version(cxx()[0])
+    cpp_extension._check_cuda_version(cxx()[0], version)
     architectures = cpp_extension._get_cuda_arch_flags()
     nvcc = os.environ.get("PYTORCH_NVCC") or str(Path(cpp_extension.CUDA_HOME, "bin", "nvcc"))
     command = [*shlex.split(nvcc), *cpp_extension.COMMON_NVCC_FLAGS, *NVCC_FLAGS, *architectures]
