@@ -11,7 +11,7 @@
 namespace torchq::batching {
 namespace {
 
-// The innermost vmap. While this lives, ops run beneath it.
+// The innermost vmap. While this object lives, the ops that are called skip that vmap's rules.
 class Level {
  public:
   Level() : level_(current_level()) {}
@@ -33,7 +33,8 @@ class Level {
     return batches(t) ? unwrap(*t)[index] : t;
   }
 
-  // The batch in front; a tensor that has none gets a dimension of size 1.
+  // Gives the whole batch, as the first dimension. A tensor that is not batched gets a first
+  // dimension of size 1.
   Tensor unwrap(const Tensor& tensor) const {
     const auto [value, dim] = at::functorch::unwrapTensorAtLevel(tensor, level_);
     return dim ? value.movedim(*dim, 0) : value.unsqueeze(0);
@@ -205,7 +206,8 @@ Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType 
   return map<Op::Dequantize>(call.with_input(codes), dtype, true);
 }
 
-// A batch of inputs is more rows. A batch of anything else takes the composed form.
+// A batch of inputs only adds rows to x. If any other operand is batched, the product is computed
+// from ops that have rules of their own.
 Tensor linear(const LinearCall& call) {
   {
     const Level level;

@@ -111,8 +111,9 @@ TensorTriple composed_backward(const Call& call, std::string_view name, const Te
       .backward(grad, wanted);
 }
 
-// The fused kernel has no derivative of its own, so it serves only when none is being recorded. Nor
-// does it know how a stochastic rounding fell, which matters to fake_quantize's scale alone.
+// Uses the fused kernel, except in two cases. It has no derivative, so it can't be used while the
+// backward pass is itself recorded. It also doesn't know which way a stochastic rounding went,
+// which the gradient of fake_quantize's scale depends on.
 TensorTriple backward(const Call& call, std::string_view name, const Tensor& grad, Wanted wanted) {
   const Op op = op_named(name);
   if (is_recording(call) || is_recording(grad) ||

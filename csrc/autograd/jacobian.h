@@ -30,7 +30,8 @@ class Jacobian {
   // The shift is the offset if the call has one, and otherwise the zero point.
   Tensor times_shift(const Tensor& vector) const;
 
-  // From one value a block to something that broadcasts against the input, and back.
+  // `spread` repeats each block's value so that it broadcasts against the input. `gather` sums the
+  // elements' shares back to one value for each block.
   Tensor spread(const Tensor& parameter, ScalarType dtype) const;
   Tensor gather(Tensor shares, const Tensor& parameter) const;
 

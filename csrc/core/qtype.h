@@ -8,7 +8,7 @@ namespace torchq {
 
 enum class Codec : uint8_t { Integer, Minifloat, Table };
 
-// What a scale is. core/scales.h has the rules.
+// How a type's scales are stored. core/scales.h has the rules that choose them.
 enum class Scaling : uint8_t {
   Real,
   PowerOfTwo,  // an E8M0 byte
@@ -27,7 +27,7 @@ struct QType {
   Codec codec = Codec::Integer;
   Minifloat minifloat{};
   TableIndex table{};
-  float largest = 0;  // level
+  float largest = 0;  // the largest finite level
   Float8Dtype float8 = Float8Dtype::None;
   Scaling scaling = Scaling::Real;
   int block = 0;  // elements that share a one-byte scale
@@ -73,7 +73,8 @@ constexpr QType scaled(QType element, Scaling scaling, int block) {
   return element;
 }
 
-// Commonest first: names are looked up in this order.
+// The traits of every type, which Python reads too. Names are looked up in this order, so the
+// commonest come first.
 inline constexpr QType kQTypes[] = {
     // clang-format off
     {"int8", 8, true}, {"uint8", 8, false}, {"int4", 4, true}, {"uint4", 4, false},
@@ -94,11 +95,11 @@ inline constexpr QType kQTypes[] = {
 // The range ops' signed type. Only their gradients name it.
 inline constexpr QType kNarrowInt8{"_narrow_int8", 8, true, true};
 
-// choose_qparams gives nvfp4's tensor scale for this.
+// Given this private type, choose_qparams returns nvfp4's tensor scale.
 inline constexpr QType kTensorScale =
     scaled(floating("_nvfp4_tensor", kE2M1), Scaling::OfTensor, 0);
 
-// Either codec of core/levels.h, at the cost of a branch.
+// Acts as either codec of core/levels.h, choosing between them at run time.
 template <class Memory, class T = float>
 struct AnyLevels {
   TORCHQ_INLINE explicit AnyLevels(const QType& qtype)

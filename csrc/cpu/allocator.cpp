@@ -9,7 +9,8 @@
 namespace torchq::cpu {
 namespace {
 
-// Below this, malloc may reuse pages that are already in memory, and alignment would hinder it.
+// Below this size, malloc may reuse pages that are already in memory, and asking for alignment
+// would prevent that.
 constexpr size_t kAlwaysFresh = 32 << 20;
 
 // Only whole huge pages can be used, so an unaligned block starts and ends with small ones.

@@ -155,7 +155,8 @@ struct Backend {
     const int64_t work =
         args.weights.rows * args.weights.columns / 8 * lesser<int64_t>(args.rows, 1024);
     const int threads = at::get_num_threads();
-    // Each range starts with nothing fetched, which short work would not win back.
+    // Threads take tasks from a queue only if there is much work, because each range that a thread
+    // takes starts without any prefetched weights.
     const bool balances = plan.tasks >= 4 * threads && work / threads >= 16 * kElementsPerThread;
     TaskQueue queue(plan.tasks, threads, ceil_div(plan.tasks, 16 * threads));
     parallel_for(plan.tasks, work, [&](int64_t begin, int64_t end) {

@@ -58,7 +58,8 @@ const Kernels& kernels() {
   return *chosen;
 }
 
-// The integer products need more than the other kernels do. Without it, the next best set serves.
+// The linear kernels also need VNNI or NEON's dot product. A CPU that lacks it gets those of the
+// next best instruction set.
 LinearPlan plan_linear(const LinearArgs& args) {
   [[maybe_unused]] const Kernels* set = &kernels();
 #ifdef __x86_64__

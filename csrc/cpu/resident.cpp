@@ -1,5 +1,5 @@
-// Memory for weights that stay, and are read whole in each call. Huge pages can double the speed
-// of that, but most layers are smaller than one. So they lie side by side in a shared region:
+// Allocates layers' weights, which live long and are read whole in each call. Huge pages can double
+// the speed of that, but most layers are smaller than one, so they share a region:
 //
 //   | layer | layer |  unmapped again  | layer | next ...          end |
 //
@@ -22,7 +22,8 @@ namespace {
 
 constexpr size_t kRegionBytes = 64 << 20;
 
-// Each block is whole pages, which would waste too much of a smaller one.
+// Blocks are rounded up to whole pages. That would waste too much of a tensor smaller than this, so
+// it goes to torch's allocator.
 constexpr size_t kLeastPages = 16;
 
 size_t round_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }

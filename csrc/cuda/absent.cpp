@@ -1,4 +1,4 @@
-// Takes backend.cpp's place in a build without CUDA.
+// In a build without CUDA, makes every leaf explain how to rebuild when it gets a CUDA tensor.
 #include <torch/library.h>
 
 #include "ops/leaves/list.h"

@@ -10,7 +10,7 @@
 namespace torchq {
 namespace {
 
-// Owns the block size that a Scheme borrows.
+// A block format as it applies to one input. It owns the block size that its Scheme points to.
 class Format {
  public:
   Format(std::string_view name, const Tensor& input)

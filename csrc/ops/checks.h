@@ -6,7 +6,7 @@
 
 namespace torchq {
 
-// A scheme that has been found to fit its tensors.
+// The qtype and the blocks of a scheme that has passed its checks.
 struct Checked {
   const QType& qtype;
   Blocks blocks;
@@ -23,13 +23,13 @@ void check_floating(const char* name, ScalarType dtype);
 void check_device(const char* name, const Tensor& parameter, const Tensor& input);
 void check_result_codes(ScalarType dtype, const QType& qtype);
 void check_takes_tensor_scale(const QType& qtype);
-// For the public ops whose scales are real numbers.
+// Raises for a block format, whose scales are bytes and have ops of their own.
 void check_real_scales(const QType& qtype);
 Checked check_parameters(const Call& call, c10::SymIntArrayRef size);
 
 Checked check_choice(const Tensor& x, const Scheme& scheme, bool symmetric);
 
-// `dtype` is the result's.
+// In these, `dtype` is the dtype of the result.
 Checked check_map(Op op, const Call& call, ScalarType dtype);
 Checked check_map_into(Op op, const Call& call, const Tensor& out);
 Checked check_backward(Op op, const Call& call, const Tensor& grad, Wanted wanted);

@@ -45,7 +45,7 @@ struct Autocast<device, Tensor(const Tensor&, Rest...)> {
   }
 };
 
-// torch can't index every dtype of codes, but moves the same bits as another.
+// index_select has no kernel for uint16 or float8, so those are viewed as a dtype of the same size.
 Tensor select_rows(const Tensor& matrix, const Tensor& rows) {
   const ScalarType dtype = matrix.scalar_type();
   if (dtype != at::kUInt16 && !at::isFloat8Type(dtype)) return matrix.index_select(0, rows);

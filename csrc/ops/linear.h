@@ -18,7 +18,8 @@ std::optional<InputScheme> input_scheme_from_schema(std::optional<std::string_vi
                                                     int64_t block_size, const OptionalTensor& scale,
                                                     int64_t min_rows);
 
-// `weights.input` is the codes of a matrix with a row for each output. Borrows everything.
+// The operands of x * weightsᵀ + bias, all borrowed. `weights.input` holds the codes of a matrix
+// that has a row for each output.
 struct LinearCall {
   const Call& weights;
   const Tensor& x;
@@ -28,7 +29,8 @@ struct LinearCall {
   const OptionalTensor& calibrated_scale() const { return input ? input->scale : kAbsent; }
 };
 
-// x times the matrix itself, not its transpose. Packed codes don't tell their `columns`.
+// The operands of x * weights, without a transpose. The number of `columns` is given, because the
+// shape of packed codes does not determine it.
 struct MatmulCall {
   const Call& weights;
   const Tensor& x;
@@ -68,7 +70,7 @@ c10::SymDimVector with_last(const Tensor& x, c10::SymInt last);
 // Whether the parameter has a row for each band of the matrix's rows.
 bool varies_by_row(const Tensor& parameter, const Blocks& blocks);
 
-// Whether the leaf _look_up serves. It has no gradient and no rule for tracers.
+// Whether an embedding can use the leaf _look_up, which has no gradient and can't be traced.
 bool has_look_up_kernel(const Call& table, const Tensor& indices, ScalarType dtype);
 
 // These are made of other ops, so they have every gradient and batching rule.

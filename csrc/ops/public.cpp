@@ -31,7 +31,8 @@ struct Options {
   }
 };
 
-// A 0-d CPU tensor. Only tracers and subclasses need to see it being made.
+// Wraps a number in a 0-d CPU tensor. This skips the dispatcher, unless a tracer or a tensor
+// subclass has to see the tensor being made.
 template <class T>
 Tensor number_for(const Tensor& input, T value) {
   constexpr ScalarType dtype = c10::CppTypeToScalarType<T>::value;
@@ -75,7 +76,8 @@ Tensor with_numbers(Op op, const Tensor& input, double scale, int64_t zero_point
   return with_int_zero_point(op, input, number, zero_point, options);
 }
 
-// Only the same elements in the same places can be read and written in one pass.
+// Whether writing `out` could overwrite elements of an operand before they are read. An overlap is
+// safe only if each element of the result replaces the element that it is computed from.
 bool clobbers(const Tensor& out, const Tensor& operand, bool elementwise) {
   if (!out.is_alias_of(operand)) return false;
   const at::MemOverlapStatus overlap = at::get_overlap_status(out, operand);

@@ -30,7 +30,8 @@ bool is_signed(std::string_view qtype) {
   return qtype == "int8";
 }
 
-// Empty unless autograd is recording.
+// A range's scale and offset, computed with ATen so that gradients reach its ends. All the members
+// stay empty unless autograd is recording.
 struct DifferentiableRange {
   DifferentiableRange(const Tensor& input, const Tensor& given_min, const Tensor& given_max,
                       bool is_signed) {

@@ -5,7 +5,7 @@
 
 namespace torchq {
 
-// In reverse or forward mode, at this or any enclosing torch.func level.
+// Whether a tensor is differentiated in reverse or forward mode, at any level of torch.func.
 bool is_recording(const Tensor& tensor);
 
 inline bool is_recording(const Call& call) {

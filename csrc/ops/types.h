@@ -1,4 +1,4 @@
-// Between torch's dtypes and qtypes.
+// Converts between torch's dtypes, the kernels' dtypes and qtypes.
 #pragma once
 
 #include "ops/call.h"
@@ -7,13 +7,13 @@ namespace torchq {
 
 const QType& qtype_named(std::string_view name);
 
-// For messages: either the block formats, or the other types that aren't integers.
+// Lists for an error message either the block formats, or the other types that aren't integers.
 std::string qtype_names(bool block_formats);
 
 // The widest qtype that codes of this dtype can be. Floating codes could be anything: int32.
 const QType& qtype_held_in(ScalarType codes);
 
-// In the order of Dtype.
+// torch's dtype for each Dtype, in the same order.
 inline constexpr ScalarType kScalarTypes[] = {at::kFloat, at::kDouble, at::kHalf,  at::kBFloat16,
                                               at::kChar,  at::kByte,   at::kShort, at::kUInt16,
                                               at::kInt,   at::kLong};
@@ -47,7 +47,7 @@ bool holds_codes(ScalarType dtype, const QType& qtype);
 // The dtype of codes while autograd is recording.
 ScalarType floating_codes(ScalarType input, const QType& qtype);
 
-// Empty for a dtype that no kernel reads. Float8 is read as its bits.
+// The dtype that kernels read a tensor as, if they can read it. They read float8 as its bits.
 inline std::optional<Dtype> kernel_dtype(ScalarType dtype) {
 #pragma GCC unroll 16
   for (size_t i = 0; i < std::size(kScalarTypes); ++i) {
@@ -59,10 +59,10 @@ inline std::optional<Dtype> kernel_dtype(ScalarType dtype) {
   return std::nullopt;
 }
 
-// As it is written in Python, for messages.
+// A dtype's name as it is written in Python, for error messages.
 std::string dtype_name(ScalarType dtype);
 
-// `values` is the dtype of the tensor that is not codes: x, or dequantize's result.
+// The dtype that an op computes in. `values` is the dtype of x, or of dequantize's result.
 inline ScalarType precision_of(Op op, ScalarType values, ScalarType scale) {
   const bool wide = values == at::kDouble || (op == Op::Dequantize && scale == at::kDouble);
   return wide ? at::kDouble : at::kFloat;

@@ -1,4 +1,4 @@
-// What Python needs that the dispatcher can't carry.
+// The module torchq._C, which has the few functions that Python can't reach through torch.ops.
 #include <c10/core/StorageImpl.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -10,7 +10,7 @@
 
 namespace py = pybind11;
 
-// Each code's level. Empty for an integer type.
+// Lists the level that each code stands for. The list is empty for an integer type.
 static std::vector<float> levels_of(const torchq::QType& qtype) {
   std::vector<float> levels;
   for (int code = 0; !qtype.is_integer() && code <= qtype.qmax(); ++code) {

@@ -6,7 +6,7 @@
 
 namespace torchq::leaves {
 
-// `codes` may be undefined.
+// Chooses the scales and zero points. If `codes` is defined, it also quantizes x into them.
 template <class Backend>
 TensorPair run_choose(const Tensor& x, const Checked& checked, bool symmetric, const Tensor& codes,
                       Packing packing) {

@@ -10,7 +10,7 @@
 
 namespace torchq::leaves {
 
-// One call, once x is known to be a contiguous matrix and nothing is empty.
+// Computes one linear call whose operands are not empty, by the quickest path that suits it.
 template <class Backend>
 class Linear {
  public:
@@ -68,7 +68,8 @@ class Linear {
     return {std::move(codes), std::move(scales)};
   }
 
-  // Integer codes can't hold NaN, so a row's scale does. Only the CPU multiplies integers.
+  // Quantizes x to int8, for the CPU's integer products. Codes can't hold NaN, so a row that has
+  // one gets NaN as its scale.
   TensorPair integer_input() const {
     if (!is_given(call_.input->scale)) return quantized_input();
     const Tensor& given = *call_.input->scale;
@@ -102,7 +103,7 @@ class Linear {
     return result.to(x_.scalar_type()).view(result_shape());
   }
 
-  // What ATen's product with a scale for each row and column takes.
+  // Whether at::_scaled_mm can do this product. It takes one scale for each row and each output.
   bool suits_float8_product() const {
     const std::string_view e4m3 = "float8_e4m3fn";
     return quantizes_ && call_.input->qtype == e4m3 && checked_.qtype.name == e4m3 &&
@@ -138,7 +139,7 @@ class Linear {
   const bool quantizes_;
 };
 
-// For a product with nothing to sum, or no result.
+// The result of a product that has an empty operand.
 template <class Backend>
 Tensor zeros_for(const Tensor& x, int64_t last) {
   const c10::SymDimVector shape = with_last(x, last);

@@ -6,7 +6,8 @@
 
 namespace torchq::leaves {
 
-// Of `input` and `output`, the one that isn't packed gives the geometry.
+// Runs the kernel. The blocks are laid out on whichever of `input` and `output` holds the floating
+// values, because the other one may be packed.
 template <class Backend>
 void run_map(Op op, const Call& call, const Checked& checked, bool check, const Tensor& input,
              const Tensor& output, bool packed = false) {

@@ -16,7 +16,7 @@ using IsOnHost = bool (*)(const Tensor&);
 
 inline bool is_cpu_tensor(const Tensor& tensor) { return tensor.is_cpu(); }
 
-// For a tensor of one element.
+// Binds a tensor of one element, by value if the host can read it.
 inline Parameter single_parameter(const Tensor& given, IsOnHost is_on_host) {
   return is_on_host(given) ? Parameter::number(only_value(given))
                            : Parameter::one_element(array_of(given));
@@ -32,7 +32,7 @@ class Bound {
              [&](const Tensor& given) { return geometry.in_kernel_order(given); });
   }
 
-  // For contiguous codes, in float32.
+  // Binds the parameters of contiguous codes, for arithmetic in float32.
   Bound(const Call& call, const QType& qtype, IsOnHost is_on_host) : parameters{qtype, false, {}} {
     bind_all(call, is_on_host, [](const Tensor& given) { return given.contiguous(); });
   }
@@ -63,7 +63,7 @@ inline int64_t extent_within(int64_t extent, int64_t size) {
   return extent == Blocks::kWhole ? size : lesser(extent, size);
 }
 
-// For contiguous codes.
+// Describes contiguous codes to the linear and embedding kernels.
 inline WeightMatrix matrix_of(const Tensor& codes, int64_t columns, const Blocks& blocks,
                               const Bound& bound) {
   const int64_t rows = codes.size(0);

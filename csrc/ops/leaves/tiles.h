@@ -9,7 +9,7 @@
 
 namespace torchq::leaves {
 
-// Calls visit(first_row, values) for each tile. The matrix has elements.
+// Calls visit(first_row, values) for each tile. The matrix must not be empty.
 template <class Backend, class Visit>
 void for_each_tile(const Call& weights, const Blocks& blocks, int64_t columns, ScalarType dtype,
                    Visit visit) {
