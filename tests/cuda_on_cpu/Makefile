@@ -9,6 +9,8 @@ OBJECTS := $(patsubst %,$(OUT)/%.o,$(wildcard csrc/cuda/*.cu $(HERE)/*.cpp))
 REUSED := $(filter-out %/backends.o,$(shell cat build/objects.txt))
 FLAGS := -std=c++20 -O1 -fPIC -MMD -MP -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/compat \
   -isystem $(TORCH)/include -isystem $(TOOLKIT)/include
+# A fortified _longjmp refuses to jump to another stack.
+FLAGS += -U_FORTIFY_SOURCE
 # A GPU faults on a misaligned vector.
 DEVICE_FLAGS := -x c++ -include $(HERE)/device.h -fsanitize=alignment -fsanitize-undefined-trap-on-error
 
@@ -16,11 +18,13 @@ DEVICE_FLAGS := -x c++ -include $(HERE)/device.h -fsanitize=alignment -fsanitize
 package: $(OBJECTS) $(REUSED)
 	rm -rf $(OUT)/torchq
 	cp -r torchq $(OUT)
-	$(CXX) -shared $^ -o $(OUT)/torchq/libtorchq.so -Wl,-soname,libtorchq.so,--no-undefined \
+	@echo Linking the emulated library
+	@$(CXX) -shared $^ -o $(OUT)/torchq/libtorchq.so -Wl,-soname,libtorchq.so,--no-undefined \
 	  -L$(TORCH)/lib -lc10 -ltorch_cpu
 
 $(OUT)/%.o: %
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(if $(filter %.cu,$<),$(DEVICE_FLAGS)) -c $< -o $@
+	@echo Compiling $< for the emulation
+	@$(CXX) $(FLAGS) $(if $(filter %.cu,$<),$(DEVICE_FLAGS)) -c $< -o $@
 
 -include $(OBJECTS:.o=.d)

@@ -1,6 +1,8 @@
-// A GPU's threads, as coroutines.
+// Runs a GPU's threads as coroutines. Each gets its stack from makecontext, but they switch with
+// _longjmp, because swapcontext makes a system call every time.
 #include "device.h"
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <stdexcept>
@@ -15,7 +17,7 @@ constexpr int kWarp = 32, kMaxThreads = 1024;
 enum class State { Ready, InExchange, AtBarrier, Done };
 
 struct Thread {
-  ucontext_t context;
+  jmp_buf place;
   State state;
   uint64_t offered, received;
   int distance;
@@ -23,19 +25,34 @@ struct Thread {
 };
 
 thread_local std::vector<Thread> pool;
-thread_local ucontext_t scheduler;
+thread_local jmp_buf scheduler;
 thread_local const std::function<void()>* current_kernel;
+
+__attribute__((noinline)) void switch_place(jmp_buf from, jmp_buf to) {
+  if (_setjmp(from) == 0) _longjmp(to, 1);
+}
 
 void pause_in(State state) {
   pool[threadIdx.x].state = state;
-  swapcontext(&pool[threadIdx.x].context, &scheduler);
+  switch_place(pool[threadIdx.x].place, scheduler);
 }
 
 void serve() {
   for (;;) {
-    (*current_kernel)();
     pause_in(State::Done);
+    (*current_kernel)();
   }
+}
+
+// Runs a new thread up to its first pause, where it waits for a kernel.
+__attribute__((noinline)) void start(int index) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {pool[index].stack, 0, sizeof(pool[index].stack)};
+  context.uc_link = nullptr;
+  makecontext(&context, serve, 0);
+  threadIdx.x = index;
+  if (_setjmp(scheduler) == 0) setcontext(&context);
 }
 
 // Runs a warp up to a barrier or its end. Its threads must all reach the same one.
@@ -44,7 +61,7 @@ State advance(Thread* warp) {
     // Last lane first, to show up a kernel that relies on the order.
     for (int lane = kWarp - 1; lane >= 0; --lane) {
       threadIdx.x = warp + lane - pool.data();
-      swapcontext(&scheduler, &warp[lane].context);
+      switch_place(scheduler, warp[lane].place);
     }
     for (int lane = 0; lane < kWarp; ++lane) {
       if (warp[lane].state != warp->state) throw std::logic_error("a warp's threads diverged");
@@ -73,11 +90,7 @@ void run_grid(int64_t thread_blocks, int threads, const std::function<void()>& k
   }
   if (pool.empty()) {
     pool.resize(kMaxThreads);
-    for (Thread& thread : pool) {
-      getcontext(&thread.context);
-      thread.context.uc_stack = {thread.stack, 0, sizeof(thread.stack)};
-      makecontext(&thread.context, serve, 0);
-    }
+    for (int index = 0; index < kMaxThreads; ++index) start(index);
   }
   current_kernel = &kernel;
   for (blockIdx.x = 0; blockIdx.x < thread_blocks; ++blockIdx.x) {
