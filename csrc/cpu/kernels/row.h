@@ -187,8 +187,10 @@ TORCHQ_INLINE void walk_by_vectors(const AnyRow& row, const Grid& grid, const St
 }
 
 template <class AnyRow>
-TORCHQ_NOINLINE void map_row(const AnyRow row, const Grid& grid, const Strip& strip, int columns,
+TORCHQ_NOINLINE void map_row(const AnyRow given, const Grid& grid, const Strip& strip, int columns,
                              [[maybe_unused]] const QType& qtype) {
+  // clang assumes that a store may change a large argument, and would read it again after each.
+  AnyRow row = given;
 #ifdef TORCHQ_X86
   if constexpr (AnyRow::kNarrows) {
     HopefulRow<AnyRow> hopeful{row, ByteNarrower(qtype.qmin(), qtype.qmax())};
