@@ -8,10 +8,10 @@
 #include "ops/block_formats.h"
 #include "ops/linear.h"
 
-namespace torchq::autograd {
+namespace torchq::batching {
 namespace {
 
-// The innermost vmap. While this lives, ops run beneath it.
+// The innermost vmap. While this object lives, the ops that are called skip that vmap's rules.
 class Level {
  public:
   Level() : level_(current_level()) {}
@@ -19,7 +19,7 @@ class Level {
   bool batches(const OptionalTensor& t) const { return at::functorch::isBatchedAtLevel(t, level_); }
 
   bool batches(const Call& call) const {
-    return batches(call.input) || batches(call.scale) || batches(call.zero_point) ||
+    return batches(call.input) || batches(call.scale) || batches(call.second_parameter()) ||
            batches(call.seed);
   }
 
@@ -33,7 +33,8 @@ class Level {
     return batches(t) ? unwrap(*t)[index] : t;
   }
 
-  // The batch in front; a tensor that has none gets a dimension of size 1.
+  // Gives the whole batch, as the first dimension. A tensor that is not batched gets a first
+  // dimension of size 1.
   Tensor unwrap(const Tensor& tensor) const {
     const auto [value, dim] = at::functorch::unwrapTensorAtLevel(tensor, level_);
     return dim ? value.movedim(*dim, 0) : value.unsqueeze(0);
@@ -64,30 +65,30 @@ class Level {
 // One example's scheme, widened to the batch.
 struct BatchScheme {
   BatchScheme(const Scheme& example, const Blocks& blocks, int64_t batch_extent)
-      : example(example), extents{batch_extent} {
+      : qtype(example.qtype), extents{batch_extent} {
     extents.append(blocks.extents().begin(), blocks.extents().end());
   }
 
-  operator Scheme() const {
-    return {example.qtype, std::nullopt, at::IntArrayRef(extents), example.offsets};
-  }
+  operator Scheme() const { return {qtype, std::nullopt, at::IntArrayRef(extents)}; }
 
-  Scheme example;
+  std::string_view qtype;
   at::DimVector extents;
 };
 
 // Runs leaf(call) once, on the operands of the whole batch.
 template <class Leaf>
 Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf leaf) {
-  const bool own_parameters = level.batches(call.scale) || level.batches(call.zero_point);
-  const c10::SymInt examples = level.examples({call.input, call.scale, call.zero_point, call.seed});
+  const OptionalTensor& second = call.second_parameter();
+  const bool own_parameters = level.batches(call.scale) || level.batches(second);
+  const c10::SymInt examples = level.examples({call.input, call.scale, second, call.seed});
   // Noise follows an element's place in memory, so each example needs a call of its own.
-  if (call.has_seed() && examples != 0) {
+  if (is_given(call.seed) && examples != 0) {
     std::vector<Tensor> results;
     for (int64_t i = 0; i < examples; ++i) {
-      results.push_back(
-          leaf(Call{*level.example(call.input, i), *level.example(call.scale, i),
-                    level.example(call.zero_point, i), call.scheme, level.example(call.seed, i)}));
+      const auto of_example = [&](const Tensor& t) { return *level.example(t, i); };
+      OwnedCall example = call.transformed(of_example(call.input), of_example);
+      example.seed = of_example(*call.seed);
+      results.push_back(leaf(example));
     }
     return at::stack(results);
   }
@@ -108,9 +109,10 @@ Tensor on_batch(const Level& level, const Call& call, const Blocks& blocks, Leaf
   };
   const Tensor batch = level.unwrap(call.input);
   const Tensor input = (needs_row ? batch.unsqueeze(1) : batch).expand_symint(size);
-  const OptionalTensor zero_point =
-      call.has_zero_point() ? on_grid(*call.zero_point) : OptionalTensor();
-  return leaf(Call{input, on_grid(call.scale), zero_point, scheme});
+  OwnedCall whole = call.transformed(input, on_grid);
+  whole.scheme = scheme;
+  whole.seed.reset();
+  return leaf(whole);
 }
 
 template <Op op>
@@ -201,20 +203,23 @@ Tensor unpack(const Tensor& packed, std::string_view qtype, c10::SymIntArrayRef 
 
 Tensor dequantize_packed(const Call& call, c10::SymIntArrayRef size, ScalarType dtype) {
   const Tensor codes = unpack(call.input, call.scheme.qtype, size);
-  return map<Op::Dequantize>({codes, call.scale, call.zero_point, call.scheme}, dtype, true);
+  return map<Op::Dequantize>(call.with_input(codes), dtype, true);
 }
 
-// A batch of inputs is more rows. A batch of anything else takes the composed form.
+// A batch of inputs only adds rows to x. If any other operand is batched, the product is computed
+// from ops that have rules of their own.
 Tensor linear(const LinearCall& call) {
   {
     const Level level;
     const auto& [weights, x, bias, input] = call;
-    if (!level.batches(weights) && !level.batches(bias) && !level.batches(input.scale)) {
+    if (!level.batches(weights) && !level.batches(bias) &&
+        !level.batches(call.calibrated_scale())) {
       if (!level.batches(x)) return leaf::linear(call);
       check_linear(call);
-      const InputScheme settled{input.qtype, input.block_size, input.scale, 0};
-      return level.wrap(leaf::linear({weights, level.unwrap(x), bias,
-                                      quantizes_input(call) ? settled : kFloatingInput}),
+      // One example's rows decide whether x is quantized, not the whole batch's.
+      std::optional<InputScheme> settled = quantizes_input(call) ? input : std::nullopt;
+      if (settled) settled->min_rows = 0;
+      return level.wrap(leaf::linear({weights, level.unwrap(x), bias, settled}),
                         with_last(x, weights.input.sym_size(0)));
     }
   }
@@ -249,4 +254,4 @@ TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) {
 }
 
 }  // namespace
-}  // namespace torchq::autograd
+}  // namespace torchq::batching

@@ -8,13 +8,16 @@ namespace torchq {
 
 enum class Codec : uint8_t { Integer, Minifloat, Table };
 
-// What a scale is. core/scales.h has the rules.
+// How a type's scales are stored. core/scales.h has the rules that choose them.
 enum class Scaling : uint8_t {
   Real,
   PowerOfTwo,  // an E8M0 byte
   Float8,      // an E4M3 byte, times a real scale for the whole tensor
   OfTensor,    // that real scale
 };
+
+// torch's dtype for the codes of an 8-bit float.
+enum class Float8Dtype : uint8_t { None, E4M3Fn, E5M2 };
 
 struct QType {
   const char* name;
@@ -24,7 +27,8 @@ struct QType {
   Codec codec = Codec::Integer;
   Minifloat minifloat{};
   TableIndex table{};
-  float largest = 0;  // level
+  float largest = 0;  // the largest finite level
+  Float8Dtype float8 = Float8Dtype::None;
   Scaling scaling = Scaling::Real;
   int block = 0;  // elements that share a one-byte scale
 
@@ -53,6 +57,12 @@ constexpr QType floating(const char* name, Minifloat format, TableIndex table = 
   return {name, format.bits, false, false, Codec::Minifloat, format, table, format.largest};
 }
 
+constexpr QType float8(const char* name, Minifloat format, Float8Dtype dtype) {
+  QType qtype = floating(name, format);
+  qtype.float8 = dtype;
+  return qtype;
+}
+
 constexpr QType tabulated(const char* name, TableIndex table) {
   return {name, 4, false, false, Codec::Table, {}, table, kLevelTables.at[table].level[15]};
 }
@@ -63,16 +73,17 @@ constexpr QType scaled(QType element, Scaling scaling, int block) {
   return element;
 }
 
-// Commonest first: names are looked up in this order.
+// The traits of every type, which Python reads too. Names are looked up in this order, so the
+// commonest come first.
 inline constexpr QType kQTypes[] = {
     // clang-format off
     {"int8", 8, true}, {"uint8", 8, false}, {"int4", 4, true}, {"uint4", 4, false},
     {"int32", 32, true}, {"int16", 16, true}, {"uint16", 16, false},
-    floating("float8_e4m3fn", kE4M3),
-    floating("float8_e5m2", kE5M2),
+    float8("float8_e4m3fn", kE4M3, Float8Dtype::E4M3Fn),
+    float8("float8_e5m2", kE5M2, Float8Dtype::E5M2),
     floating("float4_e2m1", kE2M1, kE2M1Table),
     tabulated("nf4", kNf4Table),
-    scaled(floating("mxfp8", kE4M3), Scaling::PowerOfTwo, 32),
+    scaled(float8("mxfp8", kE4M3, Float8Dtype::E4M3Fn), Scaling::PowerOfTwo, 32),
     scaled(floating("mxfp4", kE2M1, kE2M1Table), Scaling::PowerOfTwo, 32),
     scaled(floating("nvfp4", kE2M1, kE2M1Table), Scaling::Float8, 16),
     {"int2", 2, true}, {"uint2", 2, false}, {"int3", 3, true}, {"uint3", 3, false},
@@ -84,11 +95,11 @@ inline constexpr QType kQTypes[] = {
 // The range ops' signed type. Only their gradients name it.
 inline constexpr QType kNarrowInt8{"_narrow_int8", 8, true, true};
 
-// choose_qparams gives nvfp4's tensor scale for this.
+// Given this private type, choose_qparams returns nvfp4's tensor scale.
 inline constexpr QType kTensorScale =
     scaled(floating("_nvfp4_tensor", kE2M1), Scaling::OfTensor, 0);
 
-// Either codec of core/levels.h, at the cost of a branch.
+// Acts as either codec of core/levels.h, choosing between them at run time.
 template <class Memory, class T = float>
 struct AnyLevels {
   TORCHQ_INLINE explicit AnyLevels(const QType& qtype)

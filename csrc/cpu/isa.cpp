@@ -16,6 +16,10 @@ namespace {
 
 std::atomic<const Kernels*> chosen{nullptr};
 
+#ifdef __aarch64__
+const bool kHasDotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> sets;
 #ifdef __x86_64__
@@ -54,7 +58,8 @@ const Kernels& kernels() {
   return *chosen;
 }
 
-// The integer products need more than the other kernels do. Without it, the next best set serves.
+// The linear kernels also need VNNI or NEON's dot product. A CPU that lacks it gets those of the
+// next best instruction set.
 LinearPlan plan_linear(const LinearArgs& args) {
   [[maybe_unused]] const Kernels* set = &kernels();
 #ifdef __x86_64__
@@ -62,8 +67,7 @@ LinearPlan plan_linear(const LinearArgs& args) {
   if (set != &kPortableKernels) return plan_linear_avx2(args);
 #endif
 #ifdef __aarch64__
-  static const bool has_dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-  if (set == &kNeonKernels && has_dotprod) return plan_linear_dotprod(args);
+  if (set == &kNeonKernels && kHasDotprod) return plan_linear_dotprod(args);
 #endif
   return plan_linear_portable(args);
 }

@@ -5,29 +5,32 @@
 
 namespace torchq {
 
-// Whether and how x is quantized before the product.
+// How x is quantized before the product.
 struct InputScheme {
-  std::optional<std::string_view> qtype;
+  std::string_view qtype;
   int64_t block_size;
-  const OptionalTensor& scale;  // calibrated; otherwise chosen for each block
-  int64_t min_rows;
-
-  bool has_scale() const { return scale.has_value() && scale->defined(); }
+  const OptionalTensor& scale;  // calibrated; if it is absent, one is chosen for each block
+  int64_t min_rows;             // an x with fewer rows stays floating
 };
 
-inline const InputScheme kFloatingInput{std::nullopt, Blocks::kWhole, kNoSeed, 0};
+// Gathers the schemas' four arguments. Without a qtype there is no scheme.
+std::optional<InputScheme> input_scheme_from_schema(std::optional<std::string_view> qtype,
+                                                    int64_t block_size, const OptionalTensor& scale,
+                                                    int64_t min_rows);
 
-// `weights.input` is the codes of a matrix with a row for each output. Borrows everything.
+// The operands of x * weightsᵀ + bias, all borrowed. `weights.input` holds the codes of a matrix
+// that has a row for each output.
 struct LinearCall {
   const Call& weights;
   const Tensor& x;
-  const OptionalTensor& bias;
-  InputScheme input;
+  const OptionalTensor& bias = kAbsent;
+  std::optional<InputScheme> input = {};  // absent if x stays floating
 
-  bool has_bias() const { return bias.has_value() && bias->defined(); }
+  const OptionalTensor& calibrated_scale() const { return input ? input->scale : kAbsent; }
 };
 
-// x times the matrix itself, not its transpose. Packed codes don't tell their `columns`.
+// The operands of x * weights, without a transpose. The number of `columns` is given, because the
+// shape of packed codes does not determine it.
 struct MatmulCall {
   const Call& weights;
   const Tensor& x;
@@ -36,25 +39,24 @@ struct MatmulCall {
 
 template <class Result, Result (*function)(const LinearCall&)>
 struct Flat<function> {
-  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& zero_point,
+  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& second,
                      std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
                      const Tensor& x, const OptionalTensor& bias,
                      std::optional<std::string_view> input_qtype, int64_t input_block_size,
                      const OptionalTensor& input_scale, int64_t input_min_rows) {
-    return function({{codes, scale, zero_point, {qtype, axis, block_size, offsets}},
-                     x,
-                     bias,
-                     {input_qtype, input_block_size, input_scale, input_min_rows}});
+    return function(
+        {call_from_schema(codes, scale, second, {qtype, axis, block_size}, offsets), x, bias,
+         input_scheme_from_schema(input_qtype, input_block_size, input_scale, input_min_rows)});
   }
 };
 
 template <class Result, Result (*function)(const MatmulCall&)>
 struct Flat<function> {
-  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& zero_point,
+  static Result call(const Tensor& codes, const Tensor& scale, const OptionalTensor& second,
                      std::string_view qtype, Axis axis, BlockSize block_size, bool offsets,
                      const Tensor& x, c10::SymInt columns) {
-    return function(
-        {{codes, scale, zero_point, {qtype, axis, block_size, offsets}}, x, std::move(columns)});
+    return function({call_from_schema(codes, scale, second, {qtype, axis, block_size}, offsets), x,
+                     std::move(columns)});
   }
 };
 
@@ -68,7 +70,7 @@ c10::SymDimVector with_last(const Tensor& x, c10::SymInt last);
 // Whether the parameter has a row for each band of the matrix's rows.
 bool varies_by_row(const Tensor& parameter, const Blocks& blocks);
 
-// Whether the leaf _look_up serves. It has no gradient and no rule for tracers.
+// Whether an embedding can use the leaf _look_up, which has no gradient and can't be traced.
 bool has_look_up_kernel(const Call& table, const Tensor& indices, ScalarType dtype);
 
 // These are made of other ops, so they have every gradient and batching rule.
@@ -77,6 +79,7 @@ Tensor rounded_input(const Tensor& x, const InputScheme& input);
 Tensor composed_linear(const LinearCall& call);
 Tensor composed_matmul(const MatmulCall& call);
 
+// Whether the call has an input scheme, and x has enough rows for it to apply.
 bool quantizes_input(const LinearCall& call);
 
 namespace leaf {

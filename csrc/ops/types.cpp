@@ -1,18 +1,21 @@
 #include "ops/types.h"
 
 namespace torchq {
+
 namespace {
 
-// In the order of Dtype.
-constexpr ScalarType kScalarTypes[] = {at::kFloat, at::kDouble, at::kHalf,  at::kBFloat16,
-                                       at::kChar,  at::kByte,   at::kShort, at::kUInt16,
-                                       at::kInt,   at::kLong};
+// With their lengths known, most names that differ are told apart without reading them.
+constexpr auto kQTypeNames = [] {
+  std::array<std::string_view, std::size(kQTypes)> names;
+  for (size_t i = 0; i < names.size(); ++i) names[i] = kQTypes[i].name;
+  return names;
+}();
 
 }  // namespace
 
 const QType& qtype_named(std::string_view name) {
-  for (const QType& qtype : kQTypes) {
-    if (name == qtype.name) return qtype;
+  for (size_t i = 0; i < kQTypeNames.size(); ++i) {
+    if (name == kQTypeNames[i]) return kQTypes[i];
   }
   if (name == kNarrowInt8.name) return kNarrowInt8;
   if (name == kTensorScale.name) return kTensorScale;
@@ -39,13 +42,6 @@ const QType& qtype_held_in(ScalarType codes) {
               "torchq: q must be int8, uint8, int16, uint16, int32, float8_e4m3fn, float8_e5m2 or "
               "floating, but got ",
               dtype_name(codes));
-}
-
-ScalarType storage_of(const QType& qtype) {
-  if (qtype.minifloat.bits == 8) {
-    return qtype.minifloat.mantissa_bits == 3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
-  }
-  return kScalarTypes[static_cast<int>(qtype.storage())];
 }
 
 bool holds_codes(ScalarType dtype, const QType& qtype) {
@@ -78,16 +74,6 @@ bool holds_codes(ScalarType dtype, const QType& qtype) {
 
 ScalarType floating_codes(ScalarType input, const QType& qtype) {
   return input == at::kDouble || !holds_codes(at::kFloat, qtype) ? at::kDouble : at::kFloat;
-}
-
-std::optional<Dtype> kernel_dtype(ScalarType dtype) {
-  for (size_t i = 0; i < std::size(kScalarTypes); ++i) {
-    if (dtype == kScalarTypes[i]) return static_cast<Dtype>(i);
-  }
-  if (dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2 || dtype == at::kFloat8_e8m0fnu) {
-    return Dtype::U8;
-  }
-  return std::nullopt;
 }
 
 std::string dtype_name(ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }

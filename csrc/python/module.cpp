@@ -1,15 +1,16 @@
-// What Python needs that the dispatcher can't carry.
+// The module torchq._C, which has the few functions that Python can't reach through torch.ops.
 #include <c10/core/StorageImpl.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "core/qtype.h"
 #include "cpu/isa.h"
+#include "ops/fork_safety.h"
+#include "ops/types.h"
 #include "python/linear.h"
 
 namespace py = pybind11;
 
-// Each code's level. Empty for an integer type.
+// Lists the level that each code stands for. The list is empty for an integer type.
 static std::vector<float> levels_of(const torchq::QType& qtype) {
   std::vector<float> levels;
   for (int code = 0; !qtype.is_integer() && code <= qtype.qmax(); ++code) {
@@ -33,7 +34,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("qtypes", [] {
     py::list table;
     for (const torchq::QType& qtype : torchq::kQTypes) {
-      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(),
+      const std::string dtype(c10::getDtypeNames(torchq::storage_of(qtype)).first);
+      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(), dtype,
                                   levels_of(qtype), qtype.block,
                                   qtype.scaling == torchq::Scaling::Float8));
     }

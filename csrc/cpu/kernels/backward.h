@@ -16,18 +16,24 @@ struct Plus {
   }
 };
 
-// Rows of any dtype. The branch is predictable and hides behind the division.
+// Rows of any floating dtype, or also of any integer one if they `hold_codes`. The branch is
+// predictable and hides behind the division.
+template <bool hold_codes>
 struct AnyRow {
   Array array;
 
   template <class Count>
-  TORCHQ_INLINE F get(int i, Count count) const {
-    return as_codes(array,
-                    [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); });
+  TORCHQ_INLINE_RARE_CASE F get(int i, Count count) const {
+    const auto typed = [&](const auto* data) TORCHQ_INLINE_LAMBDA { return load(data + i, count); };
+    if constexpr (hold_codes) {
+      return as_codes(array, typed);
+    } else {
+      return as_values(array, typed);
+    }
   }
 
   template <class Count>
-  TORCHQ_INLINE void set(int i, F value, Count count) const {
+  TORCHQ_INLINE_RARE_CASE void set(int i, F value, Count count) const {
     as_values(array, [&](auto* data) TORCHQ_INLINE_LAMBDA { store(data + i, value, count); });
   }
 
@@ -54,28 +60,29 @@ struct TypedRow {
 };
 
 struct Sums {
-  Accumulator<float> scale, zero_point;
+  Accumulator<float> scale, shift;
 
-  TORCHQ_INLINE void add(int lane, F for_scale, F for_zero_point) {
+  TORCHQ_INLINE void add(int lane, F for_scale, F for_shift) {
     scale.add(lane, for_scale, Plus{});
-    zero_point.add(lane, for_zero_point, Plus{});
+    shift.add(lane, for_shift, Plus{});
   }
 };
 
-template <Op op, bool integer, bool offsets, class RowType>
+template <Op op, bool integer, bool has_offset, class InputRow, class GradRow = InputRow>
 void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, int64_t first,
                   int columns, Sums& sums) {
-  const RowType input{job.input + first}, grad{job.grad + first};
-  const RowType grad_input{job.grad_input.data ? job.grad_input + first : Array{}};
+  const InputRow input{job.input + first};
+  const GradRow grad{job.grad + first};
+  const GradRow grad_input{job.grad_input.data ? job.grad_input + first : Array{}};
   const float qmin = job.parameters.qtype.qmin(), qmax = job.parameters.qtype.qmax();
   const AnyLevels<Memory> levels(job.parameters.qtype);
   const auto shares = [&](int i, auto count, const Lanes& lanes) TORCHQ_INLINE_LAMBDA {
     const F x = input.get(i, count);
     const F operand = op == Op::Dequantize ? x - lanes.zero_point
-                                           : (offsets ? x - lanes.offset : x) / lanes.scale;
+                                           : (has_offset ? x - lanes.offset : x) / lanes.scale;
     const auto share = straight_through<op>(
         grad.get(i, count), operand, lanes.scale,
-        grid_of<integer>(levels, qmin - lanes.zero_point, qmax - lanes.zero_point), offsets);
+        grid_of<integer>(levels, qmin - lanes.zero_point, qmax - lanes.zero_point), has_offset);
     if (grad_input.array.data) grad_input.set(i, share.input, count);
     return share;
   };
@@ -83,7 +90,7 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
   if (strip.spread) {
     return for_each_vector(0, columns, [&](int i, auto count) TORCHQ_INLINE_LAMBDA {
       const auto share = shares(i, count, grid.of_columns(i));
-      sums.add(i, first_lanes(share.scale, count), first_lanes(share.zero_point, count));
+      sums.add(i, first_lanes(share.scale, count), first_lanes(share.shift, count));
     });
   }
   constexpr int kVectors = kWidestVector / kWidth;
@@ -91,7 +98,7 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
   for (int block = 0, i = 0; i < columns; ++block) {
     Lanes lanes = grid.of_block(block);
     const int end = lesser(i + size, columns);
-    F for_scale[kVectors] = {}, for_zero_point[kVectors] = {};
+    F for_scale[kVectors] = {}, for_shift[kVectors] = {};
     for (; i + kWidestVector <= end; i += kWidestVector) {
       input.fetch(i);
       grad.fetch(i);
@@ -99,89 +106,103 @@ void backward_row(const BackwardJob& job, const Grid& grid, const Strip& strip, 
       for (int v = 0; v < kVectors; ++v) {
         const auto share = shares(i + v * kWidth, Whole{}, lanes);
         for_scale[v] += share.scale;
-        for_zero_point[v] += share.zero_point;
+        for_shift[v] += share.shift;
       }
     }
     const int lane = block * kWidestVector;
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) sums.add(lane + v * kWidth, for_scale[v], for_zero_point[v]);
+    for (int v = 0; v < kVectors; ++v) sums.add(lane + v * kWidth, for_scale[v], for_shift[v]);
     for_each_vector(i, end, [&](int at, auto count) TORCHQ_INLINE_LAMBDA {
       const auto share = shares(at, count, lanes);
-      sums.add(lane + at - i, first_lanes(share.scale, count),
-               first_lanes(share.zero_point, count));
+      sums.add(lane + at - i, first_lanes(share.scale, count), first_lanes(share.shift, count));
     });
     i = end;
   }
 }
 
 template <class T>
-void write_sums(const BackwardJob& job, const Task& task, const T* scale, const T* zero_point) {
+void write_sums(const BackwardJob& job, const Task& task, const T* scale, const T* shift) {
   const int64_t first = task.part * job.tiling.blocks() + task.strip.first;
   if (job.grad_scale.data) write(scale, task.strip.blocks, job.grad_scale + first);
-  if (job.grad_zero_point.data) write(zero_point, task.strip.blocks, job.grad_zero_point + first);
+  if (job.grad_shift.data) write(shift, task.strip.blocks, job.grad_shift + first);
 }
 
-template <Op op, bool integer>
-void backward_task_wide(const BackwardJob& job, Task& task) {
-  const auto kernel = job.parameters.float64 ? backward_wide<op, integer, double>
-                                             : backward_wide<op, integer, float>;
-  double scale[kMaxSlots], zero_point[kMaxSlots];
+using BackwardRow = void(const BackwardJob&, const Grid&, const Strip&, int64_t, int, Sums&);
+using BackwardTile = void(const BackwardJob&, const Strip&, const Tile&, double*, double*);
+
+void backward_task_wide(BackwardTile* kernel, const BackwardJob& job, Task& task) {
+  double scale[kMaxSlots], shift[kMaxSlots];
   fill(scale, task.strip.blocks, 0.0);
-  fill(zero_point, task.strip.blocks, 0.0);
-  for (Tile tile; task.next(tile);) kernel(job, task.strip, tile, scale, zero_point);
-  write_sums(job, task, scale, zero_point);
+  fill(shift, task.strip.blocks, 0.0);
+  for (Tile tile; task.next(tile);) kernel(job, task.strip, tile, scale, shift);
+  write_sums(job, task, scale, shift);
 }
 
-template <Op op, bool integer, bool offsets>
-void backward_task(const BackwardJob& job, const Grid& grid, Task& task) {
-  const auto both = [&](Dtype dtype) {
-    return job.input.dtype == dtype && job.grad.dtype == dtype;
-  };
-  const auto row = both(Dtype::F32)    ? backward_row<op, integer, offsets, TypedRow<float>>
-                   : both(Dtype::BF16) ? backward_row<op, integer, offsets, TypedRow<BFloat16>>
-                                       : backward_row<op, integer, offsets, AnyRow>;
+void backward_task(BackwardRow* row, const BackwardJob& job, const Grid& grid, Task& task) {
   const Strip& strip = task.strip;
   Sums sums;
   sums.scale.clear(strip, kWidestVector);
-  sums.zero_point.clear(strip, kWidestVector);
+  sums.shift.clear(strip, kWidestVector);
   for (Tile tile; task.next(tile);) {
     for (int r = 0; r < tile.rows; ++r) {
       row(job, grid, strip, tile.offset + r * tile.row_stride, tile.columns, sums);
     }
   }
   if (job.grad_scale.data) sums.scale.fold<F>(strip, kWidestVector, Plus{});
-  if (job.grad_zero_point.data) sums.zero_point.fold<F>(strip, kWidestVector, Plus{});
-  write_sums(job, task, sums.scale.lanes, sums.zero_point.lanes);
+  if (job.grad_shift.data) sums.shift.fold<F>(strip, kWidestVector, Plus{});
+  write_sums(job, task, sums.scale.lanes, sums.shift.lanes);
 }
 
-template <Op op, bool integer = true>
-void backward_of(const BackwardJob& job, int64_t first, int64_t end) {
+template <Op op, bool integer, bool has_offset>
+BackwardRow* row_kernel_for(const BackwardJob& job) {
+  const auto both = [&](Dtype dtype) {
+    return job.input.dtype == dtype && job.grad.dtype == dtype;
+  };
+  if (both(Dtype::F32)) return backward_row<op, integer, has_offset, TypedRow<float>>;
+  if (both(Dtype::BF16)) return backward_row<op, integer, has_offset, TypedRow<BFloat16>>;
+  return backward_row<op, integer, has_offset, AnyRow<op == Op::Dequantize>, AnyRow<false>>;
+}
+
+// The two kernels that depend on the op and the kind of type. The rest is compiled only once.
+struct BackwardKernels {
+  BackwardRow* vectors;
+  BackwardTile* wide;
+};
+
+template <Op op, bool integer>
+BackwardKernels kernels_for(const BackwardJob& job) {
+  return {job.parameters.offset.is_given ? row_kernel_for<op, integer, integer>(job)
+                                         : row_kernel_for<op, integer, false>(job),
+          job.parameters.float64 ? backward_wide<op, integer, double>
+                                 : backward_wide<op, integer, float>};
+}
+
+BackwardKernels kernels_for(const BackwardJob& job) {
+  const bool integer = job.parameters.qtype.is_integer();
+  if (job.op == Op::Dequantize) return kernels_for<Op::Dequantize, true>(job);
+  if (job.op == Op::Quantize) {
+    return integer ? kernels_for<Op::Quantize, true>(job) : kernels_for<Op::Quantize, false>(job);
+  }
+  return integer ? kernels_for<Op::FakeQuantize, true>(job)
+                 : kernels_for<Op::FakeQuantize, false>(job);
+}
+
+void backward(const BackwardJob& job, int64_t first, int64_t end) {
+  const BackwardKernels chosen = kernels_for(job);
   const bool wide = job.parameters.float64 || !fits_float32(job.input.dtype) ||
                     !fits_float32(job.grad.dtype) ||
-                    (op != Op::Dequantize && job.parameters.qtype.bits > 16);
+                    (job.op != Op::Dequantize && job.parameters.qtype.bits > 16);
   // True division needs no reciprocal, and is exact for any scale.
   Grid grid(job.parameters, nullptr, job.input.dtype, Grid::Use::Decode);
-  const auto vector_task = job.parameters.offsets ? backward_task<op, integer, integer>
-                                                  : backward_task<op, integer, false>;
   for (int64_t index = first; index < end; ++index) {
     Task task(job.tiling, index);
     if (!wide) grid.prepare(task.strip);
     if (wide || !grid.ordinary()) {
-      backward_task_wide<op, integer>(job, task);
+      backward_task_wide(chosen.wide, job, task);
     } else {
-      vector_task(job, grid, task);
+      backward_task(chosen.vectors, job, grid, task);
     }
   }
-}
-
-void backward(const BackwardJob& job, int64_t first, int64_t end) {
-  const bool integer = job.parameters.qtype.is_integer();
-  if (job.op == Op::Dequantize) return backward_of<Op::Dequantize>(job, first, end);
-  if (job.op == Op::Quantize) {
-    return (integer ? backward_of<Op::Quantize> : backward_of<Op::Quantize, false>)(job, first,
-                                                                                    end);
-  }
-  (integer ? backward_of<Op::FakeQuantize> : backward_of<Op::FakeQuantize, false>)(job, first, end);
 }
 
 }  // namespace

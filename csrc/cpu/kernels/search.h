@@ -42,7 +42,7 @@ class BlockSearch {
 
  private:
   // Fits the residuals and not the values, about the mean, so that the sums don't cancel.
-  __attribute__((noinline)) void attempt(F scale, F offset) {
+  TORCHQ_NOINLINE void attempt(F scale, F offset) {
     const F inverse = 1 / scale, centre = offsets ? (mean_ - offset) * inverse : F{};
     F q{}, qq{}, r{}, qr{}, rr{};
     for (int64_t i = 0; i < count_; ++i) {
@@ -53,7 +53,7 @@ class BlockSearch {
       if constexpr (offsets) q += weighted, r += missed;
     }
     const F spread = qq - q * q / total_, slope = (qr - q * r / total_) / spread;
-    const F stretch = (spread > 0) & (magnitude_of(slope) < 0.5f) ? slope : F{};
+    const F stretch = ((spread > 0) & (magnitude_of(slope) < 0.5f)) ? slope : F{};
     const F shift = (r - stretch * q) / total_;
     const F error = (rr - stretch * qr - shift * r) * (scale * scale);
     const I better = error < best_.error;

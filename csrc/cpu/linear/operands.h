@@ -19,7 +19,7 @@ class GroupReader {
         unit_(Fields::kUnit) {}
 
   // Fills [rows][groups] of each. Skips offsets if there are none.
-  void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {
+  TORCHQ_NOINLINE void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {
     if (weights_.block_rows == 1) {
       return read_span(first_row * groups, rows * groups, scales, offsets);
     }
@@ -35,8 +35,9 @@ class GroupReader {
       const int64_t bytes = array.data ? groups * element_size(array.dtype) : 0;
       for (int64_t i = 0; i < bytes; i += 64) prefetch<64>(array.data, row * bytes + i);
     };
-    fetch(weights_.parameters.scale);
-    fetch(weights_.parameters.zero_point);
+    const Parameters& p = weights_.parameters;
+    fetch(p.scale.array);
+    fetch(p.offset.is_given ? p.offset.array : p.zero_point.array);
   }
 
   const int64_t groups;
@@ -58,7 +59,7 @@ class GroupReader {
       for (int i = 0; i < count; ++i) scales[i] *= unit;
     }
     if (!has_offsets) return;
-    if (!p.offsets) {
+    if (!p.offset.is_given) {
       read_zero_points(p, first, count, offsets);
       for (int i = 0; i < count; ++i) offsets[i] = (bias - offsets[i]) * scales[i];
       return;
@@ -111,7 +112,7 @@ TORCHQ_INLINE void arrange_input(Array from, int64_t count, int64_t padded,
 class InputScaleCursor {
  public:
   TORCHQ_INLINE InputScaleCursor(const LinearArgs& args, int64_t row)
-      : block_(args.input_scales.block), left_(block_), scale_(args.input_scales.values) {
+      : block_(args.input_block), left_(block_), scale_(args.input_scales) {
     if (scale_) scale_ += row * ceil_div(args.weights.columns, block_);
   }
 
@@ -137,8 +138,8 @@ TORCHQ_INLINE void prefetch_outputs(const LinearArgs& args, int64_t first_row, i
 }
 
 // Adds the bias to `count` outputs of each of some rows, and stores them.
-void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row, int64_t first_row,
-                   int rows, int64_t first_column, int count) {
+TORCHQ_NOINLINE void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row,
+                                   int64_t first_row, int rows, int64_t first_column, int count) {
   F bias[kTileVectors] = {};
   if (args.bias.data) read(args.bias + first_column, count, reinterpret_cast<float*>(bias));
   as_values(args.output + (first_row * args.weights.rows + first_column), [&](auto* output) {

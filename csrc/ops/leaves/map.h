@@ -6,7 +6,8 @@
 
 namespace torchq::leaves {
 
-// Of `input` and `output`, the one that isn't packed gives the geometry.
+// Runs the kernel. The blocks are laid out on whichever of `input` and `output` holds the floating
+// values, because the other one may be packed.
 template <class Backend>
 void run_map(Op op, const Call& call, const Checked& checked, bool check, const Tensor& input,
              const Tensor& output, bool packed = false) {
@@ -15,7 +16,7 @@ void run_map(Op op, const Call& call, const Checked& checked, bool check, const 
   if (check) check_values<Backend>(call, op, checked.qtype, precision);
   if (values.numel() == 0) return;
   const Geometry geometry(values, checked.blocks);
-  const Bound bound(call, geometry, checked.qtype, precision);
+  const Bound bound(call, geometry, checked.qtype, precision, Backend::is_on_host);
   const Array result = output_array_of(output);
   Backend::map(input.device(), geometry.layout(),
                {op,
@@ -24,11 +25,11 @@ void run_map(Op op, const Call& call, const Checked& checked, bool check, const 
                 result,
                 packed ? packing_of(values.sizes()) : Packing{},
                 {},
-                call.has_seed() ? call.seed->const_data_ptr<int64_t>() : nullptr});
+                is_given(call.seed) ? call.seed->const_data_ptr<int64_t>() : nullptr});
 }
 
-template <class Backend, Op op>
-Tensor map(const Call& call, ScalarType dtype, bool check) {
+template <class Backend>
+Tensor map(Op op, const Call& call, ScalarType dtype, bool check) {
   const Checked checked = check_map(op, call, dtype);
   const Tensor input = dense<Backend>(call.input);
   Tensor output = empty_laid_out_as<Backend>(input, dtype);
@@ -37,11 +38,24 @@ Tensor map(const Call& call, ScalarType dtype, bool check) {
 }
 
 template <class Backend>
+Tensor quantize(const Call& call, ScalarType dtype, bool check) {
+  return map<Backend>(Op::Quantize, call, dtype, check);
+}
+
+template <class Backend>
+Tensor dequantize(const Call& call, ScalarType dtype, bool check) {
+  return map<Backend>(Op::Dequantize, call, dtype, check);
+}
+
+template <class Backend>
+Tensor fake_quantize(const Call& call, ScalarType dtype, bool check) {
+  return map<Backend>(Op::FakeQuantize, call, dtype, check);
+}
+
+template <class Backend>
 void map_into(const Call& call, std::string_view name, const Tensor& out) {
   const Op op = op_named(name);
-  const Checked checked = check_map(op, call, out.scalar_type());
-  TORCH_CHECK(out.sizes() == call.input.sizes() && out.device() == call.input.device(),
-              "torchq: out must have the input's shape and device");
+  const Checked checked = check_map_into(op, call, out);
   const Tensor input = dense<Backend>(call.input);
   const Tensor output =
       same_layout(input, out) ? out : empty_laid_out_as<Backend>(input, out.scalar_type());
@@ -78,8 +92,8 @@ Tensor requantize(const RequantizeCall& call) {
   Tensor output = empty_laid_out_as<Backend>(input, storage_of(checked.qtype));
   if (input.numel() == 0) return output;
   const Geometry geometry(input, checked.blocks);
-  const Bound source(call.source, geometry, source_type, at::kFloat);
-  const Bound target(call.target, geometry, checked.qtype, at::kFloat);
+  const Bound source(call.source, geometry, source_type, at::kFloat, Backend::is_on_host);
+  const Bound target(call.target, geometry, checked.qtype, at::kFloat, Backend::is_on_host);
   Backend::map(
       input.device(), geometry.layout(),
       {Op::Quantize, target.parameters, array_of(input), array_of(output), {}, source.parameters});
