@@ -142,8 +142,9 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
     # The backends are apart from the ops so that the CUDA emulation can replace them.
     backends = files("cpu/backend.cpp", "cuda/backend.cpp" if cuda else "cuda/absent.cpp")
     without_torch = files("cpu/isa.cpp", "cpu/tiling.cpp")
+    without_tensors = files("engine/*.cpp", "cpu/recycling.cpp")
     ops = files("ops/*.cpp", "autograd/*.cpp", "cpu/*.cpp")
-    ops = [path for path in ops if path not in backends + without_torch]
+    ops = [path for path in ops if path not in backends + without_torch + without_tensors]
     large_kernels = files("cpu/kernels/*.cpp")
     other_kernels = [path for path in files("cpu/*/*.cpp") if path not in large_kernels]
     return [
@@ -153,6 +154,7 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
         Unit("python/module", files("python/*.cpp"), with_python),
         Unit("backends", backends, cxx_command(python_flags, *torch_flags)),
         *each_alone(other_kernels, for_kernels),
+        Unit("engine", without_tensors, for_ops),
         *each_alone(without_torch, cxx_command(python_flags)),
     ]
 

@@ -6,6 +6,7 @@ Importing the package registers the native ops in ``torch.ops.torchq``.
 from torchq import _integrations as _integrations
 from torchq import mxnet, nn, onnx, onnxifi
 from torchq._functional import dequantize, fake_quantize, from_codes, quantize, quantize_linear
+from torchq._fusion.fused import fuse
 from torchq._library import cpu_isa, library_path
 from torchq._models.checkpoint import load, save
 from torchq._models.dequantizing import dequantize_model
@@ -44,7 +45,7 @@ from torchq._torch_api import (
 __all__ = [  # noqa: RUF022
     "quantize", "dequantize", "fake_quantize", "quantize_linear", "from_codes",
     "QTensor", "Quantizer",
-    "quantize_model", "dequantize_model", "report", "save", "load",
+    "quantize_model", "dequantize_model", "fuse", "report", "save", "load",
     "Report", "Recipe", "Weights", "Activations", "nn",
     "prepare_qat", "freeze_ranges", "convert",
     "cpu_isa", "library_path",

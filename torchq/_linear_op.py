@@ -29,7 +29,13 @@ class InputScheme(NamedTuple):
     min_rows: int
 
 
+# A convolution's input has one scale and one zero point for each image, or a calibrated pair.
+IMAGE_SCHEME = InputScheme("uint8", -1, 0)
+
+
 def describe_blocks(scheme: InputScheme) -> str:
+    if scheme == IMAGE_SCHEME:
+        return "per image"
     return "per row" if scheme.block_size == -1 else f"in blocks of {scheme.block_size}"
 
 

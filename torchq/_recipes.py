@@ -65,6 +65,9 @@ class Weights:
 class Activations:
     """How a linear layer quantizes its input, in each call.
 
+    With "int8" on the CPU, convolutions round their inputs too. They use uint8 with a zero point,
+    and a scale for each image or a static one, whatever the `block_size`.
+
     Args:
         qtype: "int8" or "float8_e4m3fn".
         block_size: How many elements of a row share a scale; -1 is the whole row.
@@ -167,6 +170,7 @@ def _groups_of_32(qtype: str, *, offsets: bool) -> Weights:
 
 PRESETS = {
     "int8": Recipe(Weights("int8"), Activations("int8", block_size=64)),
+    "int8-static": Recipe(Weights("int8"), Activations("int8", static="minmax")),
     "int4": Recipe(_groups_of_32("uint4", offsets=True), Activations("int8", block_size=32)),
     "int2": Recipe(_groups_of_32("uint2", offsets=True), Activations("int8", block_size=32)),
     # Up to 64 rows, the CUDA kernels read the weights once and quantizing would gain nothing.

@@ -5,6 +5,7 @@ Most are plain aliases, which cost nothing to call and which torch.compile still
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,12 +17,20 @@ from torch.autograd import forward_ad
 from torch.nn import Module
 
 # These walk nested arguments as torch does, including containers that other libraries register.
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 # DataLoader's documentation says to extend this table, but it is exported nowhere.
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = ["OpOverload", "default_collate_fn_map", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "OpOverload",
+    "TreeSpec",
+    "default_collate_fn_map",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 # Tensor subclasses
 
@@ -55,6 +64,26 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
             yield args[index] if index < len(args) else kwargs.get(argument.name)
 
 
+def writes_to_an_argument(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def may_return_a_view(op: OpOverload) -> bool:
+    """Returns whether the result can share an argument's memory, which not every schema admits."""
+    is_declared = any(result.alias_info is not None for result in op._schema.returns)
+    return is_declared or torch.Tag.maybe_aliasing_or_mutating in op.tags
+
+
+def arguments_by_name(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns all of a call's arguments, in order, with the defaults that only the schema tells."""
+    return {
+        each.name: args[index] if index < len(args) else kwargs.get(each.name, each.default_value)
+        for index, each in enumerate(op._schema.arguments)
+    }
+
+
 def is_composite(op: OpOverload) -> bool:
     """Returns whether the operator has no kernel of its own, and only calls other operators."""
     keys = torch._C.DispatchKey
@@ -83,6 +112,13 @@ def is_in_backward() -> bool:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Runs the callback when the present backward pass ends. No public hook runs at that time."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def tracing_ones_as_any_size() -> AbstractContextManager[Any]:
+    """Stops torch.export from fixing every size that is 1 in the example, such as a batch's."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
 
 
 # torch's own quantized tensors. The public functions can only make one by rounding floats. torch is

@@ -45,10 +45,6 @@ class MatmulNode : public CallNode {
   }
 };
 
-bool has_tangent(const OptionalTensor& tensor) {
-  return is_given(tensor) && tensor->_fw_grad(0).defined();
-}
-
 Tensor linear(const LinearCall& call) {
   if (is_recording(call.weights) || has_tangent(call.x) || has_tangent(call.bias)) {
     return composed_linear(call);

@@ -24,6 +24,9 @@
 // Gives a hot loop the registers to itself, or spares the build many copies of a large function.
 #define TORCHQ_NOINLINE __attribute__((noinline))
 
+// For what the Python module calls in the library.
+#define TORCHQ_EXPORT __attribute__((visibility("default")))
+
 namespace torchq {
 
 template <class To, class From>
@@ -53,6 +56,10 @@ TORCHQ_INLINE int64_t floor_div(int64_t a, int64_t b) {
 
 TORCHQ_INLINE int64_t ceil_div(int64_t a, int64_t b) {
   return a == 0 ? 0 : floor_div(a - 1, b) + 1;
+}
+
+TORCHQ_INLINE int64_t round_up(int64_t count, int64_t unit) {
+  return (count + unit - 1) / unit * unit;
 }
 
 }  // namespace torchq

@@ -1,16 +1,20 @@
-// Fresh outputs on huge pages: faulting in 4 KB pages takes several times as long as filling them.
+// Makes the CPU kernels' outputs, and the memory for layers' weights.
 #pragma once
 
-#include <ATen/core/TensorBase.h>
+#include <ATen/EmptyTensor.h>
+
+#include "cpu/recycling.h"
 
 namespace torchq::cpu {
 
-constexpr uintptr_t kHugePage = 2 << 20;
-
-// For memory that has not been touched yet, and spans at least one whole huge page.
-void prefer_huge_pages(const void* data, size_t bytes);
+// For what lives long and is read whole in each call. resident.cpp says why it has its own.
+TORCHQ_EXPORT c10::Allocator& resident_allocator();
 
 // The strides leave no gaps.
-at::TensorBase empty_dense(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype);
+inline at::TensorBase empty_dense(at::IntArrayRef size, at::IntArrayRef stride,
+                                  at::ScalarType dtype) {
+  return at::detail::empty_strided_generic(size, stride, &output_allocator(),
+                                           c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+}
 
 }  // namespace torchq::cpu

@@ -1,7 +1,6 @@
 // The CPU's side of the leaves: cutting each job into tasks for the kernels.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,8 +9,8 @@
 #include "cpu/allocator.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
-#include "cpu/linear.h"
 #include "cpu/threads.h"
+#include "engine/product.h"
 #include "ops/leaves/all.h"
 
 namespace torchq::cpu {
@@ -145,28 +144,9 @@ struct Backend {
   }
 
   static void linear(at::Device, const LinearArgs& args) {
-    const LinearPlan plan = plan_linear(args);
-    // torch's allocator aligns to 64 bytes.
-    c10::Allocator& allocator = *c10::GetCPUAllocator();
-    const at::DataPtr arranged = allocator.allocate(plan.arranged_bytes);
-    const LinearJob job{args, static_cast<uint8_t*>(arranged.get())};
-    run(plan.arrange, job, args.rows, args.rows * args.weights.columns);
-    // A product costs about an eighth of quantizing an element.
-    const int64_t work =
-        args.weights.rows * args.weights.columns / 8 * lesser<int64_t>(args.rows, 1024);
-    const int threads = at::get_num_threads();
-    // Threads take tasks from a queue only if there is much work, because each range that a thread
-    // takes starts without any prefetched weights.
-    const bool balances = plan.tasks >= 4 * threads && work / threads >= 16 * kElementsPerThread;
-    TaskQueue queue(plan.tasks, threads, ceil_div(plan.tasks, 16 * threads));
-    parallel_for(plan.tasks, work, [&](int64_t begin, int64_t end) {
-      const at::DataPtr scratch = allocator.allocate(plan.scratch_bytes);
-      const auto multiply = [&] {
-        plan.multiply(job, begin, end, static_cast<uint8_t*>(scratch.get()));
-      };
-      if (!balances) return multiply();
-      while (queue.take(begin, end)) multiply();
-    });
+    Schedule schedule;
+    add_product(schedule, args);
+    schedule.run();
   }
 
   // Fills in a symmetric scheme's zero points, and spares the kernels from reading them back.

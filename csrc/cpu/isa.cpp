@@ -4,6 +4,9 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 #ifdef __aarch64__
 #include <sys/auxv.h>
 #endif
@@ -14,71 +17,84 @@
 namespace torchq::cpu {
 namespace {
 
-std::atomic<const Kernels*> chosen{nullptr};
+// The kernels that serve one kind of CPU.
+struct Isa {
+  const char* name;
+  const Kernels* elementwise;
+  const ProductKernels* products;
+  const LayerKernels* layers;
+};
 
-#ifdef __aarch64__
-const bool kHasDotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#ifdef __x86_64__
+// Older compilers' __builtin_cpu_supports doesn't know this one.
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+}
 #endif
 
-std::vector<const Kernels*> supported() {
-  std::vector<const Kernels*> sets;
+// Products need VNNI or NEON's dot product. A CPU that lacks it gets the next best ones.
+std::vector<Isa> find_supported() {
+  std::vector<Isa> sets;
 #ifdef __x86_64__
+  __builtin_cpu_init();
   // Every CPU that has AVX2 and FMA has F16C.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back(&kAvx512Kernels);
+    const bool vnni = __builtin_cpu_supports("avx512vnni");
+    sets.push_back({"avx512", &kAvx512Kernels, vnni ? &kAvx512Products : &kAvx2Products,
+                    vnni ? &kAvx512Layers : &kAvx2Layers});
   }
-  if (avx2) sets.push_back(&kAvx2Kernels);
+  if (avx2 && has_avx_vnni()) {
+    sets.push_back({"avxvnni", &kAvx2Kernels, &kAvxVnniProducts, &kAvx2Layers});
+  }
+  if (avx2) sets.push_back({"avx2", &kAvx2Kernels, &kAvx2Products, &kAvx2Layers});
 #endif
 #ifdef __aarch64__
-  sets.push_back(&kNeonKernels);
+  const bool dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  sets.push_back({"neon", &kNeonKernels, dotprod ? &kDotprodProducts : &kPortableProducts,
+                  dotprod ? &kNeonLayers : &kPortableLayers});
 #endif
-  sets.push_back(&kPortableKernels);
+  sets.push_back({"portable", &kPortableKernels, &kPortableProducts, &kPortableLayers});
   return sets;
 }
 
-const Kernels* named(const std::string& name) {
+// Never destroyed, because other threads may still run kernels while the process exits.
+const std::vector<Isa>& supported = *new std::vector<Isa>(find_supported());
+std::atomic<const Isa*> chosen{nullptr};
+
+const Isa* named(const std::string& name) {
   std::string choices;
-  for (const Kernels* set : supported()) {
-    if (name == set->name) return set;
-    choices += (choices.empty() ? "" : ", ") + std::string(set->name);
+  for (const Isa& set : supported) {
+    if (name == set.name) return &set;
+    choices += (choices.empty() ? "" : ", ") + std::string(set.name);
   }
   throw std::runtime_error("torchq: TORCHQ_ISA must be an instruction set that this CPU runs (" +
                            choices + "), but got '" + name + "'");
 }
 
-}  // namespace
-
-const Kernels& kernels() {
+const Isa& current() {
   if (!chosen) {
     const char* forced = std::getenv("TORCHQ_ISA");
-    chosen = forced && *forced ? named(forced) : supported().front();
+    chosen = forced && *forced ? named(forced) : &supported.front();
   }
   return *chosen;
 }
 
-// The linear kernels also need VNNI or NEON's dot product. A CPU that lacks it gets those of the
-// next best instruction set.
-LinearPlan plan_linear(const LinearArgs& args) {
-  [[maybe_unused]] const Kernels* set = &kernels();
-#ifdef __x86_64__
-  if (set == &kAvx512Kernels && __builtin_cpu_supports("avx512vnni")) return plan_linear_vnni(args);
-  if (set != &kPortableKernels) return plan_linear_avx2(args);
-#endif
-#ifdef __aarch64__
-  if (set == &kNeonKernels && kHasDotprod) return plan_linear_dotprod(args);
-#endif
-  return plan_linear_portable(args);
-}
+}  // namespace
+
+const Kernels& kernels() { return *current().elementwise; }
+const ProductKernels& product_kernels() { return *current().products; }
+const LayerKernels& layer_kernels() { return *current().layers; }
 
 std::vector<std::string> supported_isas() {
   std::vector<std::string> names;
-  for (const Kernels* set : supported()) names.emplace_back(set->name);
+  for (const Isa& set : supported) names.emplace_back(set.name);
   return names;
 }
 
-std::string current_isa() { return kernels().name; }
+std::string current_isa() { return current().name; }
 
 void use_isa(const std::string& name) { chosen = named(name); }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#define TORCHQ_EXPORT __attribute__((visibility("default")))
+#include "core/portability.h"
 
 namespace torchq::cpu {
 

@@ -49,7 +49,6 @@ struct SearchJob {
 };
 
 struct Kernels {
-  const char* name;
   void (*map)(const MapJob&, int64_t first_task, int64_t end_task);
   void (*choose)(const ChooseJob&, int64_t first_task, int64_t end_task);
   void (*choose_from_partials)(const ChooseJob&, int64_t first_block, int64_t end_block);

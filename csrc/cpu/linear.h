@@ -1,16 +1,21 @@
-// What each instruction set provides for linear layers. Like the other kernels, these allocate
-// nothing, start no thread and throw nothing.
+// What each instruction set provides for products with a quantized matrix. Like the other kernels,
+// these allocate nothing, start no thread and throw nothing.
 #pragma once
 
 #include "core/linear.h"
+#include "cpu/layers.h"
 
 namespace torchq::cpu {
 
 // Codes that the kernels sum before they apply a scale: a *run*. Blocks are whole runs.
 constexpr int kRun = 32, kRunOfLevels = 16;
 
+// Beyond this, decoding the weights once costs less than reading them for each row.
+constexpr int kFewRows = 3;
+
 struct LinearJob : LinearArgs {
-  uint8_t* arranged;  // the input as `multiply` reads it
+  uint8_t* arranged;                   // the input as `multiply` reads it
+  const Epilogue* epilogue = nullptr;  // takes the place of `bias` and `output`
 };
 
 // Both buffers are aligned to 64 bytes, and each thread has a scratch buffer of its own.
@@ -30,17 +35,66 @@ TORCHQ_INLINE bool has_linear_kernel(const LinearArgs& args) {
            (args.input_block == weights.columns || args.input_block % kRun == 0)));
 }
 
-using LinearPlanner = LinearPlan(const LinearArgs&);
+// Packing puts int8 weights in *panels* of outputs, in the order that the products read them. It is
+// particular to the instruction set, and to which of these the input will be.
+enum class PackedFor : uint8_t {
+  Codes,   // uint8, with one scale and zero point
+  Blocks,  // int8, with a scale for each block of a row
+};
+
+// Sums of more columns could overflow.
+constexpr int64_t kMaxPackedColumns = 1 << 16;
+
+// Packs one panel. Rows are stored as [channels][taps], and packed as [taps][channels].
+struct PackJob {
+  const int8_t* codes;
+  int outputs;
+  int64_t channels, taps;
+  PackedFor input;
+  uint8_t* panel;
+  int32_t* sums;  // of each output's codes, padded to whole vectors
+};
+
+TORCHQ_INLINE int64_t pack_scratch_bytes(int64_t channels, int64_t taps) {
+  return 17 * (channels + 256) * taps;
+}
+
+// Multiplies some rows by one panel. The rows are adjacent, and are followed by kSlack bytes.
+struct PanelJob {
+  const uint8_t *input, *panel;
+  int rows, outputs;
+  int64_t columns;
+  PackedFor kind;
+  // For codes.
+  const int32_t* sums;
+  int32_t zero_point;
+  // For blocks, as BlockJob wrote them.
+  const float* scales;
+  const int32_t* starts;
+  int64_t block;
+  // The panel to prefetch, or null.
+  const uint8_t* next_panel;
+};
+
+struct ProductKernels {
+  LinearPlan (*plan_linear)(const LinearArgs&);
+  int vector_outputs, panel_outputs, panel_rows;
+  // Converts a panel's input to what `multiply_panel` reads, which takes at most twice the bytes.
+  // Returns the input itself if that will do.
+  const uint8_t* (*adapt)(const uint8_t* input, int64_t count, PackedFor, uint8_t* scratch);
+  void (*pack)(const PackJob&, uint8_t* scratch);
+  void (*multiply_panel)(const PanelJob&, const Epilogue&);
+};
 
 // For the instruction set in use.
-LinearPlanner plan_linear;
+TORCHQ_EXPORT const ProductKernels& product_kernels();
 
-LinearPlanner plan_linear_portable;
+extern const ProductKernels kPortableProducts;
 #ifdef __x86_64__
-LinearPlanner plan_linear_avx2, plan_linear_vnni;
+extern const ProductKernels kAvx2Products, kAvxVnniProducts, kAvx512Products;
 #endif
 #ifdef __aarch64__
-LinearPlanner plan_linear_dotprod;
+extern const ProductKernels kDotprodProducts;
 #endif
 
 }  // namespace torchq::cpu

@@ -15,6 +15,7 @@
 
 #include <mutex>
 
+#include "core/portability.h"
 #include "cpu/allocator.h"
 
 namespace torchq::cpu {
@@ -25,8 +26,6 @@ constexpr size_t kRegionBytes = 64 << 20;
 // Blocks are rounded up to whole pages. That would waste too much of a tensor smaller than this, so
 // it goes to torch's allocator.
 constexpr size_t kLeastPages = 16;
-
-size_t round_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
 
 class ResidentAllocator final : public c10::Allocator {
  public:
@@ -88,12 +87,12 @@ class ResidentAllocator final : public c10::Allocator {
 
 // Made as the library loads, so that no call takes a lock to make it. Never destroyed, because
 // tensors can outlive this library's statics.
-ResidentAllocator* const resident_allocator = new ResidentAllocator;
+ResidentAllocator* const residents = new ResidentAllocator;
 
 at::Tensor resident_copy(const at::Tensor& tensor) {
   const at::Tensor copy = at::detail::empty_generic(
-      tensor.sizes(), resident_allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
-      tensor.scalar_type(), at::MemoryFormat::Contiguous);
+      tensor.sizes(), residents, c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.scalar_type(),
+      at::MemoryFormat::Contiguous);
   return copy.copy_(tensor);
 }
 
@@ -102,12 +101,15 @@ at::Tensor plain_copy(const at::Tensor& tensor) {
 }
 
 TORCH_LIBRARY_IMPL(torchq, CPU, m) {
-  const auto after_fork = [] { resident_allocator->after_fork(); };
-  pthread_atfork([] { resident_allocator->before_fork(); }, after_fork, after_fork);
+  const auto after_fork = [] { residents->after_fork(); };
+  pthread_atfork([] { residents->before_fork(); }, after_fork, after_fork);
   m.impl("_resident_copy", resident_copy);
 }
 
 TORCH_LIBRARY_IMPL(torchq, CompositeExplicitAutograd, m) { m.impl("_resident_copy", plain_copy); }
 
 }  // namespace
+
+c10::Allocator& resident_allocator() { return *residents; }
+
 }  // namespace torchq::cpu

@@ -5,7 +5,6 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
-#include <atomic>
 
 namespace torchq::cpu {
 
@@ -25,24 +24,11 @@ void parallel_for(int64_t count, int64_t elements, Body body) {
               "torchq: torch's thread pool failed to run a kernel");
 }
 
-// Hands out ever shorter ranges of tasks, so that a slow core doesn't keep the others waiting.
-class TaskQueue {
- public:
-  TaskQueue(int64_t count, int threads, int64_t shortest)
-      : count_(count), shares_(2 * threads), shortest_(shortest) {}
-
-  bool take(int64_t& begin, int64_t& end) {
-    begin = next_.load(std::memory_order_relaxed);
-    do {
-      end = std::min(begin + std::max((count_ - begin) / shares_, shortest_), count_);
-    } while (begin < count_ && !next_.compare_exchange_weak(begin, end, std::memory_order_relaxed));
-    return begin < count_;
-  }
-
- private:
-  const int64_t count_, shares_, shortest_;
-  std::atomic<int64_t> next_{0};
-};
+inline int thread_count() {
+  uint32_t threads = 1;
+  torch_get_num_threads(&threads);
+  return threads;
+}
 
 template <class Job>
 void run(void (*kernel)(const Job&, int64_t, int64_t), const Job& job, int64_t count,

@@ -1,7 +1,7 @@
 // The public ops on a stored matrix: linear and embedding.
-#include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
+#include "ops/autocast.h"
 #include "ops/linear.h"
 
 namespace torchq {
@@ -30,20 +30,6 @@ Tensor linear(const Tensor& x, const Tensor& codes, const Tensor& scale,
       {weights, x, bias,
        input_scheme_from_schema(input_qtype, input_block_size, input_scale, input_min_rows)});
 }
-
-// Autocast gives x, and so the result, the dtype that it would give F.linear's.
-template <at::DeviceType device, class Signature>
-struct Autocast;
-
-template <at::DeviceType device, class... Rest>
-struct Autocast<device, Tensor(const Tensor&, Rest...)> {
-  static Tensor call(const Tensor& x, Rest... rest) {
-    const c10::impl::ExcludeDispatchKeyGuard beneath(
-        at::autocast::get_autocast_dispatch_key_from_device_type(device));
-    return linear(at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), x, device),
-                  rest...);
-  }
-};
 
 // index_select has no kernel for uint16 or float8, so those are viewed as a dtype of the same size.
 Tensor select_rows(const Tensor& matrix, const Tensor& rows) {
@@ -100,12 +86,10 @@ void register_layers(torch::Library& m) {
 TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) { register_layers(m); }
 TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) { register_layers(m); }
 
-TORCH_LIBRARY_IMPL(torchq, AutocastCPU, m) {
-  m.impl("linear", TORCH_FN((Autocast<at::kCPU, decltype(linear)>::call)));
-}
+TORCH_LIBRARY_IMPL(torchq, AutocastCPU, m) { m.impl("linear", TORCHQ_AUTOCAST(at::kCPU, linear)); }
 
 TORCH_LIBRARY_IMPL(torchq, AutocastCUDA, m) {
-  m.impl("linear", TORCH_FN((Autocast<at::kCUDA, decltype(linear)>::call)));
+  m.impl("linear", TORCHQ_AUTOCAST(at::kCUDA, linear));
 }
 
 }  // namespace

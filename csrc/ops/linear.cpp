@@ -10,12 +10,6 @@
 namespace torchq {
 namespace {
 
-void check_operand(const char* name, const Tensor& operand, const Tensor& codes) {
-  check_floating(name, operand.scalar_type());
-  TORCH_CHECK(operand.device() == codes.device(), "torchq: ", name, " is on device ",
-              operand.device(), " but the weights are on ", codes.device());
-}
-
 void check_x(const Tensor& x, const Tensor& codes) {
   check_operand("x", x, codes);
   TORCH_CHECK(x.dim() > 0, "torchq: x must have at least one dimension, but has none");
@@ -48,6 +42,21 @@ std::optional<InputScheme> input_scheme_from_schema(std::optional<std::string_vi
   return {};
 }
 
+void check_operand(const char* name, const Tensor& operand, const Tensor& codes) {
+  check_floating(name, operand.scalar_type());
+  TORCH_CHECK(operand.device() == codes.device(), "torchq: ", name, " is on device ",
+              operand.device(), " but the weights are on ", codes.device());
+}
+
+void check_bias(const OptionalTensor& bias, const Tensor& codes) {
+  if (!is_given(bias)) return;
+  check_operand("bias", *bias, codes);
+  TORCH_CHECK(bias->dim() == 1 &&
+                  bias->sym_size(0).sym_eq(codes.sym_size(0)).expect_true(__FILE__, __LINE__),
+              "torchq: bias must have shape [", codes.sym_size(0), "], but has shape ",
+              bias->sym_sizes());
+}
+
 Checked check_matrix(const Call& weights, const c10::SymInt& columns) {
   const Tensor& codes = weights.input;
   const QType& qtype = qtype_named(weights.scheme.qtype);
@@ -73,12 +82,7 @@ Checked check_linear(const LinearCall& call) {
   check_x(call.x, codes);
   Checked checked = check_matrix(call.weights, call.x.sym_size(-1));
   if (call.input) check_input_scheme(*call.input, call.x);
-  if (!is_given(call.bias)) return checked;
-  check_operand("bias", *call.bias, codes);
-  TORCH_CHECK(call.bias->dim() == 1 &&
-                  call.bias->sym_size(0).sym_eq(codes.sym_size(0)).expect_true(__FILE__, __LINE__),
-              "torchq: bias must have shape [", codes.sym_size(0), "], but has shape ",
-              call.bias->sym_sizes());
+  check_bias(call.bias, codes);
   return checked;
 }
 

@@ -60,6 +60,9 @@ struct Flat<function> {
   }
 };
 
+// Checks that an operand is floating, and on the device of the codes.
+void check_operand(const char* name, const Tensor& operand, const Tensor& codes);
+void check_bias(const OptionalTensor& bias, const Tensor& codes);
 Checked check_matrix(const Call& weights, const c10::SymInt& columns);
 Checked check_linear(const LinearCall& call);
 Checked check_matmul(const MatmulCall& call);

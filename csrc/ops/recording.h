@@ -14,4 +14,8 @@ inline bool is_recording(const Call& call) {
          (is_given(second) && is_recording(*second));
 }
 
+inline bool has_tangent(const OptionalTensor& tensor) {
+  return is_given(tensor) && tensor->_fw_grad(0).defined();
+}
+
 }  // namespace torchq

@@ -71,6 +71,11 @@ TORCH_LIBRARY(torchq, m) {
   define("embedding(Tensor indices, " + matrix + ", " + others +
          "int? columns=None, ScalarType? dtype=None) -> Tensor");
 
+  define("convolution(Tensor x, " + matrix +
+         ", Tensor? bias=None, Tensor? offset=None, *, int[] kernel_size, int[1] stride=1, "
+         "int[1] padding=0, int[1] dilation=1, int groups=1, Tensor? input_scale=None, "
+         "Tensor? input_zero_point=None) -> Tensor");
+
   // call_from_schema says what `zero_point` holds here. `check` is false for parameters that were
   // chosen from the data, which may be NaN.
   const std::string settled = "str qtype, int? axis, int[]? block_size";
@@ -100,6 +105,11 @@ TORCH_LIBRARY(torchq, m) {
          ", Tensor? bias, str? input_qtype, int input_block_size, Tensor? input_scale, "
          "int input_min_rows) -> Tensor");
   define("_matmul(" + product + ", SymInt columns) -> Tensor");
+  define(
+      "_convolution(Tensor x, Tensor codes, Tensor scale, Tensor? zero_point, Tensor? offset, " +
+      settled +
+      ", Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups, "
+      "Tensor? input_scale, Tensor? input_zero_point) -> Tensor");
   m.def(("_look_up(" + operands + ", Tensor indices, int columns, ScalarType dtype) -> Tensor")
             .c_str());
 

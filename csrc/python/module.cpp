@@ -7,6 +7,7 @@
 #include "ops/fork_safety.h"
 #include "ops/types.h"
 #include "python/linear.h"
+#include "python/program.h"
 
 namespace py = pybind11;
 
@@ -25,6 +26,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("current_isa", torchq::cpu::current_isa);
   m.def("use_isa", torchq::cpu::use_isa);
   m.def("linear", torchq::python::linear);
+  torchq::python::bind_programs(m);
+  m.def("release_recycled_memory", torchq::cpu::release_recycled_memory);
   m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });
   // Takes a storage's address. torch binds this in its CUDA builds alone.
   m.def("refuse_data_access", [](uintptr_t storage, std::string message) {

@@ -3,6 +3,7 @@
 import copy
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -112,7 +113,9 @@ def test_batch_norm_is_folded_where_it_alone_takes_a_convolutions_result(recipe,
     if affine:
         model.first_norm.weight.data.normal_()[0] = 0
         model.first_norm.bias.data.normal_()
-    torchq.prepare_qat(model, RECIPES[recipe])
+    chosen = torchq.Recipe.of(RECIPES[recipe])
+    # Folding rounds int4's scales to 16 bits, and rounding the next input would amplify that.
+    torchq.prepare_qat(model, replace(chosen, cpu_activations=None) if recipe == "int4" else chosen)
     for _ in range(20):
         model(3 * x + 1)
     expected = model.eval()(x)
@@ -294,7 +297,7 @@ def test_calls_out_of_order_say_so():
         with pytest.warns(UserWarning, match="found no layer"):
             call(model)
     assert torchq.report(model).rows[0].reason == "it is prepared for training"
-    with pytest.warns(UserWarning, match="no nonzero input to 5"):
+    with pytest.warns(UserWarning, match="no nonzero input to 6"):
         assert torchq.convert(model).narrow.input_scale is None
 
 

@@ -92,7 +92,7 @@ void check_linear(Layer& layer, bool integer, bool extreme) {
     args.input_block = block;
   }
   CHECK(has_linear_kernel(args));
-  const LinearPlan plan = plan_linear(args);
+  const LinearPlan plan = product_kernels().plan_linear(args);
   const auto arranged = buffer(plan.arranged_bytes), scratch = buffer(plan.scratch_bytes);
   const LinearJob job{args, arranged.get()};
   plan.arrange(job, 0, rows);

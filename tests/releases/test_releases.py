@@ -166,8 +166,9 @@ def test_a_distributed_checkpoint_of_a_prepared_model():
 
     checkpoint.save(torch.load(RELEASE / "prepared-static.state.pt"), checkpoint_id="saved")
     model = prepared("static")
-    state, planner = model.state_dict(), checkpoint.DefaultLoadPlanner(allow_partial_load=True)
-    checkpoint.load(state, checkpoint_id="saved", planner=planner)
+    stored = checkpoint.FileSystemReader("saved").read_metadata().state_dict_metadata
+    state = {name: tensor for name, tensor in model.state_dict().items() if name in stored}
+    checkpoint.load(state, checkpoint_id="saved")
     model.load_state_dict(state)
     assert_whole(model, "prepared-static")
 

@@ -18,13 +18,17 @@ class Histogram:
     def __init__(self) -> None:
         self.counts = torch.zeros(_BINS, dtype=torch.float64, device="cpu")
         self.greatest = self.span = 0.0
+        # The values' own extremes, widened to include zero.
+        self.low = self.high = 0.0
 
     def add(self, x: Tensor) -> None:
         # Zero is exact at any scale, and after a ReLU would outweigh everything else.
         magnitudes = x[x != 0].abs().float()
         if not magnitudes.numel():
             return
-        self.greatest = max(self.greatest, float(magnitudes.max()))
+        low, high = x.aminmax()
+        self.low, self.high = min(self.low, float(low)), max(self.high, float(high))
+        self.greatest = max(-self.low, self.high)
         span = 2.0 ** math.frexp(self.greatest)[1]
         if span > self.span > 0:
             merged = self.counts.view(-1, int(min(span / self.span, _BINS))).sum(1)
@@ -34,8 +38,23 @@ class Histogram:
         self.counts += bins.bincount(minlength=_BINS).cpu()
 
     def scale(self, activations: Activations) -> float:
+        """Returns the scale for symmetric codes."""
         if not self.greatest:
             return 1.0
+        reach = self._reach(activations)
+        return max(reach / find_qtype(activations.qtype).top, torch.finfo(torch.float32).tiny)
+
+    def scale_and_zero_point(self, activations: Activations) -> tuple[float, int]:
+        """Returns the parameters for uint8 codes. The same magnitude clips both ends."""
+        if not self.greatest:
+            return 1.0, 0
+        reach = self._reach(activations)
+        low, high = max(self.low, -reach), min(self.high, reach)
+        scale = max((high - low) / 255, torch.finfo(torch.float32).tiny)
+        return scale, round(-low / scale)
+
+    def _reach(self, activations: Activations) -> float:
+        """Returns the greatest magnitude that is not to be clipped."""
         qtype, width = find_qtype(activations.qtype), self.span / _BINS
         counts = self.counts[: int(self.greatest / width) + 1]
         kept = len(counts)
@@ -46,7 +65,7 @@ class Histogram:
             kept = min(_candidates(counts, 32), key=lambda n: _squared_error(counts, n, qtype.name))
         elif activations.static == "entropy":
             kept = min(_candidates(counts, 128), key=lambda n: _divergence(counts, n, 128))
-        return max(min(kept * width, self.greatest) / qtype.top, torch.finfo(torch.float32).tiny)
+        return min(kept * width, self.greatest)
 
 
 def _candidates(counts: Tensor, fewest: int) -> range:

@@ -30,6 +30,7 @@ def expect_codes(layer: Module, weights: Mapping[Slot, QuantizedWeight]) -> None
             deepcopy(weights[slot].matrix, _as_meta(weights[slot].matrix)),
             weights[slot].inputs,
             None if weights[slot].input_scale is None else 1.0,
+            None if weights[slot].input_zero_point is None else 0,
         )
         for slot in slots_of(layer)
     }
@@ -52,6 +53,7 @@ def quantize_if_given_codes(
             matrix = deepcopy(empty[slot.name].matrix).to_empty(device=slot.weight.device)
             weights[slot] = empty[slot.name]._replace(matrix=matrix.to(slot.weight.dtype))
         adopt_quantized_weights(layer, weights)
+        slots[0].kind.follow_state(layer, state, prefix)
 
 
 def prepare_if_given_ranges(
@@ -62,6 +64,7 @@ def prepare_if_given_ranges(
     if _is_floating(layer) and any(f"{prefix}{name}.range.low" in state for name in names):
         attach_quantizers(layer, {slot: deepcopy(by_name[slot.name]) for slot in slots})
         layer.to(slots[0].weight.device)
+        slots[0].kind.follow_state(layer, state, prefix)
 
 
 def _is_floating(layer: Module) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq import nn
+from torchq._linear_op import IMAGE_SCHEME, InputScheme
 from torchq._models.modules import joined, named_layers
 from torchq._models.rewriting import InputSchemes, is_opened
 from torchq._models.slots import Slot, slots_of
@@ -18,10 +19,12 @@ from torchq._recipes import Activations, input_scheme_of
 from torchq._tensor.scheme import Scheme
 from torchq.nn._layers import Attributes, QuantizedLayer
 
-# Format 2 adds an entry's `weight`. It is written only for a layer that needs it.
+# Format 2 adds an entry's `weight`, and convolutions that round their inputs. It is written only
+# for a model that needs it.
 NEWEST_FORMAT = 2
 KEY = "torchq"
 PARTS = "codes", "scale", "zero_point", "offset", "tensor_scale"
+INPUT_PARTS = "input_scale", "input_zero_point"
 
 
 @dataclass(frozen=True)
@@ -111,16 +114,12 @@ def _entry(
     cuda_activations: list[Any] | None = None,
     weight: str = "weight",
 ) -> Entry:
-    if len(torch.Size(shape)) < 2 or not set(parts) <= {*PARTS, "input_scale"}:
+    if len(torch.Size(shape)) < 2 or not set(parts) <= {*PARTS, *INPUT_PARTS}:
         raise ValueError(f"a layer has shape {shape} and parts {parts}")
     layer, _, last = label.rpartition(".")
     if weight not in ("weight", last):
         raise ValueError(f"{label!r} is given as the weight {weight!r}")
-    # Activations checks the values.
-    cpu, cuda = (
-        input_scheme_of(Activations(*fields) if fields else None, is_static="input_scale" in parts)
-        for fields in (cpu_activations, cuda_activations)
-    )
+    cpu, cuda = (_input_scheme(fields, parts) for fields in (cpu_activations, cuda_activations))
     return Entry(
         layer=label if weight == "weight" else layer,
         weight=weight,
@@ -133,6 +132,18 @@ def _entry(
     )
 
 
+def _input_scheme(fields: list[Any] | None, parts: list[str]) -> InputScheme | None:
+    if fields == list(IMAGE_SCHEME):
+        return IMAGE_SCHEME
+    # Activations checks the values.
+    activations = Activations(*fields) if fields else None
+    return input_scheme_of(activations, is_static="input_scale" in parts)
+
+
+def _needs_format_2(entry: dict[str, Any]) -> bool:
+    return "weight" in entry or entry.get("cpu_activations") == IMAGE_SCHEME
+
+
 def contents(model: Module, tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Returns what a file of these tensors holds: each of them once, and the metadata."""
     stored, aliases = _without_aliases(tensors)
@@ -143,7 +154,7 @@ def contents(model: Module, tensors: Mapping[str, Any]) -> tuple[dict[str, Tenso
             label = slot.label(name)
             entries[label] = _describe(slot, owners.setdefault(slot.matrix, label))
     fields = {
-        "format": 2 if any("weight" in entry for entry in entries.values()) else 1,
+        "format": 2 if any(map(_needs_format_2, entries.values())) else 1,
         "layers": entries,
         "aliases": aliases,
         "attention": [name for name, layer in layers.items() if is_opened(layer)],
@@ -180,7 +191,7 @@ def _describe(slot: Slot, owner: str) -> dict[str, Any]:
         "kind": slot.kind.name,
         "matrix": owner,
         "shape": slot.stored_shape,
-        "parts": [*matrix.state_dict(), *["input_scale"] * (slot.input_scale is not None)],
+        "parts": [*matrix.state_dict(), *(p for p in INPUT_PARTS if getattr(slot, p) is not None)],
         "qtype": matrix.qtype,
         "axis": matrix.axis,
         "block_size": matrix.block_size,

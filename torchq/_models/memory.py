@@ -5,6 +5,8 @@ import mmap
 
 from torch import Tensor
 
+from torchq._library import native
+
 _libc = ctypes.CDLL(None)
 # Python's mmap module has no name for this advice, which Linux has had since 5.4.
 _MADV_PAGEOUT = 21
@@ -16,6 +18,7 @@ def release_freed_memory() -> None:
     glibc keeps freed blocks of up to 32 MB for itself. Stored matrices live on pages of their
     own and never reuse those blocks, so without this, quantizing would make the process larger.
     """
+    native.release_recycled_memory()
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))
 

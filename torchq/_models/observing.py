@@ -1,6 +1,6 @@
 """Gathers what calibration needs to know of each layer's inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -28,7 +28,7 @@ class Observer:
     """
 
     def __init__(self, planned: PlannedMatrix) -> None:
-        self.planned, self.rows = planned, 0
+        self.planned, self.was_reached = planned, False
         self.wants_hessian = _wants_hessian(planned)
         self.wants_squares = _has_input_rows(planned) and planned.recipe.weights.search
         self.moments: Tensor | None = None
@@ -40,25 +40,29 @@ class Observer:
         return self.wants_hessian or self.wants_squares or bool(self.histograms)
 
     def watch(self, slot: Slot, call: Call) -> None:
-        for rows in slot.kind.input_rows(slot.layer, slot.name, call):
-            if not rows.numel():
-                continue
-            if not torch.stack(rows.aminmax()).abs().max() < 2.0**48:
+        if self.histograms:
+            for values in self._checked(slot.kind.rounded_values(slot.layer, slot.name, call)):
+                self.histograms[slot].add(values)
+        if self.wants_hessian or self.wants_squares:
+            for rows in self._checked(slot.kind.input_rows(slot.layer, slot.name, call)):
+                with torch.autocast(rows.device.type, enabled=False):
+                    self._add_moments(rows)
+
+    def _checked(self, inputs: Iterator[Tensor]) -> Iterator[Tensor]:
+        for values in filter(Tensor.numel, inputs):
+            if not torch.stack(values.aminmax()).abs().max() < 2.0**48:
                 raise ValueError(
                     f"torchq: during calibration, {self.planned.label!r} got an input that is not "
                     "finite, or too large to square"
                 )
-            with torch.autocast(rows.device.type, enabled=False):
-                self._add(slot, rows.float())
+            self.was_reached = True
+            yield values.float()
 
-    def _add(self, slot: Slot, rows: Tensor) -> None:
-        self.rows += len(rows)
-        if self.histograms:
-            self.histograms[slot].add(rows)
+    def _add_moments(self, rows: Tensor) -> None:
         sums = self.moments
         if self.wants_hessian:
             self.moments = rows.T @ rows if sums is None else sums.addmm_(rows.T, rows)
-        elif self.wants_squares:
+        else:
             self.moments = rows.square().sum(0) + (0 if sums is None else sums)
 
 

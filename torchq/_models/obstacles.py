@@ -65,7 +65,11 @@ def _obstacle_in_class(layer: Module, float_class: type[Module]) -> str | None:
     subclasses = [each for each in type(layer).__mro__ if each not in float_class.__mro__]
     added = [name for each in subclasses for name in vars(each) if _is_behaviour(each, name)]
     for slot in slots_of(layer):
-        taken = slot.attributes.matrix, slot.attributes.input_scale
+        taken = (
+            slot.attributes.matrix,
+            slot.attributes.input_scale,
+            slot.attributes.input_zero_point,
+        )
         added += [name for name in taken if hasattr(layer, name)]
     return f"it has its own {added[0]}" if added else None
 

@@ -13,7 +13,7 @@ from torchq._models.rewriting import InputSchemes, open_layers
 from torchq._models.selection import Choice, Selection
 from torchq._models.slots import Slot
 from torchq._models.ties import Tie, find_ties
-from torchq._recipes import Recipe, Weights, input_scheme_of
+from torchq._recipes import Recipe, Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +38,9 @@ class PlannedMatrix:
         return self.slots[self.label]
 
     def input_schemes(self, *, is_static: bool) -> InputSchemes:
-        return InputSchemes(
-            cpu=input_scheme_of(self.recipe.cpu_activations, is_static=is_static),
-            cuda=input_scheme_of(self.recipe.cuda_activations, is_static=is_static),
-        )
+        each = self.recipe.cpu_activations, self.recipe.cuda_activations
+        scheme_of = self.slot.kind.input_scheme
+        return InputSchemes(*(given and scheme_of(given, is_static=is_static) for given in each))
 
 
 @dataclass(frozen=True)
@@ -120,5 +119,7 @@ def _job(tie: Tie, choices: list[Choice], default: Recipe, heads: list[Any]) -> 
         own = replace(recipe, weights=weights)
         if is_table or not first.kind.rounds_inputs:
             own = replace(own, cpu_activations=None, cuda_activations=None)
+        for slot in slots.values():
+            own = slot.kind.choose_activations(slot.layer, own)
         matrices.append(PlannedMatrix(slots, own, is_table))
     return Job(list(tie.layers.values()), matrices)

@@ -41,7 +41,7 @@ def quantize_model(
     PEFT's adapters stay floating and trainable.
 
     Args:
-        recipe: A preset's name, such as "int8", "int4" or "fp8", or a :class:`Recipe`.
+        recipe: A preset's name, such as "int8", "int8-static" or "int4", or a :class:`Recipe`.
         calibration: Batches, each a tensor, a tuple of arguments or a dict of keyword arguments.
         skip: Modules to leave, with all that they hold. Each is a name, in which ``*`` matches
             anything, or a function of a name and a module.
@@ -96,7 +96,7 @@ def quantize_layers(
                     observers = observe(model, stage, batches, bar.update)
                 if batches:
                     unreached += [
-                        m.label for m, o in observers.items() if o.is_needed and not o.rows
+                        m.label for m, o in observers.items() if o.is_needed and not o.was_reached
                     ]
                 for job in stage:
                     with offloading.editing(job.layers):
@@ -168,9 +168,12 @@ def quantize_matrix(
     release_mapped_pages(weight)
     weights = {}
     for slot in planned.slots.values():
-        scale = None
-        if static and observer and (observer.rows or source.is_meta):
-            scale = observer.histograms[slot].scale(static)
+        scale, zero_point = None, None
+        if static and observer and (observer.was_reached or source.is_meta):
+            if slot.kind.has_input_zero_point:
+                scale, zero_point = observer.histograms[slot].scale_and_zero_point(static)
+            else:
+                scale = observer.histograms[slot].scale(static)
         inputs = planned.input_schemes(is_static=scale is not None)
-        weights[slot] = QuantizedWeight(matrix, inputs, scale)
+        weights[slot] = QuantizedWeight(matrix, inputs, scale, zero_point)
     return weights

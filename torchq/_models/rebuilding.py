@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torchq import nn
+from torchq._linear_op import IMAGE_SCHEME
 from torchq._models import folding
 from torchq._models.files import Checkpoint
-from torchq._models.layout import Entry
+from torchq._models.layout import INPUT_PARTS, PARTS, Entry
 from torchq._models.modules import joined
 from torchq._models.obstacles import obstacle
 from torchq._models.offloading import Offloading
@@ -67,7 +68,9 @@ def rebuild(
                     device, dtype = place(name, _like_weight(slots[label]))
                     matrices[entry.matrix] = read_matrix(checkpoint, label, device, dtype)
                     labels[matrices[entry.matrix]] = label
-                weights[slots[label]] = _checked_weight(entry, matrices[entry.matrix], parts)
+                weights[slots[label]] = _checked_weight(
+                    entry, slots[label], matrices[entry.matrix], parts
+                )
         adopt_quantized_weights(layer, weights)
     adjust_parents(model)
     return labels
@@ -78,8 +81,7 @@ def read_matrix(
 ) -> nn.Matrix:
     """Copies a matrix out of the file. For the meta device it reads nothing but the shapes."""
     entry = checkpoint.layout.entries[label]
-    parts = _parts(checkpoint, entry)
-    parts.pop("input_scale", None)
+    parts = {name: part for name, part in _parts(checkpoint, entry).items() if name in PARTS}
     state = {
         "format": 1,
         **{
@@ -148,7 +150,7 @@ def _reporting_damage(label: str) -> Iterator[None]:
 def _parts(checkpoint: Checkpoint, entry: Entry) -> dict[str, Tensor]:
     """Returns views of the entry's tensors, which must be just those that it lists."""
     keys = checkpoint.layout.matrix_keys(entry)
-    keys["input_scale"] = joined(entry.layer, entry.attributes.input_scale)
+    keys |= {part: joined(entry.layer, getattr(entry.attributes, part)) for part in INPUT_PARTS}
     parts = {part: view for part, key in keys.items() if (view := checkpoint.get(key)) is not None}
     if parts.keys() != set(entry.parts):
         hint = "" if parts else "; is this one of several shards?"
@@ -156,12 +158,23 @@ def _parts(checkpoint: Checkpoint, entry: Entry) -> dict[str, Tensor]:
     return parts
 
 
-def _checked_weight(entry: Entry, matrix: nn.Matrix, parts: dict[str, Tensor]) -> QuantizedWeight:
-    scale = parts.get("input_scale")
+def _checked_weight(
+    entry: Entry, slot: Slot, matrix: nn.Matrix, parts: dict[str, Tensor]
+) -> QuantizedWeight:
+    scale, zero_point = map(parts.get, INPUT_PARTS)
     if (matrix.rows, matrix.columns) != entry.size:
         raise ValueError(f"it is tied to {entry.matrix!r}, which has another size")
     if scale is not None and (scale.shape, scale.dtype) != ((), torch.float32):
         raise ValueError(f"input_scale is {scale.dtype} of shape {list(scale.shape)}")
     if scale is not None and not any(entry.inputs):
         raise ValueError("it has an input_scale, but its input stays floating")
-    return QuantizedWeight(matrix, entry.inputs, scale)
+    has_images = slot.kind.has_input_zero_point
+    if any(scheme and (scheme == IMAGE_SCHEME) != has_images for scheme in entry.inputs):
+        raise ValueError(f"a {entry.kind} can't round its input as {entry.inputs}")
+    if (zero_point is not None) != (has_images and scale is not None):
+        raise ValueError(f"a {entry.kind} can't have the parts {list(entry.parts)}")
+    if zero_point is not None and (
+        (zero_point.shape, zero_point.dtype) != ((), torch.int64) or not 0 <= zero_point <= 255
+    ):
+        raise ValueError("input_zero_point is not one int64 from 0 to 255")
+    return QuantizedWeight(matrix, entry.inputs, scale, zero_point)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
@@ -36,6 +37,7 @@ class QuantizedWeight(NamedTuple):
     matrix: nn.Matrix
     inputs: InputSchemes = InputSchemes()
     input_scale: Tensor | float | None = None
+    input_zero_point: Tensor | int | None = None
 
 
 class Quantizers(NamedTuple):
@@ -57,19 +59,30 @@ def adopt_quantized_weights(layer: Module, weights: Mapping[Slot, QuantizedWeigh
     _remove(layer, [slot.name for slot in slots if slot.name in parameter_table(layer)])
     change_class(layer, kind.quantized_class)
     for slot in slots:
-        matrix, inputs, scale = weights[slot]
+        matrix, inputs, scale, zero_point = weights[slot]
         setattr(layer, slot.attributes.matrix, matrix.train(layer.training))
         if kind.rounds_inputs:
             inputs.give_to(layer)
             scale = None if scale is None else matrix._as_input_scale(scale)
             layer.register_buffer(slot.attributes.input_scale, scale)
+        if kind.has_input_zero_point:
+            if zero_point is not None:
+                zero_point = (
+                    torch.as_tensor(zero_point)
+                    .reshape(())
+                    .to(matrix.codes.device, torch.int64, copy=True)
+                )
+            layer.register_buffer(slot.attributes.input_zero_point, zero_point)
     kind.finish_quantizing(layer)
 
 
 def quantized_weights_of(layer: Module) -> dict[Slot, QuantizedWeight]:
     """Returns what `adopt_quantized_weights` gave the layer."""
     inputs = InputSchemes.of(layer)
-    return {s: QuantizedWeight(s.matrix, inputs, s.input_scale) for s in slots_of(layer)}
+    return {
+        s: QuantizedWeight(s.matrix, inputs, s.input_scale, s.input_zero_point)
+        for s in slots_of(layer)
+    }
 
 
 def attach_quantizers(layer: Module, quantizers: Mapping[Slot, Quantizers]) -> None:
@@ -91,9 +104,12 @@ def restore_float_weights(layer: Module, weights: Mapping[Slot, Parameter]) -> N
     slots = slots_of(layer)
     kind = slots[0].kind
     change_class(layer, kind.float_class)
-    _remove(layer, ["_cpu_input", "_cuda_input"])
+    _remove(layer, ["_cpu_input", "_cuda_input", *kind.quantized_attributes])
     for slot in slots:
-        _remove(layer, [slot.attributes.matrix, slot.attributes.input_scale])
+        _remove(
+            layer,
+            [slot.attributes.matrix, slot.attributes.input_scale, slot.attributes.input_zero_point],
+        )
     # A float layer lists its weights before its biases, and optimizers go by that order.
     table = parameter_table(layer)
     ordered = {slot.name: weights[slot] for slot in slots} | table

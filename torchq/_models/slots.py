@@ -44,6 +44,10 @@ class Slot:
         return getattr(self.layer, self.attributes.input_scale, None)
 
     @property
+    def input_zero_point(self) -> Tensor | None:
+        return getattr(self.layer, self.attributes.input_zero_point, None)
+
+    @property
     def size(self) -> tuple[int, int]:
         """The rows and columns of the matrix."""
         if isinstance(self.layer, QuantizedLayer):

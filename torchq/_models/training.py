@@ -84,8 +84,10 @@ def prepare_qat(
             for slot in planned.slots.values():
                 for_input = None
                 if static is not None:
+                    is_shifted = slot.kind.has_input_zero_point
                     for_input = nn.FakeQuantize(
-                        static.qtype,
+                        "uint8" if is_shifted else static.qtype,
+                        symmetric=not is_shifted,
                         scales=input_scales,
                         momentum=momentum,
                         synchronize=synchronize,
@@ -182,10 +184,13 @@ def convert(model: Model) -> Model:
                 quantizer = getattr(layer, slot.attributes.weight_quantizer).eval()
                 if quantizer not in matrices:
                     matrices[quantizer] = nn.Matrix(_trained_weight(slot, quantizer))
-                for_input, scale = getattr(layer, slot.attributes.input_quantizer, None), None
-                if for_input is not None and (scale := _trained_scale(slot, for_input)) is None:
+                for_input = getattr(layer, slot.attributes.input_quantizer, None)
+                static: tuple[Any, ...] = ()
+                if for_input is not None and not (static := _trained_input(slot, for_input)):
                     unreached.append(slot.label(name))
-                weights[slot] = QuantizedWeight(matrices[quantizer], InputSchemes.of(layer), scale)
+                weights[slot] = QuantizedWeight(
+                    matrices[quantizer], InputSchemes.of(layer), *static
+                )
             folding.fold_bias_and_remove_norm(layer)
             adopt_quantized_weights(layer, weights)
         release_freed_memory()
@@ -226,8 +231,9 @@ def _trained_weight(slot: Slot, quantizer: nn.FakeQuantize) -> QTensor:
     return quantizer.quantize(matrix)
 
 
-def _trained_scale(slot: Slot, quantizer: Any) -> Tensor | None:
-    """Returns the static scale of an input, or None if training never gave it a range."""
+def _trained_input(slot: Slot, quantizer: Any) -> tuple[Tensor, ...]:
+    """Returns an input's static scale and any zero point, or nothing if it never had a range."""
     if not quantizer.range.is_set():
-        return None
-    return quantizer._stored_for(slot.weight.new_zeros(1)).scale  # type: ignore[no-any-return]
+        return ()
+    scale, zero_point, *_ = quantizer._stored_for(slot.weight.new_zeros(1))
+    return (scale,) if zero_point is None else (scale, zero_point.round().clamp(0, 255))

@@ -19,6 +19,7 @@ class Attributes(NamedTuple):
 
     matrix: str
     input_scale: str
+    input_zero_point: str
     weight_quantizer: str
     input_quantizer: str
 
@@ -29,6 +30,7 @@ class Attributes(NamedTuple):
         return Attributes(
             matrix=f"{prefix}matrix",
             input_scale=f"{prefix}input_scale",
+            input_zero_point=f"{prefix}input_zero_point",
             weight_quantizer=f"{weight_name}_quantizer",
             input_quantizer=f"{prefix}input_quantizer",
         )

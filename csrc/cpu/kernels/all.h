@@ -15,10 +15,9 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-constexpr Kernels kernels_named(const char* name) {
-  return {name,           map,          choose,      choose_from_partials, backward, pack,
-          quantize_range, look_up_rows, search_rows, first_outside};
-}
+constexpr Kernels kKernels = {map,          choose,      choose_from_partials,
+                              backward,     pack,        quantize_range,
+                              look_up_rows, search_rows, first_outside};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

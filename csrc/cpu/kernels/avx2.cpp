@@ -8,7 +8,7 @@ TORCHQ_BEGIN_TARGET("avx2,fma,f16c")
 
 #include "cpu/kernels/all.h"
 
-const torchq::cpu::Kernels torchq::cpu::kAvx2Kernels = avx2::kernels_named("avx2");
+const torchq::cpu::Kernels torchq::cpu::kAvx2Kernels = avx2::kKernels;
 
 TORCHQ_END_TARGET
 

@@ -8,7 +8,7 @@ TORCHQ_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")
 
 #include "cpu/kernels/all.h"
 
-const torchq::cpu::Kernels torchq::cpu::kAvx512Kernels = avx512::kernels_named("avx512");
+const torchq::cpu::Kernels torchq::cpu::kAvx512Kernels = avx512::kKernels;
 
 TORCHQ_END_TARGET
 

@@ -34,6 +34,18 @@ TORCHQ_INLINE void store(T* to, F value, Count count = {}) {
   }
 }
 
+template <class V>
+TORCHQ_INLINE V load_vector(const void* from) {
+  V vector;
+  memcpy(&vector, from, sizeof(V));
+  return vector;
+}
+
+template <class V>
+TORCHQ_INLINE void store_vector(void* to, V vector) {
+  memcpy(to, &vector, sizeof(V));
+}
+
 TORCHQ_INLINE I lane_indices() {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_raw(kIndices, Whole{});

@@ -6,6 +6,6 @@
 
 #include "cpu/kernels/all.h"
 
-const torchq::cpu::Kernels torchq::cpu::kNeonKernels = neon::kernels_named("neon");
+const torchq::cpu::Kernels torchq::cpu::kNeonKernels = neon::kKernels;
 
 #endif

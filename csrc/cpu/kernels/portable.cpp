@@ -4,4 +4,4 @@
 
 #include "cpu/kernels/all.h"
 
-const torchq::cpu::Kernels torchq::cpu::kPortableKernels = portable::kernels_named("portable");
+const torchq::cpu::Kernels torchq::cpu::kPortableKernels = portable::kKernels;

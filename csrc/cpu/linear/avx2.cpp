@@ -8,9 +8,10 @@ TORCHQ_BEGIN_TARGET("avx2,fma,f16c")
 
 #include "cpu/linear/plan.h"
 
-torchq::cpu::LinearPlan torchq::cpu::plan_linear_avx2(const LinearArgs& args) {
-  return avx2::plan_linear(args);
-}
+#include "cpu/layers/all.h"
+
+const torchq::cpu::ProductKernels torchq::cpu::kAvx2Products = avx2::kProducts;
+const torchq::cpu::LayerKernels torchq::cpu::kAvx2Layers = avx2::kLayers;
 
 TORCHQ_END_TARGET
 

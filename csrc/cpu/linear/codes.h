@@ -144,19 +144,8 @@ TORCHQ_INLINE Sum finish_runs(const Sum* sums) {
   }
 }
 
-template <class V>
-TORCHQ_INLINE V load_vector(const void* from) {
-  V vector;
-  memcpy(&vector, from, sizeof(V));
-  return vector;
-}
-
 TORCHQ_INLINE F to_floats(I sums) { return __builtin_convertvector(sums, F); }
 TORCHQ_INLINE F to_floats(F sums) { return sums; }
-
-TORCHQ_INLINE int64_t round_up(int64_t count, int64_t unit) {
-  return (count + unit - 1) / unit * unit;
-}
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

@@ -9,9 +9,10 @@ TORCHQ_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 
 #include "cpu/linear/plan.h"
 
-torchq::cpu::LinearPlan torchq::cpu::plan_linear_dotprod(const LinearArgs& args) {
-  return neon::plan_linear(args);
-}
+#include "cpu/layers/all.h"
+
+const torchq::cpu::ProductKernels torchq::cpu::kDotprodProducts = neon::kProducts;
+const torchq::cpu::LayerKernels torchq::cpu::kNeonLayers = neon::kLayers;
 
 TORCHQ_END_TARGET
 

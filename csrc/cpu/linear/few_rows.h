@@ -12,9 +12,6 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-// Beyond this, decoding the weights once costs less than reading them for each row.
-constexpr int kFewRows = 3;
-
 // Into the second cache, which takes more misses at once than the first.
 template <int bytes>
 TORCHQ_INLINE void prefetch_codes(const uint8_t* codes) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/parameters.h"
+#include "cpu/layers/epilogue.h"
 #include "cpu/linear/codes.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
@@ -128,8 +129,9 @@ class InputScaleCursor {
   const float* scale_;
 };
 
-TORCHQ_INLINE void prefetch_outputs(const LinearArgs& args, int64_t first_row, int rows,
+TORCHQ_INLINE void prefetch_outputs(const LinearJob& args, int64_t first_row, int rows,
                                     int64_t first_column, int count) {
+  if (args.epilogue) return;
   const int64_t size = element_size(args.output.dtype), stride = args.weights.rows * size;
   const char* row = static_cast<char*>(args.output.data) + first_row * stride + first_column * size;
   for (int r = 0; r < rows; ++r, row += stride) {
@@ -138,8 +140,11 @@ TORCHQ_INLINE void prefetch_outputs(const LinearArgs& args, int64_t first_row, i
 }
 
 // Adds the bias to `count` outputs of each of some rows, and stores them.
-TORCHQ_NOINLINE void write_outputs(const LinearArgs& args, const F* totals, int vectors_in_row,
+TORCHQ_NOINLINE void write_outputs(const LinearJob& args, F* totals, int vectors_in_row,
                                    int64_t first_row, int rows, int64_t first_column, int count) {
+  if (args.epilogue) {
+    return finish(*args.epilogue, {totals, vectors_in_row, rows, count}, first_row, first_column);
+  }
   F bias[kTileVectors] = {};
   if (args.bias.data) read(args.bias + first_column, count, reinterpret_cast<float*>(bias));
   as_values(args.output + (first_row * args.weights.rows + first_column), [&](auto* output) {

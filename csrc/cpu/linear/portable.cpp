@@ -5,6 +5,7 @@
 
 #include "cpu/linear/plan.h"
 
-torchq::cpu::LinearPlan torchq::cpu::plan_linear_portable(const LinearArgs& args) {
-  return portable::plan_linear(args);
-}
+#include "cpu/layers/all.h"
+
+const torchq::cpu::ProductKernels torchq::cpu::kPortableProducts = portable::kProducts;
+const torchq::cpu::LayerKernels torchq::cpu::kPortableLayers = portable::kLayers;

@@ -8,9 +8,10 @@ TORCHQ_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
 
 #include "cpu/linear/plan.h"
 
-torchq::cpu::LinearPlan torchq::cpu::plan_linear_vnni(const LinearArgs& args) {
-  return avx512::plan_linear(args);
-}
+#include "cpu/layers/all.h"
+
+const torchq::cpu::ProductKernels torchq::cpu::kAvx512Products = avx512::kProducts;
+const torchq::cpu::LayerKernels torchq::cpu::kAvx512Layers = avx512::kLayers;
 
 TORCHQ_END_TARGET
 

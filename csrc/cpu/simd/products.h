@@ -1,10 +1,12 @@
 // What the linear kernels need of an instruction set. Its section here defines:
 //
 //   kTileRows, kTileVectors   the shape of a block of sums that fits the registers
+//   kPanelRows, kPanelVectors the same for packed weights, whose panels suit channels in 64s
 //   load_quads                each quad from an address of its own, a stride apart
 //   multiply_add              a * b + c, fused or not
 //   add_products              adds the products of each lane's elements to a sum, for Bytes (codes,
 //                             then int8 inputs) and, unless kFullBytes, for Words
+//   load_widened              int8 codes as Words, unless kFullBytes
 //   finish_sums               turns sums of Bytes into int32
 //   kFullBytes                whether Bytes may use all 8 bits. If not, codes are below 16, and a
 //                             sum takes at most 8 additions before it is finished
@@ -17,7 +19,7 @@ namespace torchq::cpu::TORCHQ_ISA {
 
 #if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
 
-constexpr int kTileRows = 8, kTileVectors = 3;
+constexpr int kTileRows = 8, kTileVectors = 3, kPanelRows = 6, kPanelVectors = 4;
 constexpr bool kFullBytes = true, kSignedBytes = false;
 
 TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t stride) {
@@ -40,9 +42,7 @@ TORCHQ_INLINE I finish_sums(I sums) { return sums; }
 
 #elif defined(TORCHQ_X86)
 
-// vpmaddubsw saturates at 16 bits, so 8-bit codes are widened to stay exact.
-constexpr int kTileRows = 6, kTileVectors = 2;
-constexpr bool kFullBytes = false, kSignedBytes = false;
+constexpr int kTileRows = 6, kTileVectors = 2, kPanelRows = 6, kPanelVectors = 2;
 
 TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t stride) {
   return I(_mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(from + stride),
@@ -50,6 +50,27 @@ TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t stride) {
 }
 
 TORCHQ_INLINE F multiply_add(F a, F b, F c) { return fused_multiply_add(a, b, c); }
+
+#ifdef TORCHQ_AVXVNNI
+
+constexpr bool kFullBytes = true, kSignedBytes = false;
+
+TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
+  // Without the prefix, the assembler chooses AVX-512's encoding.
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "xm"(inputs));
+  return sums;
+}
+
+TORCHQ_INLINE I finish_sums(I sums) { return sums; }
+
+#else
+
+// vpmaddubsw saturates at 16 bits, so 8-bit codes are widened to stay exact.
+constexpr bool kFullBytes = false, kSignedBytes = false;
+
+TORCHQ_INLINE Words load_widened(const int8_t* from) {
+  return Words(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
 
 TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
   I products;
@@ -71,6 +92,7 @@ TORCHQ_INLINE I finish_sums(I sums) {
   return I(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
 
+#endif
 #else
 
 TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t) {
@@ -79,7 +101,7 @@ TORCHQ_INLINE I load_quads(const uint8_t* from, int64_t) {
 
 #ifdef TORCHQ_DOTPROD
 
-constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr int kTileRows = 6, kTileVectors = 4, kPanelRows = 6, kPanelVectors = 4;
 constexpr bool kFullBytes = true, kSignedBytes = true;
 
 TORCHQ_INLINE F multiply_add(F a, F b, F c) { return vfmaq_f32(c, a, b); }
@@ -92,7 +114,7 @@ TORCHQ_INLINE I finish_sums(I sums) { return sums; }
 
 #else
 
-constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr int kTileRows = 4, kTileVectors = 2, kPanelRows = 4, kPanelVectors = 2;
 constexpr bool kFullBytes = false, kSignedBytes = false;
 
 TORCHQ_INLINE F multiply_add(F a, F b, F c) { return a * b + c; }
@@ -104,7 +126,16 @@ TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
 
 TORCHQ_INLINE I finish_sums(I sums) { return (I(U(sums) << 16) >> 16) + (sums >> 16); }
 
-// A product of two int8 values fits 16 bits.
+TORCHQ_INLINE Words load_widened(const int8_t* from) {
+  uint64_t raw;
+  memcpy(&raw, from, sizeof(raw));
+  const Bytes codes = Bytes(Groups{raw});
+  return Words(
+             TORCHQ_SHUFFLE(Bytes, codes, codes, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7)) >>
+         8;
+}
+
+// A product of two 8-bit values fits 16 bits.
 TORCHQ_INLINE I add_products(I sums, Words codes, Words inputs) {
   return sums + finish_sums(I(codes * inputs));
 }

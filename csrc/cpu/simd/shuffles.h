@@ -39,6 +39,26 @@ TORCHQ_INLINE void load_transposed(const void* first_row, int64_t row_bytes, V (
   columns[3] = zip<1>(zip<1>(a, c), zip<1>(b, d));
 }
 
+template <int half>
+constexpr int zipped_byte(int byte) {
+  return byte / 16 * 16 + 8 * half + byte % 16 / 2 + byte % 2 * static_cast<int>(sizeof(Bytes));
+}
+
+// Within each quad, byte j of vector i changes places with byte i of vector j.
+TORCHQ_INLINE void transpose_bytes(Bytes (&v)[16]) {
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    Bytes zipped[16];
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) {
+      zipped[2 * i] = shuffled<zipped_byte<0>>(v[i], v[i + 8]);
+      zipped[2 * i + 1] = shuffled<zipped_byte<1>>(v[i], v[i + 8]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) v[i] = zipped[i];
+  }
+}
+
 constexpr int lane_of_quad_sum(int lane) { return lane % (kWidth / 4) * 4 + lane / (kWidth / 4); }
 
 // Takes `count` vectors as one sequence, and sums each `count` consecutive lanes of it.

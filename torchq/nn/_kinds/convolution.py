@@ -1,15 +1,18 @@
-"""Convolutions whose weights are stored quantized, and decoded in each call."""
+"""Convolutions with quantized filters. On the CPU, most round their inputs and run on integers."""
 
 import math
+import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, unfold
 
+from torchq._linear_op import IMAGE_SCHEME, InputScheme
 from torchq._qtypes import find_qtype
-from torchq._recipes import Weights
+from torchq._recipes import Activations, Recipe, Weights
 from torchq.nn._fake_quantize import gathered
 from torchq.nn._kinds.kind import Call, LayerKind
 from torchq.nn._layers import PreparedLayer, QuantizedLayer, made_in_place, published_as
@@ -18,44 +21,116 @@ from torchq.nn._snapshot import read_only
 
 # Shorter rows, as a depthwise convolution has, save little below 8 bits and lose much.
 _SHORTEST_NARROW_FILTER = 64
+# A group with fewer filters would leave most of each vector idle, and be slower than in float.
+_FEWEST_INTEGER_FILTERS = 8
+# The buffer by which a state dict shows that a convolution rounds its input. Release 1's did not.
+_MARKER = "rounds_input"
+
+
+class _Convolution(torch.nn.Module):
+    """Keeps a convolution's input floating if that is how its pickle or state dict was stored."""
+
+    _cpu_input: InputScheme | None
+    _cuda_input: InputScheme | None
+
+    def _mark(self, like: Tensor) -> None:
+        marker = None if self._cpu_input is None else like.new_ones((), dtype=torch.int64)
+        self.register_buffer(_MARKER, marker)
+
+    def _keep_input_floating(self) -> None:
+        raise NotImplementedError
+
+    def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._follow_state(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_cpu_input" not in state:
+            self._keep_input_floating()
+
+
+class _QuantizedConvolution(_Convolution, QuantizedLayer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Declared here, because TorchScript would take a class's annotations for its attributes.
+        self.matrix: Matrix
+        self.bias: Any
+        self.input_scale: Any
+        self.input_zero_point: Any
+        self.kernel_size: Any
+        self.stride: Any
+        self.padding: Any
+        self.padding_mode: Any
+        self.dilation: Any
+        self.groups: Any
+        self.out_channels: Any
+        self._reversed_padding_repeated_twice: Any
+        self._conv_forward: Any
+        raise made_in_place(self)
+
+    @property
+    def weight(self) -> Tensor:
+        return read_only(self.matrix.forward().reshape(self._filter_shape()))
+
+    def _filter_shape(self) -> list[int]:
+        return [self.out_channels, -1] + list(self.kernel_size)  # noqa: RUF005  for TorchScript
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._cpu_input is None or input.is_cuda:
+            weight = self.matrix.values().view(self._filter_shape())
+            output: Tensor = self._conv_forward(input, weight, self.bias)
+            return output
+        if not isinstance(self.padding, str):  # noqa: SIM102  TorchScript needs this test alone
+            if self.padding_mode == "zeros":
+                return self._on_integers(input, self.padding)
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        return self._on_integers(pad(input, self._reversed_padding_repeated_twice, mode), [0])
+
+    def _on_integers(self, input: Tensor, padding: list[int]) -> Tensor:
+        parts = self.matrix._parts()
+        codes, scale = parts["codes"], parts["scale"]
+        assert codes is not None and scale is not None
+        output: Tensor = torch.ops.torchq.convolution(
+            input,
+            codes,
+            scale,
+            parts["zero_point"],
+            self.matrix.qtype,
+            self.matrix.axis,
+            self.matrix.block_size,
+            self.bias,
+            parts["offset"],
+            kernel_size=self.kernel_size,
+            stride=self.stride,
+            padding=padding,
+            dilation=self.dilation,
+            groups=self.groups,
+            input_scale=self.input_scale,
+            input_zero_point=self.input_zero_point,
+        )
+        return output
+
+    def _keep_input_floating(self) -> None:
+        self._cpu_input = self._cuda_input = None
+        for name in (_MARKER, "input_scale", "input_zero_point"):
+            self.register_buffer(name, None)
+
+    def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
+        if f"{prefix}matrix.codes" in state and prefix + _MARKER not in state:
+            self._keep_input_floating()
 
 
 @published_as("torchq.nn.Conv1d")
-class Conv1d(QuantizedLayer, torch.nn.Conv1d):
+class Conv1d(_QuantizedConvolution, torch.nn.Conv1d):  # type: ignore[misc]
     """What :func:`torchq.quantize_model` makes of an ``nn.Conv1d``."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.matrix: Matrix
-        raise made_in_place(self)
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return read_only(self.matrix.forward().reshape(self.out_channels, -1, self.kernel_size[0]))
-
-    def forward(self, input: Tensor) -> Tensor:
-        weight = self.matrix.values().view(self.out_channels, -1, self.kernel_size[0])
-        output: Tensor = self._conv_forward(input, weight, self.bias)
-        return output
 
 
 @published_as("torchq.nn.Conv2d")
-class Conv2d(QuantizedLayer, torch.nn.Conv2d):
+class Conv2d(_QuantizedConvolution, torch.nn.Conv2d):  # type: ignore[misc]
     """What :func:`torchq.quantize_model` makes of an ``nn.Conv2d``."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.matrix: Matrix
-        raise made_in_place(self)
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        height, width = self.kernel_size
-        return read_only(self.matrix.forward().reshape(self.out_channels, -1, height, width))
-
-    def forward(self, input: Tensor) -> Tensor:
-        height, width = self.kernel_size
-        weight = self.matrix.values().view(self.out_channels, -1, height, width)
-        output: Tensor = self._conv_forward(input, weight, self.bias)
-        return output
 
 
 @published_as("torchq.nn.Folded")
@@ -63,7 +138,7 @@ class Folded(torch.nn.Identity):
     """Stands in the place of a batch norm that a convolution has taken over."""
 
 
-class _PreparedConvolution(PreparedLayer):
+class _PreparedConvolution(_Convolution, PreparedLayer):
     """Rounds its filters as they will be once `convert` has folded in the batch norm, if any.
 
     Until then the batch norm stays where it is, and trains as it did.
@@ -74,6 +149,7 @@ class _PreparedConvolution(PreparedLayer):
         # The batch norm's parent, and its name there.
         self._norm_place: tuple[torch.nn.Module, str]
         self._conv_forward: Any
+        self.kernel_size: Any
         super().__init__()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -83,8 +159,42 @@ class _PreparedConvolution(PreparedLayer):
             matrix = (self.weight_quantizer(matrix * early) / early).to(matrix.dtype)
         else:
             matrix = self.weight_quantizer(matrix)
-        output: Tensor = self._conv_forward(input, matrix.view_as(self.weight), self.bias)
+        output: Tensor = self._conv_forward(
+            self._rounded(input), matrix.view_as(self.weight), self.bias
+        )
         return output
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        """Rounds the input as the converted layer will, with a gradient."""
+        # Even on a GPU, where the input stays floating, the CPU will need the range.
+        static = None if self.input_quantizer is None else self.input_quantizer(x)
+        if self._cpu_input is None or x.is_cuda:
+            return x
+        if static is not None:
+            return static
+        axis = 0 if x.dim() == len(self.kernel_size) + 2 else None
+        scale, zero_point = torch.ops.torchq.choose_qparams(x.detach(), "uint8", axis, None, False)
+        blocks, has_offsets, seed, checks_scale = None, False, None, False
+        rounded: Tensor = torch.ops.torchq._fake_quantize(
+            x, scale, zero_point, "uint8", axis, blocks, has_offsets, seed, x.dtype, checks_scale
+        )
+        return rounded
+
+    def _keep_input_floating(self) -> None:
+        self._cpu_input = self._cuda_input = self.input_quantizer = None
+        self.register_buffer(_MARKER, None)
+
+    def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
+        own = ["weight", *(f"weight_quantizer.{n}" for n in self.weight_quantizer.state_dict())]
+        is_whole = all(prefix + name in state for name in own)
+        if is_whole and self._cpu_input is not None and prefix + _MARKER not in state:
+            self._keep_input_floating()
+            warnings.warn(
+                "torchq: this state dict is from a model whose convolutions did not round their "
+                "inputs, so these no longer do. If it is a float model's, load it before "
+                "prepare_qat instead",
+                stacklevel=1,
+            )
 
     def __prepare_scriptable__(self) -> "_PreparedConvolution":
         """Keeps the norm's tensors, since TorchScript can't refer to another module's child."""
@@ -134,7 +244,8 @@ class PreparedConv2d(_PreparedConvolution, torch.nn.Conv2d):
 class _ConvolutionKind(LayerKind):
     """Each filter is one row of the matrix, and meets the patches of the input."""
 
-    folds_batch_norm = True
+    rounds_inputs = has_input_zero_point = folds_batch_norm = True
+    quantized_attributes = (_MARKER,)
     training_attributes = "_folds", "_norm_place", "_scripted_norm"
 
     def as_matrix(self, layer: Any, name: str, weight: Tensor) -> Tensor:
@@ -149,6 +260,18 @@ class _ConvolutionKind(LayerKind):
     def choose_weights(self, weights: Weights, columns: int) -> Weights:
         is_narrow = find_qtype(weights.qtype).bits < 8
         return Weights("int8") if is_narrow and columns < _SHORTEST_NARROW_FILTER else weights
+
+    def choose_activations(self, layer: Any, recipe: Recipe) -> Recipe:
+        given = recipe.cpu_activations
+        keeps = given is not None and _gains_from_integers(layer, recipe.weights, given)
+        return replace(recipe, cpu_activations=given if keeps else None, cuda_activations=None)
+
+    def input_scheme(self, activations: Activations, *, is_static: bool) -> InputScheme:
+        return IMAGE_SCHEME
+
+    def rounded_values(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
+        # With the whole input, layers that share it get the same scale whatever their strides.
+        yield call.input
 
     def has_input_rows(self, layer: Any) -> bool:
         return bool(layer.groups == 1)
@@ -170,6 +293,26 @@ class _ConvolutionKind(LayerKind):
 
     def finish_preparing(self, layer: Any) -> None:
         layer._folds = False
+        layer._mark(layer.weight)
+
+    def follow_state(self, layer: Any, state: dict[str, Any], prefix: str) -> None:
+        layer._follow_state(state, prefix)
+
+    def finish_quantizing(self, layer: Any) -> None:
+        layer._mark(layer.matrix.codes)
+
+
+def _gains_from_integers(layer: Any, weights: Weights, activations: Activations) -> bool:
+    """Returns whether the layer has an integer kernel, and is faster on it than in float."""
+    qtype = find_qtype(weights.qtype)
+    has_whole_runs = weights.block_size == -1 or weights.block_size % 32 == 0
+    has_kernel = qtype.is_integer and 8 % qtype.bits == 0 and has_whole_runs
+    if not has_kernel or activations.qtype != "int8" or activations.min_rows > 1:
+        return False
+    if layer.groups == layer.in_channels == layer.out_channels > 1:
+        # A depthwise layer gains only where `fuse` can hand it codes.
+        return activations.static is not None
+    return bool(layer.out_channels // layer.groups >= _FEWEST_INTEGER_FILTERS)
 
 
 class Conv1dKind(_ConvolutionKind):

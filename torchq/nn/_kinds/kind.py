@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._recipes import Weights
+from torchq._linear_op import InputScheme
+from torchq._recipes import Activations, Recipe, Weights, input_scheme_of
 
 
 class Call(NamedTuple):
@@ -52,10 +53,14 @@ class LayerKind(Kind):
 
     # Whether the layer rounds its inputs as the recipe's activations say.
     rounds_inputs = False
+    # Whether a static scale comes with a zero point, for codes from 0 to 255.
+    has_input_zero_point = False
     # Whether it looks rows up, and so is stored as the recipe's embeddings are.
     is_table = False
     # Whether `convert` can fold into it a batch norm that follows it.
     folds_batch_norm = False
+    # What `finish_quantizing` adds to a layer, for `dequantize_model` to remove.
+    quantized_attributes: tuple[str, ...] = ()
     # What `finish_preparing` adds to a layer, for `convert` to remove.
     training_attributes: tuple[str, ...] = ()
 
@@ -83,6 +88,14 @@ class LayerKind(Kind):
         """Returns how to store a matrix with this many columns, given the recipe's choice."""
         return weights
 
+    def choose_activations(self, layer: Any, recipe: Recipe) -> Recipe:
+        """Returns the recipe, less any activations that this layer would gain nothing from."""
+        return recipe
+
+    def input_scheme(self, activations: Activations, *, is_static: bool) -> InputScheme | None:
+        """Returns how a layer of this kind carries out the activations that it has chosen."""
+        return input_scheme_of(activations, is_static=is_static)
+
     def has_input_rows(self, layer: Any) -> bool:
         """Returns whether all rows of a matrix meet the same inputs, as calibration assumes."""
         return not self.is_table
@@ -91,11 +104,18 @@ class LayerKind(Kind):
         """Yields the rows that the matrix was multiplied by in this call, some at a time."""
         yield call.input.reshape(-1, call.input.shape[-1])
 
+    def rounded_values(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
+        """Yields the values that a static scale would have rounded in this call."""
+        return self.input_rows(layer, name, call)
+
     def finish_quantizing(self, layer: Any) -> None:
         """Sets anything else that the quantized class needs, once the layer has its matrices."""
 
     def finish_preparing(self, layer: Any) -> None:
         """Sets anything else that the prepared class needs, once the layer has its quantizers."""
+
+    def follow_state(self, layer: Any, state: dict[str, Any], prefix: str) -> None:
+        """Fits a layer that has just changed its class to the state dict that it is loading."""
 
     def finish_restoring(self, layer: Any) -> None:
         """Sets anything else that the float class needs, once the layer has its weights back."""

@@ -1,0 +1,75 @@
+// Gradients of a convolution with quantized filters. They pass straight through the rounding of x,
+// so nothing is saved but the codes and parameters.
+#include "ops/convolution.h"
+
+#include <ATen/ops/convolution_backward.h>
+#include <torch/library.h>
+
+#include "autograd/node.h"
+#include "ops/recording.h"
+
+namespace torchq::autograd {
+namespace {
+
+class ConvolutionNode : public CallNode {
+ public:
+  explicit ConvolutionNode(const ConvolutionCall& call)
+      : CallNode(call.weights),
+        x_shape_(call.x.sym_sizes().vec()),
+        kernel_size_(call.window.kernel_size),
+        stride_(call.window.stride),
+        padding_(call.window.padding),
+        dilation_(call.window.dilation),
+        groups_(call.window.groups) {
+    set_next_edges(torch::autograd::collect_next_edges(call.x, call.bias));
+  }
+
+  std::string name() const override { return "QuantizedConvolutionBackward"; }
+
+ private:
+  variable_list gradients(const Call& weights, const Tensor& grad) override {
+    variable_list grads(2);
+    if (task_should_compute_output(0)) {
+      // The gradient of x depends on its shape alone.
+      const Tensor x = grad.new_zeros({}).expand_symint(x_shape_);
+      const ConvolutionCall call{weights, x,
+                                 kAbsent, {kernel_size_, stride_, padding_, dilation_, groups_},
+                                 kAbsent, kAbsent};
+      grads[0] = std::get<0>(at::convolution_backward(
+          grad, x, decoded_filters(call, grad.scalar_type()), {}, stride_, padding_, dilation_,
+          false, at::DimVector(stride_.size(), 0), groups_, {true, false, false}));
+    }
+    // The engine sums over the batch, and converts to the bias's dtype.
+    if (task_should_compute_output(1)) grads[1] = grad.flatten(2).sum(2);
+    return grads;
+  }
+
+  const std::vector<c10::SymInt> x_shape_;
+  const at::DimVector kernel_size_, stride_, padding_, dilation_;
+  const int64_t groups_;
+};
+
+Tensor convolution(const ConvolutionCall& call) {
+  // A calibrated scale clips, and may be learned. fake_quantize has both gradients.
+  const bool differentiates_rounding =
+      is_given(call.input_scale) &&
+      (is_recording(call.x) || is_recording(*call.input_scale) ||
+       (is_given(call.input_zero_point) && is_recording(*call.input_zero_point)));
+  if (differentiates_rounding || is_recording(call.weights) || has_tangent(call.x) ||
+      has_tangent(call.bias)) {
+    return composed_convolution(call);
+  }
+  Tensor result = below_autograd(leaf::convolution, call);
+  if (torch::autograd::compute_requires_grad(call.x, call.bias)) {
+    torch::autograd::set_history(result, make_node<ConvolutionNode>(call));
+  }
+  return result;
+}
+
+TORCH_LIBRARY_IMPL(torchq, Autograd, m) { m.impl("_convolution", TORCHQ_FLAT(convolution)); }
+TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) {
+  m.impl("_convolution", TORCHQ_FLAT(composed_convolution));
+}
+
+}  // namespace
+}  // namespace torchq::autograd

@@ -1,0 +1,34 @@
+// What becomes of a product's totals on their way to memory.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace torchq::cpu {
+
+// A uint8 code stands for (code - zero_point) * scale. Codes can't hold NaN, so an image or row
+// that had one gets NaN as its scale.
+struct Affine {
+  float scale = 1;
+  int32_t zero_point = 0;
+};
+
+enum class Activation : uint8_t { None, Gelu, GeluTanh, Silu, Hardswish };
+
+// output = activation(clamp((total + shift * weight_sum) * factor * gain + bias + residual))
+//
+// Each array starts at the first row and output of the job that it is given to. Those that are null
+// are left out. The residual and the output are float32, or uint8 codes.
+struct Epilogue {
+  const float *weight_sums = nullptr, *gain = nullptr, *bias = nullptr;  // for each output
+  float shift = 0, factor = 1;
+  Array residual, output;
+  Affine residual_affine, output_affine;
+  float low = -__builtin_inff(), high = __builtin_inff();
+  Activation activation = Activation::None;
+  // A column stride other than 1 gives each output a plane of its own, in which rows are adjacent.
+  // The residual always has the row stride, and adjacent columns.
+  int64_t row_stride = 0, column_stride = 1;
+  float* spoiled_scale = nullptr;  // becomes NaN if codes had to be written for a NaN
+};
+
+}  // namespace torchq::cpu

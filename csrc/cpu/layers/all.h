@@ -1,0 +1,18 @@
+// Every layer kernel, for the instruction set whose linear/plan.h was included before this one.
+#pragma once
+
+#include "cpu/layers/attention.h"
+#include "cpu/layers/norm.h"
+#include "cpu/layers/patches.h"
+#include "cpu/layers/rounding.h"
+#include "cpu/layers/windows.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+constexpr LayerKernels kLayers = {extremes, round,           round_planes,      round_blocks,
+                                  gather,   to_stored_order, recentre,          depthwise,
+                                  max_pool, layer_norm,      prepare_attention, attend};
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

@@ -1,0 +1,176 @@
+// Quantizes the inputs of products. The codes are those that `quantize` would give.
+#pragma once
+
+#include "core/division.h"
+#include "cpu/kernels/memory.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+// Divides by one scale, for quotients that will be rounded to codes of 8 bits.
+class Divisor {
+ public:
+  TORCHQ_INLINE explicit Divisor(float scale) : scale_(scale) {
+#ifdef TORCHQ_X86
+    is_ordinary_ = scale >= kLeastOrdinaryScale && scale <= kGreatestOrdinaryScale;
+    reciprocal_ = 1 / scale;
+    residual_ = __builtin_fmaf(-reciprocal_, scale, 1) / scale;
+#endif
+  }
+
+  // For a finite x, or NaN.
+  TORCHQ_INLINE F quotient(F x) const {
+    if (!is_ordinary_) return x / scale_;
+    const auto fma = [&](F a, F b, F c) TORCHQ_INLINE_LAMBDA { return multiply_add(a, b, c); };
+    return divide_for_bytes(x, splat(reciprocal_), splat(residual_), fma);
+  }
+
+ private:
+  float scale_, reciprocal_ = 0, residual_ = 0;
+  bool is_ordinary_ = false;
+};
+
+// Rounds to uint8, and remembers any NaN.
+class Rounder {
+ public:
+  TORCHQ_INLINE explicit Rounder(Affine affine)
+      : divisor_(affine.scale),
+        zero_point_(affine.zero_point),
+        low_(-affine.zero_point * affine.scale),
+        high_((255 - affine.zero_point) * affine.scale) {}
+
+  TORCHQ_INLINE I codes(F x) {
+    const F steps = divisor_.quotient(bound(x, splat(low_), splat(high_)));
+    check_ += steps;
+    return (nearest_int(steps) + zero_point_) & 0xff;
+  }
+
+  TORCHQ_INLINE bool met_nan() const { return has_nan(check_); }
+
+ private:
+  const Divisor divisor_;
+  const int32_t zero_point_;
+  const float low_, high_;
+  F check_{};
+};
+
+// As integers, positive floats are in their own order, and unsigned negative ones are above them.
+Extremes extremes(const float* values, int64_t count) {
+  I greatest[2] = {};
+  U least[2] = {};
+  const auto add = [&](int which, I bits) TORCHQ_INLINE_LAMBDA {
+    greatest[which] = Greater{}(greatest[which], bits);
+    least[which] = Greater{}(least[which], U(bits));
+  };
+  int64_t i = 0;
+  for (; i + 2 * kWidth <= count; i += 2 * kWidth) {
+    add(0, load_raw(values + i, Whole{}));
+    add(1, load_raw(values + i + kWidth, Whole{}));
+  }
+  for_each_vector(0, count - i, [&](int j, auto lanes) TORCHQ_INLINE_LAMBDA {
+    add(0, load_raw(values + i + j, lanes));
+  });
+  const uint32_t bits = across_lanes(Greater{}(least[0], least[1]), Greater{})[0];
+  return {across_lanes(Greater{}(greatest[0], greatest[1]), Greater{})[0], bits >> 31 ? bits : 0};
+}
+
+bool round(const float* values, int64_t count, Affine affine, uint8_t* codes) {
+  Rounder rounder(affine);
+  int64_t i = 0;
+  for (; i + 4 * kWidth <= count; i += 4 * kWidth) {
+    const auto at = [&](int v) TORCHQ_INLINE_LAMBDA {
+      return rounder.codes(load(values + i + v * kWidth));
+    };
+    store_vector(codes + i, low_bytes(at(0), at(1), at(2), at(3)));
+  }
+  for_each_vector(0, count - i, [&](int j, auto lanes) TORCHQ_INLINE_LAMBDA {
+    store_raw(codes + i + j, rounder.codes(load(values + i + j, lanes)), lanes);
+  });
+  return rounder.met_nan();
+}
+
+// Four channels of a pixel share a lane, and then the lanes are transposed.
+bool round_planes(const float* values, int64_t plane_stride, int64_t channels, int64_t pixels,
+                  Affine affine, uint8_t* codes) {
+  Rounder rounder(affine);
+  for (int64_t channel = 0; channel < channels; channel += 4 * kWidth) {
+    const int used = lesser<int64_t>(channels - channel, 4 * kWidth);
+    U lanes[kWidth] = {};
+    for (int64_t pixel = 0; pixel < pixels; pixel += kWidth) {
+      const int count = lesser<int64_t>(pixels - pixel, kWidth);
+      const float* from = values + channel * plane_stride + pixel;
+      for (int first = 0; first < used; first += 4) {
+        U joined{};
+#pragma GCC unroll 4
+        for (int c = 0; c < 4; ++c) {
+          const float* plane = from + lesser(first + c, used - 1) * plane_stride;
+          prefetch<64>(plane, 128);
+          joined |= U(rounder.codes(count == kWidth ? load(plane) : load(plane, count))) << 8 * c;
+        }
+        lanes[first / 4] = joined;
+      }
+      uint8_t* to = codes + pixel * channels + channel;
+      if (channels <= 4) {
+        // Each store spills into the next pixels, which may be another thread's at the very end.
+        const int spilling = lesser<int64_t>(count, greater<int64_t>(pixels - pixel - 3, 0));
+        const auto* joined = reinterpret_cast<const uint8_t*>(lanes);
+        for (int p = 0; p < spilling; ++p) memcpy(to + p * channels, joined + 4 * p, 4);
+        for (int p = spilling; p < count; ++p) memcpy(to + p * channels, joined + 4 * p, channels);
+        continue;
+      }
+      for (int p = 0; p < count; p += 4) {
+        I rows[4];
+        load_transposed(reinterpret_cast<const int32_t*>(lanes) + p, sizeof(U), rows);
+        for (int i = 0; i < lesser(count - p, 4); ++i, to += channels) {
+          used == sizeof(I) ? store_vector(to, rows[i]) : void(memcpy(to, rows + i, used));
+        }
+      }
+    }
+  }
+  return rounder.met_nan();
+}
+
+// Takes kWidth blocks at a time, so that one tree of shuffles reduces them all.
+void round_blocks(const BlockJob& job, int64_t first_row, int64_t end_row) {
+  const int64_t blocks = ceil_div(job.columns, job.block), end = end_row * blocks;
+  int64_t next = first_row * job.columns, column = 0;
+  for (int64_t first = first_row * blocks; first < end; first += kWidth) {
+    const int count = lesser<int64_t>(end - first, kWidth);
+    int64_t edges[kWidth + 1] = {next};
+    I lanes[kWidth] = {};
+    for (int b = 0; b < count; ++b) {
+      const int size = lesser(job.block, job.columns - column);
+      I magnitudes{};
+      for_each_vector(0, size, [&](int i, auto used) TORCHQ_INLINE_LAMBDA {
+        magnitudes = Greater{}(magnitudes, load_raw(job.input + next + i, used) & 0x7fffffff);
+      });
+      lanes[b] = magnitudes, edges[b + 1] = next += size;
+      column = column + size == job.columns ? 0 : column + size;
+    }
+    float scales[kWidth];
+    store_vector(scales, across_each(lanes, Greater{}));
+    for (float& scale : scales) scale = symmetric_scale(scale, 127.0f);
+    store(job.scales + first, load(scales), count);
+
+    for (int b = 0; b < count; ++b) {
+      const Divisor divisor(scales[b]);
+      const float* const input = job.input + edges[b];
+      int8_t* const codes = job.codes + edges[b];
+      I sums{};
+      for_each_vector(0, edges[b + 1] - edges[b], [&](int i, auto used) TORCHQ_INLINE_LAMBDA {
+        const F steps =
+            bound(divisor.quotient(load(input + i, used)), splat(-128.0f), splat(127.0f));
+        const I rounded = nearest_int(steps);
+        store_raw(codes + i, rounded, used);
+        sums = I(U(sums) + U(rounded));
+      });
+      lanes[b] = sums;
+    }
+    // The sums of a block that held NaN are arbitrary, and may wrap.
+    const U sums = across_each(reinterpret_cast<const U*>(lanes), Add{});
+    store_raw(job.starts + first, I(-(sums << 7)), count);
+  }
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

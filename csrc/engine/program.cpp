@@ -1,0 +1,164 @@
+#include "engine/program.h"
+
+#include <c10/util/ArrayRef.h>
+
+#include <algorithm>
+
+#include "engine/layers.h"
+
+namespace torchq::cpu {
+namespace {
+
+int64_t places_for(const Sweep& sweep, int64_t inputs) {
+  TORCH_CHECK(inputs > 0 && inputs + 2 * sweep.padding >= sweep.reach(),
+              "torchq: an input of size ", inputs, " with padding of ", sweep.padding,
+              " is smaller than a window of ", sweep.reach());
+  return (inputs + 2 * sweep.padding - sweep.reach()) / sweep.stride + 1;
+}
+
+// The step's result, with its shape but not yet any memory.
+Operand shaped_result(const Step& step, const Operand& x) {
+  TORCH_CHECK(step.channels == 0 || x.value.channels == step.channels,
+              "torchq: a fused layer expected ", step.channels, " channels or features, but got ",
+              x.value.channels);
+  Operand result{{static_cast<const Shape&>(x.value)}, x.sizes, x.is_image};
+  if (step.outputs != 0) result.sizes.back() = result.value.channels = step.outputs;
+  if (x.is_image) {
+    result.sizes.end()[-2] = result.value.width = places_for(step.window.across, x.value.width);
+    result.value.height = places_for(step.window.down, x.value.height);
+    if (x.sizes.size() == 4) result.sizes[1] = result.value.height;
+  }
+  return result;
+}
+
+Attention attention_of(const Step& step, const std::vector<Operand>& values, float* output) {
+  const Operand &query = values[step.inputs[0]], &key = values[step.inputs[1]],
+                &value = values[step.inputs[2]];
+  TORCH_CHECK(query.sizes.size() == 3 && key.sizes.size() == 3 && key.sizes == value.sizes &&
+                  query.sizes[0] == key.sizes[0] && query.sizes[2] == key.sizes[2] &&
+                  query.sizes[2] % step.heads == 0,
+              "torchq: attention can't take a query of shape ", c10::IntArrayRef(query.sizes),
+              ", keys of shape ", c10::IntArrayRef(key.sizes), " and values of shape ",
+              c10::IntArrayRef(value.sizes));
+  Attention attention{query.value.floats(),
+                      key.value.floats(),
+                      value.value.floats(),
+                      output,
+                      query.sizes[0],
+                      query.sizes[1],
+                      key.sizes[1],
+                      step.heads,
+                      query.sizes[2] / step.heads,
+                      step.scale,
+                      step.is_causal,
+                      nullptr,
+                      {}};
+  if (step.inputs.size() == 3) return attention;
+  const Operand& mask = values[step.inputs[3]];
+  const int64_t wanted[] = {attention.sequences, attention.heads, attention.queries};
+  int64_t stride = attention.keys;
+  for (int d = 2; d >= 0; --d) {
+    TORCH_CHECK(mask.sizes.size() == 4 && mask.sizes[3] == attention.keys &&
+                    (mask.sizes[d] == 1 || mask.sizes[d] == wanted[d]),
+                "torchq: an attention mask of shape ", c10::IntArrayRef(mask.sizes),
+                " doesn't fit ", attention.queries, " queries and ", attention.keys, " keys");
+    attention.mask_strides[d] = mask.sizes[d] == 1 ? 0 : stride;
+    stride *= mask.sizes[d];
+  }
+  attention.mask = mask.value.floats();
+  return attention;
+}
+
+Value blocks_for(Schedule& schedule, const Step& step, const Shape& shape) {
+  return Value::of_blocks(schedule, shape, step.block);
+}
+
+}  // namespace
+
+Program::Program(int inputs, std::vector<Step> steps, std::vector<int> outputs)
+    : steps_(std::move(steps)), outputs_(std::move(outputs)), last_uses_(inputs + steps_.size()) {
+  for (size_t index = 0; index < steps_.size(); ++index) {
+    const Step& step = steps_[index];
+    last_uses_[inputs + index] = index;
+    for (const int input : step.inputs) last_uses_.at(input) = index;
+    if (step.residual) last_uses_.at(*step.residual) = index;
+  }
+}
+
+void Program::run(std::vector<Operand> values, const MakeOutput& make_output) const {
+  Schedule schedule;
+  values.reserve(last_uses_.size());
+  // The blocks that a norm has already written for the step after it.
+  std::optional<Value> joined;
+  for (size_t index = 0; index < steps_.size(); ++index) {
+    const Step& step = steps_[index];
+    const int number = values.size();
+    const Value x = values[step.inputs[0]].value;
+    Operand result = shaped_result(step, values[step.inputs[0]]);
+    Value& output = result.value;
+    Finishing finishing = step.finishing;
+    if (step.residual) {
+      const Operand& residual = values[*step.residual];
+      TORCH_CHECK(residual.sizes == result.sizes, "torchq: can't add a residual of shape ",
+                  c10::IntArrayRef(residual.sizes), " to a result of shape ",
+                  c10::IntArrayRef(result.sizes), ", both with their channels last");
+      finishing.residual = residual.value;
+    }
+
+    const size_t position = std::find(outputs_.begin(), outputs_.end(), number) - outputs_.begin();
+    if (position < outputs_.size()) {
+      output.data = make_output(position, result);
+    } else if (step.kind == StepKind::Round) {
+      output = add_rounding(schedule, x, step.calibrated);
+    } else if (step.kind == StepKind::RoundBlocks) {
+      output = joined ? *joined : blocks_for(schedule, step, x);
+    } else {
+      output = step.calibrated ? Value::of_codes(schedule, output, step.calibrated)
+                               : Value::of_floats(schedule, output);
+    }
+
+    switch (step.kind) {
+      case StepKind::Round:
+        break;
+      case StepKind::RoundBlocks:
+        if (!std::exchange(joined, {})) add_block_rounding(schedule, x, output);
+        break;
+      case StepKind::Product:
+        step.packed
+            ? add_product(schedule, x, step.window, *step.packed, finishing, output)
+            : add_product(schedule, x, step.window, *step.stored, step.groups, finishing, output);
+        break;
+      case StepKind::Depthwise:
+        add_depthwise(schedule, x, step.window, step.filters, finishing, output);
+        break;
+      case StepKind::MaxPool:
+        output.affines = x.affines;
+        add_max_pool(schedule, x, step.window, output);
+        break;
+      case StepKind::LayerNorm:
+        if (const Step* next = &step + 1; index + 1 < steps_.size() &&
+                                          next->kind == StepKind::RoundBlocks &&
+                                          next->inputs[0] == number) {
+          joined = blocks_for(schedule, *next, x);
+        }
+        add_layer_norm(
+            schedule,
+            {x.floats(), finishing.gain, finishing.bias, output.floats(), x.channels, step.epsilon},
+            x.rows(), joined);
+        break;
+      case StepKind::Attention:
+        add_attention(schedule, attention_of(step, values, output.floats()));
+        break;
+    }
+
+    values.push_back(std::move(result));
+    for (const int input : step.inputs) {
+      if (last_uses_[input] == index) values[input].value.release(schedule);
+    }
+    if (step.residual && last_uses_[*step.residual] == index)
+      values[*step.residual].value.release(schedule);
+  }
+  schedule.run();
+}
+
+}  // namespace torchq::cpu

@@ -1,0 +1,181 @@
+#include "ops/convolution.h"
+
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+#include <torch/library.h>
+
+#include "ops/autocast.h"
+#include "ops/leaf_handle.h"
+
+namespace torchq {
+namespace {
+
+void check_window(const WindowSizes& window) {
+  const size_t dimensions = window.kernel_size.size();
+  TORCH_CHECK(dimensions == 1 || dimensions == 2,
+              "torchq: kernel_size must have one or two sizes, but is ", window.kernel_size);
+  // The bound keeps every product of these within 64 bits.
+  const auto check = [&](const char* name, at::IntArrayRef sizes, int64_t least) {
+    TORCH_CHECK(sizes.size() == dimensions, "torchq: ", name,
+                " must have one size, or one for each of kernel_size, but is ", sizes);
+    for (const int64_t size : sizes) {
+      TORCH_CHECK(least <= size && size <= 1 << 20, "torchq: ", name, " must be from ", least,
+                  " to ", 1 << 20, ", but is ", sizes);
+    }
+  };
+  check("kernel_size", window.kernel_size, 1);
+  check("stride", window.stride, 1);
+  check("padding", window.padding, 0);
+  check("dilation", window.dilation, 1);
+  TORCH_CHECK(window.groups > 0, "torchq: groups must be positive, but is ", window.groups);
+}
+
+void check_input_parameters(const ConvolutionCall& call) {
+  TORCH_CHECK(is_given(call.input_scale) == is_given(call.input_zero_point),
+              "torchq: give both input_scale and input_zero_point, or neither");
+  if (!is_given(call.input_scale)) return;
+  check_floating("input_scale", call.input_scale->scalar_type());
+  for (const auto& [name, parameter] : {std::pair("input_scale", &*call.input_scale),
+                                        std::pair("input_zero_point", &*call.input_zero_point)}) {
+    check_device(name, *parameter, call.x);
+    TORCH_CHECK(is_single(*parameter), "torchq: ", name, " must have one element, but has shape ",
+                parameter->sym_sizes());
+  }
+}
+
+Tensor rounded_images(const ConvolutionCall& call) {
+  const Tensor& x = call.x;
+  if (is_given(call.input_scale)) {
+    return leaf::map(Op::FakeQuantize, {x, *call.input_scale, {"uint8"}, call.input_zero_point},
+                     x.scalar_type(), true);
+  }
+  const Scheme scheme{"uint8", 0};
+  const auto [scale, zero_point] = leaf::choose_qparams(x, scheme, false);
+  return leaf::map(Op::FakeQuantize, {x, scale, scheme, zero_point}, x.scalar_type(), false);
+}
+
+// The public op. It also takes a single image, and one size for both of an image's dimensions.
+Tensor convolution(const Tensor& x, const Tensor& codes, const Tensor& scale,
+                   const OptionalTensor& zero_point, std::string_view qtype, Axis axis,
+                   BlockSize block_size, const OptionalTensor& bias, const OptionalTensor& offset,
+                   at::IntArrayRef kernel_size, at::IntArrayRef stride, at::IntArrayRef padding,
+                   at::IntArrayRef dilation, int64_t groups, const OptionalTensor& input_scale,
+                   const OptionalTensor& input_zero_point) {
+  TORCH_CHECK(!zero_point || !offset, "torchq: give a zero_point or an offset, but not both");
+  const auto for_each_dimension = [&](at::IntArrayRef sizes) {
+    return sizes.size() == 1 ? at::DimVector(kernel_size.size(), sizes[0]) : at::DimVector(sizes);
+  };
+  const bool is_single_image = x.dim() == std::ssize(kernel_size) + 1;
+  const Tensor result =
+      leaf::convolution({{codes, scale, {qtype, axis, block_size}, zero_point, offset},
+                         is_single_image ? x.unsqueeze(0) : x,
+                         bias,
+                         {kernel_size, for_each_dimension(stride), for_each_dimension(padding),
+                          for_each_dimension(dilation), groups},
+                         input_scale,
+                         input_zero_point});
+  return is_single_image ? result.squeeze(0) : result;
+}
+
+Tensor convolution_shape_alone(const ConvolutionCall& call) {
+  check_convolution(call);
+  return at::empty_symint(convolved_shape(call), call.x.options(), convolved_format(call.x));
+}
+
+// Only the CPU has an integer kernel.
+Tensor convolution_elsewhere(const ConvolutionCall& call) {
+  return composed_convolution(call).contiguous(convolved_format(call.x));
+}
+
+TORCH_LIBRARY_IMPL(torchq, CompositeImplicitAutograd, m) {
+  m.impl("convolution", TORCH_FN(convolution));
+}
+TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) {
+  m.impl("convolution", TORCH_FN(convolution));
+}
+TORCH_LIBRARY_IMPL(torchq, AutocastCPU, m) {
+  m.impl("convolution", TORCHQ_AUTOCAST(at::kCPU, convolution));
+}
+TORCH_LIBRARY_IMPL(torchq, AutocastCUDA, m) {
+  m.impl("convolution", TORCHQ_AUTOCAST(at::kCUDA, convolution));
+}
+TORCH_LIBRARY_IMPL(torchq, Meta, m) {
+  m.impl("_convolution", TORCHQ_FLAT(convolution_shape_alone));
+}
+TORCH_LIBRARY_IMPL(torchq, CUDA, m) { m.impl("_convolution", TORCHQ_FLAT(convolution_elsewhere)); }
+
+}  // namespace
+
+c10::SymInt ConvolutionCall::columns() const {
+  return x.sym_size(1) / window.groups * c10::multiply_integers(window.kernel_size);
+}
+
+Checked check_convolution(const ConvolutionCall& call) {
+  const auto& [weights, x, bias, window, input_scale, input_zero_point] = call;
+  check_window(window);
+  check_operand("x", x, weights.input);
+  const int64_t dimensions = window.kernel_size.size();
+  TORCH_CHECK(x.dim() == dimensions + 2, "torchq: x must have ", dimensions + 1, " dimensions, or ",
+              dimensions + 2, " for a batch, but has shape ", x.sym_sizes());
+  TORCH_CHECK(qtype_named(weights.scheme.qtype).is_integer(),
+              "torchq: convolution takes integer codes, but got ", weights.scheme.qtype);
+  TORCH_CHECK(x.sym_size(1) > 0 && x.sym_size(1) % window.groups == 0, "torchq: x has ",
+              x.sym_size(1), " channels, which don't make ", window.groups, " groups");
+  const Checked checked = check_matrix(weights, call.columns());
+  const c10::SymInt filters = weights.input.sym_size(0);
+  TORCH_CHECK(filters > 0 && filters % window.groups == 0, "torchq: codes have ", filters,
+              " filters, which don't make ", window.groups, " groups");
+  for (int64_t d = 0; d < dimensions; ++d) {
+    const int64_t reach = (window.kernel_size[d] - 1) * window.dilation[d] + 1;
+    TORCH_SYM_CHECK(x.sym_size(2 + d).sym_ge(std::max<int64_t>(reach - 2 * window.padding[d], 1)),
+                    "torchq: x of shape ", x.sym_sizes(), " is too small for kernel_size ",
+                    window.kernel_size, " with dilation ", window.dilation, " and padding ",
+                    window.padding);
+  }
+  check_bias(bias, weights.input);
+  check_input_parameters(call);
+  return checked;
+}
+
+c10::SymDimVector convolved_shape(const ConvolutionCall& call) {
+  const WindowSizes& window = call.window;
+  c10::SymDimVector shape{call.x.sym_size(0), call.weights.input.sym_size(0)};
+  for (size_t d = 0; d < window.kernel_size.size(); ++d) {
+    const int64_t spare =
+        2 * window.padding[d] - (window.kernel_size[d] - 1) * window.dilation[d] - 1;
+    shape.push_back((call.x.sym_size(2 + d) + spare) / window.stride[d] + 1);
+  }
+  return shape;
+}
+
+at::MemoryFormat convolved_format(const Tensor& x) {
+  return x.dim() == 4 ? x.suggest_memory_format() : at::MemoryFormat::Contiguous;
+}
+
+Tensor decoded_filters(const ConvolutionCall& call, ScalarType dtype) {
+  c10::SymDimVector shape{call.weights.input.sym_size(0), call.x.sym_size(1) / call.window.groups};
+  shape.append(call.window.kernel_size.begin(), call.window.kernel_size.end());
+  return decoded_matrix(call.weights, call.columns(), dtype).reshape_symint(shape);
+}
+
+Tensor composed_convolution(const ConvolutionCall& call) {
+  check_convolution(call);
+  const ScalarType dtype = call.x.scalar_type();
+  const WindowSizes& window = call.window;
+  return at::convolution(rounded_images(call), decoded_filters(call, dtype),
+                         is_given(call.bias) ? call.bias->to(dtype) : OptionalTensor(),
+                         window.stride, window.padding, window.dilation, false,
+                         at::DimVector(window.stride.size(), 0), window.groups);
+}
+
+Tensor leaf::convolution(const ConvolutionCall& call) {
+  static constinit Handle<decltype(Flat<&composed_convolution>::call)> leaf("torchq::_convolution");
+  const auto& [weights, x, bias, window, input_scale, input_zero_point] = call;
+  return leaf->call(x, weights.input, weights.scale, weights.zero_point, weights.offset,
+                    weights.scheme.qtype, weights.scheme.axis, weights.scheme.block_size, bias,
+                    window.kernel_size, window.stride, window.padding, window.dilation,
+                    window.groups, input_scale, input_zero_point);
+}
+
+}  // namespace torchq

@@ -1,0 +1,181 @@
+"""Records a model's computation as a graph with no side effects, using ``torch.export``."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, fx
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.nn import Module
+
+from torchq._fusion.cleaning import has_writes, simplify
+from torchq._fusion.nodes import example_size
+from torchq._torch_internals import (
+    TreeSpec,
+    tracing_ones_as_any_size,
+    tree_flatten,
+    tree_unflatten,
+)
+
+# torch.export changes state that the whole process shares.
+_EXPORTING = threading.RLock()
+PLAIN_VALUES = bool, int, float, str, torch.dtype, torch.device, type(None)
+
+
+class CaptureError(RuntimeError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"torchq: fuse can't capture this model, because {cause}")
+
+
+@dataclass
+class Capture:
+    """A graph that takes the tensors of a call, and returns the leaves of its result.
+
+    Attributes:
+        state: The tensor for each placeholder that is not one of the call's.
+        accepts: Tells from the sizes of a call's tensors, in one list, whether the graph holds.
+    """
+
+    module: fx.GraphModule
+    state: dict[fx.Node, Any]
+    result_structure: TreeSpec
+    accepts: Callable[[list[int]], bool]
+
+
+class _Flattened(Module):
+    """Calls a model with the tensors of a list put back among its other arguments."""
+
+    def __init__(self, model: Module, leaves: list[Any], structure: TreeSpec) -> None:
+        super().__init__()
+        self.model = model
+        # A closure, because export would restore or lift anything in the module's attributes.
+        found, others = [], [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+        def call(tensors: list[Tensor]) -> list[Any]:
+            given = iter(tensors)
+            args, kwargs = tree_unflatten(
+                [next(given) if x is Tensor else x for x in others], structure
+            )
+            results, result_structure = tree_flatten(model(*args, **kwargs))
+            found.append(result_structure)
+            return _checked_results(results)
+
+        self.call, self.result_structure = call, lambda: found[-1]
+
+    def forward(self, tensors: list[Tensor]) -> list[Any]:
+        return self.call(tensors)
+
+
+def _checked_results(results: list[Any]) -> list[Any]:
+    for result in results:
+        if not isinstance(result, (Tensor, SymInt, *PLAIN_VALUES)):
+            name = type(result).__name__
+            hint = "; pass use_cache=False" if name.endswith("Cache") else ""
+            raise CaptureError(f"its result holds a {name}, and not just tensors{hint}")
+    return results
+
+
+def capture(model: Module, leaves: list[Any], structure: TreeSpec) -> Capture:
+    """Captures the call whose arguments and keywords these are, for as many sizes as it can."""
+    flattened = _Flattened(model, leaves, structure)
+    with _EXPORTING, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        # torch.export warns of deprecations within torch itself.
+        warnings.simplefilter("ignore", FutureWarning)
+        tensors = [leaf.detach().clone() for leaf in leaves if isinstance(leaf, Tensor)]
+        try:
+            program = _export(flattened, tensors, any_sizes=True)
+        except CaptureError:
+            raise
+        except Exception:  # Tracing runs the model's own code, which may raise anything.
+            # Some code works only on plain numbers. Each shape then gets a graph of its own.
+            try:
+                program = _export(flattened, tensors, any_sizes=False)
+            except Exception as error:
+                raise CaptureError(_cause_of(error)) from error
+    inputs, state = _sorted_placeholders(program, flattened)
+    return Capture(program.graph_module, state, flattened.result_structure(), _size_test(inputs))
+
+
+def _export(model: Module, tensors: list[Tensor], *, any_sizes: bool) -> ExportedProgram:
+    sizes = ([dict.fromkeys(range(tensor.ndim), Dim.AUTO) for tensor in tensors],)
+    with tracing_ones_as_any_size():
+        program = torch.export.export(
+            model, (tensors,), dynamic_shapes=sizes if any_sizes else None
+        )
+        simplify(program.graph)
+        # This takes as long as the export itself, and most models don't need it.
+        if has_writes(program.graph_module):
+            program = program.run_decompositions({})
+            simplify(program.graph)
+    _drop_written_outputs(program)
+    return program
+
+
+def _drop_written_outputs(program: ExportedProgram) -> None:
+    """Leaves only the model's results as outputs. So a fused model never changes its inputs."""
+    specs, output = program.graph_signature.output_specs, program.graph.output_node()
+    for spec in specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+            name = str(spec.target).removeprefix("model.")
+            raise CaptureError(f"each call changes its {name!r}, and a fused model has no state")
+    results: Any = output.args[0]
+    pairs = zip(results, specs, strict=True)
+    output.args = (tuple(node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT),)
+
+
+def _cause_of(error: Exception) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    if "DataDependent" in type(error).__name__:
+        return f"what it does depends on the values in a tensor: {first_line}"
+    return f"tracing it raised {type(error).__name__}: {first_line}"
+
+
+def _sorted_placeholders(
+    program: ExportedProgram, model: Module
+) -> tuple[list[fx.Node], dict[fx.Node, Any]]:
+    """Returns the call's placeholders, and the others with their tensors."""
+    own: dict[Any, Any] = dict(model.named_parameters(remove_duplicate=False))
+    own = program.constants | own | dict(model.named_buffers(remove_duplicate=False))
+    own = program.state_dict | own
+    inputs, state = [], {}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            inputs.append(node)
+        else:
+            state[node] = own[spec.target]
+    return inputs, state
+
+
+def _size_test(inputs: Sequence[fx.Node]) -> Callable[[list[int]], bool]:
+    """Gathers everything that tracing assumed of the sizes into one test."""
+    sizes = [size for node in inputs for size in node.meta["val"].shape]
+    example = [example_size(size) for size in sizes]
+    symbolic = [size for size in sizes if isinstance(size, SymInt)]
+    if not symbolic:
+        return example.__eq__
+    # torch depends on sympy, but is slow to import it, and does so only when it traces.
+    import sympy
+
+    environment = symbolic[0].node.shape_env
+    expressions = [
+        sympy.sympify(size.node.expr if isinstance(size, SymInt) else size) for size in sizes
+    ]
+    conditions = [environment.replace(guard.expr) for guard in environment.guards]
+    ranges = {each: environment.var_to_range[each] for each in expressions if each.is_Symbol}
+
+    def accepts(given: list[int]) -> bool:
+        pairs = list(zip(expressions, map(sympy.Integer, given), strict=True))
+        values = {expression: size for expression, size in pairs if expression.is_Symbol}
+        # The ranges come first, since the conditions may divide by a size.
+        return given == example or (
+            all(bounds.lower <= values[symbol] <= bounds.upper for symbol, bounds in ranges.items())
+            and all(expression.xreplace(values) == size for expression, size in pairs)
+            and all(condition.xreplace(values) == sympy.true for condition in conditions)
+        )
+
+    return accepts
