@@ -27,6 +27,7 @@ FLOAT_PEERS = {"float32": peers.floating}
 # Each case's recipe, kind of product, and peers.
 CASES = {
     "int8": (INT8, "int8", INT8_PEERS),
+    "int8, fused": (INT8, "int8", INT8_PEERS),
     "int8, one scale a row": (
         replace(INT8, cpu_activations=torchq.Activations("int8", -1)),
         "int8",
@@ -52,6 +53,8 @@ def measure(name: str, shape: str, floors: Floors, options: argparse.Namespace) 
     weight = source.weight.normal_(std=0.02).detach()
     size = torchq.nn.Linear.from_float(source, recipe).weight.nbytes
     copies = [torchq.nn.Linear.from_float(source, recipe) for _ in range(-(-BEYOND_CACHE // size))]
+    if name.endswith("fused"):
+        copies = [torchq.fuse(layer, torch.zeros(2, weight.shape[1])) for layer in copies]
     layers = {"torchq": [partial(partial, layer) for layer in copies]}
     for peer, make in makers.items():
         count = -(-BEYOND_CACHE // weight.nbytes) if make is peers.floating else len(copies)

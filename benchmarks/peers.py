@@ -1,6 +1,7 @@
 """What users would run in place of torchq."""
 
 from collections.abc import Callable
+from pathlib import Path
 from importlib.util import find_spec
 
 import onnx
@@ -12,11 +13,15 @@ from torch import Tensor
 def onnx_session(graph: onnx.GraphProto) -> onnxruntime.InferenceSession:
     opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    return open_session(model.SerializeToString())
+
+
+def open_session(model: bytes | Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Otherwise its idle threads slow the next contender.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model, options)
 
 
 def onnx_runtime_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Callable[[], object]:

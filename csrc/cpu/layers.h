@@ -37,14 +37,13 @@ struct Extremes {
   uint32_t least = 0;
 };
 
-// Quantizes rows to int8, with a scale for each block. `scales` and `starts` are [rows][blocks]. A
-// start is -128 times the sum of a block's codes.
+// Quantizes rows to int8, with a scale for each block. `scales` is [rows][blocks]. Only x86's
+// products need each row's sum, so elsewhere it is left arbitrary.
 struct BlockJob {
   const float* input;
   int64_t columns, block;
   int8_t* codes;
-  float* scales;
-  int32_t* starts;
+  float *scales, *row_sums;
 };
 
 struct NormJob {

@@ -69,8 +69,7 @@ struct PanelJob {
   const int32_t* sums;
   int32_t zero_point;
   // For blocks, as BlockJob wrote them.
-  const float* scales;
-  const int32_t* starts;
+  const float *scales, *row_sums;
   int64_t block;
   // The panel to prefetch, or null.
   const uint8_t* next_panel;

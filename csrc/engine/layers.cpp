@@ -45,7 +45,7 @@ Affine affine_for(const Extremes* parts, int64_t count) {
 
 BlockJob block_job(const float* input, const Value& blocks) {
   return {input,         blocks.channels, blocks.block, static_cast<int8_t*>(blocks.data),
-          blocks.scales, blocks.starts};
+          blocks.scales, blocks.row_sums};
 }
 
 }  // namespace

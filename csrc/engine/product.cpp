@@ -278,7 +278,7 @@ void add_product(Schedule& schedule, const Value& x, const Window& window,
                          panel.sums,
                          bands.affine(task).zero_point,
                          x.scales + task.first_row * blocks,
-                         x.starts + task.first_row * blocks,
+                         x.row_sums + (blocks == 0 ? 0 : task.first_row),
                          x.block,
                          next == task.piece ? nullptr : Panel(weights, next).codes};
       bands.finish(task, panel.first_output, panel.outputs, [&](const Epilogue& epilogue) {

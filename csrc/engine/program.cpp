@@ -1,6 +1,7 @@
 #include "engine/program.h"
 
 #include <c10/util/ArrayRef.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
@@ -69,6 +70,14 @@ Attention attention_of(const Step& step, const std::vector<Operand>& values, flo
   return attention;
 }
 
+// Keeps some entries of the first dimension.
+void narrow(Operand& input, int64_t first, int64_t count) {
+  const int64_t samples_in_entry = input.value.samples / input.sizes[0];
+  input.value.data = input.value.floats(first * samples_in_entry * input.value.pixels());
+  input.value.samples = count * samples_in_entry;
+  input.sizes[0] = count;
+}
+
 Value blocks_for(Schedule& schedule, const Step& step, const Shape& shape) {
   return Value::of_blocks(schedule, shape, step.block);
 }
@@ -76,17 +85,52 @@ Value blocks_for(Schedule& schedule, const Step& step, const Shape& shape) {
 }  // namespace
 
 Program::Program(int inputs, std::vector<Step> steps, std::vector<int> outputs)
-    : steps_(std::move(steps)), outputs_(std::move(outputs)), last_uses_(inputs + steps_.size()) {
+    : steps_(std::move(steps)), outputs_(std::move(outputs)), last_uses_(inputs + steps_.size()), is_mask_(inputs) {
   for (size_t index = 0; index < steps_.size(); ++index) {
     const Step& step = steps_[index];
     last_uses_[inputs + index] = index;
+    if (step.inputs.size() == 4) is_mask_.at(step.inputs[3]) = true;
     for (const int input : step.inputs) last_uses_.at(input) = index;
     if (step.residual) last_uses_.at(*step.residual) = index;
   }
 }
 
-void Program::run(std::vector<Operand> values, const MakeOutput& make_output) const {
+void Program::run(const std::vector<Operand>& inputs, const MakeOutput& make_output) const {
+  const int64_t batch = inputs[steps_.front().inputs[0]].sizes[0];
+  const int64_t share = samples_at_a_time(inputs, batch);
+  std::vector<float*> outputs(outputs_.size());
   Schedule schedule;
+  int64_t first = 0;
+  do {
+    std::vector<Operand> parts = inputs;
+    for (Operand& part : parts) {
+      if (share < batch && part.sizes[0] == batch) narrow(part, first, lesser(share, batch - first));
+    }
+    add_steps(schedule, std::move(parts), [&](size_t position, Operand whole) {
+      if (share < batch) whole.sizes[0] = batch;
+      if (first == 0) outputs[position] = make_output(position, whole);
+      return outputs[position] + first * c10::multiply_integers(whole.sizes.begin() + 1, whole.sizes.end());
+    });
+  } while ((first += share) < batch);
+  schedule.run();
+}
+
+// No step mixes the entries of a first dimension. Taking a few at a time through all the steps keeps
+// their values in cache, and the workspace the same size for any batch.
+int64_t Program::samples_at_a_time(const std::vector<Operand>& inputs, int64_t batch) const {
+  // Less than this would spend too much of its time on reading the weights.
+  constexpr int64_t kLeastElements = 100'000, kLeastRows = 384;
+  int64_t parts = 1;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Operand& input = inputs[i];
+    if (is_mask_[i] && (input.sizes[0] == 1 || input.sizes[0] == batch)) continue;
+    if (input.sizes.size() < 2 || input.sizes[0] != batch) return batch;
+    parts = greater(parts, lesser(input.value.elements() / kLeastElements, input.value.rows() / kLeastRows));
+  }
+  return ceil_div(batch, parts);
+}
+
+void Program::add_steps(Schedule& schedule, std::vector<Operand> values, const MakeOutput& make_output) const {
   values.reserve(last_uses_.size());
   // The blocks that a norm has already written for the step after it.
   std::optional<Value> joined;
@@ -158,7 +202,6 @@ void Program::run(std::vector<Operand> values, const MakeOutput& make_output) co
     if (step.residual && last_uses_[*step.residual] == index)
       values[*step.residual].value.release(schedule);
   }
-  schedule.run();
 }
 
 }  // namespace torchq::cpu

@@ -49,12 +49,16 @@ class TORCHQ_EXPORT Program {
   Program(int inputs, std::vector<Step> steps, std::vector<int> outputs);
 
   // Throws if the inputs' sizes don't suit a step.
-  void run(std::vector<Operand> values, const MakeOutput& make_output) const;
+  void run(const std::vector<Operand>& inputs, const MakeOutput& make_output) const;
 
  private:
+  int64_t samples_at_a_time(const std::vector<Operand>& inputs, int64_t batch) const;
+  void add_steps(Schedule&, std::vector<Operand> values, const MakeOutput& make_output) const;
+
   const std::vector<Step> steps_;
   const std::vector<int> outputs_;
   std::vector<size_t> last_uses_;  // for each value, the last step that reads it
+  std::vector<bool> is_mask_;  // for each input
 };
 
 }  // namespace torchq::cpu

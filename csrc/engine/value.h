@@ -33,8 +33,7 @@ struct Value : Shape {
   std::optional<Affine> calibrated = {};
   // For blocks.
   int64_t block = 0;
-  float* scales = nullptr;
-  int32_t* starts = nullptr;
+  float *scales = nullptr, *row_sums = nullptr;
 
   Array row(int64_t index) const {
     const Dtype dtype = form == Form::Codes    ? Dtype::U8
@@ -60,8 +59,8 @@ struct Value : Shape {
     Value value{shape, Form::Blocks, schedule.borrow<int8_t>(shape.elements())};
     value.block = block;
     const int64_t count = shape.rows() * ceil_div(shape.channels, block);
-    value.scales = schedule.borrow<float>(2 * count);
-    value.starts = reinterpret_cast<int32_t*>(value.scales + count);
+    value.scales = schedule.borrow<float>(count + shape.rows());
+    value.row_sums = value.scales + count;
     return value;
   }
 

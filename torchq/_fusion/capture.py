@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,33 +86,36 @@ def capture(model: Module, leaves: list[Any], structure: TreeSpec) -> Capture:
     with _EXPORTING, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
         # torch.export warns of deprecations within torch itself.
         warnings.simplefilter("ignore", FutureWarning)
-        tensors = [leaf.detach().clone() for leaf in leaves if isinstance(leaf, Tensor)]
-        try:
-            program = _export(flattened, tensors, any_sizes=True)
-        except CaptureError:
-            raise
-        except Exception:  # Tracing runs the model's own code, which may raise anything.
-            # Some code works only on plain numbers. Each shape then gets a graph of its own.
-            try:
-                program = _export(flattened, tensors, any_sizes=False)
-            except Exception as error:
-                raise CaptureError(_cause_of(error)) from error
+        program = _export_freely(flattened, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+    _drop_written_outputs(program)
     inputs, state = _sorted_placeholders(program, flattened)
     return Capture(program.graph_module, state, flattened.result_structure(), _size_test(inputs))
 
 
-def _export(model: Module, tensors: list[Tensor], *, any_sizes: bool) -> ExportedProgram:
-    sizes = ([dict.fromkeys(range(tensor.ndim), Dim.AUTO) for tensor in tensors],)
-    with tracing_ones_as_any_size():
-        program = torch.export.export(
-            model, (tensors,), dynamic_shapes=sizes if any_sizes else None
-        )
+def _export_freely(model: Module, tensors: list[Tensor]) -> ExportedProgram:
+    """Fixes as few sizes as the model's code allows: none, those that are 1, or all of them."""
+    # Tracing runs the model's own code, which may raise anything.
+    with suppress(Exception), tracing_ones_as_any_size():
+        return _export(model, tensors, Dim.AUTO)
+    with suppress(Exception):
+        return _export(model, tensors, Dim.AUTO)
+    try:
+        return _export(model, tensors, Dim.STATIC)
+    except CaptureError:
+        raise
+    except Exception as error:
+        raise CaptureError(_cause_of(error)) from error
+
+
+def _export(model: Module, tensors: list[Tensor], freedom: Any) -> ExportedProgram:
+    copies = [tensor.detach().clone() for tensor in tensors]
+    sizes = [dict.fromkeys(range(tensor.ndim), freedom) for tensor in tensors]
+    program = torch.export.export(model, (copies,), dynamic_shapes=(sizes,))
+    simplify(program.graph)
+    # This takes as long as the export itself, and most models don't need it.
+    if has_writes(program.graph_module):
+        program = program.run_decompositions({})
         simplify(program.graph)
-        # This takes as long as the export itself, and most models don't need it.
-        if has_writes(program.graph_module):
-            program = program.run_decompositions({})
-            simplify(program.graph)
-    _drop_written_outputs(program)
     return program
 
 

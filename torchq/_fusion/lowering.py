@@ -76,8 +76,10 @@ class _Writer:
     def _find_readers(self) -> dict[fx.Node, list[fx.Node]]:
         """Lists who will read each node that is still needed, once the layers replace theirs."""
         readers: dict[fx.Node, list[fx.Node]] = {}
+        replaced = {node for layer in self._layers.values() for node in layer.nodes}
         for node in reversed(self._capture.module.graph.nodes):
-            if node in readers or (node.op != "placeholder" and node.is_impure()):
+            has_effect = node.op != "placeholder" and node not in replaced and node.is_impure()
+            if node in readers or has_effect:
                 readers.setdefault(node, [])
                 layer = self._layers.get(node)
                 for operand in layer.operands if layer else node.all_input_nodes:

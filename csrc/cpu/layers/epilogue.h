@@ -124,6 +124,18 @@ TORCHQ_INLINE void aim_at_codes(Pass& pass, int vectors, Affine affine) {
   pass.high = lesser(greater(pass.high * inverse + zero_point, 0.0f), 255.0f);
 }
 
+// Rows of the output are far apart, so each misses the cache. The products can hide that.
+TORCHQ_NOINLINE void prefetch_rows(const Epilogue& e, int64_t first_row, int rows, int outputs) {
+  if (e.column_stride != 1) return;
+  for (const Array& array : {e.output, e.residual}) {
+    if (!array.data) continue;
+    const int size = array.dtype == Dtype::U8 ? 1 : 4;
+    for (int r = 0; r < rows; ++r) {
+      for (int i = 0; i < outputs * size; i += 64) prefetch<64>(array.data, (first_row + r) * e.row_stride * size + i);
+    }
+  }
+}
+
 TORCHQ_NOINLINE void finish(const Epilogue& e, const Block& block, int64_t first_row,
                             int64_t first_output) {
   Pass pass;

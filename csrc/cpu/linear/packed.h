@@ -5,7 +5,8 @@
 //   input row 1      |  line 1  |       the products need 16-bit elements
 //        :           |    :     |
 //
-// With codes as the input, a block of sums stays in registers from the first column to the last.
+// With codes as the input, the sums stay in registers from the first column to the last. With
+// blocks, they become floating at the end of each block.
 #pragma once
 
 #include "cpu/linear/tile_product.h"
@@ -106,80 +107,102 @@ TORCHQ_INLINE Field load_line(const uint8_t* line) {
   }
 }
 
-// Multiplies `rows` rows, from the job's `first`, and writes totals[rows][kPanelVectors].
+// Some of the next panel is prefetched after each this many columns.
+constexpr int kColumnsInFetch = 64;
+
+// Sums for some rows and some vectors of a panel, which stay in registers.
 template <int rows, int vectors, PackedFor kind>
-TORCHQ_NOINLINE void multiply_block(const PanelJob& job, int first, Lookahead& shared_lookahead,
-                                    F* totals) {
-  using Field = IntegerFields<8>::Field;
-  constexpr int kElementBytes = 4 / kColumnsInLane, kLinesInRun = kRun / kColumnsInLane;
-  const int64_t stride = job.columns * kElementBytes;
-  const uint8_t *input = job.input + first * stride, *line = job.panel;
-  Lookahead lookahead = shared_lookahead;
-  I sums[rows][vectors];
-  const auto for_each = [&](auto visit) TORCHQ_INLINE_LAMBDA {
+struct Sums {
+  template <class Visit>
+  static TORCHQ_INLINE void for_each(Visit visit) {
 #pragma GCC unroll 8
     for (int r = 0; r < rows; ++r) {
 #pragma GCC unroll 4
       for (int v = 0; v < vectors; ++v) visit(r, v);
     }
-  };
-  const auto add_lines = [&](int lines) TORCHQ_INLINE_LAMBDA {
+  }
+
+  // Adds `count` lines, and moves on past them.
+  TORCHQ_INLINE void add_lines(int count, Lookahead& lookahead) {
+    using Field = IntegerFields<8>::Field;
+    constexpr int kLines = kColumnsInFetch / kColumnsInLane;
     do {
       lookahead.advance();
-      const uint8_t* const end = input + 4 * lesser(lines, kLinesInRun);
+      const uint8_t* const end = input + 4 * lesser(count, kLines);
 #pragma GCC unroll 1
       do {
         Field weights[vectors], inputs;
 #pragma GCC unroll 4
         for (int v = 0; v < vectors; ++v) weights[v] = load_line<Field>(line + v * kLineBytes);
         for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
-          if (v == 0) inputs = Field(splat(load_vector<int32_t>(input + r * stride)));
-          sums[r][v] = kMixesSigns && kind == PackedFor::Codes
-                           ? add_products(sums[r][v], inputs, weights[v])
-                           : add_products(sums[r][v], weights[v], inputs);
+          if (v == 0) inputs = Field(splat(load_vector<int32_t>(input + r * row_stride)));
+          at[r][v] = kMixesSigns && kind == PackedFor::Codes ? add_products(at[r][v], inputs, weights[v])
+                                                             : add_products(at[r][v], weights[v], inputs);
         });
-        line += vectors * kLineBytes, input += 4;
+        line += line_stride, input += 4;
       } while (input != end);
-    } while ((lines -= kLinesInRun) > 0);
-  };
+    } while ((count -= kLines) > 0);
+  }
 
-  const int lines = (job.columns + kColumnsInLane - 1) / kColumnsInLane;
-  if constexpr (kind == PackedFor::Codes) {
-    const int32_t zero_point = job.zero_point - (kMixesSigns ? 0 : 128);
-    for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
-      sums[r][v] = r > 0 ? sums[0][v] : load_vector<I>(job.sums + v * kWidth) * -zero_point;
+  const uint8_t *input, *line;
+  const int64_t row_stride, line_stride;
+  I at[rows][vectors];
+};
+
+constexpr int kElementBytes = 4 / kColumnsInLane;
+
+template <int rows, int vectors>
+TORCHQ_INLINE void multiply_codes(const PanelJob& job, int first, Lookahead& lookahead, F* totals) {
+  const int64_t stride = job.columns * kElementBytes;
+  Sums<rows, vectors, PackedFor::Codes> sums{job.input + first * stride, job.panel, stride, vectors * kLineBytes, {}};
+  const int32_t zero_point = job.zero_point - (kMixesSigns ? 0 : 128);
+  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
+    sums.at[r][v] = r > 0 ? sums.at[0][v] : load_vector<I>(job.sums + v * kWidth) * -zero_point;
+  });
+  sums.add_lines(ceil_div(job.columns, kColumnsInLane), lookahead);
+  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { totals[r * kPanelVectors + v] = to_floats(sums.at[r][v]); });
+}
+
+template <int rows, int vectors, int panel_vectors>
+TORCHQ_INLINE void multiply_blocks(const PanelJob& job, int first, int first_vector, Lookahead& lookahead, F* totals) {
+  const int64_t stride = job.columns * kElementBytes, blocks = ceil_div(job.columns, job.block);
+  Sums<rows, vectors, PackedFor::Blocks> sums{job.input + first * stride, job.panel + first_vector * kLineBytes, stride, panel_vectors * kLineBytes, {}};
+  const int lines = ceil_div(job.block, kColumnsInLane);
+  const float* scales = job.scales + first * blocks;
+  F running[rows][vectors];
+  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { running[r][v] = kMixesSigns ? splat(-128 * job.row_sums[first + r]) : F{}; });
+  for (int left = ceil_div(job.columns, kColumnsInLane); left > 0; left -= lines, ++scales) {
+    sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { sums.at[r][v] = I{}; });
+    sums.add_lines(lesser(left, lines), lookahead);
+    sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
+      running[r][v] = multiply_add(to_floats(sums.at[r][v]), splat(scales[r * blocks]), running[r][v]);
     });
-    add_lines(lines);
-    for_each([&](int r, int v)
-                 TORCHQ_INLINE_LAMBDA { totals[r * kPanelVectors + v] = to_floats(sums[r][v]); });
+  }
+  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { totals[r * kPanelVectors + first_vector + v] = running[r][v]; });
+}
+
+// Multiplies `rows` rows, from the job's `first`, and writes totals[rows][kPanelVectors].
+template <int rows, int vectors, PackedFor kind>
+TORCHQ_NOINLINE void multiply_block(const PanelJob& job, int first, Lookahead& shared_lookahead, F* totals) {
+  Lookahead lookahead = shared_lookahead;
+  if constexpr (kind == PackedFor::Codes) {
+    multiply_codes<rows, vectors>(job, first, lookahead, totals);
+  } else if constexpr (rows > 3 && vectors == 4) {
+    // Half a panel at a time, so that the floating totals fit the registers too.
+    for (int v = 0; v < 4; v += 2) multiply_blocks<rows, 2, vectors>(job, first, v, lookahead, totals);
   } else {
-    const int64_t blocks = ceil_div(job.columns, job.block);
-    const int lines_in_block = (job.block + kColumnsInLane - 1) / kColumnsInLane;
-    const float* scales = job.scales + first * blocks;
-    const int32_t* starts = job.starts + first * blocks;
-    for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { totals[r * kPanelVectors + v] = F{}; });
-    for (int left = lines; left > 0; left -= lines_in_block, ++scales, ++starts) {
-      for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
-        sums[r][v] = kMixesSigns ? splat(starts[r * blocks]) : I{};
-      });
-      add_lines(lesser(left, lines_in_block));
-      // Or GCC keeps a second copy of the totals on the stack, and stores to both.
-      asm volatile("" ::: "memory");
-      for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
-        F& total = totals[r * kPanelVectors + v];
-        total = multiply_add(to_floats(sums[r][v]), splat(scales[r * blocks]), total);
-      });
-    }
+    multiply_blocks<rows, vectors, vectors>(job, first, 0, lookahead, totals);
   }
   shared_lookahead = lookahead;
 }
 
 // Takes the rows in the fewest blocks, none of which is so short that it waits on its own sums.
 template <int vectors, PackedFor kind>
-void multiply_rows(const PanelJob& job, int first, int end, Lookahead& lookahead, F* totals) {
+void multiply_rows(const PanelJob& job, const Epilogue& epilogue, int first, int end, Lookahead& lookahead, F* totals) {
   while (first < end) {
     const int left = end - first;
     const auto take = [&](auto rows) TORCHQ_INLINE_LAMBDA {
+      prefetch_rows(epilogue, first, rows, vectors * kWidth);
       multiply_block<rows, vectors, kind>(job, first, lookahead, totals);
       first += rows, totals += rows * kPanelVectors;
     };
@@ -212,14 +235,16 @@ void multiply_panel(const PanelJob& job, const Epilogue& epilogue) {
   // One block of rows reads a panel as fast as memory can, and leaves no time to fetch another.
   Lookahead lookahead{};
   if (job.next_panel && job.rows > kPanelRows) {
-    const int in_run = ceil_div(kRun * vectors * kWidth, ceil_div(job.rows, kPanelRows));
+    const bool by_halves = job.kind == PackedFor::Blocks && vectors == 4;
+    const int64_t columns = job.kind == PackedFor::Blocks ? lesser<int64_t>(job.block, kColumnsInFetch) : kColumnsInFetch;
+    const int in_run = ceil_div(columns * vectors * kWidth, ceil_div(job.rows, kPanelRows) << by_halves);
     lookahead = {job.next_panel, job.next_panel + job.columns * vectors * kWidth,
                  static_cast<int>(round_up(in_run, 64))};
   }
   F totals[(kRowsToFinish + kPanelRows) * kPanelVectors];
   for (int first = 0, end; first < job.rows; first = end) {
     end = job.rows - first < kRowsToFinish + kPanelRows ? job.rows : first + kRowsToFinish;
-    multiply(job, first, end, lookahead, totals);
+    multiply(job, epilogue, first, end, lookahead, totals);
     finish(epilogue, {totals, kPanelVectors, end - first, job.outputs}, first, 0);
   }
 }
