@@ -68,10 +68,9 @@ def writes_to_an_argument(op: OpOverload) -> bool:
     return op._schema.is_mutable
 
 
-def may_return_a_view(op: OpOverload) -> bool:
-    """Returns whether the result can share an argument's memory, which not every schema admits."""
-    is_declared = any(result.alias_info is not None for result in op._schema.returns)
-    return is_declared or torch.Tag.maybe_aliasing_or_mutating in op.tags
+def declares_a_view(op: OpOverload) -> bool:
+    """Returns whether the schema says that a result can share an argument's memory."""
+    return any(result.alias_info is not None for result in op._schema.returns)
 
 
 def arguments_by_name(

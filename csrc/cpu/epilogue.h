@@ -12,6 +12,13 @@ struct Affine {
   int32_t zero_point = 0;
 };
 
+// The bits of the greatest and the least of some floats, each at least as far out as zero. A NaN
+// is further out than any number.
+struct Extremes {
+  int32_t greatest = 0;
+  uint32_t least = 0;
+};
+
 enum class Activation : uint8_t { None, Gelu, GeluTanh, Silu, Hardswish };
 
 // output = activation(clamp((total + shift * weight_sum) * factor * gain + bias + residual))
@@ -29,6 +36,7 @@ struct Epilogue {
   // The residual always has the row stride, and adjacent columns.
   int64_t row_stride = 0, column_stride = 1;
   float* spoiled_scale = nullptr;  // becomes NaN if codes had to be written for a NaN
+  Extremes* extremes = nullptr;    // is widened to hold floating outputs; threads may share it
 };
 
 }  // namespace torchq::cpu

@@ -30,13 +30,6 @@ struct Windows {
   TORCHQ_INLINE int64_t count() const { return down.outputs * across.outputs; }
 };
 
-// The bits of the greatest and the least of some floats, each at least as far out as zero. A NaN
-// is further out than any number.
-struct Extremes {
-  int32_t greatest = 0;
-  uint32_t least = 0;
-};
-
 // Quantizes rows to int8, with a scale for each block. `scales` is [rows][blocks]. Only x86's
 // products need each row's sum, so elsewhere it is left arbitrary.
 struct BlockJob {

@@ -55,8 +55,10 @@ Value add_rounding(Schedule& schedule, const Value& x, std::optional<Affine> cal
   if (x.elements() == 0) return codes;
   const LayerKernels* kernels = &layer_kernels();
   const Parts parts(x, schedule.threads(), x.form == Form::Planes ? 16 : 1);
-  Extremes* extremes = calibrated ? nullptr : schedule.allocate<Extremes>(parts.tasks);
-  if (extremes) {
+  Extremes* extremes = calibrated ? nullptr : x.extremes;
+  int64_t in_sample = 1;
+  if (!calibrated && !extremes) {
+    extremes = schedule.allocate<Extremes>(parts.tasks), in_sample = parts.in_sample;
     // The order of a sample's elements doesn't matter here.
     schedule.add(parts.tasks, x.elements() / 2, 0,
                  parts.each([=](int64_t task, int64_t sample, int64_t first, int64_t end) {
@@ -67,8 +69,7 @@ Value add_rounding(Schedule& schedule, const Value& x, std::optional<Affine> cal
   schedule.add(parts.tasks, x.elements(), 0,
                parts.each([=](int64_t, int64_t sample, int64_t first, int64_t end) {
                  const Affine affine =
-                     extremes ? affine_for(extremes + sample * parts.in_sample, parts.in_sample)
-                              : *calibrated;
+                     extremes ? affine_for(extremes + sample * in_sample, in_sample) : *calibrated;
                  if (extremes && first == 0) codes.affines[sample] = affine;
                  const int64_t row = sample * x.pixels();
                  const bool met_nan =

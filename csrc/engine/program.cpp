@@ -85,10 +85,15 @@ Value blocks_for(Schedule& schedule, const Step& step, const Shape& shape) {
 }  // namespace
 
 Program::Program(int inputs, std::vector<Step> steps, std::vector<int> outputs)
-    : steps_(std::move(steps)), outputs_(std::move(outputs)), last_uses_(inputs + steps_.size()), is_mask_(inputs) {
+    : steps_(std::move(steps)),
+      outputs_(std::move(outputs)),
+      last_uses_(inputs + steps_.size()),
+      needs_range_(last_uses_.size()),
+      is_mask_(inputs) {
   for (size_t index = 0; index < steps_.size(); ++index) {
     const Step& step = steps_[index];
     last_uses_[inputs + index] = index;
+    if (step.kind == StepKind::Round && !step.calibrated) needs_range_.at(step.inputs[0]) = true;
     if (step.inputs.size() == 4) is_mask_.at(step.inputs[3]) = true;
     for (const int input : step.inputs) last_uses_.at(input) = index;
     if (step.residual) last_uses_.at(*step.residual) = index;
@@ -104,33 +109,37 @@ void Program::run(const std::vector<Operand>& inputs, const MakeOutput& make_out
   do {
     std::vector<Operand> parts = inputs;
     for (Operand& part : parts) {
-      if (share < batch && part.sizes[0] == batch) narrow(part, first, lesser(share, batch - first));
+      if (share < batch && part.sizes[0] == batch)
+        narrow(part, first, lesser(share, batch - first));
     }
     add_steps(schedule, std::move(parts), [&](size_t position, Operand whole) {
       if (share < batch) whole.sizes[0] = batch;
       if (first == 0) outputs[position] = make_output(position, whole);
-      return outputs[position] + first * c10::multiply_integers(whole.sizes.begin() + 1, whole.sizes.end());
+      return outputs[position] +
+             first * c10::multiply_integers(whole.sizes.begin() + 1, whole.sizes.end());
     });
   } while ((first += share) < batch);
   schedule.run();
 }
 
-// No step mixes the entries of a first dimension. Taking a few at a time through all the steps keeps
-// their values in cache, and the workspace the same size for any batch.
+// No step mixes the entries of a first dimension. Taking a few at a time through all the steps
+// keeps their values in cache, and the workspace the same size for any batch.
 int64_t Program::samples_at_a_time(const std::vector<Operand>& inputs, int64_t batch) const {
   // Less than this would spend too much of its time on reading the weights.
-  constexpr int64_t kLeastElements = 100'000, kLeastRows = 384;
+  constexpr int64_t kLeastElements = 400'000, kLeastRows = 512;
   int64_t parts = 1;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Operand& input = inputs[i];
     if (is_mask_[i] && (input.sizes[0] == 1 || input.sizes[0] == batch)) continue;
     if (input.sizes.size() < 2 || input.sizes[0] != batch) return batch;
-    parts = greater(parts, lesser(input.value.elements() / kLeastElements, input.value.rows() / kLeastRows));
+    parts = greater(
+        parts, lesser(input.value.elements() / kLeastElements, input.value.rows() / kLeastRows));
   }
   return ceil_div(batch, parts);
 }
 
-void Program::add_steps(Schedule& schedule, std::vector<Operand> values, const MakeOutput& make_output) const {
+void Program::add_steps(Schedule& schedule, std::vector<Operand> values,
+                        const MakeOutput& make_output) const {
   values.reserve(last_uses_.size());
   // The blocks that a norm has already written for the step after it.
   std::optional<Value> joined;
@@ -159,6 +168,15 @@ void Program::add_steps(Schedule& schedule, std::vector<Operand> values, const M
     } else {
       output = step.calibrated ? Value::of_codes(schedule, output, step.calibrated)
                                : Value::of_floats(schedule, output);
+    }
+
+    // A layer that works a sample at a time can find its result's range as it writes it.
+    const bool goes_by_sample =
+        step.kind == StepKind::Depthwise ||
+        (step.kind == StepKind::Product && x.form == Form::Codes && !x.calibrated);
+    if (needs_range_[number] && goes_by_sample) {
+      output.extremes = schedule.allocate<Extremes>(output.samples);
+      std::fill_n(output.extremes, output.samples, Extremes{});
     }
 
     switch (step.kind) {

@@ -58,7 +58,8 @@ class TORCHQ_EXPORT Program {
   const std::vector<Step> steps_;
   const std::vector<int> outputs_;
   std::vector<size_t> last_uses_;  // for each value, the last step that reads it
-  std::vector<bool> is_mask_;  // for each input
+  std::vector<bool> needs_range_;  // for each value
+  std::vector<bool> is_mask_;      // for each input
 };
 
 }  // namespace torchq::cpu

@@ -28,6 +28,8 @@ enum class Form : uint8_t {
 struct Value : Shape {
   Form form = Form::Floats;
   void* data = nullptr;
+  // For floats, those of each sample, if whatever wrote them has kept track.
+  Extremes* extremes = nullptr;
   // For codes. With a calibrated Affine, each sample has that one, unless it held a NaN.
   Affine* affines = nullptr;
   std::optional<Affine> calibrated = {};
@@ -52,7 +54,8 @@ struct Value : Shape {
   static Value of_codes(Schedule& schedule, const Shape& shape, std::optional<Affine> calibrated) {
     Affine* affines = schedule.allocate<Affine>(shape.samples);
     std::fill_n(affines, shape.samples, calibrated.value_or(Affine{}));
-    return {shape, Form::Codes, schedule.borrow<uint8_t>(shape.elements()), affines, calibrated};
+    return {shape,   Form::Codes, schedule.borrow<uint8_t>(shape.elements()),
+            nullptr, affines,     calibrated};
   }
 
   static Value of_blocks(Schedule& schedule, const Shape& shape, int64_t block) {
@@ -118,6 +121,7 @@ struct Finishing {
       return epilogue;
     }
     epilogue.output = output.row(first + row) + channel;
+    if (output.extremes) epilogue.extremes = output.extremes + sample;
     if (output.form == Form::Codes) {
       epilogue.output_affine = *output.calibrated;
       epilogue.spoiled_scale = &output.affines[sample].scale;

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchq._torch_internals import OpOverload, may_return_a_view, writes_to_an_argument
+from torchq._torch_internals import OpOverload, declares_a_view, shares_storage, tree_leaves, writes_to_an_argument
 
 aten = torch.ops.aten
 
+_MADE_PURE = "torchq.made_pure"
 _DROPOUTS = aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_
 # A program's images have their channels last, so a view of one may need a copy.
 _RESHAPES = {
@@ -29,7 +30,7 @@ def simplify(graph: fx.Graph) -> None:
             graph.erase_node(node)
     for node in graph.nodes:
         if _writes(node) and (twin := _pure_twin(node)) and _is_only_reader_left(node):
-            node.target = twin
+            node.target, node.meta[_MADE_PURE] = twin, True
 
 
 def allow_other_strides(graph: fx.Graph) -> None:
@@ -50,8 +51,7 @@ def _writes(node: fx.Node) -> bool:
 def _pure_twin(node: Any) -> OpOverload | None:
     """Finds `relu` for `relu_`, if it would give the same dtype."""
     namespace, name, overload = str(node.target).split(".")
-    values = (each.meta.get("val") for each in node.all_input_nodes)
-    dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
+    dtypes = {value.dtype for value in _tensors_of(node.all_input_nodes)}
     if namespace != "aten" or not name.endswith("_") or len(dtypes) != 1 or name == "copy_":
         return None
     if {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded} & set(node.target.tags):
@@ -68,4 +68,15 @@ def _is_only_reader_left(node: Any) -> bool:
 
 
 def _is_fresh(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and not may_return_a_view(node.target)
+    """Returns whether the result has memory of its own. Not every schema that should say so does."""
+    if not isinstance(node.target, OpOverload) or declares_a_view(node.target):
+        return False
+    results, arguments = _tensors_of([node]), _tensors_of(node.all_input_nodes)
+    # An op that was in place until now was traced as returning its argument.
+    is_shared = any(shares_storage(result, other) for result in results for other in arguments)
+    return _MADE_PURE in node.meta or not is_shared
+
+
+def _tensors_of(nodes: list[fx.Node]) -> list[Tensor]:
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    return [value for value in values if isinstance(value, Tensor)]

@@ -17,6 +17,31 @@ struct Block {
   TORCHQ_INLINE int vectors() const { return (outputs + kWidth - 1) / kWidth; }
 };
 
+// Keeps the extremes of some floats. As integers, positive floats are in their own order, and as
+// unsigned ones, negative floats are in reverse order above them.
+struct ExtremeLanes {
+  TORCHQ_INLINE void add(F values) {
+    greatest = Greater{}(greatest, I(values));
+    least = Greater{}(least, U(values));
+  }
+
+  TORCHQ_INLINE Extremes total() const {
+    const uint32_t bits = across_lanes(least, Greater{})[0];
+    return {across_lanes(greatest, Greater{})[0], bits >> 31 ? bits : 0};
+  }
+
+  I greatest{};
+  U least{};
+};
+
+template <class T>
+TORCHQ_INLINE void raise_to(T* shared, T value) {
+  T seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(shared, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
 // One pass over a block: clamp(total * gain + bias + residual * residual_gain).
 struct Pass {
   F gain[kMaxBlockVectors], bias[kMaxBlockVectors];
@@ -25,9 +50,9 @@ struct Pass {
   int64_t residual_stride, output_stride;
 };
 
-// Returns NaN in some lane if it had to write codes for one.
+// Returns the extremes of the floats that it writes, or of the positions of the codes.
 template <class Residual, class Output>
-TORCHQ_NOINLINE F run_pass(const Pass& pass, const Block block) {
+TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
   constexpr bool kWritesCodes = std::is_same_v<Output, uint8_t>;
   const F low = splat(pass.low), high = splat(pass.high), residual_gain = splat(pass.residual_gain);
   const int64_t residual_stride = pass.residual_stride, output_stride = pass.output_stride;
@@ -42,7 +67,7 @@ TORCHQ_NOINLINE F run_pass(const Pass& pass, const Block block) {
     return bound(total, low, high);
   };
 
-  F check{};
+  ExtremeLanes seen;
   if (kUnrollsRareCases && block.outputs == kPanelOutputs) {
     F gain[kPanelVectors], bias[kPanelVectors];
 #pragma GCC unroll 4
@@ -52,32 +77,36 @@ TORCHQ_NOINLINE F run_pass(const Pass& pass, const Block block) {
 #pragma GCC unroll 4
       for (int v = 0; v < kPanelVectors; ++v) {
         values[v] = value(r, v, gain[v], bias[v], Whole{});
-        if constexpr (!kWritesCodes) store(output + r * output_stride + v * kWidth, values[v]);
+        if constexpr (!kWritesCodes) {
+          store(output + r * output_stride + v * kWidth, values[v]);
+          seen.add(values[v]);
+        }
       }
       if constexpr (kWritesCodes) {
-        check += (values[0] + values[1]) + (values[2] + values[3]);
+        // Only NaN matters here, and a sum keeps it.
+        seen.add((values[0] + values[1]) + (values[2] + values[3]));
         const I codes = low_bytes(nearest_int(values[0]), nearest_int(values[1]),
                                   nearest_int(values[2]), nearest_int(values[3]));
         memcpy(output + r * output_stride, &codes, kPanelOutputs);
       }
     }
-    return check;
+    return seen.total();
   }
   for_each_vector(0, block.outputs, [&](int first, auto lanes) TORCHQ_INLINE_LAMBDA {
     const int v = first / kWidth;
     const F gain = pass.gain[v], bias = pass.bias[v];
     for (int r = 0; r < block.rows; ++r) {
       const F result = value(r, v, gain, bias, lanes);
-      if constexpr (kWritesCodes) check += first_lanes(result, lanes);
+      seen.add(first_lanes(result, lanes));
       store_raw(output + r * output_stride + first, kWritesCodes ? nearest_int(result) : I(result),
                 lanes);
     }
   });
-  return check;
+  return seen.total();
 }
 
 template <class Output>
-TORCHQ_INLINE F run_pass_to(const Pass& pass, const Block& block) {
+TORCHQ_INLINE Extremes run_pass_to(const Pass& pass, const Block& block) {
   if (!pass.residual.data) return run_pass<void, Output>(pass, block);
   return pass.residual.dtype == Dtype::U8 ? run_pass<uint8_t, Output>(pass, block)
                                           : run_pass<float, Output>(pass, block);
@@ -131,7 +160,8 @@ TORCHQ_NOINLINE void prefetch_rows(const Epilogue& e, int64_t first_row, int row
     if (!array.data) continue;
     const int size = array.dtype == Dtype::U8 ? 1 : 4;
     for (int r = 0; r < rows; ++r) {
-      for (int i = 0; i < outputs * size; i += 64) prefetch<64>(array.data, (first_row + r) * e.row_stride * size + i);
+      for (int i = 0; i < outputs * size; i += 64)
+        prefetch<64>(array.data, (first_row + r) * e.row_stride * size + i);
     }
   }
 }
@@ -173,11 +203,15 @@ TORCHQ_NOINLINE void finish(const Epilogue& e, const Block& block, int64_t first
   pass.output = e.output + (first_row * e.row_stride + first_output);
   pass.output_stride = e.row_stride;
   if (e.output.dtype == Dtype::F32) {
-    run_pass_to<float>(pass, block);
-    return;
+    const Extremes written = run_pass_to<float>(pass, block);
+    if (!e.extremes) return;
+    raise_to(&e.extremes->greatest, written.greatest);
+    return raise_to(&e.extremes->least, written.least);
   }
   aim_at_codes(pass, vectors, e.output_affine);
-  if (has_nan(run_pass_to<uint8_t>(pass, block)) && e.spoiled_scale) {
+  const Extremes written = run_pass_to<uint8_t>(pass, block);
+  const float span = bit_cast<float>(written.greatest) - bit_cast<float>(written.least);
+  if (span != span && e.spoiled_scale) {
     float nan = __builtin_nanf("");
     __atomic_store(e.spoiled_scale, &nan, __ATOMIC_RELAXED);
   }

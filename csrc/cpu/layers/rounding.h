@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/division.h"
-#include "cpu/kernels/memory.h"
+#include "cpu/layers/epilogue.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
@@ -59,24 +59,19 @@ class Rounder {
   F check_{};
 };
 
-// As integers, positive floats are in their own order, and unsigned negative ones are above them.
 Extremes extremes(const float* values, int64_t count) {
-  I greatest[2] = {};
-  U least[2] = {};
-  const auto add = [&](int which, I bits) TORCHQ_INLINE_LAMBDA {
-    greatest[which] = Greater{}(greatest[which], bits);
-    least[which] = Greater{}(least[which], U(bits));
-  };
+  ExtremeLanes seen[2];
   int64_t i = 0;
   for (; i + 2 * kWidth <= count; i += 2 * kWidth) {
-    add(0, load_raw(values + i, Whole{}));
-    add(1, load_raw(values + i + kWidth, Whole{}));
+    seen[0].add(load(values + i));
+    seen[1].add(load(values + i + kWidth));
   }
   for_each_vector(0, count - i, [&](int j, auto lanes) TORCHQ_INLINE_LAMBDA {
-    add(0, load_raw(values + i + j, lanes));
+    seen[0].add(load(values + i + j, lanes));
   });
-  const uint32_t bits = across_lanes(Greater{}(least[0], least[1]), Greater{})[0];
-  return {across_lanes(Greater{}(greatest[0], greatest[1]), Greater{})[0], bits >> 31 ? bits : 0};
+  seen[0].add(F(seen[1].greatest));
+  seen[0].add(F(seen[1].least));
+  return seen[0].total();
 }
 
 bool round(const float* values, int64_t count, Affine affine, uint8_t* codes) {

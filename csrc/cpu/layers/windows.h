@@ -130,14 +130,25 @@ void max_pool(const Windows& windows, Array output, int64_t first_window, int64_
       }
     } else {
       const auto* image = static_cast<const float*>(windows.image.data);
-      for_each_vector(0, channels, [&](int c, auto lanes) TORCHQ_INLINE_LAMBDA {
-        F greatest = splat(-__builtin_inff());
+      float* to = static_cast<float*>(output.data) + window * channels;
+      const auto pool = [&](int64_t c, auto vectors, auto lanes) TORCHQ_INLINE_LAMBDA {
+        F greatest[vectors.value];
+        for (F& each : greatest) each = splat(-__builtin_inff());
         for_each_tap(down, across, lines, columns,
                      [&](int64_t pixel, int64_t) TORCHQ_INLINE_LAMBDA {
-                       const F value = load(image + pixel * channels + c, lanes);
-                       greatest = value != value ? value : Greater{}(greatest, value);
+#pragma GCC unroll 4
+                       for (int v = 0; v < vectors.value; ++v) {
+                         const F value = load(image + pixel * channels + c + v * kWidth, lanes);
+                         greatest[v] = value != value ? value : Greater{}(greatest[v], value);
+                       }
                      });
-        store(static_cast<float*>(output.data) + window * channels + c, greatest, lanes);
+        for (int v = 0; v < vectors.value; ++v) store(to + c + v * kWidth, greatest[v], lanes);
+      };
+      int64_t c = 0;
+      for (; c + 4 * kWidth <= channels; c += 4 * kWidth)
+        pool(c, std::integral_constant<int, 4>{}, Whole{});
+      for_each_vector(c, channels, [&](int first, auto lanes) TORCHQ_INLINE_LAMBDA {
+        pool(first, std::integral_constant<int, 1>{}, lanes);
       });
     }
     if (++x == across.outputs) x = 0, ++y;

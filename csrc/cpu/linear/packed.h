@@ -136,8 +136,9 @@ struct Sums {
         for (int v = 0; v < vectors; ++v) weights[v] = load_line<Field>(line + v * kLineBytes);
         for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
           if (v == 0) inputs = Field(splat(load_vector<int32_t>(input + r * row_stride)));
-          at[r][v] = kMixesSigns && kind == PackedFor::Codes ? add_products(at[r][v], inputs, weights[v])
-                                                             : add_products(at[r][v], weights[v], inputs);
+          at[r][v] = kMixesSigns && kind == PackedFor::Codes
+                         ? add_products(at[r][v], inputs, weights[v])
+                         : add_products(at[r][v], weights[v], inputs);
         });
         line += line_stride, input += 4;
       } while (input != end);
@@ -154,42 +155,57 @@ constexpr int kElementBytes = 4 / kColumnsInLane;
 template <int rows, int vectors>
 TORCHQ_INLINE void multiply_codes(const PanelJob& job, int first, Lookahead& lookahead, F* totals) {
   const int64_t stride = job.columns * kElementBytes;
-  Sums<rows, vectors, PackedFor::Codes> sums{job.input + first * stride, job.panel, stride, vectors * kLineBytes, {}};
+  Sums<rows, vectors, PackedFor::Codes> sums{
+      job.input + first * stride, job.panel, stride, vectors * kLineBytes, {}};
   const int32_t zero_point = job.zero_point - (kMixesSigns ? 0 : 128);
   sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
     sums.at[r][v] = r > 0 ? sums.at[0][v] : load_vector<I>(job.sums + v * kWidth) * -zero_point;
   });
   sums.add_lines(ceil_div(job.columns, kColumnsInLane), lookahead);
-  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { totals[r * kPanelVectors + v] = to_floats(sums.at[r][v]); });
+  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
+    totals[r * kPanelVectors + v] = to_floats(sums.at[r][v]);
+  });
 }
 
 template <int rows, int vectors, int panel_vectors>
-TORCHQ_INLINE void multiply_blocks(const PanelJob& job, int first, int first_vector, Lookahead& lookahead, F* totals) {
+TORCHQ_INLINE void multiply_blocks(const PanelJob& job, int first, int first_vector,
+                                   Lookahead& lookahead, F* totals) {
   const int64_t stride = job.columns * kElementBytes, blocks = ceil_div(job.columns, job.block);
-  Sums<rows, vectors, PackedFor::Blocks> sums{job.input + first * stride, job.panel + first_vector * kLineBytes, stride, panel_vectors * kLineBytes, {}};
+  Sums<rows, vectors, PackedFor::Blocks> sums{job.input + first * stride,
+                                              job.panel + first_vector * kLineBytes,
+                                              stride,
+                                              panel_vectors * kLineBytes,
+                                              {}};
   const int lines = ceil_div(job.block, kColumnsInLane);
   const float* scales = job.scales + first * blocks;
   F running[rows][vectors];
-  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { running[r][v] = kMixesSigns ? splat(-128 * job.row_sums[first + r]) : F{}; });
+  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
+    running[r][v] = kMixesSigns ? splat(-128 * job.row_sums[first + r]) : F{};
+  });
   for (int left = ceil_div(job.columns, kColumnsInLane); left > 0; left -= lines, ++scales) {
     sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { sums.at[r][v] = I{}; });
     sums.add_lines(lesser(left, lines), lookahead);
     sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
-      running[r][v] = multiply_add(to_floats(sums.at[r][v]), splat(scales[r * blocks]), running[r][v]);
+      running[r][v] =
+          multiply_add(to_floats(sums.at[r][v]), splat(scales[r * blocks]), running[r][v]);
     });
   }
-  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA { totals[r * kPanelVectors + first_vector + v] = running[r][v]; });
+  sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
+    totals[r * kPanelVectors + first_vector + v] = running[r][v];
+  });
 }
 
 // Multiplies `rows` rows, from the job's `first`, and writes totals[rows][kPanelVectors].
 template <int rows, int vectors, PackedFor kind>
-TORCHQ_NOINLINE void multiply_block(const PanelJob& job, int first, Lookahead& shared_lookahead, F* totals) {
+TORCHQ_NOINLINE void multiply_block(const PanelJob& job, int first, Lookahead& shared_lookahead,
+                                    F* totals) {
   Lookahead lookahead = shared_lookahead;
   if constexpr (kind == PackedFor::Codes) {
     multiply_codes<rows, vectors>(job, first, lookahead, totals);
   } else if constexpr (rows > 3 && vectors == 4) {
     // Half a panel at a time, so that the floating totals fit the registers too.
-    for (int v = 0; v < 4; v += 2) multiply_blocks<rows, 2, vectors>(job, first, v, lookahead, totals);
+    for (int v = 0; v < 4; v += 2)
+      multiply_blocks<rows, 2, vectors>(job, first, v, lookahead, totals);
   } else {
     multiply_blocks<rows, vectors, vectors>(job, first, 0, lookahead, totals);
   }
@@ -198,7 +214,8 @@ TORCHQ_NOINLINE void multiply_block(const PanelJob& job, int first, Lookahead& s
 
 // Takes the rows in the fewest blocks, none of which is so short that it waits on its own sums.
 template <int vectors, PackedFor kind>
-void multiply_rows(const PanelJob& job, const Epilogue& epilogue, int first, int end, Lookahead& lookahead, F* totals) {
+void multiply_rows(const PanelJob& job, const Epilogue& epilogue, int first, int end,
+                   Lookahead& lookahead, F* totals) {
   while (first < end) {
     const int left = end - first;
     const auto take = [&](auto rows) TORCHQ_INLINE_LAMBDA {
@@ -236,8 +253,11 @@ void multiply_panel(const PanelJob& job, const Epilogue& epilogue) {
   Lookahead lookahead{};
   if (job.next_panel && job.rows > kPanelRows) {
     const bool by_halves = job.kind == PackedFor::Blocks && vectors == 4;
-    const int64_t columns = job.kind == PackedFor::Blocks ? lesser<int64_t>(job.block, kColumnsInFetch) : kColumnsInFetch;
-    const int in_run = ceil_div(columns * vectors * kWidth, ceil_div(job.rows, kPanelRows) << by_halves);
+    const int64_t columns = job.kind == PackedFor::Blocks
+                                ? lesser<int64_t>(job.block, kColumnsInFetch)
+                                : kColumnsInFetch;
+    const int in_run =
+        ceil_div(columns * vectors * kWidth, ceil_div(job.rows, kPanelRows) << by_halves);
     lookahead = {job.next_panel, job.next_panel + job.columns * vectors * kWidth,
                  static_cast<int>(round_up(in_run, 64))};
   }
