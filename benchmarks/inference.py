@@ -33,7 +33,9 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
     @cache
     def quantized(recipe: str) -> torch.nn.Module:
         calibration = batches if "static" in recipe else None
-        return torchq.quantize_model(copy.deepcopy(model), recipe, calibration=calibration, progress=False)
+        return torchq.quantize_model(
+            copy.deepcopy(model), recipe, calibration=calibration, progress=False
+        )
 
     def fused(recipe: str) -> peers.Runner:
         source, start = quantized(recipe), time.perf_counter()
@@ -44,7 +46,13 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
     def exported(recipe: str) -> peers.Runner:
         auto = torch.export.Dim.AUTO
         sizes = [{0: auto, 1: auto} if len(example) > 1 else {0: auto} for _ in example]
-        write = partial(torchq.onnx.export, quantized(recipe), example, target="onnxruntime", dynamic_shapes=sizes)
+        write = partial(
+            torchq.onnx.export,
+            quantized(recipe),
+            example,
+            target="onnxruntime",
+            dynamic_shapes=sizes,
+        )
         return peers.in_onnx_runtime(written(f"torchq-{recipe}", write))
 
     def floats() -> Path:
@@ -59,7 +67,9 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
 
     makers = {
         "float": lambda: model,
-        "torch.ao": partial(peers.torch_static, model, batches) if case.is_convolutional else partial(peers.torch_dynamic, model),
+        "torch.ao": partial(peers.torch_static, model, batches)
+        if case.is_convolutional
+        else partial(peers.torch_dynamic, model),
         "ONNX Runtime": onnx_runtime,
         "OpenVINO": lambda: peers.openvino_static(floats(), batches, not case.is_convolutional),
     }
@@ -80,7 +90,9 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     times = []
     for cut in case.timed.values():
         inputs = [cut(tensor).contiguous() for tensor in judged[0]]
-        times.append(race({who: partial(run, *inputs) for who, run in runners.items()}, options.seconds))
+        times.append(
+            race({who: partial(run, *inputs) for who, run in runners.items()}, options.seconds)
+        )
     expected = torch.cat([makers["float"]()(*batch) for batch in judged])
     print(f"  {'':<22}" + "".join(f"{shape:>9}" for shape in case.timed) + f"{'error':>9}")
     for who, run in runners.items():

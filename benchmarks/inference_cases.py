@@ -96,7 +96,9 @@ CASES = {
         ONE,
         divergence,
     ),
-    "whisper-tiny": Case(partial(pretrained, "openai/whisper-tiny"), spectrogram, ONE, relative_error),
+    "whisper-tiny": Case(
+        partial(pretrained, "openai/whisper-tiny"), spectrogram, ONE, relative_error
+    ),
     "wav2vec2": Case(
         partial(pretrained, "facebook/wav2vec2-base-960h"),
         lambda text: [(sound(text),)],

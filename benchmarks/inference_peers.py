@@ -35,7 +35,9 @@ def export_floats(model: torch.nn.Module, example: Inputs, path: Path) -> None:
     """Uses the older exporter, whose graphs ONNX Runtime's optimizer knows best."""
     names = list(NAMES[: len(example)])
     axes = {name: {0: "batch"} | ({1: "tokens"} if len(example) > 1 else {}) for name in names}
-    torch.onnx.export(model, example, path, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False)
+    torch.onnx.export(
+        model, example, path, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False
+    )
 
 
 def _has_vnni() -> bool:
@@ -105,7 +107,9 @@ def openvino_static(floats: Path, batches: list[Inputs], is_transformer: bool) -
     def run(*inputs: Tensor) -> Tensor:
         if (shape := inputs[0].shape) not in compiled:
             model.reshape({name: list(shape) for name in NAMES[: len(inputs)]})
-            compiled[shape] = core.compile_model(model, "CPU", options | {"ENABLE_CPU_PINNING": False})
+            compiled[shape] = core.compile_model(
+                model, "CPU", options | {"ENABLE_CPU_PINNING": False}
+            )
         return torch.from_numpy(compiled[shape]([tensor.numpy() for tensor in inputs])[0])
 
     return run

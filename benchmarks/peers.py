@@ -1,8 +1,8 @@
 """What users would run in place of torchq."""
 
 from collections.abc import Callable
-from pathlib import Path
 from importlib.util import find_spec
+from pathlib import Path
 
 import onnx
 import onnxruntime

@@ -51,7 +51,8 @@ def test_it_compiles_as_one_graph(device, recipe):
 def test_onnx_runtime_runs_a_small_file(recipe, tmp_path):
     onnxruntime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
     model, path, x = quantized_mixed(recipe, 256), tmp_path / "model.onnx", tokens(5)
-    torchq.onnx.export(model, tokens(), path, dynamic_shapes=ROWS)
+    # Optimizing would round a static convolution's result too, which test_onnx_speed.py tests.
+    torchq.onnx.export(model, tokens(), path, dynamic_shapes=ROWS, optimize=recipe != "static")
     (actual,) = onnxruntime.InferenceSession(path).run(None, {"tokens": x.numpy()})
     # A last bit's difference in one layer can move the next layer's input by a step.
     assert relative_error(torch.from_numpy(actual), model(x)) < 2e-3

@@ -46,7 +46,7 @@ def test_cuda_threads_reach_each_element_once(tmp_path):
 
 def check_kernels(folder, objects, emulator, expected, *flags, compiler="c++"):
     """`expected` has the instruction sets that each processor should find and pass."""
-    for name in ("kernel_check", "linear_check"):
+    for name in ("kernel_check", "linear_check", "layer_check"):
         program = build(folder, name, *objects, *flags, compiler=compiler)
         for processor, isas in expected.items():
             output = subprocess.check_output([emulator, "-cpu", processor, program], text=True)

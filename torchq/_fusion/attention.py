@@ -70,7 +70,7 @@ def _swaps_heads_and_tokens(node: Any) -> bool:
 
 
 def _has_heads_of(split: Any, joined: Any) -> bool:
-    """Returns whether `joined` is [batch, tokens, heads * width], and `split` is the same in four."""
+    """Returns whether `joined` is [batch, tokens, heads * width] of the sizes of `split`."""
     if not (is_plain_float(split) and is_plain_float(joined)):
         return False
     sizes = shape_of(split)

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.nn import Module
 
 from torchq._fusion.cleaning import has_writes, simplify
-from torchq._fusion.nodes import example_size
+from torchq._fusion.nodes import arguments_of, example_size, shape_of
+from torchq._library import ops
 from torchq._torch_internals import (
     TreeSpec,
     tracing_ones_as_any_size,
@@ -65,7 +66,8 @@ class _Flattened(Module):
             found.append(result_structure)
             return _checked_results(results)
 
-        self.call, self.result_structure = call, lambda: found[-1]
+        self.call = call
+        self.result_structure: Callable[[], TreeSpec] = lambda: found[-1]
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         return self.call(tensors)
@@ -155,6 +157,14 @@ def _sorted_placeholders(
     return inputs, state
 
 
+def _channel_sizes(graph: fx.Graph) -> Iterator[Any]:
+    for op, dimension in (ops.linear.default, -1), (ops.convolution.default, 1):
+        for node in graph.find_nodes(op="call_function", target=op):
+            call = arguments_of(node)
+            is_one_image = dimension == 1 and len(shape_of(call.x)) == len(call.kernel_size) + 1
+            yield shape_of(call.x)[0 if is_one_image else dimension]
+
+
 def _size_test(inputs: Sequence[fx.Node]) -> Callable[[list[int]], bool]:
     """Gathers everything that tracing assumed of the sizes into one test."""
     sizes = [size for node in inputs for size in node.meta["val"].shape]
@@ -163,13 +173,16 @@ def _size_test(inputs: Sequence[fx.Node]) -> Callable[[list[int]], bool]:
     if not symbolic:
         return example.__eq__
     # torch depends on sympy, but is slow to import it, and does so only when it traces.
-    import sympy
+    import sympy  # type: ignore[import-untyped]
 
     environment = symbolic[0].node.shape_env
     expressions = [
         sympy.sympify(size.node.expr if isinstance(size, SymInt) else size) for size in sizes
     ]
     conditions = [environment.replace(guard.expr) for guard in environment.guards]
+    # Packed codes suit more than one number of channels, but a program is built for just one.
+    for size in filter(lambda size: isinstance(size, SymInt), _channel_sizes(inputs[0].graph)):
+        conditions.append(sympy.Eq(size.node.expr, example_size(size)))
     ranges = {each: environment.var_to_range[each] for each in expressions if each.is_Symbol}
 
     def accepts(given: list[int]) -> bool:

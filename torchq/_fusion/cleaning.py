@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchq._torch_internals import OpOverload, declares_a_view, shares_storage, tree_leaves, writes_to_an_argument
+from torchq._torch_internals import (
+    OpOverload,
+    declares_a_view,
+    shares_storage,
+    tree_leaves,
+    writes_to_an_argument,
+)
 
 aten = torch.ops.aten
 
@@ -68,7 +74,7 @@ def _is_only_reader_left(node: Any) -> bool:
 
 
 def _is_fresh(node: fx.Node) -> bool:
-    """Returns whether the result has memory of its own. Not every schema that should say so does."""
+    """Returns whether the result has memory of its own. Not every schema admits a view."""
     if not isinstance(node.target, OpOverload) or declares_a_view(node.target):
         return False
     results, arguments = _tensors_of([node]), _tensors_of(node.all_input_nodes)

@@ -14,6 +14,7 @@ from torchq._fusion.nodes import (
     Constants,
     NotConstantError,
     arguments_of,
+    example_size,
     is_plain_float,
     known,
     shape_of,
@@ -61,7 +62,7 @@ class Matcher:
 
     def _linear(self, node: fx.Node) -> Layer | None:
         call = arguments_of(node)
-        columns, rounding = known(shape_of(call.x)[-1]), None
+        columns, rounding = example_size(shape_of(call.x)[-1]), None
         if not columns or call.input_qtype not in (None, "int8") or call.input_min_rows > 1:
             return None
         if call.input_scale is not None:
@@ -71,7 +72,7 @@ class Matcher:
             block = columns if call.input_block_size == -1 else min(call.input_block_size, columns)
             rounding = Step(Kind.ROUND_BLOCKS, block=block)
         step = self._product(call, Step(Kind.PRODUCT, channels=columns), rounding)
-        return step and Layer(step, [call.x], [node], is_image=False, rounding=rounding)
+        return Layer(step, [call.x], [node], is_image=False, rounding=rounding) if step else None
 
     def _convolution(self, node: fx.Node) -> Layer | None:
         call = arguments_of(node)
@@ -91,7 +92,7 @@ class Matcher:
             step = self._depthwise(step, filters, call.bias)
         else:
             step = self._product(call, replace(step, groups=call.groups), rounding)
-        return step and Layer(step, [call.x], [node], is_image=True, rounding=rounding)
+        return Layer(step, [call.x], [node], is_image=True, rounding=rounding) if step else None
 
     def _float_depthwise(self, node: fx.Node) -> Layer | None:
         call = arguments_of(node)
@@ -106,7 +107,7 @@ class Matcher:
         call.stride = call.stride or call.kernel_size
         size = (list(call.kernel_size) * 2)[:2]
         step = None if call.ceil_mode else self._windowed(call.self, Kind.MAX_POOL, size, call)
-        return step and Layer(step, [call.self], [node], is_image=True)
+        return Layer(step, [call.self], [node], is_image=True) if step else None
 
     def _layer_norm(self, node: fx.Node) -> Layer | None:
         call = arguments_of(node)
@@ -131,7 +132,8 @@ class Matcher:
         lists = self._constants.of([size, call.stride, call.padding, call.dilation])
         # A list of one size serves both directions.
         sweeps = [Sweep(*(each[min(d, len(each) - 1)] for each in lists)) for d in range(len(size))]
-        channels = known(shape_of(x)[1])
+        # A capture holds only for the example's channels, if they meet quantized filters.
+        channels = (example_size if kind == Kind.PRODUCT else known)(shape_of(x)[1])
         if not channels or not all(isinstance(number, int) for each in sweeps for number in each):
             return None
         down, across = [Sweep(), *sweeps][-2:]

@@ -123,8 +123,9 @@ class _Writer:
     def _as_traced(self, node: fx.Node) -> fx.Node:
         """Gives a value the layout that it had in the model, if that was a usual one."""
         value = node.meta.get("val")
-        is_image = isinstance(value, Tensor) and value.ndim >= 3 and value.layout == torch.strided
-        if is_image and was_contiguous(value):
+        if not isinstance(value, Tensor) or value.ndim < 3 or value.layout != torch.strided:
+            return self._copies[node]
+        if was_contiguous(value):
             return self.graph.call_method("contiguous", (self._copies[node],))
         return self._copies[node]
 
@@ -135,7 +136,7 @@ class _Writer:
 
 
 def _may_read_strides(node: Any) -> bool:
-    """Another library's op, or a graph within an op, may rely on the layout that it was traced with."""
+    """Another library's op, or a graph within an op, may rely on the traced layout."""
     if isinstance(node.target, OpOverload):
         is_known = node.target.namespace in ("aten", "torchq")
         return not is_known or node.target.overloadpacket in _READS_STRIDES

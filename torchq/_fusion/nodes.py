@@ -93,9 +93,8 @@ def example_size(size: Any) -> int | None:
 
 def known(size: Any) -> int | None:
     """Returns a size that is the same in every call."""
-    if isinstance(size, int):
-        return size
-    return int(size.node.expr) if size.node.expr.is_number else None
+    example = example_size(size)
+    return example if example is not None and are_equal([size], [example]) else None
 
 
 def only_user(node: fx.Node) -> Any:

@@ -74,7 +74,7 @@ class ProgramPlan:
                     # Rounding and taking the greatest can change places.
                     wanted.add(self._wanted_codes(layer.result))
                 else:
-                    wanted.add(layer.rounding and layer.rounding.calibrated)
+                    wanted.add(layer.rounding.calibrated if layer.rounding else None)
             if node is layer.residual and not (layer.is_image and self._can_write_codes(layer)):
                 wanted.add(None)
         return wanted.pop() if len(wanted) == 1 else None

@@ -50,6 +50,9 @@ class Sweep(NamedTuple):
     dilation: int = 1
 
 
+ONE_PIXEL = Sweep()
+
+
 @dataclass(frozen=True)
 class Step:
     """One step of a program. It ends with activation(clamp(total * gain + bias + residual)).
@@ -68,8 +71,8 @@ class Step:
     calibrated: Affine | None = None
     channels: int = 0
     outputs: int = 0
-    down: Sweep = Sweep()
-    across: Sweep = Sweep()
+    down: Sweep = ONE_PIXEL
+    across: Sweep = ONE_PIXEL
     groups: int = 1
     weights: Any = None
     filters: Tensor | None = None

@@ -147,6 +147,10 @@ def fold_bias_and_remove_norm(layer: Any) -> None:
     centred = (0 if layer.bias is None else layer.bias) - norm.running_mean
     bias = centred * layer._factor()[:, 0] + (0 if norm.bias is None else norm.bias)
     layer.bias = Parameter(bias.to(layer.weight.dtype), layer.weight.requires_grad)
+    if layer.output_range is not None and layer.output_range.any():
+        centred = layer.output_range - norm.running_mean
+        moved = centred * layer._factor()[:, 0] + (0 if norm.bias is None else norm.bias)
+        layer.output_range = moved.sort(0).values.float()
     remove_norm(layer._norm_place[0], norm)
 
 

@@ -25,6 +25,7 @@ class Observer:
         moments: The Hessian, which is the sum of products of each pair of inputs, if GPTQ needs
             it. Otherwise its diagonal, if a search needs that.
         histograms: The magnitudes of each layer's inputs, if they are to have a static scale.
+        summaries: Whatever else each such layer's kind gathers.
     """
 
     def __init__(self, planned: PlannedMatrix) -> None:
@@ -34,6 +35,7 @@ class Observer:
         self.moments: Tensor | None = None
         static = planned.slots.values() if planned.recipe._static else ()
         self.histograms = {slot: Histogram() for slot in static}
+        self.summaries: dict[Slot, Tensor | None] = {}
 
     @property
     def is_needed(self) -> bool:
@@ -43,6 +45,9 @@ class Observer:
         if self.histograms:
             for values in self._checked(slot.kind.rounded_values(slot.layer, slot.name, call)):
                 self.histograms[slot].add(values)
+                self.summaries[slot] = slot.kind.summarize_call(
+                    slot.layer, call, self.summaries.get(slot)
+                )
         if self.wants_hessian or self.wants_squares:
             for rows in self._checked(slot.kind.input_rows(slot.layer, slot.name, call)):
                 with torch.autocast(rows.device.type, enabled=False):

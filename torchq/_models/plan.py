@@ -40,7 +40,7 @@ class PlannedMatrix:
     def input_schemes(self, *, is_static: bool) -> InputSchemes:
         each = self.recipe.cpu_activations, self.recipe.cuda_activations
         scheme_of = self.slot.kind.input_scheme
-        return InputSchemes(*(given and scheme_of(given, is_static=is_static) for given in each))
+        return InputSchemes(*(scheme_of(a, is_static=is_static) if a else None for a in each))
 
 
 @dataclass(frozen=True)

@@ -141,10 +141,15 @@ def _check_job(job: Job, *, has_batches: bool) -> None:
 def _quantize_job(job: Job, observers: dict[PlannedMatrix, Observer]) -> None:
     """Takes the job's observers out of the dict, so that their Hessians are freed with it."""
     weights: dict[Slot, QuantizedWeight] = {}
+    summaries: dict[Slot, Tensor | None] = {}
     for planned in job.matrices:
+        summaries |= observers[planned].summaries
         weights |= quantize_matrix(planned, planned.slot.weight, observers.pop(planned))
     for layer in job.layers:
         adopt_quantized_weights(layer, weights)
+    for slot, summary in summaries.items():
+        if summary is not None:
+            slot.kind.keep_summary(slot.layer, summary)
 
 
 def _expect_codes(job: Job) -> None:

@@ -20,6 +20,7 @@ def export(
     model: torch.nn.Module,
     args: tuple[Any, ...] | torch.Tensor,
     path: str | os.PathLike[str] | None,
+    target: str | None = None,
     *,
     opset_version: int = _OLDEST_OPSET,
     external_data: bool = False,
@@ -29,10 +30,17 @@ def export(
     """``torch.onnx.export``, with the ops as QuantizeLinear and DequantizeLinear nodes.
 
     Constant weights are stored as their codes. Other keywords go to ``torch.onnx.export``.
+
+    Args:
+        target: "onnxruntime" writes int8 and int4 layers as that runtime's own operators.
+        optimize: Also writes static layers in the patterns that runtimes run on integers.
     """
+    if target not in (None, "onnxruntime"):
+        raise ValueError(f"torchq: target must be None or 'onnxruntime', but is {target!r}")
     if find_spec("onnxscript") is None:
         raise ImportError("torchq.onnx.export needs `python -m pip install onnx onnxscript`")
-    from torchq.onnx._folding import fold_codes, optimize_around_codes
+    from torchq.onnx._attention import ATTENTION_TRANSLATION
+    from torchq.onnx._folding import fold_codes, optimize_around_codes, separate_zero_points
     from torchq.onnx._translation import TRANSLATIONS, UnsupportedError
 
     if opset_version < _OLDEST_OPSET:
@@ -41,9 +49,8 @@ def export(
         )
     if isinstance(model, torch.jit.ScriptModule) or not kwargs.get("dynamo", True):
         raise ValueError("torchq: export takes the eager model, not TorchScript or dynamo=False")
-    kwargs["custom_translation_table"] = TRANSLATIONS | (
-        kwargs.get("custom_translation_table") or {}
-    )
+    ours = TRANSLATIONS | (ATTENTION_TRANSLATION if target else {})
+    kwargs["custom_translation_table"] = ours | (kwargs.get("custom_translation_table") or {})
     kwargs.setdefault("verbose", False)
 
     is_module = isinstance(model, torch.nn.Module)
@@ -55,6 +62,8 @@ def export(
         for parameter in trainable:
             parameter.requires_grad_(False)
         with torch.no_grad(), loaded:
+            buffers = model.named_buffers(remove_duplicate=False) if is_module else ()
+            ranges = {name: tensor for name, tensor in buffers if name.endswith("output_range")}
             inputs = (args,) if isinstance(args, torch.Tensor) else args
             program = torch.onnx.export(
                 model, inputs, opset_version=opset_version, optimize=False, **kwargs
@@ -71,9 +80,12 @@ def export(
             parameter.requires_grad_()
 
     assert program is not None
-    fold_codes(program.model)
+    if optimize or target:
+        _write_integer_layers(program.model, ranges, for_onnxruntime=target is not None)
+    fold_codes(program.model, decodes_filters=target is not None)
     if optimize:
         optimize_around_codes(program.model)
+        separate_zero_points(program.model)
     if path is not None:
         program.save(
             path,
@@ -82,3 +94,25 @@ def export(
             external_data=external_data,
         )
     return program
+
+
+def _write_integer_layers(
+    exported: Any, ranges: dict[str, torch.Tensor], *, for_onnxruntime: bool
+) -> None:
+    from torchq.onnx._attention import write_attention
+    from torchq.onnx._editing import Editor
+    from torchq.onnx._onnxruntime import write_dynamic_layers
+    from torchq.onnx._static import write_static_layers
+
+    def find_range(layer: Any) -> torch.Tensor | None:
+        # An initializer has the name of its buffer.
+        extremes = ranges.get(layer.input_scale.name.removesuffix("input_scale") + "output_range")
+        return None if extremes is None or not extremes.any() else extremes.float().cpu()
+
+    editor = Editor(exported)
+    write_static_layers(editor, find_range, any_weights=for_onnxruntime)
+    editor.drop_unused()
+    if for_onnxruntime:
+        write_dynamic_layers(editor)
+        write_attention(editor)
+        editor.drop_unused()

@@ -13,6 +13,7 @@ from onnxscript import ir
 
 from torchq._library import ops
 from torchq._qtypes import QType, find_qtype
+from torchq._tensor.grid import shared_slot
 from torchq._tensor.scheme import Scheme
 from torchq.onnx._blocks import (
     Blocks,
@@ -25,6 +26,7 @@ from torchq.onnx._blocks import (
     pack,
     unpack,
 )
+from torchq.onnx._records import RECORD, Convolution, Linear
 
 __all__ = ["TRANSLATIONS", "UnsupportedError"]
 
@@ -239,8 +241,8 @@ def _matrix(codes: Value, scale: Value, slot: Value, *arguments: Any) -> Value:
 
 
 def _linear(*arguments: Any) -> Value:
-    *weights, x, bias, qtype, block_size, scale, min_rows = arguments
-    values = _float32(x)
+    *weights, x, bias, qtype, block_size, input_scale, min_rows = arguments
+    values, scale = _float32(x), input_scale
     if qtype is not None:
         if min_rows > 1:
             raise UnsupportedError("input_min_rows")
@@ -252,7 +254,63 @@ def _linear(*arguments: Any) -> Value:
     result = op.MatMul(values, op.Transpose(_matrix(*weights, x.shape[-1])))
     if bias is not None:
         result = op.Add(result, cast(bias, FLOAT))
-    return op.Cast(result, to=x.dtype)
+    result = op.Cast(result, to=x.dtype)
+    codes, weight_scale, slot, weight_qtype, axis, weight_blocks, holds_offset = weights
+    result.meta[RECORD] = Linear(
+        x=x,
+        codes=codes,
+        scale=weight_scale,
+        zero_point=None if holds_offset else slot,
+        offset=slot if holds_offset else None,
+        qtype=weight_qtype,
+        axis=axis,
+        block_size=weight_blocks,
+        columns=x.shape[-1],
+        bias=bias,
+        input_scale=input_scale,
+        rounds_input=qtype is not None,
+    )
+    return result
+
+
+def _convolution(x: Value, *arguments: Any) -> Value:
+    names = ["codes", "scale", "zero_point", "offset", "qtype", "axis", "block_size", "bias"]
+    names += ["kernel_size", "stride", "padding", "dilation", "groups"]
+    names += ["input_scale", "input_zero_point"]
+    plain = (list(each) if isinstance(each, list) else each for each in arguments)
+    given: dict[str, Any] = dict(zip(names, plain, strict=True))
+    columns = x.shape[1]
+    if isinstance(columns, int):
+        columns = columns // given["groups"] * math.prod(given["kernel_size"])
+    layer = Convolution(x=x, columns=columns, **given)
+    if layer.input_scale is None:
+        scale, zero_point = _choose_qparams(x, "uint8", axis=0, symmetric=False)
+        grid = _Grid(x, x.shape, scale, "uint8", 0, None, zero_point=zero_point)
+    else:
+        grid = _Grid(
+            x, x.shape, layer.input_scale, "uint8", None, None, zero_point=layer.input_zero_point
+        )
+    slot, holds_offset = shared_slot(layer.zero_point, layer.offset)  # type: ignore[arg-type]
+    matrix = _matrix(
+        layer.codes,
+        layer.scale,
+        slot,
+        layer.qtype,
+        layer.axis,
+        layer.block_size,
+        holds_offset,
+        columns,
+    )
+    filters = op.Reshape(matrix, integers(0, -1, *layer.kernel_size))
+    result = op.Conv(grid.dequantize(grid.quantize(x), FLOAT), filters, **layer.attributes)
+    # ONNX Runtime would round a bias that the convolution itself added.
+    if layer.bias is not None:
+        result = op.Add(
+            result, op.Reshape(cast(layer.bias, FLOAT), integers(-1, *[1] * len(layer.kernel_size)))
+        )
+    result = op.Cast(result, to=x.dtype)
+    result.meta[RECORD] = layer
+    return result
 
 
 def _matmul(*arguments: Any) -> Value:
@@ -344,6 +402,7 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     ops._quantize_packed.default: _quantize_packed,
     ops._dequantize_packed.default: _dequantize_packed,
     ops._linear.default: _linear,
+    ops._convolution.default: _convolution,
     ops._matmul.default: _matmul,
     ops._pack.default: _pack,
     ops._unpack.default: _unpack,

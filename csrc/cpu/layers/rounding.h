@@ -162,7 +162,7 @@ void round_blocks(const BlockJob& given, int64_t first_row, int64_t end_row) {
     store_vector(scales, across_each(magnitudes, Greater{}));
 #pragma GCC unroll 1
     for (float& scale : scales) scale = symmetric_scale(scale, 127.0f);
-    store(job.scales + first, load(scales), count);
+    memcpy(job.scales + first, scales, count * sizeof(float));
 
     for (int b = 0; b < count; ++b) {
       const Divisor divisor(scales[b]);

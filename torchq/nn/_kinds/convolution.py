@@ -25,6 +25,17 @@ _SHORTEST_NARROW_FILTER = 64
 _FEWEST_INTEGER_FILTERS = 8
 # The buffer by which a state dict shows that a convolution rounds its input. Release 1's did not.
 _MARKER = "rounds_input"
+# With a static input, the least and the greatest result of each channel, as two rows. torchq's own
+# kernels don't need it, but other runtimes' integer convolutions must round their results.
+_OUTPUT_RANGE = "output_range"
+
+
+def _channel_extremes(images: Tensor, dimensions: int) -> Tensor:
+    channels = images.detach().flatten(-dimensions)
+    low, high = channels.amin(-1), channels.amax(-1)
+    if low.dim() > 1:
+        low, high = low.amin(0), high.amax(0)
+    return torch.stack([low, high]).float()
 
 
 class _Convolution(torch.nn.Module):
@@ -33,9 +44,13 @@ class _Convolution(torch.nn.Module):
     _cpu_input: InputScheme | None
     _cuda_input: InputScheme | None
 
-    def _mark(self, like: Tensor) -> None:
+    def _add_buffers(self, like: Tensor, *, is_static: bool) -> None:
         marker = None if self._cpu_input is None else like.new_ones((), dtype=torch.int64)
         self.register_buffer(_MARKER, marker)
+        extremes = getattr(self, _OUTPUT_RANGE, None)
+        if extremes is None:
+            extremes = like.new_zeros((2, self.out_channels), dtype=torch.float32)  # type: ignore[arg-type]
+        self.register_buffer(_OUTPUT_RANGE, extremes if is_static else None)
 
     def _keep_input_floating(self) -> None:
         raise NotImplementedError
@@ -115,7 +130,7 @@ class _QuantizedConvolution(_Convolution, QuantizedLayer):
 
     def _keep_input_floating(self) -> None:
         self._cpu_input = self._cuda_input = None
-        for name in (_MARKER, "input_scale", "input_zero_point"):
+        for name in (_MARKER, _OUTPUT_RANGE, "input_scale", "input_zero_point"):
             self.register_buffer(name, None)
 
     def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
@@ -124,12 +139,12 @@ class _QuantizedConvolution(_Convolution, QuantizedLayer):
 
 
 @published_as("torchq.nn.Conv1d")
-class Conv1d(_QuantizedConvolution, torch.nn.Conv1d):  # type: ignore[misc]
+class Conv1d(_QuantizedConvolution, torch.nn.Conv1d):  # type: ignore[override]
     """What :func:`torchq.quantize_model` makes of an ``nn.Conv1d``."""
 
 
 @published_as("torchq.nn.Conv2d")
-class Conv2d(_QuantizedConvolution, torch.nn.Conv2d):  # type: ignore[misc]
+class Conv2d(_QuantizedConvolution, torch.nn.Conv2d):  # type: ignore[override]
     """What :func:`torchq.quantize_model` makes of an ``nn.Conv2d``."""
 
 
@@ -150,6 +165,7 @@ class _PreparedConvolution(_Convolution, PreparedLayer):
         self._norm_place: tuple[torch.nn.Module, str]
         self._conv_forward: Any
         self.kernel_size: Any
+        self.output_range: Any
         super().__init__()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -162,12 +178,18 @@ class _PreparedConvolution(_Convolution, PreparedLayer):
         output: Tensor = self._conv_forward(
             self._rounded(input), matrix.view_as(self.weight), self.bias
         )
+        extremes = self.output_range
+        if extremes is not None and self.training and output.numel() > 0:
+            seen = _channel_extremes(output, len(self.kernel_size)).to(extremes.dtype)
+            # An average over about the last ten batches, which starts from the first.
+            mean = torch.where(extremes == 0, seen, extremes.lerp(seen, 0.1))
+            extremes.copy_(torch.where(seen.isfinite(), mean, extremes))
         return output
 
     def _rounded(self, x: Tensor) -> Tensor:
         """Rounds the input as the converted layer will, with a gradient."""
         # Even on a GPU, where the input stays floating, the CPU will need the range.
-        static = None if self.input_quantizer is None else self.input_quantizer(x)
+        static: Tensor | None = None if self.input_quantizer is None else self.input_quantizer(x)
         if self._cpu_input is None or x.is_cuda:
             return x
         if static is not None:
@@ -182,7 +204,7 @@ class _PreparedConvolution(_Convolution, PreparedLayer):
 
     def _keep_input_floating(self) -> None:
         self._cpu_input = self._cuda_input = self.input_quantizer = None
-        self.register_buffer(_MARKER, None)
+        self._add_buffers(self.weight, is_static=False)
 
     def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
         own = ["weight", *(f"weight_quantizer.{n}" for n in self.weight_quantizer.state_dict())]
@@ -245,7 +267,7 @@ class _ConvolutionKind(LayerKind):
     """Each filter is one row of the matrix, and meets the patches of the input."""
 
     rounds_inputs = has_input_zero_point = folds_batch_norm = True
-    quantized_attributes = (_MARKER,)
+    quantized_attributes = _MARKER, _OUTPUT_RANGE
     training_attributes = "_folds", "_norm_place", "_scripted_norm"
 
     def as_matrix(self, layer: Any, name: str, weight: Tensor) -> Tensor:
@@ -273,6 +295,15 @@ class _ConvolutionKind(LayerKind):
         # With the whole input, layers that share it get the same scale whatever their strides.
         yield call.input
 
+    def summarize_call(self, layer: Any, call: Call, summary: Tensor | None) -> Tensor:
+        extremes = _channel_extremes(call.output, len(layer.kernel_size))
+        if summary is None:
+            return extremes
+        return torch.stack([summary[0].minimum(extremes[0]), summary[1].maximum(extremes[1])])
+
+    def keep_summary(self, layer: Any, summary: Tensor) -> None:
+        layer.output_range = summary.to(layer.matrix.codes.device)
+
     def has_input_rows(self, layer: Any) -> bool:
         return bool(layer.groups == 1)
 
@@ -293,13 +324,13 @@ class _ConvolutionKind(LayerKind):
 
     def finish_preparing(self, layer: Any) -> None:
         layer._folds = False
-        layer._mark(layer.weight)
+        layer._add_buffers(layer.weight, is_static=layer.input_quantizer is not None)
 
     def follow_state(self, layer: Any, state: dict[str, Any], prefix: str) -> None:
         layer._follow_state(state, prefix)
 
     def finish_quantizing(self, layer: Any) -> None:
-        layer._mark(layer.matrix.codes)
+        layer._add_buffers(layer.matrix.codes, is_static=layer.input_scale is not None)
 
 
 def _gains_from_integers(layer: Any, weights: Weights, activations: Activations) -> bool:

@@ -108,6 +108,13 @@ class LayerKind(Kind):
         """Yields the values that a static scale would have rounded in this call."""
         return self.input_rows(layer, name, call)
 
+    def summarize_call(self, layer: Any, call: Call, summary: Tensor | None) -> Tensor | None:
+        """Adds a call to whatever else a layer with a static input needs to know of them all."""
+        return None
+
+    def keep_summary(self, layer: Any, summary: Tensor) -> None:
+        """Gives the last such summary to the layer, once it is quantized."""
+
     def finish_quantizing(self, layer: Any) -> None:
         """Sets anything else that the quantized class needs, once the layer has its matrices."""
 
