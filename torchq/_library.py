@@ -43,7 +43,7 @@ ops = torch.ops.torchq
 
 
 def cpu_isa() -> str:
-    """The instruction set of the CPU kernels in use: "avx512", "avx2", "neon" or "portable".
+    """The CPU kernels in use: "avx512", "avxvnni", "avx2", "neon" or "portable".
 
     It is the best that the CPU has, unless the environment variable ``TORCHQ_ISA`` names another.
     """

@@ -160,6 +160,14 @@ def test_an_adapter_whose_head_was_quantized():
     assert relative_error(merged(tokens()).logits, OUTPUTS["adapter"]) < 0.02
 
 
+def test_the_same_adapter_through_transformers():
+    pytest.importorskip("peft")
+    model = classifier(RELEASE / "gpt2-float")
+    with pytest.warns(UserWarning, match="holds 'score' as codes"):
+        model.load_adapter(str(RELEASE / "adapter"))
+    assert_gives(model, "adapter")
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_of_a_prepared_model():
     from torch.distributed import checkpoint

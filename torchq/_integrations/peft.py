@@ -16,7 +16,7 @@ from torch.nn import Module, ModuleDict
 from torchq import nn
 from torchq._models import adapters
 from torchq._models.dequantizing import dequantize_layers, sharing_layers
-from torchq._models.earlier_states import expect_codes
+from torchq._models.earlier_states import expect_codes, take_stored_copies
 from torchq._models.rewriting import quantized_weights_of
 from torchq._models.slots import quantized_layers
 from torchq.nn._kinds import kind_of
@@ -124,26 +124,10 @@ def _wrap_loading(module: Any) -> None:
     def set_peft_model_state_dict(
         model: Module, state: Any, adapter_name: str = "default", **kwargs: Any
     ) -> Any:
-        _take_stored_copies(model, state, adapter_name)
+        take_stored_copies(model, state, adapter_name)
         return load(model, state, adapter_name, **kwargs)
 
     module.set_peft_model_state_dict = set_peft_model_state_dict
-
-
-def _take_stored_copies(model: Module, state: dict[str, Any], adapter_name: str) -> None:
-    """Quantizes the copies that an adapter holds as codes, as those of release 1 may."""
-    for name, wrapper in model.named_modules():
-        copies: Any = dict(wrapper.named_children()).get("modules_to_save", {})
-        if adapter_name not in copies:
-            continue
-        own = {k.removeprefix(f"{name}."): v for k, v in state.items() if k.startswith(f"{name}.")}
-        if any(key.endswith("matrix.codes") for key in own):
-            copies[adapter_name].load_state_dict(own, strict=False)
-            warnings.warn(
-                f"torchq: this adapter holds {name!r} as codes, so that layer won't train "
-                "further unless you call torchq.dequantize_model on it",
-                stacklevel=4,
-            )
 
 
 def _finish_preparing(model: Module) -> None:

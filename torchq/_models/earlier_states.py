@@ -4,6 +4,7 @@ Those are adapters, and heads that are still to be trained. Each gets a hook, wh
 after all if a state dict that is being loaded has the tensors for it. Pickles name these hooks.
 """
 
+import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
@@ -65,6 +66,22 @@ def prepare_if_given_ranges(
         attach_quantizers(layer, {slot: deepcopy(by_name[slot.name]) for slot in slots})
         layer.to(slots[0].weight.device)
         slots[0].kind.follow_state(layer, state, prefix)
+
+
+def take_stored_copies(model: Module, state: dict[str, Any], adapter_name: str) -> None:
+    """Quantizes the copies that an adapter holds as codes, as those of release 1 may."""
+    for name, wrapper in model.named_modules():
+        copies: Any = dict(wrapper.named_children()).get("modules_to_save", {})
+        if adapter_name not in copies:
+            continue
+        own = {k.removeprefix(f"{name}."): v for k, v in state.items() if k.startswith(f"{name}.")}
+        if any(key.endswith("matrix.codes") for key in own):
+            copies[adapter_name].load_state_dict(own, strict=False)
+            warnings.warn(
+                f"torchq: this adapter holds {name!r} as codes, so that layer won't train "
+                "further unless you call torchq.dequantize_model on it",
+                stacklevel=4,
+            )
 
 
 def _is_floating(layer: Module) -> bool:

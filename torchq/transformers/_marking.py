@@ -1,6 +1,7 @@
 """Keeps a model's own record of how it is quantized in step with its layers."""
 
 import functools
+import inspect
 from copy import deepcopy
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from torchq import nn
 from torchq._models import adapters
+from torchq._models.earlier_states import take_stored_copies
 from torchq._models.offloading import Offloading
 from torchq._models.pretrained import ANCHOR, Anchor
 from torchq.transformers import _internals
@@ -61,6 +63,32 @@ def watch_saving() -> None:
     PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
 
 
+@functools.cache
+def watch_adapter_loading() -> None:
+    """Loads a head that an adapter of release 1 holds as codes, which transformers skips."""
+    load = PreTrainedModel.load_adapter
+
+    @functools.wraps(load)
+    def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load(self, *args, **kwargs)
+        # Such a head is missing by its float name. Older releases of transformers don't say.
+        if _method_of(self) != METHOD or not getattr(result, "missing_keys", True):
+            return result
+        given = inspect.signature(load).bind(self, *args, **kwargs).arguments
+        state, source = given.get("adapter_state_dict"), given.get("peft_model_id")
+        if state is None and source is not None:
+            from peft import load_peft_weights
+
+            state = load_peft_weights(
+                str(source), device="cpu", **given.get("adapter_kwargs") or {}
+            )
+        state = {name.removeprefix("base_model.model."): t for name, t in (state or {}).items()}
+        take_stored_copies(self, state, given.get("adapter_name") or "default")
+        return result
+
+    PreTrainedModel.load_adapter = load_adapter  # type: ignore[method-assign]
+
+
 def _pretrained_models(model: Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
@@ -72,6 +100,7 @@ def _method_of(model: Any) -> str | None:
 
 def _mark(model: Any) -> None:
     """Leaves the model as ``from_pretrained`` leaves one that it has quantized."""
+    watch_adapter_loading()
     if not isinstance(getattr(model.config, "quantization_config", None), TorchQConfig):
         # Other models may have been built from the same config.
         copies: dict[int, Any] = {}
