@@ -39,6 +39,18 @@ class Network(nn.Module):
         return self.head(self.dropout(x.mean((2, 3))))
 
 
+class PooledBranch(nn.Module):
+    """Adds a value to what comes of its pool, which has none of its low values."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 1)
+
+    def forward(self, x):
+        y = self.first(x)
+        return self.second(nn.functional.max_pool2d(y, 3, 1, 1)) + y
+
+
 class Attention(nn.Module):
     def __init__(self, width, heads, is_causal=False):
         super().__init__()

@@ -4,8 +4,9 @@ torch may change these in any release, so this is the file to check when a new v
 Most are plain aliases, which cost nothing to call and which torch.compile still recognises.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -111,6 +112,17 @@ def is_in_backward() -> bool:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Runs the callback when the present backward pass ends. No public hook runs at that time."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """Stops fake tensors from logging each error that they go on to raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def tracing_ones_as_any_size() -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from tiny_models import quantized_mixed, relative_error, tokens
-from tiny_networks import Network, images, quantized
+from tiny_networks import Network, PooledBranch, images, quantized
 from torch import nn
 
 import torchq
@@ -51,6 +51,34 @@ def test_a_network_takes_other_sizes_and_is_as_faithful_as_before(recipe):
         assert relative_error(fused(x), exact) < 1.3 * relative_error(model(x), exact) + 0.002
     assert len(fused._graphs) == 1
     assert fused(images(0)).shape == (0, 10)
+
+
+def test_a_residual_is_not_clipped_to_the_range_of_its_pool():
+    model = quantized(PooledBranch(), "int8-static", x := images())
+    assert relative_error(torchq.fuse(model, x)(x), model(x)) < 1e-3
+
+
+def test_a_product_of_constants_can_be_captured_again():
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.token = nn.Parameter(torch.randn(1, 8))
+
+        def forward(self, x):
+            return self.first(x) + self.second(self.token)
+
+    model, x = quantized(Shifted(), "int8"), torch.randn(3, 8)
+    torch.testing.assert_close(torchq.fuse(model, x[None])(x), model(x))
+
+
+def test_state_in_a_plain_attribute_is_not_silent():
+    def remembering(layer, x):
+        layer.last = layer(x) + getattr(layer, "last", 0)
+        return layer.last
+
+    with pytest.warns(UserWarning, match="sets its 'layer.last' as it runs"):
+        torchq.fuse(Calls(remembering), torch.randn(2, 8))
 
 
 def test_a_bert_is_one_program_and_keeps_its_interface():
@@ -140,6 +168,8 @@ def test_images_come_back_in_the_models_own_layout():
     actual = torchq.fuse(model, x)(x)
     torch.testing.assert_close(actual, model(x), atol=1e-4, rtol=1e-4)
     assert actual[0].is_contiguous()
+    last = x.contiguous(memory_format=torch.channels_last)
+    assert torchq.fuse(model.layer, x)(last).stride() == model.layer(last).stride()
 
 
 def test_the_model_is_unchanged_and_its_codes_are_not_kept():
@@ -196,7 +226,7 @@ class Counting(nn.Linear):
     [
         (
             lambda: Calls(lambda f, x: f(x) if x.sum() > 0 else x),
-            "depends on the values in a tensor",
+            r"depends on the values in a tensor \(in test_fuse.py, line",
         ),
         (
             lambda: Calls(lambda f, x: f(x[:, :3])),

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from tiny_models import relative_error
-from tiny_networks import Attention, Network, images, quantized
+from tiny_networks import Attention, Network, PooledBranch, images, quantized
 from torch import nn
 
 import torchq
@@ -54,6 +54,19 @@ def test_a_static_network_runs_on_integers(how, tmp_path):
     assert (operators["QLinearConv"], operators["QLinearAdd"], operators["QGemm"]) == (9, 3, 1)
     assert not {"Conv", "FusedConv", "BatchNormalization", "Gemm", "MatMul"} & set(operators)
     assert relative_error(actual, model(x)) < 0.03
+
+
+def test_a_sum_is_not_clipped_to_the_range_of_its_pool(tmp_path):
+    model = quantized(PooledBranch(), "int8-static", x := images())
+    assert relative_error(in_runtime(model, (x,), [x], tmp_path)[0], model(x)) < 0.02
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.GELU, nn.Hardswish, nn.Sigmoid, nn.Tanh])
+def test_a_range_leaves_out_what_the_activation_flattens(activation, tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), activation(), nn.Conv2d(16, 8, 1))
+    model[0].bias.data[0] = -200
+    quantized(model, "int8-static", x := images())
+    assert relative_error(in_runtime(model, (x,), [x], tmp_path)[0], model(x)) < 0.04
 
 
 def test_a_dead_channel_keeps_its_bias(tmp_path):

@@ -1,10 +1,13 @@
 """Records a model's computation as a graph with no side effects, using ``torch.export``."""
 
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ from torchq._fusion.nodes import arguments_of, example_size, shape_of
 from torchq._library import ops
 from torchq._torch_internals import (
     TreeSpec,
+    quiet_tracing,
     tracing_ones_as_any_size,
     tree_flatten,
     tree_unflatten,
@@ -57,20 +61,44 @@ class _Flattened(Module):
         # A closure, because export would restore or lift anything in the module's attributes.
         found, others = [], [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
+        changed: set[str] = set()
+
         def call(tensors: list[Tensor]) -> list[Any]:
             given = iter(tensors)
             args, kwargs = tree_unflatten(
                 [next(given) if x is Tensor else x for x in others], structure
             )
+            before = _plain_attributes(model)
             results, result_structure = tree_flatten(model(*args, **kwargs))
+            after = _plain_attributes(model)
+            changed.update(name for name in after if _differs(before.get(name), after[name]))
             found.append(result_structure)
             return _checked_results(results)
 
         self.call = call
+        self.changed_attributes: Callable[[], list[str]] = lambda: sorted(changed)
         self.result_structure: Callable[[], TreeSpec] = lambda: found[-1]
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         return self.call(tensors)
+
+
+def _plain_attributes(model: Module) -> dict[str, Any]:
+    """Returns the numbers and tensors that modules hold outside their parameters and buffers."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        # Pruning and weight norms compute `weight` anew in each call, from the parameters alone.
+        if isinstance(value, Tensor | int | float)
+        and not isinstance(value, bool)
+        and name != "weight"
+    }
+
+
+def _differs(before: Any, after: Any) -> bool:
+    has_tensor = isinstance(before, Tensor) or isinstance(after, Tensor)
+    return before is not after if has_tensor else before != after
 
 
 def _checked_results(results: list[Any]) -> list[Any]:
@@ -85,11 +113,23 @@ def _checked_results(results: list[Any]) -> list[Any]:
 def capture(model: Module, leaves: list[Any], structure: TreeSpec) -> Capture:
     """Captures the call whose arguments and keywords these are, for as many sizes as it can."""
     flattened = _Flattened(model, leaves, structure)
-    with _EXPORTING, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+    with (
+        _EXPORTING,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+        quiet_tracing(),
+    ):
         # torch.export warns of deprecations within torch itself.
         warnings.simplefilter("ignore", FutureWarning)
         program = _export_freely(flattened, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
     _drop_written_outputs(program)
+    if changed := flattened.changed_attributes():
+        warnings.warn(
+            f"torchq: the model sets its {changed[0]!r} as it runs. A fused model has no state, so "
+            "each call will see the value from before fusing, which is right only for a cache",
+            stacklevel=5,
+        )
     inputs, state = _sorted_placeholders(program, flattened)
     return Capture(program.graph_module, state, flattened.result_structure(), _size_test(inputs))
 
@@ -134,10 +174,13 @@ def _drop_written_outputs(program: ExportedProgram) -> None:
 
 
 def _cause_of(error: Exception) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
+    first_line = shorten(next(iter(str(error).strip().splitlines()), ""), 200)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.name == "forward" and frame.filename != __file__]
+    place = f" (in {Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     if "DataDependent" in type(error).__name__:
-        return f"what it does depends on the values in a tensor: {first_line}"
-    return f"tracing it raised {type(error).__name__}: {first_line}"
+        return f"what it does depends on the values in a tensor{place}: {first_line}"
+    return f"tracing it raised {type(error).__name__}: {first_line}{place}"
 
 
 def _sorted_placeholders(

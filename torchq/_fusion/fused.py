@@ -195,7 +195,10 @@ class Fused(Module):
 
 def _form_of(leaf: Any) -> object:
     if isinstance(leaf, Tensor):
-        return leaf.dtype, leaf.ndim, leaf.device, leaf.layout
+        # A model may do other things for images with their channels last, as torch's layers do.
+        is_image = leaf.ndim == 4 and leaf.layout == torch.strided
+        has_channels_last = is_image and leaf.stride(1) == 1 and not leaf.is_contiguous()
+        return leaf.dtype, leaf.ndim, leaf.device, leaf.layout, has_channels_last
     if not isinstance(leaf, PLAIN_VALUES):
         raise TypeError(
             f"torchq: a fused model takes tensors, numbers and strings, in tuples, lists and "

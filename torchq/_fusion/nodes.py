@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torchq._library import ops
 from torchq._torch_internals import OpOverload, arguments_by_name
 
 aten = torch.ops.aten
@@ -31,7 +32,13 @@ class Constants:
         for node in next(iter(state)).graph.nodes if state else ():
             is_op = isinstance(node.target, OpOverload) or node.target is operator.getitem
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if is_op and not is_random and self._nodes.issuperset(node.all_input_nodes):
+            # A product's codes may have been packed, and then only a program can use them.
+            is_product = node.target in (ops.linear.default, ops.convolution.default)
+            if (
+                is_op
+                and not (is_random or is_product)
+                and self._nodes.issuperset(node.all_input_nodes)
+            ):
                 self._nodes.add(node)
 
     def __contains__(self, argument: object) -> bool:

@@ -68,11 +68,13 @@ class ProgramPlan:
         than the unfused model does, and saves three quarters of its traffic.
         """
         wanted: set[Affine | None] = {None} if node in self.outputs else set()
+        is_residual = any(node is layer.residual for layer in self._layers)
         for layer in self._layers:
             if node in layer.sources:
                 if layer.step.kind == Kind.MAX_POOL:
-                    # Rounding and taking the greatest can change places.
-                    wanted.add(self._wanted_codes(layer.result))
+                    # Rounding and taking the greatest can change places. But the range was found
+                    # after the pool, so it would clip a residual's low values.
+                    wanted.add(None if is_residual else self._wanted_codes(layer.result))
                 else:
                     wanted.add(layer.rounding.calibrated if layer.rounding else None)
             if node is layer.residual and not (layer.is_image and self._can_write_codes(layer)):

@@ -32,7 +32,8 @@ def export(
     Constant weights are stored as their codes. Other keywords go to ``torch.onnx.export``.
 
     Args:
-        target: "onnxruntime" writes int8 and int4 layers as that runtime's own operators.
+        target: "onnxruntime" writes int8 and int4 layers as that runtime's own operators. Most
+            of those have one input scale for a whole batch, so its samples should be alike in size.
         optimize: Also writes static layers in the patterns that runtimes run on integers.
     """
     if target not in (None, "onnxruntime"):

@@ -9,6 +9,7 @@ QuantizeLinear to take its result too:
 Where it can, a result is rounded as the next layer would have rounded it anyway.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,17 @@ from torchq.onnx._records import Convolution, Linear, Product, constant_of
 
 # Gives the calibrated extremes of each channel of a convolution's result, as two rows, or None.
 FindRange = Callable[[Convolution], Tensor | None]
+
+
+# The key names a value's readers. Mul and Sigmoid together are SiLU.
+_USEFUL_RANGES = {
+    "Relu": (0.0, math.inf),
+    "HardSwish": (-3.0, math.inf),
+    "Gelu": (-4.0, math.inf),
+    "Mul Sigmoid": (-9.0, math.inf),
+    "Sigmoid": (-7.0, 7.0),
+    "Tanh": (-4.0, 4.0),
+}
 
 
 class Grid(NamedTuple):
@@ -114,9 +126,11 @@ class _Writer:
     def _next_grid(self, value: ir.Value) -> Grid | None:
         """Returns the one grid that a value's readers round it to. A sum can take that too."""
         grids: set[Grid | None] = {None} if value.is_graph_output() else set()
+        is_summed = any(reader.op_type == "Add" for reader in value.consumers())
         for reader in value.consumers():
             if reader.op_type == "MaxPool":
-                grids.add(self._next_grid(reader.outputs[0]))
+                # A range that was found after the pool would clip a sum's low values.
+                grids.add(None if is_summed else self._next_grid(reader.outputs[0]))
             elif reader.op_type != "Add":
                 grids.add(self._grids.get(reader))
         return grids.pop() if len(grids) == 1 else None
@@ -128,8 +142,10 @@ class _Writer:
 
     def _round_alone(self, result: ir.Value, extremes: Tensor) -> None:
         low, high = min(float(extremes.min()), 0.0), max(float(extremes.max()), 0.0)
+        least, greatest = _useful_range(result)
+        low, high = max(low, least), min(high, greatest)
         if relu := only_reader(result, "Relu"):
-            result, low = relu.outputs[0], 0.0
+            result = relu.outputs[0]
         if high > low and not result.is_graph_output():
             scale = (high - low) / 255
             self._round_for_all(result, Grid(scale, round(-low / scale)))
@@ -155,6 +171,15 @@ class _Writer:
     def _decoded(self, codes: Tensor, scale: Tensor, axis: int) -> ir.Value:
         zero_point = codes.new_zeros(len(scale))
         return self._editor.node("DequantizeLinear", codes, scale, zero_point, axis=axis)
+
+
+def _useful_range(value: ir.Value) -> tuple[float, float]:
+    """Returns the range beyond which the activation that takes a value is as good as constant."""
+    readers = sorted(value.consumers(), key=lambda node: node.op_type)
+    kinds = " ".join(node.op_type for node in readers)
+    if kinds == "Mul Sigmoid" and only_reader(readers[1].outputs[0], "Mul") is not readers[0]:
+        kinds = ""
+    return _USEFUL_RANGES.get(kinds, (-math.inf, math.inf))
 
 
 def _activated(value: ir.Value) -> ir.Value:
