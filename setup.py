@@ -133,6 +133,8 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
     # These have no loops that -O3 would vectorize, so it would only lengthen the build.
     for_ops = cxx_command(python_flags, *torch_flags, "-O2")
     with_python = [*for_ops, *(f"-isystem{path}" for path in python_headers)]
+    # Without this, torch's Python headers would declare every one of ATen's ops.
+    with_python.append("-DAT_PER_OPERATOR_HEADERS")
     with_python.append(f"-DTORCHQ_HAS_CUDA={str(cuda).lower()}")
     for_kernels = cxx_command(python_flags, "-fno-exceptions")
     for_large_kernels = for_kernels

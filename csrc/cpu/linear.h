@@ -59,20 +59,23 @@ TORCHQ_INLINE int64_t pack_scratch_bytes(int64_t channels, int64_t taps) {
   return 17 * (channels + 256) * taps;
 }
 
-// Multiplies some rows by one panel. The rows are adjacent, and are followed by kSlack bytes.
+// Multiplies some rows by one panel. The input is followed by kSlack bytes.
 struct PanelJob {
   const uint8_t *input, *panel;
   int rows, outputs;
   int64_t columns;
   PackedFor kind;
-  // For codes.
-  const int32_t* sums;
-  int32_t zero_point;
+  // Where each row starts in the input, or null if the rows are adjacent.
+  const int32_t* row_starts = nullptr;
+  // For codes. A row is some runs of columns, which are multiples of 4 if there are several.
+  const int32_t* sums = nullptr;
+  int32_t zero_point = 0;
+  int64_t runs = 1, run_columns = columns, run_stride = 0;
   // For blocks, as BlockJob wrote them.
-  const float *scales, *row_sums;
-  int64_t block;
-  // The panel to prefetch, or null.
-  const uint8_t* next_panel;
+  const float *scales = nullptr, *row_sums = nullptr;
+  int64_t block = 0;
+  // The panel to prefetch, if any.
+  const uint8_t* next_panel = nullptr;
 };
 
 struct ProductKernels {

@@ -10,6 +10,9 @@ int64_t work_of(int64_t rows, int64_t outputs, int64_t columns) {
   return outputs * columns / 8 * lesser<int64_t>(rows, 1024);
 }
 
+// A band stays in the second cache beside a panel.
+constexpr int64_t kBandBytes = 256 << 10, kLeastBandRows = 12, kMostBandRows = 240;
+
 // Cuts a product of codes or blocks into tasks, each some outputs for a *band* of rows. A band lies
 // in one sample, unless the samples are single rows that can share one scale.
 //
@@ -23,7 +26,7 @@ class Bands {
   };
 
   Bands(const Value& x, const Window& window, const Finishing& finishing, const Value& output,
-        int64_t columns, int64_t pieces, int threads)
+        int64_t row_bytes, int64_t weight_columns, int64_t pieces, int threads)
       : x_(x), window_(window), finishing_(finishing), output_(output), pieces_(pieces) {
     // NaN in a floating residual could not be traced to its sample.
     const bool hides_nan = output.form == Form::Codes && finishing.residual &&
@@ -33,10 +36,8 @@ class Bands {
     rows_ = joins_samples_ ? output.rows() : output.pixels();
     const int64_t samples = joins_samples_ ? 1 : output.samples;
 
-    // A band stays in the second cache beside a panel.
-    constexpr int64_t kBandBytes = 256 << 10, kLeastRows = 12, kMostRows = 192;
-    const int64_t most =
-        std::clamp(kBandBytes * (1 + window.is_identity()) / columns, kLeastRows, kMostRows);
+    const int64_t most = std::clamp(kBandBytes * (1 + window.is_identity()) / row_bytes,
+                                    kLeastBandRows, kMostBandRows);
     const int64_t for_sharing =
         threads == 1 ? 1 : lesser(ceil_div(6 * threads, samples * pieces), rows_ / 24);
     const int64_t even = ceil_div(rows_, greater(ceil_div(rows_, most), for_sharing));
@@ -44,7 +45,8 @@ class Bands {
     band_rows = lesser(rows_, round_up(even, output.form == Form::Planes && even > 32 ? 48 : 6));
     bands_in_sample_ = ceil_div(rows_, band_rows);
     bands_ = samples * bands_in_sample_;
-    const bool shares_weights = output.channels * columns > 2 * x.elements() || bands_ < threads;
+    const bool shares_weights =
+        output.channels * weight_columns > 2 * x.elements() || bands_ < threads;
     pieces_in_slice_ = ceil_div(pieces, shares_weights ? threads : 1);
     tasks = ceil_div(pieces, pieces_in_slice_) * bands_ * pieces_in_slice_;
   }
@@ -123,6 +125,62 @@ class Bands {
   int64_t pieces_, rows_, bands_in_sample_, bands_, pieces_in_slice_;
 };
 
+// Overlapping windows need not be copied one by one. A band takes the image's lines that it
+// touches, with their padding, and each window is then a run of columns in each of a few of those
+// lines.
+class Lines {
+ public:
+  Lines(const Value& x, const Window& window, const Shape& output, int64_t channels)
+      : x_(x),
+        window_(window),
+        output_(output),
+        channels_(channels),
+        line_bytes_((x.width + 2 * window.across.padding) * channels) {
+    const int64_t run = window.across.size * channels,
+                  rows = lesser(output.pixels(), kMostBandRows);
+    serve = window.across.dilation == 1 && run % 4 == 0 &&
+            bytes_for(rows) < lesser(rows * run * window.down.size, kBandBytes);
+  }
+
+  // A band may start at the end of a line.
+  int64_t bytes_for(int64_t rows) const {
+    const int64_t spanned = lesser(ceil_div(rows - 1, output_.width) + 1, output_.height);
+    return ((spanned - 1) * window_.down.stride + window_.down.reach()) * line_bytes_;
+  }
+
+  // Returns how many bytes it has copied.
+  int64_t copy(const Bands::Task& task, int64_t group, uint8_t* to, int32_t* row_starts) const {
+    const Sweep &down = window_.down, &across = window_.across;
+    const int64_t top = floor_div(task.first_row, output_.width);
+    int64_t y = 0;
+    for (int64_t r = 0, x = task.first_row - top * output_.width; r < task.rows; ++r, ++x) {
+      if (x == output_.width) x = 0, ++y;
+      row_starts[r] = y * down.stride * line_bytes_ + x * across.stride * channels_;
+    }
+    // Each line is one window that is as wide as the padded image.
+    Windows windows = window_.over(x_, task.sample, output_);
+    windows.down = {1, 1, down.padding, 1, x_.height, x_.height + 2 * down.padding};
+    windows.across = {x_.width + 2 * across.padding, 1, across.padding, 1, x_.width, 1};
+    const int64_t count = y * down.stride + down.reach();
+    layer_kernels().gather(windows, group * channels_, channels_, top * down.stride, count, to);
+    return count * line_bytes_;
+  }
+
+  void describe(PanelJob& job, const int32_t* row_starts) const {
+    job.row_starts = row_starts, job.runs = window_.down.size;
+    job.run_columns = window_.across.size * channels_;
+    job.run_stride = window_.down.dilation * line_bytes_;
+  }
+
+  bool serve;  // whether this copies less than the windows would, and stays in cache
+
+ private:
+  const Value x_;
+  const Window window_;
+  const Shape output_;
+  const int64_t channels_, line_bytes_;
+};
+
 // Where one panel is, counting through all groups.
 struct Panel {
   Panel(const PackedMatrix& matrix, int64_t index) {
@@ -177,7 +235,8 @@ void add_product_of_codes(Schedule& schedule, const Value& x, const Window& wind
   constexpr int64_t kPieceOutputs = 96;
   const int64_t outputs = weights.rows / groups, pieces = ceil_div(outputs, kPieceOutputs);
   const int64_t columns = weights.columns, channels = x.channels / groups, taps = window.taps();
-  const Bands bands(x, window, finishing, output, columns, groups * pieces, schedule.threads());
+  const Bands bands(x, window, finishing, output, columns, columns, groups * pieces,
+                    schedule.threads());
   float* ones = schedule.allocate<float>(bands.band_rows);
   std::fill_n(ones, bands.band_rows, 1.0f);
   const bool is_centred = x.calibrated && x.calibrated->zero_point == 128;
@@ -255,39 +314,46 @@ void add_product(Schedule& schedule, const Value& x, const Window& window,
                  const PackedMatrix& weights, const Finishing& finishing, const Value& output) {
   if (output.elements() == 0) return;
   const int64_t columns = weights.columns(), panels = weights.groups * weights.panels_in_group();
-  const Bands bands(x, window, finishing, output, columns, panels, schedule.threads());
-  const int64_t band_bytes = round_up(bands.band_rows * columns + kSlack, 64);
-  const int64_t blocks = x.form == Form::Blocks ? ceil_div(columns, x.block) : 0;
-  // The scratch starts with the address of the rows that were last prepared.
+  const Lines lines(x, window, output, weights.channels);
+  const Bands bands(x, window, finishing, output, lines.serve ? 1 : columns, columns, panels,
+                    schedule.threads());
+  const int64_t band_bytes = round_up(
+      (lines.serve ? lines.bytes_for(bands.band_rows) : bands.band_rows * columns) + kSlack, 64);
+  // What a thread has prepared for its band, at the start of its scratch.
+  struct alignas(64) Prepared {
+    const uint8_t* rows;
+    int32_t row_starts[kMostBandRows];
+  };
   const auto run = [=](int64_t begin, int64_t end, Worker& worker) {
-    const uint8_t*& rows = *reinterpret_cast<const uint8_t**>(worker.scratch);
-    uint8_t *const gathered = worker.scratch + 64, *const adapted = gathered + band_bytes;
+    Prepared& prepared = *reinterpret_cast<Prepared*>(worker.scratch);
+    uint8_t *const gathered = worker.scratch + sizeof(Prepared), *const adapted =
+                                                                     gathered + band_bytes;
     bands.for_each(begin, end, [&](const Bands::Task& task, int64_t next) {
       const Panel panel(weights, task.piece);
       if (const int64_t label = task.band * weights.groups + panel.group;
           std::exchange(worker.prepared, label) != label) {
-        rows = bands.rows(task, panel.group, weights.channels, gathered);
-        rows = weights.kernels->adapt(rows, task.rows * columns, weights.input, adapted);
+        const int64_t count = lines.serve
+                                  ? lines.copy(task, panel.group, gathered, prepared.row_starts)
+                                  : task.rows * columns;
+        const uint8_t* rows =
+            lines.serve ? gathered : bands.rows(task, panel.group, weights.channels, gathered);
+        prepared.rows = weights.kernels->adapt(rows, count, weights.input, adapted);
       }
-      const PanelJob job{rows,
-                         panel.codes,
-                         task.rows,
-                         panel.outputs,
-                         columns,
-                         weights.input,
-                         panel.sums,
-                         bands.affine(task).zero_point,
-                         x.scales + task.first_row * blocks,
-                         x.row_sums + (blocks == 0 ? 0 : task.first_row),
-                         x.block,
-                         next == task.piece ? nullptr : Panel(weights, next).codes};
+      PanelJob job{prepared.rows, panel.codes, task.rows, panel.outputs, columns, weights.input};
+      job.sums = panel.sums, job.zero_point = bands.affine(task).zero_point;
+      if (lines.serve) lines.describe(job, prepared.row_starts);
+      if (x.form == Form::Blocks) {
+        job.scales = x.scales + task.first_row * ceil_div(columns, x.block);
+        job.row_sums = x.row_sums + task.first_row, job.block = x.block;
+      }
+      if (next != task.piece) job.next_panel = Panel(weights, next).codes;
       bands.finish(task, panel.first_output, panel.outputs, [&](const Epilogue& epilogue) {
         weights.kernels->multiply_panel(job, epilogue);
       });
     });
   };
-  schedule.add(bands.tasks, work_of(output.rows(), output.channels, columns), 64 + 3 * band_bytes,
-               run);
+  schedule.add(bands.tasks, work_of(output.rows(), output.channels, columns),
+               sizeof(Prepared) + 3 * band_bytes, run);
 }
 
 void add_product(Schedule& schedule, const Value& x, const Window& window,

@@ -76,9 +76,8 @@ void with_panel(Buffer<int8_t>& filters, int outputs, int64_t channels, int64_t 
   Buffer<int32_t> sums(64);
   product_kernels().pack({filters.data(), outputs, channels, taps, kind, panel.data(), sums.data()},
                          scratch.data());
-  PanelJob job{};
-  job.panel = panel.data(), job.sums = sums.data();
-  job.outputs = outputs, job.columns = columns, job.kind = kind;
+  PanelJob job{nullptr, panel.data(), 0, outputs, columns, kind};
+  job.sums = sums.data();
   multiply(job);
 }
 

@@ -110,9 +110,21 @@ TORCHQ_INLINE Field load_line(const uint8_t* line) {
 // Some of the next panel is prefetched after each this many columns.
 constexpr int kColumnsInFetch = 64;
 
+constexpr int kElementBytes = 4 / kColumnsInLane;
+
 // Sums for some rows and some vectors of a panel, which stay in registers.
 template <int rows, int vectors, PackedFor kind>
 struct Sums {
+  TORCHQ_INLINE Sums(const PanelJob& job, int first_row, int first_vector, int panel_vectors)
+      : line(job.panel + first_vector * kLineBytes), line_stride(panel_vectors * kLineBytes) {
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; ++r) {
+      const int64_t start =
+          job.row_starts ? job.row_starts[first_row + r] : (first_row + r) * job.columns;
+      input[r] = job.input + start * kElementBytes;
+    }
+  }
+
   template <class Visit>
   static TORCHQ_INLINE void for_each(Visit visit) {
 #pragma GCC unroll 8
@@ -128,40 +140,41 @@ struct Sums {
     constexpr int kLines = kColumnsInFetch / kColumnsInLane;
     do {
       lookahead.advance();
-      const uint8_t* const end = input + 4 * lesser(count, kLines);
+      const int64_t end = offset + 4 * lesser(count, kLines);
 #pragma GCC unroll 1
       do {
         Field weights[vectors], inputs;
 #pragma GCC unroll 4
         for (int v = 0; v < vectors; ++v) weights[v] = load_line<Field>(line + v * kLineBytes);
         for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
-          if (v == 0) inputs = Field(splat(load_vector<int32_t>(input + r * row_stride)));
+          if (v == 0) inputs = Field(splat(load_vector<int32_t>(input[r] + offset)));
           at[r][v] = kMixesSigns && kind == PackedFor::Codes
                          ? add_products(at[r][v], inputs, weights[v])
                          : add_products(at[r][v], weights[v], inputs);
         });
-        line += line_stride, input += 4;
-      } while (input != end);
+        line += line_stride, offset += 4;
+      } while (offset != end);
     } while ((count -= kLines) > 0);
   }
 
-  const uint8_t *input, *line;
-  const int64_t row_stride, line_stride;
+  const uint8_t *input[rows], *line;
+  int64_t offset = 0;  // into each row
+  const int64_t line_stride;
   I at[rows][vectors];
 };
 
-constexpr int kElementBytes = 4 / kColumnsInLane;
-
 template <int rows, int vectors>
 TORCHQ_INLINE void multiply_codes(const PanelJob& job, int first, Lookahead& lookahead, F* totals) {
-  const int64_t stride = job.columns * kElementBytes;
-  Sums<rows, vectors, PackedFor::Codes> sums{
-      job.input + first * stride, job.panel, stride, vectors * kLineBytes, {}};
+  Sums<rows, vectors, PackedFor::Codes> sums(job, first, 0, vectors);
   const int32_t zero_point = job.zero_point - (kMixesSigns ? 0 : 128);
   sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
     sums.at[r][v] = r > 0 ? sums.at[0][v] : load_vector<I>(job.sums + v * kWidth) * -zero_point;
   });
-  sums.add_lines(ceil_div(job.columns, kColumnsInLane), lookahead);
+  const int lines = ceil_div(job.run_columns, kColumnsInLane);
+  for (int run = 0; run < job.runs; ++run) {
+    sums.offset = run * job.run_stride * kElementBytes;
+    sums.add_lines(lines, lookahead);
+  }
   sums.for_each([&](int r, int v) TORCHQ_INLINE_LAMBDA {
     totals[r * kPanelVectors + v] = to_floats(sums.at[r][v]);
   });
@@ -170,12 +183,8 @@ TORCHQ_INLINE void multiply_codes(const PanelJob& job, int first, Lookahead& loo
 template <int rows, int vectors, int panel_vectors>
 TORCHQ_INLINE void multiply_blocks(const PanelJob& job, int first, int first_vector,
                                    Lookahead& lookahead, F* totals) {
-  const int64_t stride = job.columns * kElementBytes, blocks = ceil_div(job.columns, job.block);
-  Sums<rows, vectors, PackedFor::Blocks> sums{job.input + first * stride,
-                                              job.panel + first_vector * kLineBytes,
-                                              stride,
-                                              panel_vectors * kLineBytes,
-                                              {}};
+  const int64_t blocks = ceil_div(job.columns, job.block);
+  Sums<rows, vectors, PackedFor::Blocks> sums(job, first, first_vector, panel_vectors);
   const int lines = ceil_div(job.block, kColumnsInLane);
   const float* scales = job.scales + first * blocks;
   F running[rows][vectors];
