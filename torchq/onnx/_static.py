@@ -41,6 +41,14 @@ class Grid(NamedTuple):
     scale: float
     zero_point: int
 
+    @property
+    def low(self) -> float:
+        return -self.zero_point * self.scale
+
+    @property
+    def high(self) -> float:
+        return (255 - self.zero_point) * self.scale
+
 
 def write_static_layers(editor: Editor, find_range: FindRange, *, any_weights: bool) -> None:
     """With `any_weights`, filters that are not int8 in rows are rounded to that."""
@@ -79,6 +87,7 @@ class _Writer:
         self._editor = editor
         self._rounded: dict[tuple[ir.Value, Grid], ir.Value] = {}
         self._grids: dict[ir.Node, Grid] = {}  # of each QuantizeLinear
+        self._decoded_grids: dict[ir.Value, Grid] = {}
 
     def linear(self, layer: Linear) -> ir.Value:
         (codes, scale), grid = layer.int8_rows(), _grid_of(layer)
@@ -142,13 +151,26 @@ class _Writer:
 
     def _round_alone(self, result: ir.Value, extremes: Tensor) -> None:
         low, high = min(float(extremes.min()), 0.0), max(float(extremes.max()), 0.0)
-        least, greatest = _useful_range(result)
+        least, greatest = self._range_within_sum(result) or _useful_range(result)
         low, high = max(low, least), min(high, greatest)
         if relu := only_reader(result, "Relu"):
             result = relu.outputs[0]
         if high > low and not result.is_graph_output():
             scale = (high - low) / 255
             self._round_for_all(result, Grid(scale, round(-low / scale)))
+
+    def _range_within_sum(self, value: ir.Value) -> tuple[float, float] | None:
+        """Returns the range beyond which a term would saturate its sum, whatever the other is."""
+        if (add := only_reader(value, "Add")) is None:
+            return None
+        other: Any = add.inputs[add.inputs[0] is value]
+        grids = (
+            self._decoded_grids.get(other) or self._next_grid(other),
+            self._next_grid(_activated(add.outputs[0])),
+        )
+        if grids[0] is None or grids[1] is None:
+            return None
+        return min(grids[1].low - grids[0].high, 0.0), max(grids[1].high - grids[0].low, 0.0)
 
     def _round_for_all(self, value: ir.Value, grid: Grid) -> None:
         rounded = self._round(value, grid)
@@ -166,6 +188,7 @@ class _Writer:
             codes: Any = editor.node("QuantizeLinear", value, *parameters)
             self._grids[codes.producer()] = grid
             self._rounded[value, grid] = editor.node("DequantizeLinear", codes, *parameters)
+            self._decoded_grids[self._rounded[value, grid]] = grid
         return self._rounded[value, grid]
 
     def _decoded(self, codes: Tensor, scale: Tensor, axis: int) -> ir.Value:
