@@ -97,13 +97,12 @@ void pack(const PackJob& job, uint8_t* scratch) {
   }
 }
 
-template <class Field>
-TORCHQ_INLINE Field load_line(const uint8_t* line) {
+template <class Field, class Code>
+TORCHQ_INLINE Field load_line(const Code* line) {
   if constexpr (std::is_same_v<Field, Bytes>) {
     return load_vector<Bytes>(line);
   } else {
-    return load_widened(
-        reinterpret_cast<const std::conditional_t<sizeof(Field), int8_t, void>*>(line));
+    return load_widened(line);
   }
 }
 

@@ -68,7 +68,7 @@ TORCHQ_INLINE I finish_sums(I sums) { return sums; }
 // vpmaddubsw saturates at 16 bits, so 8-bit codes are widened to stay exact.
 constexpr bool kFullBytes = false, kSignedBytes = false;
 
-TORCHQ_INLINE Words load_widened(const int8_t* from) {
+TORCHQ_INLINE Words load_widened(const uint8_t* from) {
   return Words(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
@@ -126,7 +126,7 @@ TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
 
 TORCHQ_INLINE I finish_sums(I sums) { return (I(U(sums) << 16) >> 16) + (sums >> 16); }
 
-TORCHQ_INLINE Words load_widened(const int8_t* from) {
+TORCHQ_INLINE Words load_widened(const uint8_t* from) {
   uint64_t raw;
   memcpy(&raw, from, sizeof(raw));
   const Bytes codes = Bytes(Groups{raw});
