@@ -17,6 +17,8 @@ import torch, torchq
 
 torch.set_num_threads(1)  # OpenMP's own threads don't survive a fork.
 weights = torch.ones(1 << 20, dtype=torch.uint8)
+# torch's own copy_ takes a lock in its first call. This copy is too small to start a region.
+torch.ops.torchq._resident_copy(weights[:8])
 stalled, report = os.pipe()
 ctypes.CDLL(None).stall_next_request(report)
 builder = threading.Thread(target=torch.ops.torchq._resident_copy, args=(weights,))
