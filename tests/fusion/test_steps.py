@@ -119,9 +119,9 @@ def test_static_linear_layers_pass_on_codes_and_nan():
     assert torch.equal(fused(x).isnan(), model(x).isnan())
 
 
-def test_a_line_of_sound():
-    model = nn.Sequential(nn.Conv1d(2, 24, 10, stride=5, padding=3, dilation=2), nn.GELU())
-    assert_agree(quantized(model, "int8"), torch.randn(2, 2, 999))
+def test_a_long_line():
+    model = nn.Sequential(nn.Conv1d(3, 24, 10, stride=5, padding=3, dilation=2), nn.GELU())
+    assert_agree(quantized(model, "int8"), torch.randn(2, 3, 999))
 
 
 @pytest.mark.parametrize("width", [5, 64, 200])

@@ -108,6 +108,7 @@ def test_graphs_give_the_same_bits(make, convert):
     ("layer", "recipe", "rounds"),
     [
         (nn.Conv2d(3, 8, 3), "int8", True),
+        (nn.Conv1d(1, 64, 3), "int8", False),
         (nn.Conv2d(64, 3, 3), "int8", False),
         (nn.Conv2d(32, 32, 3, groups=8), "int8", False),
         (nn.Conv2d(32, 32, 3, groups=32), "int8", False),
@@ -116,7 +117,8 @@ def test_graphs_give_the_same_bits(make, convert):
     ],
 )
 def test_a_layer_that_would_not_gain_keeps_its_input_floating(layer, recipe, rounds, tmp_path):
-    torchq.quantize_model(layer, recipe, calibration=[torch.randn(1, layer.in_channels, 5, 5)])
+    batch = torch.randn(1, layer.in_channels, *[5] * len(layer.kernel_size))
+    torchq.quantize_model(layer, recipe, calibration=[batch])
     assert ("input uint8" in torchq.report(layer).rows[0].scheme) == rounds
     torchq.save(layer, tmp_path / "layer.safetensors")
     with safe_open(tmp_path / "layer.safetensors", "pt") as file:

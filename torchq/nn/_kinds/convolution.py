@@ -334,11 +334,14 @@ class _ConvolutionKind(LayerKind):
 
 
 def _gains_from_integers(layer: Any, weights: Weights, activations: Activations) -> bool:
-    """Returns whether the layer has an integer kernel, and is faster on it than in float."""
+    """Returns whether the layer has an integer kernel, and gains from using it."""
     qtype = find_qtype(weights.qtype)
     has_whole_runs = weights.block_size == -1 or weights.block_size % 32 == 0
     has_kernel = qtype.is_integer and 8 % qtype.bits == 0 and has_whole_runs
     if not has_kernel or activations.qtype != "int8" or activations.min_rows > 1:
+        return False
+    # A line with so few channels is a recording, which has far more than 8 bits to lose.
+    if len(layer.kernel_size) == 1 and layer.in_channels <= 2:
         return False
     if layer.groups == layer.in_channels == layer.out_channels > 1:
         # A depthwise layer gains only where `fuse` can hand it codes.
