@@ -13,7 +13,7 @@ from torchq._tensor.scheme import WHOLE, Scheme
 Value = Any
 op: Any = opset21
 SPREAD = "torchq.spread"
-_BEYOND_ANY_SIZE = 2**62
+BEYOND_ANY_SIZE = 2**62
 
 
 class UnsupportedError(NotImplementedError):
@@ -91,7 +91,7 @@ class Blocks:
     def _spread(self, parameter: Value, dims: list[int]) -> Value:
         for dim in dims:
             if self.extents[dim] != 1:
-                extent = _BEYOND_ANY_SIZE if self.extents[dim] == WHOLE else self.extents[dim]
+                extent = BEYOND_ANY_SIZE if self.extents[dim] == WHOLE else self.extents[dim]
                 start, step = constant(0, np.int64), constant(1, np.int64)
                 elements = op.Range(start, op.Reshape(self._size(dim), integers()), step)
                 parameter = op.Gather(parameter, op.Div(elements, integers(extent)), axis=dim)

@@ -8,10 +8,10 @@ from onnxscript import ir
 from torch.nn.functional import pad
 
 from torchq._library import ops
+from torchq.onnx._blocks import BEYOND_ANY_SIZE
 from torchq.onnx._editing import Editor, folded_filters
 from torchq.onnx._records import Convolution, Linear, constant_of
 
-_BEYOND_ANY_SIZE = 2**62
 # Copying the patches of fewer channels than this takes longer than a floating convolution.
 _FEWEST_CHANNELS = 16
 _BLOCK_SIZES = 16, 32, 64, 128, 256
@@ -122,8 +122,7 @@ def _write_convolution(editor: Editor, layer: Convolution, result: ir.Value) -> 
             places = list(zip(tap, layer.kernel_size, layer.dilation, strict=True))
             starts = [index * dilation for index, _, dilation in places]
             ends = [
-                (index + 1 - size) * dilation or _BEYOND_ANY_SIZE
-                for index, size, dilation in places
+                (index + 1 - size) * dilation or BEYOND_ANY_SIZE for index, size, dilation in places
             ]
             taps.append(
                 editor.node(
