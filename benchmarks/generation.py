@@ -1,8 +1,17 @@
-"""Tokens a second of a language model in eager mode, beside torch's own dynamic quantization."""
+"""Tokens a second through `model.generate`, beside llama.cpp on the same weights.
+
+Each run generates greedily from an empty cache. Prefill is the time to the first token, and decoding
+is the time from there to the last. The contenders take turns, and each figure is a median.
+"""
 
 import argparse
-import warnings
+import copy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,44 +20,137 @@ from torch import Tensor
 
 import torchq
 from benchmarks.cpu import machine
-from benchmarks.model_cases import CASES, JUDGED, windows
-from benchmarks.timing import race
+from benchmarks.llama_cpp_peer import Peer, quantized_files
+from benchmarks.model_cases import CASES
+from torchq.transformers import fuse_decoder
 
-PROMPT, STEPS, PEER = 256, 8, "torch.ao"
+STEPS = 32
+PEERS = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_1"]}
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 
 
-def decode(model: Any, cache: Any, tokens: Tensor) -> None:
-    for token in tokens.split(1, dim=1):
-        model(token, cache=cache)
-    cache.crop(-STEPS)
+def load(name: str) -> Any:
+    if name == "smollm2":
+        return CASES[name].load()
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_1B)).eval()
 
 
-@torch.inference_mode()
+class Clock:
+    """A streamer that notes when each token comes. It is given the prompt first."""
+
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter() - self.start)
+
+    def end(self) -> None:
+        del self.times[0]
+
+
+def token_times(model: Any, prompt: list[int], count: int, batch: int = 1) -> list[float]:
+    tokens = torch.stack([torch.tensor(prompt).roll(row) for row in range(batch)])
+    clock = Clock()
+    model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=None,
+        streamer=clock,
+    )
+    return clock.times
+
+
+def rates(
+    runs: dict[str, Callable[..., list[float]]], length: int, rounds: int
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns each contender's tokens a second for one sequence, in prefill and in decoding."""
+    prompt = torch.randint(100, 30000, (length,), generator=torch.manual_seed(0)).tolist()
+    times: dict[str, list[list[float]]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            # Untimed, while the previous contender's threads stop spinning.
+            run(prompt[:4], 4)
+            times[name].append(run(prompt, STEPS + 1))
+    median = statistics.median
+    return (
+        {name: length / median(t[0] for t in each) for name, each in times.items()},
+        {name: STEPS / median(t[-1] - t[0] for t in each) for name, each in times.items()},
+    )
+
+
+def report(case: str, found: dict[str, float]) -> None:
+    ratios = (f"{n} {found[n] / max(found[p] for p in peers):.2f}x" for n, peers in PEERS.items())
+    speeds = (f"{name} {rate:.1f}" for name, rate in found.items())
+    print(f"{case:<22}", ", ".join(ratios), "|", ", ".join(speeds), flush=True)
+
+
+def read_speed() -> float:
+    """The best bytes a second of a sum, and of our own int8 product, over more than any cache."""
+    floats = torch.ones(1 << 28)
+    layer = torchq.nn.Linear.from_float(torch.nn.Linear(4096, 4096, bias=False), "int8")
+    layers, row = [copy.deepcopy(layer) for _ in range(64)], torch.ones(1, 4096)
+    best = float("inf")
+    for read in [floats.sum, lambda: [each(row) for each in layers]] * 8:
+        start = time.perf_counter()
+        read()
+        best = min(best, time.perf_counter() - start)
+    return floats.nbytes / best
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["smollm2", "gpt2"], default="smollm2")
+    parser.add_argument("--model", choices=["smollm2", "llama-1b"], default="smollm2")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=20, help="least time spent on a case")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--prompts", type=int, nargs="+", default=[16, 256, 1024])
+    parser.add_argument("--cache", choices=["int8"])
+    parser.add_argument("--folder", type=Path, help="keeps the GGUF files for the next run")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "(?s).*deprecated")
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     torch.set_num_threads(options.threads)
 
-    case = CASES[options.model]
-    models = {name: torchq.quantize_model(case.load(), name) for name in ("int8", "int4")}
-    models[PEER] = torch.ao.quantization.quantize_dynamic(case.load(), {torch.nn.Linear})
-    models["float32"] = case.load()
-    prompt, rest = windows(case.name, JUDGED, 1, PROMPT + STEPS)[0].split([PROMPT, STEPS], dim=1)
-    tasks = {
-        "decode": (STEPS, lambda m: partial(decode, m, m(prompt).cache, rest)),
-        "prefill, as generate does": (PROMPT, lambda m: partial(m, prompt, logits_to_keep=1)),
-        "prefill, every logit": (PROMPT, lambda m: partial(m, prompt)),
+    floating = load(options.model)
+    models = {
+        name: fuse_decoder(
+            torchq.quantize_model(copy.deepcopy(floating), name), cache=options.cache
+        )
+        for name in PEERS
     }
-    print(machine(), case.name, sep="\n")
-    for task, (tokens, call) in tasks.items():
-        times = race({name: call(model) for name, model in models.items()}, options.seconds)
-        rates = (f"{n} {tokens / t:.0f} ({times[PEER] / t:.2f}x)" for n, t in times.items())
-        print(f"{task:<27}", ", ".join(rates), flush=True)
+    ours = {name: partial(token_times, model) for name, model in models.items()}
+    with tempfile.TemporaryDirectory() as temporary:
+        files = quantized_files(floating, options.folder or Path(temporary))
+        del floating
+        theirs = {name: Peer(path, options.threads).token_times for name, path in files.items()}
+    print(machine(), options.model, sep="\n")
+    for length in options.prompts:
+        prefill, decoding = rates(ours | theirs, length, options.rounds)
+        if length >= 256:
+            report(f"prefill of {length}", prefill)
+        report(f"decoding after {length}", decoding)
+
+    batches = {f"{name} x8": partial(run, batch=8) for name, run in ours.items()}
+    _, decoding = rates(ours | batches, 16, options.rounds)
+    limit = read_speed()
+    for name, model in models.items():
+        size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        print(
+            f"{name}: a batch of 8 gives {8 * decoding[f'{name} x8'] / decoding[name]:.2f}x; "
+            f"decoding reads {size / 1e6:.0f} MB at {size * decoding[name] / limit:.0%} of "
+            f"{limit / 1e9:.1f} GB/s"
+        )
 
 
 if __name__ == "__main__":

@@ -194,6 +194,17 @@ def has_forward_hooks(module: Module, *, before: bool = True) -> bool:
     return bool(module._forward_hooks or (before and module._forward_pre_hooks))
 
 
+def forward_hook_tables(module: Module) -> list[dict[int, Any]]:
+    """Returns the hooks that run before and after `forward`, which no public function lists."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def has_global_forward_hooks() -> bool:
+    """Returns whether a hook runs around the `forward` of every module."""
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_pre_hooks or hooks._global_forward_hooks)
+
+
 def copy_state_metadata(source: Any, target: Any) -> None:
     """Gives a state dict another's versions of modules, which loading reads."""
     target._metadata = source._metadata

@@ -3,6 +3,7 @@
 // nothing. Any buffer of codes or scratch has kSlack spare bytes, which they may read and write.
 #pragma once
 
+#include "cpu/cache.h"
 #include "cpu/epilogue.h"
 
 namespace torchq::cpu {
@@ -64,6 +65,13 @@ TORCHQ_INLINE int64_t attention_scratch_floats(int64_t keys, int64_t width) {
   return (2 * (width + 64) + kQueriesInTask) * (keys + 64) + kQueriesInTask * (width + 64);
 }
 
+constexpr int kMostParts = 24;
+
+TORCHQ_INLINE int64_t cache_scratch_floats(const PageLayout& layout) {
+  return (2 * kQueriesInTask + kPageTokens) * layout.padded_width() +
+         kQueriesInTask * (kPageTokens + 16);
+}
+
 struct LayerKernels {
   Extremes (*extremes)(const float* values, int64_t count);
   // Both return whether they met a NaN. The second takes a plane for each channel.
@@ -89,6 +97,21 @@ struct LayerKernels {
   // The first arranges the keys and values in the scratch, for any number of calls to the second.
   void (*prepare_attention)(const AttentionJob&, float* scratch);
   void (*attend)(const AttentionJob&, int64_t first_query, int queries, float* scratch);
+
+  // The rest are for decoders. Each of the first two takes one row. The residual may be null.
+  void (*rms_norm)(const RmsNorm&, const float* input, int64_t count, const float* residual,
+                   float* output);
+  // activation(gates) * values, for SiLU and both kinds of GELU.
+  void (*gate)(Activation, const float* gates, const float* values, int64_t count, float* output);
+  void (*write_cache)(const Pages&, const Entries&, const Positioning&, int64_t first_token,
+                      int64_t end_token, float* scratch);
+  void (*read_cache)(const Pages&, const Entries&, int64_t tokens, float* scratch);
+  // Writes one part for each of at most kQueriesInTask queries.
+  void (*attend_to_cache)(const Pages&, const Queries&, const AttentionTile&, float* scratch);
+  // Turns one token's parts, as [heads][count], into its attention. The count is at most
+  // kMostParts.
+  void (*join_parts)(const float* parts, int64_t heads, int64_t count, int64_t width,
+                     float* output);
 };
 
 // For the instruction set in use.

@@ -16,6 +16,8 @@ constexpr int kFewRows = 3;
 struct LinearJob : LinearArgs {
   uint8_t* arranged;                   // the input as `multiply` reads it
   const Epilogue* epilogue = nullptr;  // takes the place of `bias` and `output`
+  int64_t output_stride = weights.rows;
+  bool adds_to_output = false;
 };
 
 // Both buffers are aligned to 64 bytes, and each thread has a scratch buffer of its own.

@@ -5,11 +5,6 @@
 namespace torchq::cpu {
 namespace {
 
-// A product costs about an eighth of quantizing an element.
-int64_t work_of(int64_t rows, int64_t outputs, int64_t columns) {
-  return outputs * columns / 8 * lesser<int64_t>(rows, 1024);
-}
-
 // A band stays in the second cache beside a panel.
 constexpr int64_t kBandBytes = 256 << 10, kLeastBandRows = 12, kMostBandRows = 240;
 

@@ -21,6 +21,11 @@ struct PackedMatrix {
   int64_t panel_bytes() const { return sum_count() * round_up(columns(), 4); }
 };
 
+// A product costs about an eighth of quantizing an element.
+inline int64_t work_of(int64_t rows, int64_t outputs, int64_t columns) {
+  return outputs * columns / 8 * lesser<int64_t>(rows, 1024);
+}
+
 // Whether the codes are int8 with nothing but a scale for each row, which is the epilogue's gain.
 TORCHQ_EXPORT bool can_pack(const WeightMatrix& weights);
 // Whether stored weights can take codes as their input. Each row needs parameters of its own.

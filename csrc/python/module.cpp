@@ -6,6 +6,7 @@
 #include "cpu/isa.h"
 #include "ops/fork_safety.h"
 #include "ops/types.h"
+#include "python/decoder.h"
 #include "python/linear.h"
 #include "python/program.h"
 
@@ -27,6 +28,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("use_isa", torchq::cpu::use_isa);
   m.def("linear", torchq::python::linear);
   torchq::python::bind_programs(m);
+  torchq::python::bind_decoder(m);
   m.def("release_recycled_memory", torchq::cpu::release_recycled_memory);
   m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });
   // Takes a storage's address. torch binds this in its CUDA builds alone.

@@ -12,14 +12,18 @@ except ImportError as error:
         "torchq.transformers needs `python -m pip install 'transformers>=5'`"
     ) from error
 
+from torchq.nn._layers import published_as
 from torchq.transformers._config import TorchQConfig
 from torchq.transformers._config import _Request as _Request
+from torchq.transformers._decoder.fusing import FusedForward as _FusedForward
+from torchq.transformers._decoder.fusing import fuse_decoder
 from torchq.transformers._marking import watch_saving
 from torchq.transformers._quantizer import _Quantizer as _Quantizer
 
-__all__ = ["TorchQConfig"]
+__all__ = ["TorchQConfig", "fuse_decoder"]
 
 # Pickled models name these classes, so their names don't follow the package's inner layout.
 TorchQConfig.__module__ = _Request.__module__ = _Quantizer.__module__ = __name__
+published_as(f"{__name__}._FusedForward")(_FusedForward)
 
 watch_saving()

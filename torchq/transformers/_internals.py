@@ -4,6 +4,7 @@ transformers may change these in any release, so this is the file to check when 
 quantizer must also override two private methods, which `_quantizer.py` does.
 """
 
+import inspect
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -61,6 +62,25 @@ def record_as_floating(model: Any) -> None:
 
 def was_quantized(model: Any) -> bool:
     return _FLOAT_TIES in vars(model)
+
+
+def attention_implementation(config: Any) -> str:
+    """Returns the name of the attention function in use, which has a public setter alone."""
+    return config._attn_implementation or "eager"
+
+
+def is_capturing_hook(hook: Any) -> bool:
+    """Returns whether this is a hook for hidden states or attention weights.
+
+    transformers leaves these in place, but they act only in a call that asks for such outputs.
+    """
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def cache_argument(decoder: Module) -> str:
+    """Returns the name of a decoder's cache in its arguments and its output, which has changed."""
+    has_new_name = "cache" in inspect.signature(type(decoder).forward).parameters
+    return "cache" if has_new_name else "past_key_values"
 
 
 def update_ties(model: Any) -> None:

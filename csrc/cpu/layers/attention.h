@@ -4,6 +4,7 @@
 //   scratch   | keys [width][keys] | values [keys][width] | scores [queries][keys] | results |
 #pragma once
 
+#include "cpu/layers/float_product.h"
 #include "cpu/layers/functions.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
@@ -49,54 +50,6 @@ void prepare_attention(const AttentionJob& job, float* scratch) {
   }
 }
 
-// result = rows x matrix, where the matrix and the result have the same stride.
-struct FloatProduct {
-  const float* rows;
-  int64_t row_stride, depth;
-  const F* matrix;
-  F* result;
-  int64_t stride;
-};
-
-// The last row stands in for any that are missing.
-template <int vectors>
-TORCHQ_NOINLINE void multiply_floats(const FloatProduct p, int count, int64_t first_vector) {
-  for (int first = 0; first < count; first += kPanelRows) {
-    const float* rows[kPanelRows];
-    F sums[kPanelRows][vectors];
-#pragma GCC unroll 8
-    for (int r = 0; r < kPanelRows; ++r) {
-      rows[r] = p.rows + lesser(first + r, count - 1) * p.row_stride;
-#pragma GCC unroll 4
-      for (int v = 0; v < vectors; ++v) sums[r][v] = F{};
-    }
-    const F* line = p.matrix + first_vector;
-#pragma GCC unroll 1
-    for (int64_t i = 0; i < p.depth; ++i, line += p.stride) {
-#pragma GCC unroll 8
-      for (int r = 0; r < kPanelRows; ++r) {
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; ++v)
-          sums[r][v] = multiply_add(line[v], splat(rows[r][i]), sums[r][v]);
-      }
-    }
-#pragma GCC unroll 8
-    for (int r = 0; r < kPanelRows; ++r) {
-#pragma GCC unroll 4
-      for (int v = 0; v < vectors; ++v)
-        p.result[(first + r) * p.stride + first_vector + v] = sums[r][v];
-    }
-  }
-}
-
-TORCHQ_INLINE void multiply_floats(const FloatProduct& product, int count, int64_t vectors) {
-  int64_t v = 0;
-  for (; v + kPanelVectors <= vectors; v += kPanelVectors)
-    multiply_floats<kPanelVectors>(product, count, v);
-  for (; v + 2 <= vectors; v += 2) multiply_floats<2>(product, count, v);
-  if (v < vectors) multiply_floats<1>(product, count, v);
-}
-
 // Turns a row's first `visible` scores into exponentials, and returns what normalizes them. As in
 // torch, a query that can see no key gives zeros.
 TORCHQ_INLINE F soften(F* scores, const float* mask, int64_t visible, int64_t vectors) {
@@ -113,9 +66,7 @@ TORCHQ_INLINE F soften(F* scores, const float* mask, int64_t visible, int64_t ve
   greatest = greatest == lowest ? F{} : greatest;
   int64_t v = 0;
   for (; v * kWidth < visible; ++v) {
-    const F distance = scores[v] - greatest;
-    // Smaller weights change nothing, and their products would be subnormal, which is slow.
-    sum += scores[v] = distance < -60 ? F{} : exponential(distance);
+    sum += scores[v] = softmax_weight(scores[v] - greatest);
   }
   for (; v < vectors; ++v) scores[v] = F{};
   sum = across_lanes(sum, Add{});
@@ -128,17 +79,19 @@ void attend(const AttentionJob& job, int64_t first_query, int queries, float* sc
     return job.is_causal ? lesser(first_query + r + 1, job.keys) : job.keys;
   };
   const int64_t keys = visible_to(queries - 1), vectors = ceil_div(keys, kWidth);
-  multiply_floats(
-      {job.query + first_query * job.stride, job.stride, job.width, s.keys, s.scores, s.key_stride},
-      queries, vectors);
+  multiply_floats(FloatProduct<float>{job.query + first_query * job.stride, job.stride, job.width,
+                                      reinterpret_cast<float*>(s.keys), s.key_stride * kWidth,
+                                      s.scores, s.key_stride},
+                  0, queries, vectors);
   float factors[kQueriesInTask];
   for (int r = 0; r < queries; ++r) {
     const float* mask = job.mask ? job.mask + (first_query + r) * job.mask_stride : nullptr;
     factors[r] = soften(s.scores + r * s.key_stride, mask, visible_to(r), vectors)[0];
   }
-  multiply_floats({reinterpret_cast<float*>(s.scores), s.key_stride * kWidth, keys, s.values,
-                   s.results, s.value_stride},
-                  queries, s.value_stride);
+  multiply_floats(FloatProduct<float>{reinterpret_cast<float*>(s.scores), s.key_stride * kWidth,
+                                      keys, reinterpret_cast<float*>(s.values),
+                                      s.value_stride * kWidth, s.results, s.value_stride},
+                  0, queries, s.value_stride);
   for (int r = 0; r < queries; ++r) {
     for_each_vector(0, job.width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
       store(job.output + (first_query + r) * job.stride + i,

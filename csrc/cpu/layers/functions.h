@@ -23,6 +23,10 @@ TORCHQ_INLINE F exponential(F x) {
   return multiply_add(series, r, splat(1.0f)) * F(U(shifted) << 23);
 }
 
+// The exponential of a score's distance below the greatest. Smaller weights change nothing, and
+// their products would be subnormal, which is slow.
+TORCHQ_INLINE F softmax_weight(F distance) { return distance < -60 ? F{} : exponential(distance); }
+
 // The normal distribution's tail comes from formula 26.2.19 of Abramowitz and Stegun, which is a
 // polynomial to the power -16.
 TORCHQ_INLINE F gelu(F x) {

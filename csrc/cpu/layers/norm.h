@@ -1,4 +1,4 @@
-// Layer normalization. The variance comes from a second pass, which keeps it exact for any mean.
+// Layer norms and RMS norms.
 #pragma once
 
 #include "cpu/kernels/memory.h"
@@ -19,6 +19,7 @@ TORCHQ_INLINE F mean_of(int count, Term term) {
   return across_lanes(sums[0] + sums[1], Add{}) / static_cast<float>(count);
 }
 
+// The variance comes from a second pass, which keeps it exact for any mean.
 void layer_norm(const NormJob& given, int64_t first_row, int64_t end_row) {
   const NormJob job = given;
   for (int64_t row = first_row; row < end_row; ++row) {
@@ -38,6 +39,20 @@ void layer_norm(const NormJob& given, int64_t first_row, int64_t end_row) {
       store(job.output + row * job.columns + i, value, lanes);
     });
   }
+}
+
+TORCHQ_NOINLINE void rms_norm(const RmsNorm& norm, const float* input, int64_t count,
+                              const float* residual, float* output) {
+  const F mean_square = mean_of(count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+    return load(input + i, lanes) * load(input + i, lanes);
+  });
+  const float factor = 1 / __builtin_sqrtf(mean_square[0] + norm.epsilon), shift = norm.shift;
+  as_values(norm.weight, [&](const auto* weight) {
+    for_each_vector(0, count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+      const F value = load(input + i, lanes) * factor * (load(weight + i, lanes) + shift);
+      store(output + i, residual ? value + load(residual + i, lanes) : value, lanes);
+    });
+  });
 }
 
 }  // namespace

@@ -1,0 +1,78 @@
+"""llama.cpp as a peer, on the same weights. Needs `python -m pip install llama-cpp-python gguf`."""
+
+import ctypes
+import time
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+
+FORMATS = "Q8_0", "Q4_0", "Q4_1"
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    """Writes a Llama model in float16, with no tokenizer."""
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbouring channels, and transformers the two halves of a head.
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
+        values = weight.detach().half() if weight.ndim == 2 else weight.detach().float()
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def quantized_files(model: Any, folder: Path) -> dict[str, Path]:
+    """Quantizes as `llama-quantize` does, which keeps more bits for the head."""
+    source, files = folder / "F16.gguf", {name: folder / f"{name}.gguf" for name in FORMATS}
+    if all(path.exists() for path in files.values()):
+        return files
+    write_gguf(model, source)
+    llama_cpp._logger.set_verbose(False)
+    for name, path in files.items():
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp could not write {path}")
+    source.unlink()
+    return files
+
+
+class Peer:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._model = llama_cpp.Llama(
+            str(path),
+            n_ctx=2048,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=True,
+            verbose=False,
+        )
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        """Generates greedily, and returns when each token came, in seconds from the start."""
+        self._model.reset()
+        start, times = time.perf_counter(), []
+        for _ in self._model.generate(prompt, temp=0):
+            times.append(time.perf_counter() - start)
+            if len(times) == count:
+                break
+        return times

@@ -1,0 +1,184 @@
+#include "engine/projections.h"
+
+#include <c10/util/SmallVector.h>
+
+#include <cstring>
+#include <memory>
+
+#include "engine/product.h"
+
+namespace torchq::cpu {
+namespace {
+
+// The input as some layers read it. Each member is a distance from the start of the staging memory.
+struct Staged {
+  int64_t input, scales, arranged;
+};
+
+class Projections {
+ public:
+  Projections(int64_t rows, RowSource source, std::span<const Projection> layers, float* output,
+              bool adds_to_output)
+      : source_(std::move(source)), columns_(layers[0].weights.columns) {
+    const int64_t stride = outputs_of(layers);
+    for (const Projection& layer : layers) {
+      const int64_t block = rows < layer.min_rows ? 0 : layer.input_block;
+      Product product{{{layer.weights,
+                        rows,
+                        {nullptr, block == 0 ? Dtype::F32 : Dtype::I8},
+                        layer.bias,
+                        {output},
+                        nullptr,
+                        greater<int64_t>(block, 1)},
+                       nullptr},
+                      layer.input_scale};
+      product.job.output_stride = stride, product.job.adds_to_output = adds_to_output;
+      product.plan = product_kernels().plan_linear(product.job);
+      product.shares_input = !products_.empty() && read_alike(products_.back(), product);
+      product.staged = product.shares_input ? products_.back().staged : stage(product);
+      products_.push_back(product);
+      output += layer.weights.rows, tasks += product.plan.tasks;
+      scratch_bytes = greater(scratch_bytes, product.plan.scratch_bytes);
+    }
+    scratch_bytes = greater<int64_t>(scratch_bytes, columns_ * (sizeof(float) + 1));
+  }
+
+  void prepare(int64_t first_row, int64_t end_row, uint8_t* staging, uint8_t* scratch) const {
+    float* const values = reinterpret_cast<float*>(scratch);
+    for (int64_t row = first_row; row < end_row; ++row) {
+      source_(row, values);
+      for (const Product& product : products_) {
+        if (product.shares_input) continue;
+        const LinearJob job = product.on(staging);
+        round_row(job, product.input_scale, row, values);
+        product.plan.arrange(job, row, row + 1);
+      }
+    }
+  }
+
+  void multiply(int64_t begin, int64_t end, uint8_t* staging, uint8_t* scratch) const {
+    for (const Product& product : products_) {
+      const int64_t first = greater<int64_t>(begin, 0), last = lesser(end, product.plan.tasks);
+      if (first < last) product.plan.multiply(product.on(staging), first, last, scratch);
+      begin -= product.plan.tasks, end -= product.plan.tasks;
+    }
+  }
+
+  // Lets memory start on a task's first weights while the input is prepared.
+  void prefetch(int64_t task) const {
+    for (const Product& product : products_) {
+      const WeightMatrix& weights = product.job.weights;
+      if (task < product.plan.tasks) {
+        const int64_t first = weights.rows * task / product.plan.tasks * weights.row_bytes();
+        const int64_t end = lesser(first + 8192, weights.rows * weights.row_bytes());
+        for (int64_t i = first; i < end; i += 64) __builtin_prefetch(weights.codes + i, 0, 2);
+        return;
+      }
+      task -= product.plan.tasks;
+    }
+  }
+
+  int64_t tasks = 0, staging_bytes = 0, scratch_bytes = 0;
+
+ private:
+  struct Product {
+    LinearJob job;
+    const float* input_scale;
+    LinearPlan plan = {};
+    Staged staged = {};
+    bool shares_input = false;  // with the one before it
+
+    LinearJob on(uint8_t* staging) const {
+      LinearJob placed = job;
+      placed.input.data = staging + staged.input, placed.arranged = staging + staged.arranged;
+      if (job.has_integer_input())
+        placed.input_scales = reinterpret_cast<float*>(staging + staged.scales);
+      return placed;
+    }
+  };
+
+  // Whether the kernels of both want the very same arranged input.
+  static bool read_alike(const Product& a, const Product& b) {
+    const WeightMatrix &first = a.job.weights, &second = b.job.weights;
+    const bool scale_alike = a.input_scale && b.input_scale ? *a.input_scale == *b.input_scale
+                                                            : a.input_scale == b.input_scale;
+    return scale_alike && a.plan.arrange == b.plan.arrange &&
+           a.job.input_block == b.job.input_block &&
+           first.parameters.qtype.name == second.parameters.qtype.name &&
+           first.block_columns == second.block_columns && first.is_shifted() == second.is_shifted();
+  }
+
+  Staged stage(const Product& product) {
+    const auto take = [&](int64_t bytes) {
+      return std::exchange(staging_bytes, staging_bytes + round_up(bytes + kSlack, 64));
+    };
+    const LinearJob& job = product.job;
+    const int64_t blocks = job.has_integer_input() ? ceil_div(columns_, job.input_block) : 0;
+    return {take(job.rows * columns_ * element_size(job.input.dtype)),
+            take(job.rows * blocks * sizeof(float)), take(product.plan.arranged_bytes)};
+  }
+
+  void round_row(const LinearJob& job, const float* calibrated, int64_t row, float* values) const {
+    void* const input = (job.input + row * columns_).data;
+    if (!job.has_integer_input()) return void(std::memcpy(input, values, columns_ * sizeof(float)));
+    float* const scales =
+        const_cast<float*>(job.input_scales) + row * ceil_div(columns_, job.input_block);
+    if (calibrated) {
+      // Recentring writes whole vectors, which would reach into another thread's row.
+      uint8_t* const codes = reinterpret_cast<uint8_t*>(values + columns_);
+      const bool met_nan = kernels_.round(values, columns_, {*calibrated, 128}, codes);
+      kernels_.recentre(codes, columns_, codes);
+      std::memcpy(input, codes, columns_);
+      *scales = met_nan ? __builtin_nanf("") : *calibrated;
+    } else {
+      float sum;
+      kernels_.round_blocks(
+          {values, columns_, job.input_block, static_cast<int8_t*>(input), scales, &sum}, 0, 1);
+    }
+  }
+
+  const LayerKernels& kernels_ = layer_kernels();
+  const RowSource source_;
+  const int64_t columns_;
+  c10::SmallVector<Product, 3> products_;
+};
+
+}  // namespace
+
+int64_t outputs_of(std::span<const Projection> layers) {
+  int64_t outputs = 0;
+  for (const Projection& layer : layers) outputs += layer.weights.rows;
+  return outputs;
+}
+
+void add_projections(Schedule& schedule, int64_t rows, RowSource source,
+                     std::span<const Projection> layers, float* output, bool adds_to_output) {
+  const auto all =
+      std::make_shared<const Projections>(rows, std::move(source), layers, output, adds_to_output);
+  const int64_t columns = layers[0].weights.columns;
+  const int64_t work = work_of(rows, outputs_of(layers), columns);
+  if (rows <= kFewRows) {
+    // Each thread prepares the rows for itself, which takes less time than waiting for another.
+    return schedule.add(all->tasks, work, all->staging_bytes + all->scratch_bytes,
+                        [=](int64_t begin, int64_t end, Worker& worker) {
+                          uint8_t* const scratch = worker.scratch + all->staging_bytes;
+                          if (std::exchange(worker.prepared, 0) != 0) {
+                            all->prefetch(begin);
+                            all->prepare(0, rows, worker.scratch, scratch);
+                          }
+                          all->multiply(begin, end, worker.scratch, scratch);
+                        });
+  }
+  uint8_t* const staging = schedule.borrow<uint8_t>(all->staging_bytes);
+  schedule.add(rows, 2 * rows * columns, all->scratch_bytes,
+               [=](int64_t begin, int64_t end, Worker& worker) {
+                 all->prepare(begin, end, staging, worker.scratch);
+               });
+  schedule.add(all->tasks, work, all->scratch_bytes,
+               [=](int64_t begin, int64_t end, Worker& worker) {
+                 all->multiply(begin, end, staging, worker.scratch);
+               });
+  schedule.release(staging);
+}
+
+}  // namespace torchq::cpu

@@ -1,0 +1,107 @@
+"""Tiny language models of each family that `fuse_decoder` knows, with no part left trivial."""
+
+import copy
+import warnings
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+import torchq
+
+hf = pytest.importorskip("transformers")
+
+from torchq.transformers import fuse_decoder  # noqa: E402
+from torchq.transformers._decoder.calls import Runner  # noqa: E402
+
+VOCABULARY = 61
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 96,
+    "intermediate_size": 104,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+    "initializer_range": 0.12,
+}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("MistralForCausalLM", {"sliding_window": 20, "head_dim": 24}),
+    "qwen2": ("Qwen2ForCausalLM", MIXED | {"use_sliding_window": True}),
+    "qwen3": (
+        "Qwen3ForCausalLM",
+        {"num_attention_heads": 7, "head_dim": 64, "tie_word_embeddings": True},
+    ),
+    "gemma3": ("Gemma3ForCausalLM", MIXED | {"head_dim": 40, "query_pre_attn_scalar": 50}),
+    "phi3": (
+        "Phi3ForCausalLM",
+        {"num_key_value_heads": 3, "sliding_window": 70, "partial_rotary_factor": 0.75},
+    ),
+}
+# With floating inputs, nothing amplifies the last bits, so results can be compared closely.
+EXACT = replace(torchq.Recipe.of("int8"), cpu_activations=None)
+
+
+def floating(family="llama", **changes):
+    name, options = FAMILIES[family]
+    kind = getattr(hf, name)
+    model = kind(kind.config_class(**copy.deepcopy(SIZES | options | changes))).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def fused(model, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return fuse_decoder(model, **options)
+
+
+def pair(family="llama", recipe=EXACT, cache=None, dtype=torch.float32, **changes):
+    """Returns a fused model, and a copy of it that is not fused."""
+    ordinary = torchq.quantize_model(floating(family, **changes).to(dtype), recipe)
+    return fused(copy.deepcopy(ordinary), cache=cache), ordinary
+
+
+def text(sequences, tokens):
+    return torch.randint(2, VOCABULARY, (sequences, tokens))
+
+
+def error(actual, expected):
+    """The greatest error of any token, beside the size of its result."""
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    difference = (actual.float() - expected.float()).norm(dim=-1)
+    return (difference / expected.float().norm(dim=-1)).max().item()
+
+
+@contextmanager
+def served(expected=True):
+    """Asserts that the kernels serve every call of a fused decoder in the block, or none."""
+    outcomes = []
+    fused_call, run = torchq.transformers._FusedForward.__call__, Runner.run
+
+    def counted_call(*args, **kwargs):
+        outcomes.append("called")
+        return fused_call(*args, **kwargs)
+
+    def counted_run(*args):
+        result = run(*args)
+        outcomes.append("served")
+        return result
+
+    with (
+        mock.patch.object(torchq.transformers._FusedForward, "__call__", counted_call),
+        mock.patch.object(Runner, "run", counted_run),
+    ):
+        yield
+    assert outcomes.count("called") > 0
+    assert outcomes.count("served") == outcomes.count("called") * expected

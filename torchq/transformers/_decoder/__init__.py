@@ -1,0 +1,1 @@
+"""Runs the blocks of a transformers language model in C++. `fusing.py` is the way in."""

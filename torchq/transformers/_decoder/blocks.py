@@ -1,0 +1,198 @@
+"""Reads a decoder's modules into the records that csrc/python/decoder.h takes."""
+
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from torchq._fusion.steps import Activation
+from torchq._library import native
+from torchq._torch_internals import forward_hook_tables
+from torchq.nn import Linear
+from torchq.nn._matrix import Matrix
+from torchq.transformers._decoder.families import Family
+from torchq.transformers._internals import is_capturing_hook
+
+NO_WINDOW = 1 << 62
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+_ACTIVATIONS = {
+    Activation.SILU: F.silu,
+    Activation.GELU: F.gelu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+}
+
+
+class UnservedError(Exception):
+    """Says why a model or a call must take the ordinary path."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    epsilon: float
+    shift: float
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer. `parts` are the tensors that `weights` points into."""
+
+    weights: Any
+    parts: list[Tensor]
+    bias: Tensor | None
+    input_block: int  # 0 for a floating input
+    min_rows: int
+    input_scale: Tensor | None
+
+
+@dataclass(frozen=True)
+class Block:
+    """The parts that a `Family` names. `width` is that of one head."""
+
+    before_attention: Norm | None
+    attention_inputs: list[Projection]
+    query_norm: Norm | None
+    key_norm: Norm | None
+    attention_output: Projection
+    after_attention: Norm | None
+    before_mlp: Norm | None
+    mlp_inputs: list[Projection]
+    activation: Activation
+    mlp_output: Projection
+    after_mlp: Norm | None
+    heads: int
+    cached_heads: int
+    width: int
+    scale: float
+    window: int
+    rotation: int  # an index into the description's `rotations`
+
+
+class Description:
+    """A decoder's blocks as they are now. Raises `UnservedError` if the kernels can't run them."""
+
+    def __init__(self, decoder: Any, family: Family) -> None:
+        self._family = family
+        self._names = {module: name for name, module in decoder.named_modules()}
+        for module in replaced_modules(decoder):
+            self._check_is_plain(module, type(decoder).__module__)
+        self.dtype: torch.dtype = decoder.norm.weight.dtype
+        self.channels: int = decoder.norm.weight.numel()
+        # The further arguments of each call to the rotary embedding.
+        self.rotations: list[tuple[str, ...]] = []
+        try:
+            self.last_norm = self._norm(decoder.norm)
+            self.blocks = list(map(self._block, decoder.layers[: decoder.config.num_hidden_layers]))
+        except AttributeError as error:
+            raise UnservedError(f"its blocks are not laid out as expected: {error}") from error
+        if not self.blocks:
+            raise UnservedError("it has no blocks")
+
+    def _check_is_plain(self, module: Module, family_module: str) -> None:
+        name, kind = self._names[module], type(module)
+        if isinstance(module, torch.nn.Linear) and not isinstance(module, Linear):
+            if kind is torch.nn.Linear:
+                raise UnservedError(f"{name} is not quantized")
+        elif kind in (Linear, Matrix) or kind.__module__.startswith(
+            (family_module, "transformers.activations", "torch.nn.modules.")
+        ):
+            return self._check_runs_as_written(module)
+        raise UnservedError(f"{name} is a {kind.__module__}.{kind.__name__}")
+
+    def _check_runs_as_written(self, module: Module) -> None:
+        name = self._names[module]
+        hooks = (hook for table in forward_hook_tables(module) for hook in table.values())
+        if "forward" in vars(module) or not all(map(is_capturing_hook, hooks)):
+            raise UnservedError(f"{name} has a hook")
+        is_dropout = isinstance(module, torch.nn.Dropout)
+        if module.training and vars(module).get("p" if is_dropout else "attention_dropout"):
+            raise UnservedError(f"{name} applies dropout, because it is in training mode")
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if not tensor.is_cpu:
+                raise UnservedError(f"{name} is on {tensor.device}")
+            if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_contiguous():
+                raise UnservedError(f"{name} has a tensor that is not plain and contiguous")
+
+    def _block(self, block: Any) -> Block:
+        family, attention = self._family, block.self_attn
+
+        def part(path: str | None) -> Any:
+            return path and attrgetter(path)(block)
+
+        for path in family.absent:
+            if part(path) is not None:
+                raise UnservedError(f"{self._names[block]}.{path} is set")
+        if not attention.is_causal:
+            raise UnservedError("its attention is not causal")
+        rotation = (part(family.rotation),) if family.rotation else ()
+        if rotation not in self.rotations:
+            self.rotations.append(rotation)
+        heads = part(family.attention_output).in_features // attention.head_dim
+        return Block(
+            before_attention=self._norm(part(family.before_attention)),
+            attention_inputs=[self._projection(part(path)) for path in family.attention_inputs],
+            query_norm=self._norm(part(family.query_norm)),
+            key_norm=self._norm(part(family.key_norm)),
+            attention_output=self._projection(part(family.attention_output)),
+            after_attention=self._norm(part(family.after_attention)),
+            before_mlp=self._norm(part(family.before_mlp)),
+            mlp_inputs=[self._projection(part(path)) for path in family.mlp_inputs],
+            activation=self._activation(part(family.activation)),
+            mlp_output=self._projection(part(family.mlp_output)),
+            after_mlp=self._norm(part(family.after_mlp)),
+            heads=heads,
+            cached_heads=heads // attention.num_key_value_groups,
+            width=attention.head_dim,
+            scale=attention.scaling,
+            window=part(family.window) or NO_WINDOW,
+            rotation=self.rotations.index(rotation),
+        )
+
+    def _norm(self, norm: Any) -> Norm | None:
+        if norm is None:
+            return None
+        if norm.weight.dtype not in DTYPES:
+            raise UnservedError(f"{self._names[norm]} computes in {norm.weight.dtype}")
+        if norm.weight.dtype != self.dtype:
+            raise UnservedError(f"{self._names[norm]} differs in dtype from the last norm")
+        return Norm(norm.weight, getattr(norm, self._family.epsilon), self._family.norm_shift)
+
+    def _projection(self, layer: Linear) -> Projection:
+        matrix, scheme = layer.matrix, layer._cpu_input
+        parts, columns = matrix._parts(), matrix.columns
+        weights = native.Weights(parts, matrix.qtype, matrix.axis, matrix.block_size, columns)
+        block, min_rows = 0, 0
+        if scheme is not None:
+            block = columns if scheme.block_size == -1 else min(scheme.block_size, columns)
+            min_rows = scheme.min_rows
+        if not (
+            (scheme is None or scheme.qtype == "int8")
+            and weights.takes_blocks(block)
+            and (min_rows <= 1 or weights.takes_blocks(0))
+        ):
+            raise UnservedError(
+                f"{self._names[layer]} has no CPU kernel for its weights and inputs "
+                f"({matrix.extra_repr()}, {layer.extra_repr()})"
+            )
+        given = [part for part in parts.values() if part is not None]
+        input_scale = None if scheme is None else layer.input_scale
+        return Projection(weights, given, layer.bias, block, min_rows, input_scale)
+
+    def _activation(self, module: Module) -> Activation:
+        """Goes by the function's values, since transformers has several classes for each."""
+        x = torch.linspace(-8, 8, 65, dtype=torch.float32, device="cpu")
+        for kind, function in _ACTIVATIONS.items():
+            if torch.allclose(module(x.clone()), function(x), rtol=0, atol=2e-5):
+                return kind
+        raise UnservedError(f"{self._names[module]} is neither SiLU nor GELU")
+
+
+def replaced_modules(decoder: Any) -> list[Module]:
+    """Returns the modules whose `forward` the kernels stand in for."""
+    return [*decoder.layers.modules(), *decoder.norm.modules()]
