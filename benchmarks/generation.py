@@ -1,7 +1,7 @@
 """Tokens a second through `model.generate`, beside llama.cpp on the same weights.
 
-Each run generates greedily from an empty cache. Prefill is the time to the first token, and decoding
-is the time from there to the last. The contenders take turns, and each figure is a median.
+Each run generates greedily from an empty cache. Prefill is the time to the first token, and
+decoding is the time from there to the last. Contenders take turns, and each figure is a median.
 """
 
 import argparse

@@ -61,6 +61,12 @@ class Decoder {
 
   // Whether each tensor still has the memory and the dtype that it had.
   bool is_current() const {
+    // The weights have pushed all of this out of the cache since the last token.
+    for (const Watched& w : watched_) {
+      const auto* tensor = reinterpret_cast<const char*>(w.tensor.unsafeGetTensorImpl());
+      for (size_t i = 0; i < sizeof(c10::TensorImpl); i += 64) __builtin_prefetch(tensor + i);
+      __builtin_prefetch(w.owner.unsafeGetStorageImpl());
+    }
     return std::ranges::all_of(watched_, [](const Watched& w) {
       return w.tensor.is_cpu() && w.tensor.storage().data() == w.storage &&
              w.tensor.storage_offset() == w.offset && w.tensor.scalar_type() == w.dtype &&
@@ -212,22 +218,7 @@ class Decoder {
   cpu::RmsNorm last_norm_;
 };
 
-// Whether the values of some dicts are, in order, the very objects of a list. This runs for each
-// token, when none of them is in cache. Unlike Python, it never has to touch the values.
-inline bool hold_the_same(const py::list& tables, const py::list& values) {
-  const Py_ssize_t count = PyList_GET_SIZE(values.ptr());
-  Py_ssize_t next = 0;
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tables.ptr()); ++i) {
-    PyObject *const table = PyList_GET_ITEM(tables.ptr(), i), *value;
-    for (Py_ssize_t position = 0; PyDict_Next(table, &position, nullptr, &value); ++next) {
-      if (next == count || PyList_GET_ITEM(values.ptr(), next) != value) return false;
-    }
-  }
-  return next == count;
-}
-
 inline void bind_decoder(py::module_& m) {
-  m.def("hold_the_same", hold_the_same);
   m.attr("PAGE_TOKENS") = cpu::kPageTokens;
   m.def("page_bytes",
         [](int64_t width, int code_bytes) { return cpu::PageLayout{width, code_bytes}.bytes(); });

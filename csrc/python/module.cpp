@@ -9,6 +9,7 @@
 #include "python/decoder.h"
 #include "python/linear.h"
 #include "python/program.h"
+#include "python/tables.h"
 
 namespace py = pybind11;
 
@@ -29,6 +30,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("linear", torchq::python::linear);
   torchq::python::bind_programs(m);
   torchq::python::bind_decoder(m);
+  m.def("count_values", torchq::python::count_values);
+  m.def("hold_the_same", torchq::python::hold_the_same);
   m.def("release_recycled_memory", torchq::cpu::release_recycled_memory);
   m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });
   // Takes a storage's address. torch binds this in its CUDA builds alone.

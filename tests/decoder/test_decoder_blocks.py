@@ -177,7 +177,7 @@ def test_layers_of_one_block_may_have_different_recipes(family):
 def test_16_bit_models_are_at_least_as_close_to_float32_as_before(family, dtype):
     model, ordinary = pair(family, dtype=dtype)
     tokens = text(2, 30)
-    exact = copy.deepcopy(ordinary).float()(tokens).logits
+    exact = copy.deepcopy(ordinary).to(torch.float32)(tokens).logits
     with served():
         actual = in_pieces(model, tokens, [28, 1, 1])
     assert actual.dtype == dtype

@@ -6,7 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tiny_decoders import FAMILIES, VOCABULARY, error, hf, pair, served, text
+from tiny_decoders import (
+    EXACT,
+    FAMILIES,
+    VOCABULARY,
+    error,
+    floating,
+    fused,
+    hf,
+    pair,
+    served,
+    text,
+)
+
+import torchq
 
 CLOSE = 1e-3
 
@@ -187,3 +200,31 @@ def test_several_threads_generate_at_once():
     with served(), ThreadPoolExecutor(4) as pool:
         actual = list(pool.map(lambda prompt: generate(model, prompt), prompts))
     assert all(map(torch.equal, actual, expected))
+
+
+def test_gemma_3_with_a_vision_tower_is_fused_except_while_it_reads_an_image():
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = hf.Gemma3Config(
+        text_config=floating("gemma3").config,
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        image_token_index=VOCABULARY,
+    )
+    ordinary = torchq.quantize_model(hf.Gemma3ForConditionalGeneration(config).eval(), EXACT)
+    model = fused(copy.deepcopy(ordinary))
+    tokens, mask = text(2, 15), torch.ones(2, 15, dtype=torch.long)
+    mask[0, :6] = 0
+    for options in ({}, {"attention_mask": mask}, {"token_type_ids": torch.zeros_like(tokens)}):
+        with served():
+            actual = generate(model, tokens, **options)
+        assert torch.equal(actual, generate(ordinary, tokens, **options))
+
+    tokens[:, 3:7] = VOCABULARY
+    image = {"pixel_values": torch.randn(2, 3, 8, 8), "token_type_ids": tokens // VOCABULARY}
+    with served(False):
+        cache = model(tokens, **image).cache
+    more = text(2, 1)
+    with served():
+        actual = model(more, cache=cache).logits
+    assert error(actual, ordinary(more, cache=ordinary(tokens, **image).cache).logits) < CLOSE

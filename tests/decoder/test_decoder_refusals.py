@@ -127,7 +127,7 @@ def test_the_kernels_return_once_the_obstacle_is_gone():
     with served(False):
         model.eval().double()(tokens)
     with served():
-        assert_same_bits(model.float()(tokens).logits, expected)
+        assert_same_bits(model.to(torch.float32)(tokens).logits, expected)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Reads a decoder's modules into the records that csrc/python/decoder.h takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -21,7 +22,7 @@ from torchq.transformers._internals import is_capturing_hook
 NO_WINDOW = 1 << 62
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
     Activation.GELU: F.gelu,
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
@@ -79,7 +80,8 @@ class Description:
 
     def __init__(self, decoder: Any, family: Family) -> None:
         self._family = family
-        self._names = {module: name for name, module in decoder.named_modules()}
+        # Holding the decoder itself would make a cycle, through its `forward`.
+        self._names = {module: name for name, module in decoder.named_modules() if name}
         for module in replaced_modules(decoder):
             self._check_is_plain(module, type(decoder).__module__)
         self.dtype: torch.dtype = decoder.norm.weight.dtype
@@ -91,6 +93,10 @@ class Description:
             self.blocks = list(map(self._block, decoder.layers[: decoder.config.num_hidden_layers]))
         except AttributeError as error:
             raise UnservedError(f"its blocks are not laid out as expected: {error}") from error
+        layer_types = getattr(decoder.config, "layer_types", None) or []
+        self.first_of_type = {
+            each: layer_types.index(each) for each in layer_types[: len(self.blocks)]
+        }
         if not self.blocks:
             raise UnservedError("it has no blocks")
 

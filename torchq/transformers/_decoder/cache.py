@@ -20,7 +20,7 @@ _PAGE_TOKENS: int = native.PAGE_TOKENS
 class Pages:
     """One block's keys and values, for the tokens from `start` up to `length`.
 
-    `data` has the shape [sequences, heads, pages, bytes], and csrc/cpu/cache.h gives a page's layout.
+    `data` has the shape [sequences, heads, pages, bytes]. csrc/cpu/cache.h shows a page.
     """
 
     def __init__(self, block: Block, sequences: int, code_bytes: int, start: int = 0) -> None:
@@ -81,7 +81,7 @@ class PagedLayer(DynamicLayer):
     ordinary_class: Any = DynamicLayer
     pages: Pages
     tensor_dtype: torch.dtype
-    keys, values = _as_tensor("keys"), _as_tensor("values")  # type: ignore[assignment]
+    keys, values = _as_tensor("keys"), _as_tensor("values")
 
     def restore(self) -> Any:
         """Turns this into an ordinary layer, and returns it."""
@@ -156,7 +156,7 @@ def paged_layers(
     """Returns the cache's layer for each block, in paged form and all of one length."""
     if type(cache) is not DynamicCache or cache.offloading:
         raise UnservedError(f"its cache is a {type(cache).__name__}, or is offloaded")
-    layers = cache.layers
+    layers: list[Any] = cache.layers
     while len(layers) < len(blocks) and cache.layer_class_to_replicate is not None:
         layers.append(cache.layer_class_to_replicate())
     length = cache.get_seq_length()
@@ -170,7 +170,7 @@ def paged_layers(
             raise UnservedError("its cache lacks some of the tokens that attention sees")
     if len(layers) < len(blocks):
         raise UnservedError("its cache has fewer layers than the model")
-    return layers[: len(blocks)]  # type: ignore[no-any-return]
+    return layers[: len(blocks)]
 
 
 def _make_paged(layer: Any, block: Block, hidden: Tensor, code_bytes: int) -> None:

@@ -16,6 +16,7 @@ from torchq._torch_internals import (
 )
 from torchq.transformers._decoder.blocks import Description, UnservedError
 from torchq.transformers._decoder.cache import Pages, paged_layers
+from torchq.transformers._decoder.masks import is_plain, token_mask
 from torchq.transformers._internals import attention_implementation, cache_argument
 
 # Any other argument must be None or False.
@@ -57,7 +58,8 @@ class Runner:
         if cache is None and (config.use_cache if use_cache is None else use_cache):
             cache = DynamicCache(config=config)
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-        _check_mask(mask, positions, embeddings, has_cache=cache is not None)
+        _check_positions(positions, embeddings, may_pack=mask is None and cache is None)
+        mask = token_mask(mask, self._description, embeddings, cache)
 
         hidden = self._hidden_state(decoder, embeddings, mask, positions, cache)
         output = BaseModelOutputWithPast(last_hidden_state=hidden, **{self._cache_name: cache})
@@ -81,7 +83,6 @@ class Runner:
         angles = [
             decoder.rotary_emb(hidden, positions, *each) for each in self._description.rotations
         ]
-        mask = None if mask is None else mask.bool().contiguous()
         self.kernels.run(hidden, past, [each.reserve(tokens) for each in pages], angles, mask)
         for layer in layers:
             layer.advance(tokens)
@@ -114,7 +115,7 @@ class Runner:
         if embeddings.requires_grad and torch.is_grad_enabled():
             raise UnservedError("it needs gradients")
         if not (
-            _is_plain(embeddings, 3)
+            is_plain(embeddings, 3)
             and embeddings.dtype == self._description.dtype
             and embeddings.shape[2] == self._description.channels
             and embeddings.numel() != 0
@@ -122,18 +123,12 @@ class Runner:
             raise UnservedError("its embeddings have another dtype, shape, device or class")
 
 
-def _is_plain(tensor: Any, dimensions: int) -> bool:
-    return type(tensor) is Tensor and tensor.ndim == dimensions and tensor.is_cpu
-
-
-def _check_mask(mask: Any, positions: Any, embeddings: Tensor, *, has_cache: bool) -> None:
+def _check_positions(positions: Any, embeddings: Tensor, *, may_pack: bool) -> None:
     sequences, tokens, _ = embeddings.shape
-    if mask is not None and not (_is_plain(mask, 2) and len(mask) == sequences):
-        raise UnservedError("its attention mask is not one row for each sequence")
     if positions is None:
         return
-    if not _is_plain(positions, 2) or positions.shape not in ((1, tokens), (sequences, tokens)):
+    if not is_plain(positions, 2) or positions.shape not in ((1, tokens), (sequences, tokens)):
         raise UnservedError("its position_ids have another shape or device")
     # transformers reads a jump in these positions as the start of another text.
-    if mask is None and not has_cache and (positions.diff() != 1).any():
+    if may_pack and (positions.diff() != 1).any():
         raise UnservedError("it packs several texts in one sequence")

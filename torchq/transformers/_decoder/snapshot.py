@@ -2,43 +2,53 @@
 
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from torchq._library import native
 from torchq._torch_internals import buffer_table, child_table, forward_hook_tables, parameter_table
 from torchq.transformers._decoder.blocks import replaced_modules
 
 
-class _Contents:
-    """What some dicts hold, by identity."""
-
-    def __init__(self, tables: list[dict[Any, Any]]) -> None:
-        self._tables = tables
-        self._values = [value for table in tables for value in table.values()]
-
-    def is_current(self) -> bool:
-        return native.hold_the_same(self._tables, self._values)
+def _values(tables: list[dict[Any, Any]]) -> list[Any]:
+    return [value for table in tables for value in table.values()]
 
 
 class Snapshot:
-    """Sees a new or replaced child, tensor or hook at once. A plain attribute that is given another
-    value is seen only by a thorough look, which takes too long to do for each token.
+    """Remembers what the modules hold, by identity.
+
+    A quick look sees a hook, a wrapped `forward`, or another child or tensor. Only a thorough one
+    sees a new value of a plain attribute, since that takes too long to do for each token.
     """
 
     def __init__(self, decoder: Any) -> None:
         modules = replaced_modules(decoder)
+        self._next_hook = RemovableHandle.next_id
+        self._hooks = [table for module in modules for table in forward_hook_tables(module)]
+        self._hook_values = _values(self._hooks)
         members = [f(m) for m in modules for f in (child_table, parameter_table, buffer_table)]
-        hooks = [table for module in modules for table in forward_hook_tables(module)]
-        self._members = _Contents([child_table(decoder), *filter(None, members), *hooks])
-        self._attribute_tables = list(map(vars, modules))
-        self._attribute_count = sum(map(len, self._attribute_tables))
-        self._attributes = _Contents([*self._attribute_tables, *members])
+        self._members = [child_table(decoder), *filter(None, members)]
+        self._member_values = _values(self._members)
+        self._attributes = list(map(vars, modules))
+        self._attribute_count = native.count_values(self._attributes)
+        self._everything = [*self._attributes, *members]
+        self._all_values = _values(self._everything)
         self._training = decoder.training
         self._block_count = decoder.config.num_hidden_layers
 
     def is_current(self, decoder: Any, *, thorough: bool) -> bool:
-        if not self._members.is_current() or decoder.training != self._training:
+        # Each hook in the process takes a number, so without a new number there is no new hook.
+        next_hook = RemovableHandle.next_id
+        if thorough or self._hook_values or next_hook != self._next_hook:
+            if not native.hold_the_same(self._hooks, self._hook_values):
+                return False
+            self._next_hook = next_hook
+        if thorough and not (
+            decoder.config.num_hidden_layers == self._block_count
+            and native.hold_the_same(self._everything, self._all_values)
+        ):
             return False
-        if thorough:
-            has_same_blocks = decoder.config.num_hidden_layers == self._block_count
-            return has_same_blocks and self._attributes.is_current()
-        # A wrapper around `forward` is one more attribute.
-        return sum(map(len, self._attribute_tables)) == self._attribute_count
+        return bool(
+            decoder.training == self._training
+            and native.hold_the_same(self._members, self._member_values)
+            and native.count_values(self._attributes) == self._attribute_count
+        )
