@@ -196,6 +196,75 @@ void check_attention() {
   }
 }
 
+// Attention to a cache in two parts, beside plain attention to what the cache reads back.
+void check_cached_attention() {
+  const int64_t group = 1 + below(5), tokens = 1 + below(2) * below(kQueriesInTask / group),
+                past = below(150), total = past + tokens, window = 1 + below(300);
+  const int64_t width = below(2) ? 8 << below(5) : 1 + below(90), floats = part_floats(width);
+  const PageLayout layout{width, 1 + below(2)};
+  const int64_t count = ceil_div(total, kPageTokens), cut = below(count + 1);
+  Buffer<uint8_t> data(count * layout.bytes(), 0, 256), mask(count * kPageTokens, 0, 4);
+  Buffer<float> queries(tokens * group * width, -3, 7), keys(total * width, -3, 7),
+      values(total * width, -9, 19), held_keys(total * width), held_values(total * width),
+      parts(tokens * group * 2 * floats), results(tokens * group * width),
+      scratch(cache_scratch_floats(layout));
+  const Pages pages{layout, data.data(), 0};
+  const LayerKernels& kernels = layer_kernels();
+  kernels.write_cache(pages, {keys.data(), values.data(), width, 0}, {}, 0, total, scratch.data());
+  kernels.read_cache(pages, {held_keys.data(), held_values.data(), width, 0}, total,
+                     scratch.data());
+  const double step = layout.code_bytes == 1 ? 0.1 : 0.0004;
+  for (int64_t i = 0; i < total * width; ++i)
+    CHECK(std::abs(held_keys[i] - keys[i]) < step && std::abs(held_values[i] - values[i]) < step);
+
+  const Queries given{queries.data(), group * width, group, past, {}, 0.125, window, mask.data()};
+  for (int part = 0; part < 2; ++part) {
+    kernels.attend_to_cache(pages, given,
+                            {0, tokens * group, part ? cut : 0, part ? count : cut,
+                             parts.data() + part * floats, group * 2 * floats, 2 * floats},
+                            scratch.data());
+  }
+  kernels.join_parts(parts.data(), tokens * group, 2, width, results.data());
+  for (int64_t q = 0; q < tokens * group; ++q) {
+    std::vector<double> sums(width + 1);
+    const int64_t end = past + q / group + 1;
+    for (int64_t k = greater<int64_t>(end - window, 0); k < end; ++k) {
+      double score = 0;
+      for (int64_t i = 0; i < width; ++i)
+        score += given.scale * queries[q * width + i] * held_keys[k * width + i];
+      for (int64_t i = 0; i <= width && mask[k]; ++i)
+        sums[i] += std::exp(score) * (i < width ? held_values[k * width + i] : 1);
+    }
+    for (int64_t i = 0; i < width; ++i)
+      CHECK(is_near(results[q * width + i], sums[width] == 0 ? 0 : sums[i] / sums[width], 9));
+  }
+}
+
+// A norm and a rotation on the way into a cache, and a gate.
+void check_decoder_rows() {
+  const int64_t half = 1 + below(40), width = 2 * half + below(9);
+  const PageLayout layout{width, 2};
+  Buffer<float> key(width, 1, 9), weight(width, -2, 5), cos(2 * half, -1, 3), sin(2 * half, -1, 3),
+      held(width), unused(width), gated(width), scratch(cache_scratch_floats(layout));
+  Buffer<uint8_t> data(layout.bytes());
+  const Pages pages{layout, data.data(), 0};
+  layer_kernels().write_cache(pages, {key.data(), key.data(), width, 5},
+                              {{{weight.data()}, 0.5, 1}, cos.data(), sin.data(), 2 * half}, 0, 1,
+                              scratch.data());
+  layer_kernels().read_cache(pages, {held.data(), unused.data(), width, 5}, 1, scratch.data());
+  layer_kernels().gate(Activation::Silu, weight.data(), key.data(), width, gated.data());
+  double square = 0.5;
+  for (int64_t i = 0; i < width; ++i) square += key[i] * key[i] / double(width);
+  const auto normed = [&](int64_t i) { return key[i] / std::sqrt(square) * (weight[i] + 1); };
+  for (int64_t i = 0; i < width; ++i) {
+    const double turned = i < half       ? normed(i) * cos[i] - normed(i + half) * sin[i]
+                          : i < 2 * half ? normed(i) * cos[i] + normed(i - half) * sin[i]
+                                         : normed(i);
+    CHECK(is_near(held[i], turned, 30));
+    CHECK(is_near(gated[i], weight[i] / (1 + std::exp(-weight[i])) * key[i], 1));
+  }
+}
+
 int main() {
   for (const std::string& isa : supported_isas()) {
     use_isa(isa);
@@ -205,6 +274,8 @@ int main() {
       check_depthwise_and_pool(image);
       check_linear_layer();
       check_attention();
+      check_cached_attention();
+      check_decoder_rows();
     }
     puts(isa.c_str());
   }

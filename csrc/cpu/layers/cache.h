@@ -75,11 +75,10 @@ struct Page {
   float *const key_scales, *const value_scales;
 };
 
-// Calls visit with a null pointer to the type of the codes.
+// Calls visit with a zero of the codes' type.
 template <class Visit>
 TORCHQ_INLINE void with_code_type(const PageLayout& layout, Visit visit) {
-  layout.code_bytes == 1 ? visit(static_cast<int8_t*>(nullptr))
-                         : visit(static_cast<int16_t*>(nullptr));
+  layout.code_bytes == 1 ? visit(int8_t{}) : visit(int16_t{});
 }
 
 void write_cache(const Pages& pages, const Entries& entries, const Positioning& positioning,
@@ -87,7 +86,8 @@ void write_cache(const Pages& pages, const Entries& entries, const Positioning& 
   const int width = pages.layout.width, padded = pages.layout.padded_width();
   F* const line = reinterpret_cast<F*>(scratch);
   memset(scratch, 0, padded * sizeof(float));
-  with_code_type(pages.layout, [&]<class Code>(Code*) {
+  with_code_type(pages.layout, [&](auto code) {
+    using Code = decltype(code);
     Code* const key = reinterpret_cast<Code*>(scratch + padded);
     for (int64_t token = first_token; token < end_token; ++token) {
       const Page<Code> page(pages, (entries.past + token) / kPageTokens);
@@ -105,7 +105,8 @@ void write_cache(const Pages& pages, const Entries& entries, const Positioning& 
 void read_cache(const Pages& pages, const Entries& entries, int64_t tokens, float* scratch) {
   const int width = pages.layout.width, padded = pages.layout.padded_width();
   memset(scratch, 0, padded * sizeof(float));
-  with_code_type(pages.layout, [&]<class Code>(Code*) {
+  with_code_type(pages.layout, [&](auto code) {
+    using Code = decltype(code);
     for (int64_t token = 0; token < tokens; ++token) {
       const Page<Code> page(pages, (entries.past + token) / kPageTokens);
       const int slot = (entries.past + token) % kPageTokens;

@@ -157,7 +157,8 @@ void attend_to_cache(const Pages& pages, const Queries& queries, const Attention
                      float* scratch) {
   PageAttention attention(pages, queries, tile, scratch);
   attention.start();
-  with_code_type(pages.layout, [&]<class Code>(Code*) {
+  with_code_type(pages.layout, [&](auto code) {
+    using Code = decltype(code);
     for (int64_t page = tile.first_page; page < tile.end_page; ++page)
       attention.add_page<Code>(page);
   });
