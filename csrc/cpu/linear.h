@@ -7,8 +7,9 @@
 
 namespace torchq::cpu {
 
-// Codes that the kernels sum before they apply a scale: a *run*. Blocks are whole runs.
-constexpr int kRun = 32, kRunOfLevels = 16;
+// Codes that the kernels sum before they apply a scale: a *run*. Blocks are whole runs. Short
+// runs cost more, so they serve the weights whose blocks need them. An input's blocks never do.
+constexpr int kRun = 32, kShortRun = 16;
 
 // Beyond this, decoding the weights once costs less than reading them for each row.
 constexpr int kFewRows = 3;
@@ -28,8 +29,8 @@ struct LinearPlan {
 TORCHQ_INLINE bool has_linear_kernel(const LinearArgs& args) {
   const WeightMatrix& weights = args.weights;
   const QType& qtype = weights.parameters.qtype;
-  const int run = qtype.bits == 4 && !qtype.is_integer() ? kRunOfLevels : kRun;
-  return 8 % qtype.bits == 0 && weights.has_groups_of_multiple(run) &&
+  const int run = qtype.is_integer() || qtype.bits == 4 ? kShortRun : kRun;
+  return (qtype.bits <= 6 || qtype.bits == 8) && weights.has_groups_of_multiple(run) &&
          (!args.has_integer_input() ||
           (qtype.is_integer() &&
            (args.input_block == weights.columns || args.input_block % kRun == 0)));

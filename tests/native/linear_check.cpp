@@ -17,6 +17,12 @@ int pick(std::initializer_list<int> choices) {
   return choices.begin()[random_bits() % choices.size()];
 }
 
+int pick_block(const QType& qtype) {
+  const bool takes_short_runs = qtype.is_integer() || qtype.bits == 4;
+  if (takes_short_runs && pick({0, 0, 1})) return pick({16, 16, 48});
+  return pick({32, 32, 64, 96, 128, 9999});
+}
+
 // Filled with NaN, to show up a kernel that uses what it hasn't written.
 auto buffer(int64_t bytes) {
   void* memory = nullptr;
@@ -30,8 +36,8 @@ struct Layer {
   Layer(const QType& qtype, bool extreme)
       : qtype(qtype),
         rows(pick({1, 5, 16, 49, 70})),
-        columns(pick({3, 32, 100, 256, 520, 1024})),
-        block(lesser(pick({32, 32, 64, 96, 128, 9999}), columns)),
+        columns(pick({3, 16, 32, 100, 255, 256, 520, 1024})),
+        block(lesser(pick_block(qtype), columns)),
         groups(ceil_div(columns, block)),
         shift(qtype.is_integer() ? pick({0, 0, 1, 2}) : 0),
         codes(rows * packed_bytes(columns, qtype.bits)) {
@@ -44,8 +50,10 @@ struct Layer {
       int code = qtype.qmin() + static_cast<int>(random_bits() % (1 << qtype.bits));
       if (extreme && qtype.is_integer()) code = row % 2 ? qtype.qmin() : qtype.qmax();
       if (!std::isfinite(level(code))) code = 0;
-      codes[row * packed_bytes(columns, qtype.bits) + bit / 8] |= (code & low_bits(qtype.bits))
-                                                                  << bit % 8;
+      uint8_t* bytes = &codes[row * packed_bytes(columns, qtype.bits) + bit / 8];
+      const unsigned shifted = (code & low_bits(qtype.bits)) << bit % 8;
+      bytes[0] |= shifted;
+      if (shifted > 0xff) bytes[1] |= shifted >> 8;
       const int group = row * groups + i % columns / block;
       const float scale = from_float16<float>(uint32_t{scales[group]});
       values.push_back((level(code) - (shift == 1) * shifts[group]) * scale +
@@ -123,8 +131,8 @@ int main() {
   for (const std::string& isa : supported_isas()) {
     use_isa(isa);
     for (const QType& qtype : kQTypes) {
-      if (8 % qtype.bits != 0 || qtype.is_block_format()) continue;
-      for (int i = 0; i < 16; ++i) {
+      if (qtype.bits == 7 || qtype.bits > 8 || qtype.is_block_format()) continue;
+      for (int i = 0; i < 32; ++i) {
         Layer layer(qtype, i % 4 == 0);
         check_linear(layer, false, i % 4 == 0);
         if (qtype.is_integer()) check_linear(layer, true, i % 4 == 0);

@@ -12,15 +12,49 @@ namespace {
 // Enough to spread the cost of decoding, and few enough for the band's totals to stay in cache.
 constexpr int kMaxBandRows = 384;
 
+  // Bands are also cut smaller where there would be too few tasks to share.
+  TORCHQ_NOINLINE int64_t band_rows(const LinearArgs& args) {
+    constexpr int kEnoughTasks = 16, kLeastBandRows = 48;
+    const int64_t for_sharing = lesser(kEnoughTasks / ceil_div(args.weights.rows, kTileOutputs),
+                                       args.rows / kLeastBandRows);
+    const int64_t bands = greater(ceil_div(args.rows, kMaxBandRows), for_sharing);
+    return round_up(ceil_div(args.rows, bands), kTileRows);
+  }
+
+  // As [groups][kTileVectors]. The offsets follow the scales, and are followed by as much again to work in.
+  TORCHQ_NOINLINE void read_tile_parameters(const GroupReader& reader, int64_t first, int count, F* scales, F* offsets) {
+    const int64_t groups = reader.groups, vectors = offsets - scales;
+    float* by_row = reinterpret_cast<float*>(offsets + vectors);
+    reader.read_rows(first, count, by_row, by_row + vectors * kWidth);
+    for (int kind = 0; kind < 1 + reader.has_offsets; ++kind, by_row += vectors * kWidth) {
+      F* by_group = kind == 0 ? scales : offsets;
+      memset(by_row + count * groups, 0, (kTileOutputs - count) * groups * sizeof(float));
+      for (int64_t g = 0; g < groups; g += 4) {
+        for (int v = 0; v < kTileVectors; ++v) {
+          F columns[4];
+          load_transposed(by_row + v * kWidth * groups + g, groups * sizeof(float), columns);
+          for (int c = 0; c < 4; ++c) by_group[(g + c) * kTileVectors + v] = columns[c];
+        }
+      }
+    }
+  }
+
 template <class Fields>
 class ManyRows {
   using Element = typename Fields::Element;
   using Field = typename Fields::Field;
-  using Chunk = InputChunk<Element>;
   static constexpr bool kInteger = !std::is_same_v<Element, float>;
-  static constexpr int kChunk = kChunkOf<Element>;
-  static constexpr int kBits = Fields::kBits, kChunkBytes = kChunk * kBits / 8;
-  static constexpr int kLines = kChunk * sizeof(Element) / 4, kLanesInRun = kRun * kBits / 32;
+  static constexpr int kChunk = kChunkOf<Element>, kCodesInRun = Fields::kCodesInRun;
+  static constexpr int kBits = Fields::kBits, kCodesInLane = Fields::kCodesInLane;
+  static constexpr int kChunkBytes = kChunk / kCodesInLane * 4;  // once loaded into lanes
+  static constexpr int kLines = kChunk * sizeof(Element) / 4;
+  static constexpr int kLanesInRun = kCodesInRun / kCodesInLane;
+  static constexpr bool kMayBePlain = kInteger && kBits == 8 && kCodesInRun == kRun;
+  // One below the middle, since a half can hold -2^15 but not 2^15.
+  static constexpr uint16_t kCentre = Fields::kOverflows ? (1 << (kBits - 1)) - 1 : 0;
+  static_assert(kCodesInRun / 2 * 128 * (kCentre + 1) <= 1 << 15);
+  using Chunk =
+      std::conditional_t<kInteger, IntegerChunk<Element, kCodesInRun, kCentre != 0>, FloatChunk>;
 
   struct Workspace {
     Field lines[kLines][kTileVectors];
@@ -39,27 +73,18 @@ class ManyRows {
   }
 
  private:
-  // Bands are also cut smaller where there would be too few tasks to share.
-  static int64_t band_rows(const LinearArgs& args) {
-    constexpr int kEnoughTasks = 16, kLeastBandRows = 48;
-    const int64_t for_sharing = lesser(kEnoughTasks / ceil_div(args.weights.rows, kTileOutputs),
-                                       args.rows / kLeastBandRows);
-    const int64_t bands = greater(ceil_div(args.rows, kMaxBandRows), for_sharing);
-    return round_up(ceil_div(args.rows, bands), kTileRows);
-  }
-
   static int64_t parameter_vectors(const WeightMatrix& weights) {
     return round_up(weights.groups(), 4) * kTileVectors + 1;
   }
 
   // With one scale for each output and no zero point, the products need no weight parameters.
   static bool is_plain(const WeightMatrix& weights) {
-    return kInteger && kBits == 8 && weights.groups() == 1 && !weights.is_shifted() &&
+    return kMayBePlain && weights.groups() == 1 && !weights.is_shifted() &&
            weights.parameters.qtype.is_signed;
   }
 
   static int segment_size(const LinearArgs& args) {
-    if (!kInteger || (!kFullBytes && kBits < 8)) return kRun;
+    if (!kInteger || kSegmentIsOneRun<Field, kCodesInRun>) return kCodesInRun;
     const auto dividing = [&](int64_t block) {
       return block == args.weights.columns ? kChunk : lesser<int64_t>(block & -block, kChunk);
     };
@@ -76,14 +101,16 @@ class ManyRows {
       Chunk* chunk = reinterpret_cast<Chunk*>(job.arranged) + row;
       for (int64_t column = 0; column < columns; column += kChunk, chunk += job.rows) {
         const int count = lesser<int64_t>(columns - column, kChunk);
-        arrange_input<kInteger ? Fields::kFields : 1, kRun>(job.input + (row * columns + column),
+        arrange_input<kInteger ? Fields::kFields : 1, kInteger ? kCodesInRun : kRun>(job.input + (row * columns + column),
                                                             count, kChunk, chunk->elements);
         if constexpr (kInteger) {
-          int32_t sums[kChunk / kRun] = {};
+          int32_t sums[Chunk::kRuns] = {};
           if (!plain || bias != 0) sum_runs(*chunk, sums);
           for (int first = 0, s = 0; first < count; first += segment, ++s) {
             int32_t sum = 0;
-            for (int run = first / kRun; run < (first + segment) / kRun; ++run) sum += sums[run];
+            for (int run = first / kCodesInRun; run < (first + segment) / kCodesInRun; ++run) {
+sum += sums[run];
+}
             chunk->scales[s] = scales.take(segment);
             if (plain) {
               chunk->starts[s] = bias * sum;
@@ -96,18 +123,24 @@ class ManyRows {
     }
   }
 
-  static TORCHQ_INLINE void sum_runs(const Chunk& chunk, int32_t (&sums)[kChunk / kRun]) {
-    constexpr int kLanes = kRun * sizeof(Element) / 4, kInVector = sizeof(I) / sizeof(Element);
-    constexpr int kRuns = kWidth < kChunk / kRun ? kWidth : kChunk / kRun;
-    for (int run = 0; run < kChunk / kRun; run += kRuns) {
+  // Also gives a centred chunk its starts.
+  static TORCHQ_INLINE void sum_runs(Chunk& chunk, int32_t* sums) {
+    constexpr int kLanes = kCodesInRun * sizeof(Element) / 4;
+    constexpr int kInVector = sizeof(I) / sizeof(Element);
+    constexpr int kRuns = kWidth < Chunk::kRuns ? kWidth : Chunk::kRuns;
+    for (int run = 0; run < Chunk::kRuns; run += kRuns) {
+      const Element* elements = chunk.elements + run * kCodesInRun;
       I lanes[kLanes] = {};
 #pragma GCC unroll 16
-      for (int v = 0; v < kRuns * kRun / kInVector; ++v) {
-        const Field inputs = load_vector<Field>(chunk.elements + run * kRun + v * kInVector);
-        lanes[v] = add_products(I{}, Fields::ones(), inputs);
+      for (int v = 0; v < kRuns * kCodesInRun / kInVector; ++v) {
+        lanes[v] = add_products(I{}, Fields::ones(), load_vector<Field>(elements + v * kInVector));
       }
-      const I folded = finish_runs<Field, kLanes>(lanes);
+      const I joined = join_runs<Field, kLanes>(lanes), folded = finished<Field>(joined);
       memcpy(sums + run, &folded, kRuns * sizeof(int32_t));
+      if constexpr (Chunk::kCentred) {
+        const UnsignedWords starts = -(UnsignedWords(joined) * kCentre);
+        memcpy(chunk.centred_starts + run, &starts, kRuns * sizeof(int32_t));
+      }
     }
   }
 
@@ -125,20 +158,20 @@ class ManyRows {
       : job_(job),
         weights_(job.weights),
         fields_(weights_.parameters.qtype),
-        reader_(weights_, fields_),
+        reader_(weights_, fields_.bias + kCentre, Fields::kUnit),
         row_bytes_(weights_.row_bytes()),
         plain_(is_plain(weights_)),
         work_(*reinterpret_cast<Workspace*>(scratch)),
         scales_(reinterpret_cast<F*>(&work_ + 1)),
         offsets_(scales_ + parameter_vectors(weights_)) {
     tile_.lines = work_.lines;
-    tile_.runs_in_segment = segment_size(job) / kRun;
+    tile_.runs_in_segment = segment_size(job) / kCodesInRun;
     if (!reader_.has_offsets) memset(offsets_, 0, (offsets_ - scales_) * sizeof(F));
   }
 
   void run(int64_t first, int64_t first_row, int rows) {
     const int count = lesser<int64_t>(weights_.rows - first, kTileOutputs);
-    read_parameters(first, count);
+    read_tile_parameters(reader_, first, count, scales_, offsets_);
     look_ahead(first + count, rows);
     memset(work_.totals, 0, rows * sizeof(work_.totals[0]));
     const Chunk* input = reinterpret_cast<const Chunk*>(job_.arranged) + first_row;
@@ -165,34 +198,17 @@ class ManyRows {
   }
 
   TORCHQ_INLINE void add_rows(const Chunk* input, int rows, F* totals) {
-    if constexpr (kInteger && kBits == 8) {
+    if constexpr (kMayBePlain) {
       if (plain_) return add_tile<Field, true>(tile_, input, rows, totals);
     }
     add_tile<Field, false>(tile_, input, rows, totals);
   }
 
-  // As [groups][kTileVectors].
-  void read_parameters(int64_t first, int count) {
-    const int64_t groups = reader_.groups, vectors = offsets_ - scales_;
-    float* by_row = reinterpret_cast<float*>(offsets_ + vectors);
-    reader_.read_rows(first, count, by_row, by_row + vectors * kWidth);
-    for (int kind = 0; kind < 1 + reader_.has_offsets; ++kind, by_row += vectors * kWidth) {
-      F* by_group = kind == 0 ? scales_ : offsets_;
-      memset(by_row + count * groups, 0, (kTileOutputs - count) * groups * sizeof(float));
-      for (int64_t g = 0; g < groups; g += 4) {
-        for (int v = 0; v < kTileVectors; ++v) {
-          F columns[4];
-          load_transposed(by_row + v * kWidth * groups + g, groups * sizeof(float), columns);
-          for (int c = 0; c < 4; ++c) by_group[(g + c) * kTileVectors + v] = columns[c];
-        }
-      }
-    }
-  }
-
   void look_ahead(int64_t next, int rows) {
     const int64_t count = lesser<int64_t>(weights_.rows - next, kTileOutputs);
     const uint8_t* codes = weights_.codes + next * row_bytes_;
-    const int bytes_in_run = ceil_div(kTileOutputs * kRun * kBits / 8, ceil_div(rows, kTileRows));
+    constexpr int kRunBytes = (kInteger ? kCodesInRun : kRun) * kBits / 8;
+    const int bytes_in_run = ceil_div(kTileOutputs * kRunBytes, ceil_div(rows, kTileRows));
     tile_.lookahead = {codes, codes + count * row_bytes_,
                        static_cast<int>(round_up(bytes_in_run, 64))};
     next_parameter_row_ = next;
@@ -202,16 +218,26 @@ class ManyRows {
   void gather_codes(int64_t first, int count, int64_t column) {
     const uint8_t* codes = weights_.codes + first * row_bytes_ + column * kBits / 8;
     const int bytes = packed_bytes(tile_.columns, kBits);
-    if (bytes < kChunkBytes || count < kTileOutputs) memset(work_.codes, 0, sizeof(work_.codes));
+    if (tile_.columns < kChunk || count < kTileOutputs) memset(work_.codes, 0, sizeof(work_.codes));
+    // A chunk is read in whole vectors. What follows a row meets zeros, but must be there to read.
+    constexpr int kVectors = kChunk / Fields::kCodesInVector;
+    constexpr int kReadBytes = kVectors * Fields::kStoredBytes + Fields::kBytesBeyond;
+    const uint8_t* const end = weights_.codes + weights_.rows * row_bytes_;
     for (int r = 0; r < count; ++r, codes += row_bytes_) {
-      if (bytes < kChunkBytes) {
+      const uint8_t* from = codes;
+      uint8_t spare[kReadBytes];
+      if constexpr (Fields::kSpreads) {
+        if (end - codes < kReadBytes) {
+          from = static_cast<uint8_t*>(memcpy(memset(spare, 0, kReadBytes), codes, bytes));
+        }
+      } else if (bytes < kChunkBytes) {
         memcpy(work_.codes[r], codes, bytes);
         continue;
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < kChunkBytes; i += sizeof(I)) {
-        store_raw(reinterpret_cast<int32_t*>(work_.codes[r] + i), load_vector<I>(codes + i),
-                  Whole{});
+      for (int v = 0; v < kVectors; ++v) {
+        store_raw(reinterpret_cast<int32_t*>(work_.codes[r]) + v * kWidth,
+                  Fields::load(from + v * Fields::kStoredBytes), Whole{});
       }
     }
     const int64_t share = ceil_div(kTileOutputs, ceil_div(weights_.columns, kChunk));
@@ -230,14 +256,13 @@ class ManyRows {
   }
 
   void decode() {
-    constexpr int kCodesInLane = 32 / kBits;
-    const int piece = kInteger ? tile_.runs_in_segment * kRun : Fields::kCodesInRun;
-    int64_t group_of_piece[kChunk / Fields::kCodesInRun] = {};
-    for (int i = 0; i * piece < tile_.columns; ++i) {
-      group_of_piece[i] = take_group(piece);
+    const int segment = tile_.runs_in_segment * kCodesInRun;
+    int64_t group_of_segment[kChunk / kCodesInRun] = {};
+    for (int i = 0; i * segment < tile_.columns; ++i) {
+      group_of_segment[i] = take_group(segment);
       if (!kInteger) continue;
-      tile_.scales[i] = scales_ + group_of_piece[i];
-      tile_.offsets[i] = offsets_ + group_of_piece[i];
+      tile_.scales[i] = scales_ + group_of_segment[i];
+      tile_.offsets[i] = offsets_ + group_of_segment[i];
     }
 
     const Fields fields = fields_;
@@ -261,7 +286,7 @@ class ManyRows {
             for (int f = 0; f < Fields::kFields; ++f)
               work.lines[line + f * kLanesInRun][v] = split[f];
           } else {
-            const int64_t group = group_of_piece[lane * kCodesInLane / Fields::kCodesInRun] + v;
+            const int64_t group = group_of_segment[lane / kLanesInRun] + v;
             const F scale = scales[group], offset = offsets[group];
 #pragma GCC unroll 16
             for (int f = 0; f < Fields::kFields; ++f) {

@@ -11,13 +11,12 @@ namespace {
 // A group's weights are scale * element + offset, for the elements of codes.h.
 class GroupReader {
  public:
-  template <class Fields>
-  GroupReader(const WeightMatrix& weights, const Fields& fields)
+  GroupReader(const WeightMatrix& weights, float bias, float unit)
       : groups(weights.groups()),
-        has_offsets(weights.is_shifted() || fields.bias != 0),
+        has_offsets(weights.is_shifted() || bias != 0),
         weights_(weights),
-        bias_(fields.bias),
-        unit_(Fields::kUnit) {}
+        bias_(bias),
+        unit_(unit) {}
 
   // Fills [rows][groups] of each. Skips offsets if there are none.
   TORCHQ_NOINLINE void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {

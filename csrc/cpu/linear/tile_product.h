@@ -8,6 +8,10 @@
 //        :            |    :     |        down to the end of a *chunk* of columns
 //
 // Integer sums become floating after each *segment*, in which no scale changes.
+//
+// Without kFullBytes, a lane's sum is two 16-bit halves, which codes of 5 or 6 bits could overflow.
+// Such sums are *centred*: each half starts at -centre * Σx and wraps around, to end as
+// Σ (code - centre) * x. That always fits for a run of 5-bit codes, or a short run of 6-bit ones.
 #pragma once
 
 #include "cpu/linear/operands.h"
@@ -21,21 +25,32 @@ constexpr int kTileOutputs = kTileVectors * kWidth, kLongestChunk = 512;
 template <class Element>
 constexpr int kChunkOf = sizeof(Element) == 2 ? kLongestChunk : 256;
 
-template <class Element>
-struct InputChunk {
-  static constexpr int kChunk = kChunkOf<Element>;
+// Sums in 16-bit halves have room for no more, and a short run is only used where no more will do.
+template <class Field, int run>
+constexpr bool kSegmentIsOneRun = run == kShortRun || (std::is_same_v<Field, Bytes> && !kFullBytes);
 
-  Element elements[kChunk];
+template <class Element, int run, bool centred>
+struct IntegerChunk {
+  static constexpr int kCodesInRun = run, kRuns = kChunkOf<Element> / run;
+  static constexpr bool kCentred = false;
+
+  Element elements[kChunkOf<Element>];
   // Of each segment. A plain tile needs the sum only to undo its codes' bias, as it starts.
-  float scales[kChunk / kRun];
+  float scales[kRuns];
   union {
-    float sums[kChunk / kRun];
-    int32_t starts[kChunk / kRun];
+    float sums[kRuns];
+    int32_t starts[kRuns];
   };
 };
 
-template <>
-struct InputChunk<float> {
+template <class Element, int run>
+struct IntegerChunk<Element, run, true> : IntegerChunk<Element, run, false> {
+  static constexpr bool kCentred = true;
+
+  int32_t centred_starts[IntegerChunk::kRuns];
+};
+
+struct FloatChunk {
   float elements[kChunkOf<float>];
 };
 
@@ -55,13 +70,13 @@ struct WeightTile {
   const void* lines;
   int columns, runs_in_segment;
   // For each segment, kTileVectors of each. A plain tile leaves scaling to its caller.
-  const F *scales[kLongestChunk / kRun], *offsets[kLongestChunk / kRun];
+  const F *scales[kLongestChunk / kShortRun], *offsets[kLongestChunk / kShortRun];
   Lookahead lookahead;
 };
 
-template <int rows, class Field, class Sum, class Element>
+template <int rows, class Field, class Sum, class Chunk>
 TORCHQ_INLINE void add_line(Sum (&sums)[rows][kTileVectors], const Field* line,
-                            const InputChunk<Element>* input, int column) {
+                            const Chunk* input, int column) {
   Field weights[kTileVectors];
 #pragma GCC unroll 4
   for (int v = 0; v < kTileVectors; ++v) weights[v] = line[v];
@@ -85,7 +100,7 @@ TORCHQ_INLINE void for_each_sum(Visit visit) {
 }
 
 template <int rows>
-TORCHQ_NOINLINE void add_floats(WeightTile& tile, const InputChunk<float>* input, F* totals) {
+TORCHQ_NOINLINE void add_floats(WeightTile& tile, const FloatChunk* input, F* totals) {
   F sums[rows][kTileVectors];
   for_each_sum<rows>([&](int r, int v) TORCHQ_INLINE_LAMBDA { sums[r][v] = F{}; });
   const F* line = static_cast<const F*>(tile.lines);
@@ -101,26 +116,30 @@ TORCHQ_NOINLINE void add_floats(WeightTile& tile, const InputChunk<float>* input
                          TORCHQ_INLINE_LAMBDA { totals[r * kTileVectors + v] += sums[r][v]; });
 }
 
-template <int rows, class Field, bool plain, class Element>
-TORCHQ_NOINLINE void add_integers(WeightTile& tile, const InputChunk<Element>* input, F* totals) {
-  constexpr int kColumnsInLine = 4 / sizeof(Element);
-  constexpr bool kOneRun = std::is_same_v<Field, Bytes> && !kFullBytes;
+template <int rows, class Field, bool plain, class Chunk>
+TORCHQ_NOINLINE void add_integers(WeightTile& tile, const Chunk* input, F* totals) {
+  constexpr int kColumnsInLine = 4 / sizeof(input->elements[0]), kCodesInRun = Chunk::kCodesInRun;
+  constexpr bool kOneRun = kSegmentIsOneRun<Field, kCodesInRun>;
   constexpr bool kStartsFromBias = plain && kFullBytes && !kSignedBytes;
   const Field* line = static_cast<const Field*>(tile.lines);
-  const int columns = tile.columns, segment_size = tile.runs_in_segment * kRun;
+  const int columns = tile.columns, segment_size = tile.runs_in_segment * kCodesInRun;
   for (int segment = 0, column = 0; column < columns; ++segment) {
     I sums[rows][kTileVectors];
     for_each_sum<rows>([&](int r, int v) TORCHQ_INLINE_LAMBDA {
-      sums[r][v] = kStartsFromBias ? splat(input[r].starts[segment]) : I{};
+      if constexpr (Chunk::kCentred) {
+        sums[r][v] = splat(input[r].centred_starts[segment]);
+      } else {
+        sums[r][v] = kStartsFromBias ? splat(input[r].starts[segment]) : I{};
+      }
     });
     const int end = lesser(column + segment_size, columns);
     do {
       tile.lookahead.advance();
 #pragma GCC unroll 16
-      for (int i = 0; i < kRun; i += kColumnsInLine, line += kTileVectors) {
+      for (int i = 0; i < kCodesInRun; i += kColumnsInLine, line += kTileVectors) {
         add_line(sums, line, input, column + i);
       }
-      column += kRun;
+      column += kCodesInRun;
     } while (!kOneRun && column < end);
 
     // Or GCC keeps a second copy of the totals on the stack, and stores to both.
@@ -136,8 +155,8 @@ TORCHQ_NOINLINE void add_integers(WeightTile& tile, const InputChunk<Element>* i
 }
 
 // Adds the tile's products to totals[rows][kTileVectors].
-template <class Field, bool plain, class Element>
-void add_tile(WeightTile& tile, const InputChunk<Element>* input, int rows, F* totals) {
+template <class Field, bool plain, class Chunk>
+void add_tile(WeightTile& tile, const Chunk* input, int rows, F* totals) {
   const auto in_steps_of = [&](auto step) TORCHQ_INLINE_LAMBDA {
     for (; rows >= step; rows -= step, input += step, totals += step * kTileVectors) {
       if constexpr (std::is_same_v<Field, F>) {

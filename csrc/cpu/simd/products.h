@@ -8,8 +8,9 @@
 //                             then int8 inputs) and, unless kFullBytes, for Words
 //   load_widened              int8 codes as Words, unless kFullBytes
 //   finish_sums               turns sums of Bytes into int32
-//   kFullBytes                whether Bytes may use all 8 bits. If not, codes are below 16, and a
-//                             sum takes at most 8 additions before it is finished
+//   kFullBytes                whether Bytes may use all 8 bits. If not, codes are below 128, and
+//                             until it is finished a sum is two 16-bit halves, which wrap around.
+//                             Each half takes the products of the two bytes in its place
 //   kSignedBytes              whether those codes are signed
 //
 // On x86 the products are volatile assembly: left to itself, GCC regroups them and spills the sums.
@@ -75,7 +76,7 @@ TORCHQ_INLINE Words load_widened(const uint8_t* from) {
 TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
   I products;
   asm volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(codes), "xm"(inputs));
-  if (__builtin_constant_p(sums[0])) return I(Words(sums) + Words(products));
+  if (__builtin_constant_p(sums[0])) return I(UnsignedWords(sums) + UnsignedWords(products));
   asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;
 }
@@ -121,7 +122,8 @@ TORCHQ_INLINE F multiply_add(F a, F b, F c) { return a * b + c; }
 
 TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
   const Words even_inputs = Words(UnsignedWords(inputs) << 8) >> 8, odd_inputs = Words(inputs) >> 8;
-  return I(Words(sums) + (Words(codes) & 0xff) * even_inputs + (Words(codes) >> 8) * odd_inputs);
+  const Words products = (Words(codes) & 0xff) * even_inputs + (Words(codes) >> 8) * odd_inputs;
+  return I(UnsignedWords(sums) + UnsignedWords(products));
 }
 
 TORCHQ_INLINE I finish_sums(I sums) { return (I(U(sums) << 16) >> 16) + (sums >> 16); }
@@ -142,6 +144,14 @@ TORCHQ_INLINE I add_products(I sums, Words codes, Words inputs) {
 
 #endif
 #endif
+
+// Makes the compiler compute a value here, in order with the products, and not where it is used.
+TORCHQ_INLINE I in_order(I value) {
+#ifdef TORCHQ_X86
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
 
 TORCHQ_INLINE F add_products(F sums, F levels, F inputs) {
   return multiply_add(levels, inputs, sums);

@@ -59,6 +59,24 @@ TORCHQ_INLINE void transpose_bytes(Bytes (&v)[16]) {
   }
 }
 
+template <int odd>
+constexpr int alternate_lane(int lane) {
+  return lane / 4 * 4 + lane % 2 * 2 + odd + lane % 4 / 2 * kWidth;
+}
+
+// Takes the same quad of 2 or 4 vectors as one sequence, and sums each `count` consecutive lanes.
+template <int count, class V>
+TORCHQ_INLINE V sum_in_quads(const V* v) {
+  if constexpr (count == 2) {
+    const I a = I(v[0]), b = I(v[1]);
+    return V(shuffled<alternate_lane<0>>(a, b)) + V(shuffled<alternate_lane<1>>(a, b));
+  } else {
+    static_assert(count == 4);
+    const auto halve = [&](V a, V b) TORCHQ_INLINE_LAMBDA { return zip<0>(a, b) + zip<1>(a, b); };
+    return halve(halve(v[0], v[2]), halve(v[1], v[3]));
+  }
+}
+
 constexpr int lane_of_quad_sum(int lane) { return lane % (kWidth / 4) * 4 + lane / (kWidth / 4); }
 
 // Takes `count` vectors as one sequence, and sums each `count` consecutive lanes of it.
@@ -67,8 +85,7 @@ TORCHQ_INLINE V sum_neighbours(const V* v) {
   if constexpr (count == 1) {
     return v[0];
   } else if constexpr (count == 4) {
-    const auto halve = [&](V a, V b) TORCHQ_INLINE_LAMBDA { return zip<0>(a, b) + zip<1>(a, b); };
-    const I sums = I(halve(halve(v[0], v[2]), halve(v[1], v[3])));
+    const I sums = I(sum_in_quads<4>(v));
     return V(shuffled<lane_of_quad_sum>(sums, sums));
   } else {
     const I a = I(sum_neighbours<count / 2>(v)), b = I(sum_neighbours<count / 2>(v + count / 2));
