@@ -218,25 +218,25 @@ class FewRows {
   template <class Scaled>
   TORCHQ_INLINE F sum_spread_steps(const uint8_t* codes, const InputStep* input, Scaled scaled) const {
     const Fields fields = fields_;
-    F total{};
-    for (int64_t first = 0; first < steps_; first += kStepsAtOnce) {
+    F total{}, sums[kStepsAtOnce] = {};
+    for (int64_t first = 0;; first += kStepsAtOnce) {
       prefetch_codes<kStepsAtOnce * kBytesInStep>(codes + first * kBytesInStep);
       I vectors[kStepsAtOnce * kVectorsInStep];
       Fields::template spread<kVectorsInStep>(codes + first * kBytesInStep, vectors);
-      F sums[kStepsAtOnce];
+      // Sums are scaled one turn late, when they are ready, so that nothing queues behind them.
 #pragma GCC unroll 2
       for (int s = 0; s < kStepsAtOnce; ++s) {
+        if (first > 0) total += scaled(first - kStepsAtOnce + s, sums[s]);
         sums[s] = sum_runs(input[first + s], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
           fields.split(vectors[s * kVectorsInStep + v], out);
         });
       }
+      if (first + kStepsAtOnce == steps_) break;
+    }
 #pragma GCC unroll 2
-      for (int s = 0; s < kStepsAtOnce; ++s) {
-        const int64_t step = first + s;
-        F part = scaled(step, sums[s]);
-        if (__builtin_expect(step >= whole_steps_, 0)) part = first_lanes(part, step == whole_steps_ ? last_runs_ : 0);
-        total += part;
-      }
+    for (int s = 0; s < kStepsAtOnce; ++s) {
+      const int64_t step = steps_ - kStepsAtOnce + s;
+      total += first_lanes(scaled(step, sums[s]), (whole_steps_ - step) * kWidth + last_runs_);
     }
     return total;
   }

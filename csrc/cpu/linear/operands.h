@@ -59,6 +59,11 @@ class GroupReader {
       for (int i = 0; i < count; ++i) scales[i] *= unit;
     }
     if (!has_offsets) return;
+    if (!p.offset.is_given && !p.zero_point.is_given) {
+      const float steps = bias - static_cast<float>(p.zero_point.shared);
+      for (int i = 0; i < count; ++i) offsets[i] = steps * scales[i];
+      return;
+    }
     if (!p.offset.is_given) {
       read_zero_points(p, first, count, offsets);
       for (int i = 0; i < count; ++i) offsets[i] = (bias - offsets[i]) * scales[i];
