@@ -24,6 +24,23 @@ INT8, INT4 = torchq.Recipe.of("int8"), torchq.Recipe.of("int4")
 INT8_PEERS = {"torch": peers.torch_int8, "ONNX Runtime": peers.onnx_runtime_int8}
 INT4_PEERS = {"torch": peers.torch_int4, "ONNX Runtime": peers.onnx_runtime_int4}
 FLOAT_PEERS = {"float32": peers.floating}
+
+
+def own_int8(weight: Tensor) -> peers.Layer:
+    source = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    source.weight = torch.nn.Parameter(weight)
+    return partial(partial, torchq.nn.Linear.from_float(source, INT8))
+
+
+def in_blocks(qtype: str, block_size: int, *, offsets: bool = False) -> torchq.Recipe:
+    """Returns the int4 recipe with other weights, whose scales need no search."""
+    return replace(
+        INT4, weights=torchq.Weights(qtype, block_size, offsets=offsets, scale_dtype=torch.float16)
+    )
+
+
+# For the schemes that no other library has a kernel for.
+OWN_PEERS = {"our int8": own_int8, **FLOAT_PEERS}
 # Each case's recipe, kind of product, and peers.
 CASES = {
     "int8": (INT8, "int8", INT8_PEERS),
@@ -38,7 +55,19 @@ CASES = {
     "int4, floating input": (replace(INT4, cpu_activations=None), "float", FLOAT_PEERS),
     "fp8": (torchq.Recipe.of("fp8"), "float", FLOAT_PEERS),
     "nf4": (torchq.Recipe(torchq.Weights("nf4", 64)), "float", FLOAT_PEERS),
-    "int6, by tiles": (torchq.Recipe(torchq.Weights("int6", 32)), "float", FLOAT_PEERS),
+    **{
+        name: (recipe, "int4", OWN_PEERS)
+        for bits in (3, 5, 6)
+        for name, recipe in {
+            f"int{bits}, whole rows": in_blocks(f"int{bits}", -1),
+            f"uint{bits}, blocks of 32": in_blocks(f"uint{bits}", 32, offsets=True),
+            f"int{bits}, blocks of 16": in_blocks(f"int{bits}", 16),
+        }.items()
+    },
+    "int4, blocks of 16": (in_blocks("int4", 16), "int4", OWN_PEERS),
+    "int8, blocks of 16": (in_blocks("int8", 16), "int8", OWN_PEERS),
+    "int6, floating input": (torchq.Recipe(torchq.Weights("int6", 32)), "float", FLOAT_PEERS),
+    "int7, by tiles": (torchq.Recipe(torchq.Weights("int7", 32)), "float", FLOAT_PEERS),
 }
 
 

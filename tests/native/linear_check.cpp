@@ -1,4 +1,7 @@
 // Runs the linear and embedding kernels of each instruction set that this processor has.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cmath>
 #include <memory>
 
@@ -31,12 +34,34 @@ auto buffer(int64_t bytes) {
       static_cast<uint8_t*>(memset(memory, 0xff, bytes)), free);
 }
 
+// Zeros that end where an unreadable page begins, so that reading past them crashes.
+class GuardedBytes {
+ public:
+  explicit GuardedBytes(int64_t size) {
+    const int64_t page = sysconf(_SC_PAGESIZE), readable = round_up(size, page);
+    mapped_ = readable + page;
+    pages_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(pages_ != MAP_FAILED);
+    data_ = static_cast<uint8_t*>(pages_) + readable - size;
+    CHECK(mprotect(data_ + size, page, PROT_NONE) == 0);
+  }
+  GuardedBytes(const GuardedBytes&) = delete;
+  ~GuardedBytes() { munmap(pages_, mapped_); }
+
+  uint8_t* data() const { return data_; }
+
+ private:
+  void* pages_;
+  int64_t mapped_;
+  uint8_t* data_;
+};
+
 // Scales are powers of two and other numbers are small integers, so that most sums are exact.
 struct Layer {
   Layer(const QType& qtype, bool extreme)
       : qtype(qtype),
         rows(pick({1, 5, 16, 49, 70})),
-        columns(pick({3, 16, 32, 100, 255, 256, 520, 1024})),
+        columns(pick({3, 16, 32, 100, 255, 256, 520, 1024, 2064})),
         block(lesser(pick_block(qtype), columns)),
         groups(ceil_div(columns, block)),
         shift(qtype.is_integer() ? pick({0, 0, 1, 2}) : 0),
@@ -50,7 +75,7 @@ struct Layer {
       int code = qtype.qmin() + static_cast<int>(random_bits() % (1 << qtype.bits));
       if (extreme && qtype.is_integer()) code = row % 2 ? qtype.qmin() : qtype.qmax();
       if (!std::isfinite(level(code))) code = 0;
-      uint8_t* bytes = &codes[row * packed_bytes(columns, qtype.bits) + bit / 8];
+      uint8_t* bytes = codes.data() + row * packed_bytes(columns, qtype.bits) + bit / 8;
       const unsigned shifted = (code & low_bits(qtype.bits)) << bit % 8;
       bytes[0] |= shifted;
       if (shifted > 0xff) bytes[1] |= shifted >> 8;
@@ -77,7 +102,7 @@ struct Layer {
   const QType& qtype;
   const int rows, columns, block, groups;
   const int shift;  // 1 for zero points, 2 for offsets
-  std::vector<uint8_t> codes;
+  GuardedBytes codes;
   std::vector<uint16_t> scales;
   std::vector<float> shifts, values;
 };

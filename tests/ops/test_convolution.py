@@ -17,8 +17,11 @@ SCHEMES = [
     {"qtype": "int4", "block_size": 32},
     {"qtype": "uint4", "block_size": 32, "symmetric": False},
     {"qtype": "int2", "axis": 0},
-    # These have no kernel.
     {"qtype": "int3", "axis": 0},
+    {"qtype": "uint5", "block_size": 32, "symmetric": False},
+    {"qtype": "int6", "block_size": 16},
+    # These have no kernel.
+    {"qtype": "int7", "axis": 0},
     {"qtype": "int4", "block_size": (2, 20)},
 ]
 

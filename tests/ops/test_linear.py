@@ -1,5 +1,6 @@
 """linear and embedding, against products of dequantized values in float64."""
 
+import itertools
 import math
 import random
 
@@ -21,6 +22,8 @@ import torchq
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 COMMON = ["int8", "int8", "uint8", "int4", "uint4", "uint4", "int2", "uint2"]
 COMMON += ["float8_e4m3fn", "float8_e5m2", "nf4", "float4_e2m1", "mxfp8", "mxfp4", "nvfp4"]
+SPREAD = ["int3", "uint3", "int5", "uint5", "int6", "uint6"]
+INTEGERS = ["int8", "uint8", "int4", "uint4", "int2", "uint2", *SPREAD]
 each_path = pytest.mark.parametrize("rows", [1, 3, 7, 80])
 each_input = pytest.mark.parametrize(
     "inputs",
@@ -28,7 +31,9 @@ each_input = pytest.mark.parametrize(
     ids=["floating", "per row", "blocks"],
 )
 each_width = pytest.mark.parametrize(
-    "scheme", [{"axis": 0}, {"qtype": "int4", "block_size": 32}], ids=["int8", "int4"]
+    "scheme",
+    [{"axis": 0}, {"qtype": "int4", "block_size": 32}, {"qtype": "int6", "block_size": 16}],
+    ids=["int8", "int4", "int6"],
 )
 
 
@@ -68,6 +73,10 @@ def random_weight(rng, outputs, columns, device):
     blocks = rng.choice([{}, {"axis": 0}, {"axis": 0}, *({"block_size": n} for n in sizes)])
     blocks["scale_dtype"] = rng.choice([None, None, torch.float16, torch.bfloat16])
     kind = rng.choice(["symmetric", "asymmetric", "offset"]) if "int" in qtype else "symmetric"
+    return quantized_as(kind, w, qtype, **blocks)
+
+
+def quantized_as(kind, w, qtype, **blocks):
     qt = torchq.quantize(w, qtype=qtype, symmetric=kind != "asymmetric", **blocks)
     if kind != "offset":
         return qt
@@ -93,6 +102,34 @@ def test_random_layers(kernels, seed):
             assert_product(actual, x, qt, bias, **inputs)
 
 
+@pytest.mark.parametrize("qtype", INTEGERS)
+@pytest.mark.parametrize("block_size", [-1, 16, 32, 48, 128])
+def test_every_width_and_block_size(kernels, qtype, block_size):
+    rng = random.Random(f"{qtype} {block_size}")
+    kinds = itertools.cycle(rng.sample(["symmetric", "asymmetric", "offset"], 3))
+    for columns in (5, 17, 129, 256, 515, 2067):
+        w = torch.randn(rng.choice([1, 7, 17, 50]), columns, device=kernels) + 0.1
+        qt = quantized_as(next(kinds), w, qtype, block_size=block_size)
+        for rows in (1, 3, rng.choice([4, 13, 31])):
+            x = torch.randn(rows, columns, device=kernels).to(rng.choice([torch.float32, *FLOATS]))
+            blocks = {"input_block_size": rng.choice([-1, 32, 64, 96])}
+            for inputs in ({}, {"input_qtype": "int8", **blocks}):
+                actual = ops.linear(x, **operands(qt), bias=w[:, 0], **inputs)
+                assert_product(actual, x, qt, w[:, 0], **inputs)
+
+
+@each_path
+@each_input
+@pytest.mark.parametrize("qtype", SPREAD)
+@pytest.mark.parametrize("block_size", [16, 32, 48])
+def test_a_nan_scale_spoils_its_own_output_alone(kernels, rows, inputs, qtype, block_size):
+    w = torch.randn(6, 100, device=kernels)
+    w[3, 1] = math.nan
+    qt = torchq.quantize(w, qtype=qtype, block_size=block_size)
+    actual = ops.linear(torch.randn(rows, 100, device=kernels), **operands(qt), **inputs)
+    assert actual.isnan().tolist() == [[output == 3 for output in range(6)]] * rows
+
+
 @pytest.mark.parametrize("rows", [1, 8, 9, 17, 33, 64])
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("qtype", ["int8", "uint8", "int4", "uint4", "float8_e4m3fn", "mxfp8"])
@@ -105,7 +142,7 @@ def test_shapes_that_suit_tensor_cores(device, rows, dtype, qtype):
     assert_product(ops.linear(x, **operands(qt), bias=bias), x, qt, bias)
 
 
-@pytest.mark.parametrize("qtype", ["int3", "uint6", "int16", "uint16", "int32", "int8"])
+@pytest.mark.parametrize("qtype", ["int3", "uint6", "int7", "int16", "uint16", "int32", "int8"])
 @pytest.mark.parametrize("blocks", [{"axis": 0}, {"axis": 1}, {"block_size": [100, 20]}], ids=str)
 def test_other_schemes_are_decoded_a_tile_at_a_time(device, qtype, blocks):
     w = torch.randn(700, 2050, device=device)
@@ -124,10 +161,12 @@ def test_float64_is_computed_in_float64(device):
 
 
 @each_path
-@pytest.mark.parametrize("qtype", ["int8", "uint8", "int4", "uint4", "int2"])
-def test_sums_at_the_ends_of_the_range_are_exact(kernels, rows, qtype):
+@pytest.mark.parametrize("qtype", INTEGERS)
+@pytest.mark.parametrize("block_size", [None, 16])
+def test_sums_at_the_ends_of_the_range_are_exact(kernels, rows, qtype, block_size):
     ends = torch.tensor([[1000.0], [-1000.0]], device=kernels).expand(2, 480)
-    qt = torchq.quantize(ends, 1.0, qtype=qtype)
+    scale = 1.0 if block_size is None else ends.new_ones(2, 480 // block_size)
+    qt = torchq.quantize(ends, scale, qtype=qtype, block_size=block_size)
     for value in (127, -128):
         x = torch.full((rows, 480), float(value), device=kernels)
         actual = ops.linear(x, **operands(qt), input_qtype="int8", input_scale=torch.tensor(1.0))
@@ -205,7 +244,7 @@ def test_every_float8_code_decodes_exactly(kernels, qtype, rows, dtype):
 
 @each_path
 @each_input
-@pytest.mark.parametrize("qtype", ["int8", "uint8", "int4", "uint4"])
+@pytest.mark.parametrize("qtype", ["int8", "uint8", "int4", "uint4", *SPREAD])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_blocks_of_zeros_add_nothing_beside_tiny_weights(kernels, rows, inputs, qtype, symmetric):
     w = torch.randn(4, 256, device=kernels) * 1e-9
@@ -232,8 +271,9 @@ def test_empty_layers(device, rows, columns, outputs, inputs, scheme):
 @pytest.mark.skipif(EMULATES_CUDA, reason="CUDA leaves many rows to ATen's product")
 @each_path
 @each_input
-def test_threads_do_not_change_the_bits(rows, inputs):
-    qt = torchq.quantize(torch.randn(500, 1000), qtype="int4", block_size=32)
+@pytest.mark.parametrize(("qtype", "block_size"), [("int4", 32), ("int3", 16), ("uint6", 32)])
+def test_threads_do_not_change_the_bits(rows, inputs, qtype, block_size):
+    qt = torchq.quantize(torch.randn(500, 1000), qtype=qtype, block_size=block_size)
     x, results = torch.randn(rows, 1000), []
     for threads in (1, 3):
         torch.set_num_threads(threads)

@@ -138,7 +138,8 @@ class FewRows {
         reader_(job.weights, fields_.bias, Fields::kUnit),
         row_bytes_(job.weights.row_bytes()),
         steps_(steps_in(job.weights)),
-        read_bytes_(kSpreads ? steps_ * kBytesInStep + Fields::kBytesBeyond : round_up(row_bytes_, sizeof(I))),
+        read_bytes_(kSpreads ? steps_ * kBytesInStep + Fields::kBytesBeyond
+                             : round_up(row_bytes_, sizeof(I))),
         whole_steps_(job.weights.columns / kCodesInStep),
         last_runs_(ceil_div(job.weights.columns % kCodesInStep, kCodesInRun)),
         scales_(reinterpret_cast<float*>(scratch)),
@@ -158,15 +159,19 @@ class FewRows {
     }
   }
 
+  // So many parameters for a whole task would leave the first cache before they were used.
+  bool reads_each_row() const { return reader_.groups >= 128; }
+
   void run(int64_t first) const {
     const int count = lesser<int64_t>(job_.weights.rows - first, kWidth);
-    reader_.read_rows(first, count, scales_, offsets_);
+    if (!reads_each_row()) reader_.read_rows(first, count, scales_, offsets_);
     F totals[kFewRows];
     (this->*dot_)(first, count, totals);
     write_outputs(job_, totals, 1, 0, job_.rows, first, count);
   }
 
-  // A row is read in whole vectors, or whole steps if it is spread. What follows it meets zeros, but must be there to read.
+  // A row is read in whole vectors, or whole steps if it is spread. What follows it meets zeros,
+  // but must be there to read.
   TORCHQ_INLINE const uint8_t* readable_row(int64_t row) const {
     const uint8_t* codes = job_.weights.codes + row * row_bytes_;
     if ((job_.weights.rows - row) * row_bytes_ >= read_bytes_) return codes;
@@ -177,13 +182,15 @@ class FewRows {
   void dot_rows(int64_t first, int count, F* totals) const {
     const InputStep* input = reinterpret_cast<const InputStep*>(job_.arranged);
     const int rows = job_.rows;
+    const bool each_row = kind != Scales::ForRow && reads_each_row();
     F lanes[kFewRows][kWidth];
     for (int r = 0; r < count; ++r) {
       if (kind != Scales::ForRow) reader_.prefetch_row(first + kWidth + r);
+      if (each_row) reader_.read_rows(first + r, 1, scales_, offsets_);
       const uint8_t* codes = readable_row(first + r);
 #pragma GCC unroll 1
       for (int row = 0; row < rows; ++row) {
-        lanes[row][r] = dot<kind>(codes, input + row * steps_, r * reader_.groups);
+        lanes[row][r] = dot<kind>(codes, input + row * steps_, each_row ? 0 : r * reader_.groups);
       }
     }
     for (int row = 0; row < rows; ++row) {
@@ -216,7 +223,8 @@ class FewRows {
   }
 
   template <class Scaled>
-  TORCHQ_INLINE F sum_spread_steps(const uint8_t* codes, const InputStep* input, Scaled scaled) const {
+  TORCHQ_INLINE F sum_spread_steps(const uint8_t* codes, const InputStep* input,
+                                   Scaled scaled) const {
     const Fields fields = fields_;
     F total{}, sums[kStepsAtOnce] = {};
     for (int64_t first = 0;; first += kStepsAtOnce) {
@@ -227,9 +235,10 @@ class FewRows {
 #pragma GCC unroll 2
       for (int s = 0; s < kStepsAtOnce; ++s) {
         if (first > 0) total += scaled(first - kStepsAtOnce + s, sums[s]);
-        sums[s] = sum_runs(input[first + s], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-          fields.split(vectors[s * kVectorsInStep + v], out);
-        });
+        sums[s] =
+            sum_runs(input[first + s], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
+              fields.split(vectors[s * kVectorsInStep + v], out);
+            });
       }
       if (first + kStepsAtOnce == steps_) break;
     }

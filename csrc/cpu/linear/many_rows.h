@@ -12,32 +12,34 @@ namespace {
 // Enough to spread the cost of decoding, and few enough for the band's totals to stay in cache.
 constexpr int kMaxBandRows = 384;
 
-  // Bands are also cut smaller where there would be too few tasks to share.
-  TORCHQ_NOINLINE int64_t band_rows(const LinearArgs& args) {
-    constexpr int kEnoughTasks = 16, kLeastBandRows = 48;
-    const int64_t for_sharing = lesser(kEnoughTasks / ceil_div(args.weights.rows, kTileOutputs),
-                                       args.rows / kLeastBandRows);
-    const int64_t bands = greater(ceil_div(args.rows, kMaxBandRows), for_sharing);
-    return round_up(ceil_div(args.rows, bands), kTileRows);
-  }
+// Bands are also cut smaller where there would be too few tasks to share.
+TORCHQ_NOINLINE int64_t band_rows(const LinearArgs& args) {
+  constexpr int kEnoughTasks = 16, kLeastBandRows = 48;
+  const int64_t for_sharing =
+      lesser(kEnoughTasks / ceil_div(args.weights.rows, kTileOutputs), args.rows / kLeastBandRows);
+  const int64_t bands = greater(ceil_div(args.rows, kMaxBandRows), for_sharing);
+  return round_up(ceil_div(args.rows, bands), kTileRows);
+}
 
-  // As [groups][kTileVectors]. The offsets follow the scales, and are followed by as much again to work in.
-  TORCHQ_NOINLINE void read_tile_parameters(const GroupReader& reader, int64_t first, int count, F* scales, F* offsets) {
-    const int64_t groups = reader.groups, vectors = offsets - scales;
-    float* by_row = reinterpret_cast<float*>(offsets + vectors);
-    reader.read_rows(first, count, by_row, by_row + vectors * kWidth);
-    for (int kind = 0; kind < 1 + reader.has_offsets; ++kind, by_row += vectors * kWidth) {
-      F* by_group = kind == 0 ? scales : offsets;
-      memset(by_row + count * groups, 0, (kTileOutputs - count) * groups * sizeof(float));
-      for (int64_t g = 0; g < groups; g += 4) {
-        for (int v = 0; v < kTileVectors; ++v) {
-          F columns[4];
-          load_transposed(by_row + v * kWidth * groups + g, groups * sizeof(float), columns);
-          for (int c = 0; c < 4; ++c) by_group[(g + c) * kTileVectors + v] = columns[c];
-        }
+// As [groups][kTileVectors]. The offsets follow the scales, and are followed by as much again to
+// work in.
+TORCHQ_NOINLINE void read_tile_parameters(const GroupReader& reader, int64_t first, int count,
+                                          F* scales, F* offsets) {
+  const int64_t groups = reader.groups, vectors = offsets - scales;
+  float* by_row = reinterpret_cast<float*>(offsets + vectors);
+  reader.read_rows(first, count, by_row, by_row + vectors * kWidth);
+  for (int kind = 0; kind < 1 + reader.has_offsets; ++kind, by_row += vectors * kWidth) {
+    F* by_group = kind == 0 ? scales : offsets;
+    memset(by_row + count * groups, 0, (kTileOutputs - count) * groups * sizeof(float));
+    for (int64_t g = 0; g < groups; g += 4) {
+      for (int v = 0; v < kTileVectors; ++v) {
+        F columns[4];
+        load_transposed(by_row + v * kWidth * groups + g, groups * sizeof(float), columns);
+        for (int c = 0; c < 4; ++c) by_group[(g + c) * kTileVectors + v] = columns[c];
       }
     }
   }
+}
 
 template <class Fields>
 class ManyRows {
@@ -101,16 +103,16 @@ class ManyRows {
       Chunk* chunk = reinterpret_cast<Chunk*>(job.arranged) + row;
       for (int64_t column = 0; column < columns; column += kChunk, chunk += job.rows) {
         const int count = lesser<int64_t>(columns - column, kChunk);
-        arrange_input<kInteger ? Fields::kFields : 1, kInteger ? kCodesInRun : kRun>(job.input + (row * columns + column),
-                                                            count, kChunk, chunk->elements);
+        arrange_input<kInteger ? Fields::kFields : 1, kInteger ? kCodesInRun : kRun>(
+            job.input + (row * columns + column), count, kChunk, chunk->elements);
         if constexpr (kInteger) {
           int32_t sums[Chunk::kRuns] = {};
           if (!plain || bias != 0) sum_runs(*chunk, sums);
           for (int first = 0, s = 0; first < count; first += segment, ++s) {
             int32_t sum = 0;
             for (int run = first / kCodesInRun; run < (first + segment) / kCodesInRun; ++run) {
-sum += sums[run];
-}
+              sum += sums[run];
+            }
             chunk->scales[s] = scales.take(segment);
             if (plain) {
               chunk->starts[s] = bias * sum;

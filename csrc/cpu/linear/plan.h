@@ -54,8 +54,8 @@ LinearPlan plan_linear(const LinearArgs& args) {
   const QType& qtype = args.weights.parameters.qtype;
   if (qtype.is_integer()) return plan_for_integers<false>(args);
   if (qtype.bits == 4) return plan_for<TableFields>(args);
-  return qtype.float8 == Float8Dtype::E5M2 ? plan_for<Float8Fields<5>>(args)
-                                           : plan_for<Float8Fields<4>>(args);
+  return qtype.float8 == Float8Dtype::E5M2 ? plan_for<Float8Fields<5> >(args)
+                                           : plan_for<Float8Fields<4> >(args);
 #endif
 }
 

@@ -75,8 +75,8 @@ struct WeightTile {
 };
 
 template <int rows, class Field, class Sum, class Chunk>
-TORCHQ_INLINE void add_line(Sum (&sums)[rows][kTileVectors], const Field* line,
-                            const Chunk* input, int column) {
+TORCHQ_INLINE void add_line(Sum (&sums)[rows][kTileVectors], const Field* line, const Chunk* input,
+                            int column) {
   Field weights[kTileVectors];
 #pragma GCC unroll 4
   for (int v = 0; v < kTileVectors; ++v) weights[v] = line[v];
