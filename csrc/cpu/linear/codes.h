@@ -130,7 +130,6 @@ struct IntegerFields : Lanes<bits, true>,
   static constexpr int kFields = 8 / bits * sizeof(Element), kCodesInRun = run;
   // Whether a run's sums could outgrow the 16-bit halves that hold them until they are finished.
   static constexpr bool kOverflows = !kFullBytes && !kWidens && (run / 2 * 128 << bits) > 1 << 15;
-  static constexpr bool kServesWholeRows = run == kRun;
   static constexpr float kUnit = 1;
 
   TORCHQ_INLINE explicit IntegerFields(const QType& qtype) : IntegerFields::Recentring(qtype) {}
@@ -157,7 +156,7 @@ struct IntegerFields : Lanes<bits, true>,
 // The rest are for a floating input.
 template <int bits, int run = kRun>
 struct FloatFields : Lanes<bits, false> {
-  static constexpr bool kHasNan = false, kOverflows = false, kServesWholeRows = true;
+  static constexpr bool kHasNan = false, kOverflows = false;
   using Element = float;
   using Field = F;
   using Sum = F;
@@ -169,8 +168,6 @@ struct FloatFields : Lanes<bits, false> {
 
 template <int bits, int run>
 struct StepFields : FloatFields<bits, run>, Recentring<Lanes<bits, false>, true> {
-  static constexpr bool kServesWholeRows = run == kRun;
-
   TORCHQ_INLINE explicit StepFields(const QType& qtype) : StepFields::Recentring(qtype) {}
 
   TORCHQ_INLINE void split(I codes, F* fields) const {

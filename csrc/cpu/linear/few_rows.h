@@ -93,6 +93,7 @@ class FewRows {
       Element quads[kCodesInStep];
       arrange_input<kFields, kFields * kInQuad>(from, count, kCodesInStep, quads);
       constexpr int kVectors = kVectorsInStep * kFields;
+#pragma GCC unroll 1
       for (int v = 0; v < kVectors; ++v) {
         for (int q = 0; q < kQuads; ++q) {
           memcpy(to + (v * kQuads + q) * kInQuad, quads + (q * kVectors + v) * kInQuad, 16);
@@ -149,7 +150,8 @@ class FewRows {
     const int64_t runs_in_group = ceil_div(job.weights.block_columns, kCodesInRun);
     dot_ = runs_in_group == 1 ? &FewRows::dot_rows<Scales::ForRuns>
                               : &FewRows::dot_rows<Scales::ForGroups>;
-    if constexpr (Fields::kServesWholeRows) {
+    // Whole rows never call for short runs of integers.
+    if constexpr (kCodesInRun == kRun || std::is_same_v<Fields, TableFields>) {
       if (reader_.groups == 1) dot_ = &FewRows::dot_rows<Scales::ForRow>;
     }
     if (reader_.groups == 1 || runs_in_group == 1) return;
@@ -258,7 +260,7 @@ class FewRows {
       prefetch_codes<kBytesInStep>(codes);
       total += scaled(
           step, sum_runs(input[step], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-            fields.split(Fields::load(codes + v * sizeof(I)), out);
+            fields.split(load_vector<I>(codes + v * sizeof(I)), out);
           }));
     }
     if (last_runs_ == 0) return total;
@@ -266,7 +268,7 @@ class FewRows {
     const int bytes = row_bytes_ - whole_steps_ * kBytesInStep;
     const auto split = [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
       prefetch_codes<sizeof(I)>(codes + v * sizeof(I));
-      I vector = Fields::load(codes + v * sizeof(I));
+      I vector = load_vector<I>(codes + v * sizeof(I));
       if constexpr (Fields::kHasNan) {
         const Bytes position = Bytes(lane_indices() * 0x04040404 + 0x03020100);
         vector &= I(position < static_cast<uint8_t>(lesser<int>(bytes - v * sizeof(I), sizeof(I))));

@@ -21,8 +21,8 @@ TORCHQ_NOINLINE int64_t band_rows(const LinearArgs& args) {
   return round_up(ceil_div(args.rows, bands), kTileRows);
 }
 
-// As [groups][kTileVectors]. The offsets follow the scales, and are followed by as much again to
-// work in.
+// Fills [groups][kTileVectors] of each. The offsets follow the scales, and after both there is as
+// much room again to work in.
 TORCHQ_NOINLINE void read_tile_parameters(const GroupReader& reader, int64_t first, int count,
                                           F* scales, F* offsets) {
   const int64_t groups = reader.groups, vectors = offsets - scales;
@@ -37,6 +37,38 @@ TORCHQ_NOINLINE void read_tile_parameters(const GroupReader& reader, int64_t fir
         load_transposed(by_row + v * kWidth * groups + g, groups * sizeof(float), columns);
         for (int c = 0; c < 4; ++c) by_group[(g + c) * kTileVectors + v] = columns[c];
       }
+    }
+  }
+}
+
+// Loads some columns of `count` rows into lanes.
+template <class Loader, int chunk_bytes>
+TORCHQ_NOINLINE void gather_codes(const WeightMatrix& weights, int64_t first, int count,
+                                  int64_t column, int columns,
+                                  uint8_t (&to)[kTileOutputs][chunk_bytes]) {
+  constexpr int kVectors = chunk_bytes / sizeof(I), kStoredBytes = kVectors * Loader::kStoredBytes;
+  const int64_t row_bytes = weights.row_bytes();
+  const uint8_t* codes = weights.codes + first * row_bytes + column * Loader::kBits / 8;
+  const uint8_t* const end = weights.codes + weights.rows * row_bytes;
+  const int bytes = packed_bytes(columns, Loader::kBits);
+  if (bytes < kStoredBytes || count < kTileOutputs) memset(to, 0, sizeof(to));
+  for (int r = 0; r < count; ++r, codes += row_bytes) {
+    const uint8_t* from = codes;
+    uint8_t spare[kStoredBytes + Loader::kBytesBeyond];
+    if constexpr (Loader::kSpreads) {
+      // What follows a row meets zeros, but must be there to read.
+      if (end - codes < kStoredBytes + Loader::kBytesBeyond) {
+        memset(spare, 0, sizeof(spare));
+        from = static_cast<const uint8_t*>(memcpy(spare, codes, bytes));
+      }
+    } else if (bytes < kStoredBytes) {
+      memcpy(to[r], codes, bytes);
+      continue;
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      store_raw(reinterpret_cast<int32_t*>(to[r]) + v * kWidth,
+                Loader::load(from + v * Loader::kStoredBytes), Whole{});
     }
   }
 }
@@ -180,7 +212,9 @@ class ManyRows {
     group_ = 0, left_in_group_ = weights_.block_columns;
     for (int64_t column = 0; column < weights_.columns; column += kChunk, input += job_.rows) {
       tile_.columns = lesser<int64_t>(weights_.columns - column, kChunk);
-      gather_codes(first, count, column);
+      gather_codes<Lanes<kBits, kInteger && Fields::kSpreads>>(weights_, first, count, column,
+                                                               tile_.columns, work_.codes);
+      prefetch_parameters();
       decode();
       if (column + kChunk < weights_.columns) {
         add_rows(input, rows, work_.totals[0]);
@@ -217,31 +251,7 @@ class ManyRows {
     end_parameter_row_ = next + count;
   }
 
-  void gather_codes(int64_t first, int count, int64_t column) {
-    const uint8_t* codes = weights_.codes + first * row_bytes_ + column * kBits / 8;
-    const int bytes = packed_bytes(tile_.columns, kBits);
-    if (tile_.columns < kChunk || count < kTileOutputs) memset(work_.codes, 0, sizeof(work_.codes));
-    // A chunk is read in whole vectors. What follows a row meets zeros, but must be there to read.
-    constexpr int kVectors = kChunk / Fields::kCodesInVector;
-    constexpr int kReadBytes = kVectors * Fields::kStoredBytes + Fields::kBytesBeyond;
-    const uint8_t* const end = weights_.codes + weights_.rows * row_bytes_;
-    for (int r = 0; r < count; ++r, codes += row_bytes_) {
-      const uint8_t* from = codes;
-      uint8_t spare[kReadBytes];
-      if constexpr (Fields::kSpreads) {
-        if (end - codes < kReadBytes) {
-          from = static_cast<uint8_t*>(memcpy(memset(spare, 0, kReadBytes), codes, bytes));
-        }
-      } else if (bytes < kChunkBytes) {
-        memcpy(work_.codes[r], codes, bytes);
-        continue;
-      }
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        store_raw(reinterpret_cast<int32_t*>(work_.codes[r]) + v * kWidth,
-                  Fields::load(from + v * Fields::kStoredBytes), Whole{});
-      }
-    }
+  void prefetch_parameters() {
     const int64_t share = ceil_div(kTileOutputs, ceil_div(weights_.columns, kChunk));
     for (int64_t i = 0; i < share && next_parameter_row_ < end_parameter_row_; ++i) {
       reader_.prefetch_row(next_parameter_row_++);

@@ -82,8 +82,8 @@ class GroupReader {
 // Copies `count` elements of the input, and adds zeros up to `padded`. In each span, the elements
 // that meet one field are put together.
 template <int fields, int span, class Element>
-TORCHQ_INLINE void arrange_input(Array from, int64_t count, int64_t padded,
-                                 Element* __restrict to) {
+TORCHQ_NOINLINE void arrange_input(Array from, int64_t count, int64_t padded,
+                                   Element* __restrict to) {
   constexpr bool kFloating = std::is_same_v<Element, float>;
   using Source = std::conditional_t<kFloating, float, int8_t>;
   const auto arrange_span = [&](const Source* __restrict source, Element* __restrict target)

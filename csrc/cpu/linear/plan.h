@@ -18,7 +18,6 @@ LinearPlan plan_for(const LinearArgs& args) {
   return args.rows <= kFewRows ? FewRows<ForFew>::plan(args) : ManyRows<ForMany>::plan(args);
 }
 
-// Each kernel takes time to compile, so long runs have their own only where they are faster.
 template <int bits, bool integer_input>
 LinearPlan plan_for_width(const LinearArgs& args) {
   const bool long_runs = args.weights.has_groups_of_multiple(kRun);
@@ -31,6 +30,7 @@ LinearPlan plan_for_width(const LinearArgs& args) {
   } else {
     using Short = StepFields<bits, kShortRun>;
     using Long = StepFields<bits, kRun>;
+    // Many rows meet weights that are already scaled, so long runs would gain nothing.
     return long_runs ? plan_for<Long, Short>(args) : plan_for<Short>(args);
   }
 }

@@ -25,7 +25,8 @@ constexpr int kTileOutputs = kTileVectors * kWidth, kLongestChunk = 512;
 template <class Element>
 constexpr int kChunkOf = sizeof(Element) == 2 ? kLongestChunk : 256;
 
-// Sums in 16-bit halves have room for no more, and a short run is only used where no more will do.
+// Sums in 16-bit halves have room for only one run. Short runs are used only where a segment can't
+// be longer.
 template <class Field, int run>
 constexpr bool kSegmentIsOneRun = run == kShortRun || (std::is_same_v<Field, Bytes> && !kFullBytes);
 
