@@ -10,13 +10,14 @@
 // Codes of 3, 5 and 6 bits straddle bytes and lanes, so they are spread out as they are loaded. A
 // *piece* is as many codes as fit a byte, and each quad of lanes takes 16 pieces:
 //
-//   stored int6         |000000 11|1111 2222|22 333333|        the digits number the codes
-//   for bytes           |000000 ..|111111 ..|222222 ..|333333 ..|
-//   for floats          |000000 11|1111 2222|22 333333|........|
+//   stored int6      |aaaaaabb|bbbbcccc|ccdddddd|               lowest bits first
+//   for bytes        |aaaaaa00|bbbbbb00|cccccc00|dddddd00|
+//   for floats       |aaaaaabb|bbbbcccc|ccdddddd|........|
 //
 // A field's element stands for the level (element + bias) * kUnit.
 #pragma once
 
+#include "core/packing.h"
 #include "cpu/kernels/memory.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
@@ -58,13 +59,17 @@ struct Lanes {
 #pragma GCC unroll 8
       for (int v = 0; v < count; ++v) vectors[v] = in_order(I(change(v)));
     };
-    stage([&](int v) TORCHQ_INLINE_LAMBDA {
-      const int first = v / group * group * kStoredBytes + v % group * kQuadBytes;
-      return load_quads(codes + first, group * kQuadBytes);
-    });
+    const auto first_quad = [&](int v) TORCHQ_INLINE_LAMBDA {
+      return codes + v / group * group * kStoredBytes + v % group * kQuadBytes;
+    };
+#ifdef TORCHQ_PORTABLE
+    stage([&](int v) TORCHQ_INLINE_LAMBDA { return spread_by_shifts(first_quad(v)); });
+#else
+    stage([&](int v)
+              TORCHQ_INLINE_LAMBDA { return load_quads(first_quad(v), group * kQuadBytes); });
     stage([&](int v) TORCHQ_INLINE_LAMBDA {
       const Bytes quads = Bytes(vectors[v]);
-      return shuffled<byte_of_pieces<kPieceBits, by_bytes ? 2 : 4>>(quads, quads);
+      return shuffled<byte_of_pieces<kPieceBits, by_bytes ? 2 : 4> >(quads, quads);
     });
     if constexpr (by_bytes) {
       stage([&](int v) TORCHQ_INLINE_LAMBDA { return raise_pairs(UnsignedWords(vectors[v])); });
@@ -74,6 +79,7 @@ struct Lanes {
       const U shifts = U(Groups{} + (uint64_t{4} << 32));
       stage([&](int v) TORCHQ_INLINE_LAMBDA { return U(vectors[v]) >> shifts; });
     }
+#endif
   }
 
   // The top bit of each code in a lane.
@@ -88,6 +94,13 @@ struct Lanes {
 
  private:
   static constexpr int kSpareBits = 16 - 2 * kPieceBits;
+
+  // For a vector of one quad, on a processor that may have no shuffle of bytes.
+  static TORCHQ_INLINE Groups spread_by_shifts(const uint8_t* codes) {
+    const Groups halves{load_vector<uint64_t>(codes), load_vector<uint64_t>(codes + kPieceBits)};
+    if (by_bytes) return unpack_group(halves, kPieceBits);
+    return (halves & 0xffffffff) | (halves >> (4 * kPieceBits) << 32);
+  }
 
   // Each word holds two pieces, which start at a bit that repeats every four words. Few instruction
   // sets can shift words by different counts, so a product raises each pair to the top of its word.
