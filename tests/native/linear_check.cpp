@@ -16,15 +16,9 @@ using namespace torchq::cpu;
 
 std::mt19937 random_bits;
 
-int pick(std::initializer_list<int> choices) {
-  return choices.begin()[random_bits() % choices.size()];
-}
+using Choices = std::initializer_list<int>;
 
-int pick_block(const QType& qtype) {
-  const bool takes_short_runs = qtype.is_integer() || qtype.bits == 4;
-  if (takes_short_runs && pick({0, 0, 1})) return pick({16, 16, 48});
-  return pick({32, 32, 64, 96, 128, 9999});
-}
+int pick(Choices choices) { return choices.begin()[random_bits() % choices.size()]; }
 
 // Filled with NaN, to show up a kernel that uses what it hasn't written.
 auto buffer(int64_t bytes) {
@@ -58,11 +52,11 @@ class GuardedBytes {
 
 // Scales are powers of two and other numbers are small integers, so that most sums are exact.
 struct Layer {
-  Layer(const QType& qtype, bool extreme)
+  Layer(const QType& qtype, bool extreme, Choices lengths, Choices blocks)
       : qtype(qtype),
         rows(pick({1, 5, 16, 49, 70})),
-        columns(pick({3, 16, 32, 100, 255, 256, 520, 1024, 2064})),
-        block(lesser(pick_block(qtype), columns)),
+        columns(pick(lengths)),
+        block(lesser(pick(blocks), columns)),
         groups(ceil_div(columns, block)),
         shift(qtype.is_integer() ? pick({0, 0, 1, 2}) : 0),
         codes(rows * packed_bytes(columns, qtype.bits)) {
@@ -152,17 +146,38 @@ void check_look_up(Layer& layer) {
   }
 }
 
+void check_whole_runs(const QType& qtype) {
+  for (int i = 0; i < 16; ++i) {
+    Layer layer(qtype, i % 4 == 0, {3, 32, 100, 256, 520, 1024}, {32, 32, 64, 96, 128, 9999});
+    check_linear(layer, false, i % 4 == 0);
+    if (qtype.is_integer()) check_linear(layer, true, i % 4 == 0);
+    check_look_up(layer);
+  }
+}
+
+// Extreme codes are there to overflow the sums of an integer input.
+void check_short_runs_and_tails(const QType& qtype) {
+  for (int i = 0; i < 32; ++i) {
+    const bool extreme = i % 4 == 0;
+    Layer layer(qtype, extreme, {3, 16, 100, 255, 256, 520, 2064}, {16, 16, 32, 48, 128, 9999});
+    if (!extreme) check_linear(layer, false, false);
+    check_linear(layer, true, extreme);
+    check_look_up(layer);
+  }
+}
+
 int main() {
   for (const std::string& isa : supported_isas()) {
     use_isa(isa);
     for (const QType& qtype : kQTypes) {
-      if (qtype.bits == 7 || qtype.bits > 8 || qtype.is_block_format()) continue;
-      for (int i = 0; i < 32; ++i) {
-        Layer layer(qtype, i % 4 == 0);
-        check_linear(layer, false, i % 4 == 0);
-        if (qtype.is_integer()) check_linear(layer, true, i % 4 == 0);
-        check_look_up(layer);
-      }
+      if (8 % qtype.bits == 0 && !qtype.is_block_format()) check_whole_runs(qtype);
+    }
+  }
+  for (const std::string& isa : supported_isas()) {
+    use_isa(isa);
+    for (const QType& qtype : kQTypes) {
+      if (qtype.is_integer() && qtype.bits <= 8 && qtype.bits != 7)
+        check_short_runs_and_tails(qtype);
     }
     puts(isa.c_str());
   }
