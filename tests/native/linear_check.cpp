@@ -1,4 +1,7 @@
 // Runs the linear and embedding kernels of each instruction set that this processor has.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cmath>
 #include <memory>
 
@@ -13,9 +16,9 @@ using namespace torchq::cpu;
 
 std::mt19937 random_bits;
 
-int pick(std::initializer_list<int> choices) {
-  return choices.begin()[random_bits() % choices.size()];
-}
+using Choices = std::initializer_list<int>;
+
+int pick(Choices choices) { return choices.begin()[random_bits() % choices.size()]; }
 
 // Filled with NaN, to show up a kernel that uses what it hasn't written.
 auto buffer(int64_t bytes) {
@@ -25,13 +28,35 @@ auto buffer(int64_t bytes) {
       static_cast<uint8_t*>(memset(memory, 0xff, bytes)), free);
 }
 
+// Zeros that end where an unreadable page begins, so that reading past them crashes.
+class GuardedBytes {
+ public:
+  explicit GuardedBytes(int64_t size) {
+    const int64_t page = sysconf(_SC_PAGESIZE), readable = round_up(size, page);
+    mapped_ = readable + page;
+    pages_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(pages_ != MAP_FAILED);
+    data_ = static_cast<uint8_t*>(pages_) + readable - size;
+    CHECK(mprotect(data_ + size, page, PROT_NONE) == 0);
+  }
+  GuardedBytes(const GuardedBytes&) = delete;
+  ~GuardedBytes() { munmap(pages_, mapped_); }
+
+  uint8_t* data() const { return data_; }
+
+ private:
+  void* pages_;
+  int64_t mapped_;
+  uint8_t* data_;
+};
+
 // Scales are powers of two and other numbers are small integers, so that most sums are exact.
 struct Layer {
-  Layer(const QType& qtype, bool extreme)
+  Layer(const QType& qtype, bool extreme, Choices lengths, Choices blocks)
       : qtype(qtype),
         rows(pick({1, 5, 16, 49, 70})),
-        columns(pick({3, 32, 100, 256, 520, 1024})),
-        block(lesser(pick({32, 32, 64, 96, 128, 9999}), columns)),
+        columns(pick(lengths)),
+        block(lesser(pick(blocks), columns)),
         groups(ceil_div(columns, block)),
         shift(qtype.is_integer() ? pick({0, 0, 1, 2}) : 0),
         codes(rows * packed_bytes(columns, qtype.bits)) {
@@ -44,8 +69,10 @@ struct Layer {
       int code = qtype.qmin() + static_cast<int>(random_bits() % (1 << qtype.bits));
       if (extreme && qtype.is_integer()) code = row % 2 ? qtype.qmin() : qtype.qmax();
       if (!std::isfinite(level(code))) code = 0;
-      codes[row * packed_bytes(columns, qtype.bits) + bit / 8] |= (code & low_bits(qtype.bits))
-                                                                  << bit % 8;
+      uint8_t* bytes = codes.data() + row * packed_bytes(columns, qtype.bits) + bit / 8;
+      const unsigned shifted = (code & low_bits(qtype.bits)) << bit % 8;
+      bytes[0] |= shifted;
+      if (shifted > 0xff) bytes[1] |= shifted >> 8;
       const int group = row * groups + i % columns / block;
       const float scale = from_float16<float>(uint32_t{scales[group]});
       values.push_back((level(code) - (shift == 1) * shifts[group]) * scale +
@@ -69,7 +96,7 @@ struct Layer {
   const QType& qtype;
   const int rows, columns, block, groups;
   const int shift;  // 1 for zero points, 2 for offsets
-  std::vector<uint8_t> codes;
+  GuardedBytes codes;
   std::vector<uint16_t> scales;
   std::vector<float> shifts, values;
 };
@@ -119,17 +146,38 @@ void check_look_up(Layer& layer) {
   }
 }
 
+void check_whole_runs(const QType& qtype) {
+  for (int i = 0; i < 16; ++i) {
+    Layer layer(qtype, i % 4 == 0, {3, 32, 100, 256, 520, 1024}, {32, 32, 64, 96, 128, 9999});
+    check_linear(layer, false, i % 4 == 0);
+    if (qtype.is_integer()) check_linear(layer, true, i % 4 == 0);
+    check_look_up(layer);
+  }
+}
+
+// Extreme codes are there to overflow the sums of an integer input.
+void check_short_runs_and_tails(const QType& qtype) {
+  for (int i = 0; i < 32; ++i) {
+    const bool extreme = i % 4 == 0;
+    Layer layer(qtype, extreme, {3, 16, 100, 255, 256, 520, 2064}, {16, 16, 32, 48, 128, 9999});
+    if (!extreme) check_linear(layer, false, false);
+    check_linear(layer, true, extreme);
+    check_look_up(layer);
+  }
+}
+
 int main() {
   for (const std::string& isa : supported_isas()) {
     use_isa(isa);
     for (const QType& qtype : kQTypes) {
-      if (8 % qtype.bits != 0 || qtype.is_block_format()) continue;
-      for (int i = 0; i < 16; ++i) {
-        Layer layer(qtype, i % 4 == 0);
-        check_linear(layer, false, i % 4 == 0);
-        if (qtype.is_integer()) check_linear(layer, true, i % 4 == 0);
-        check_look_up(layer);
-      }
+      if (8 % qtype.bits == 0 && !qtype.is_block_format()) check_whole_runs(qtype);
+    }
+  }
+  for (const std::string& isa : supported_isas()) {
+    use_isa(isa);
+    for (const QType& qtype : kQTypes) {
+      if (qtype.is_integer() && qtype.bits <= 8 && qtype.bits != 7)
+        check_short_runs_and_tails(qtype);
     }
     puts(isa.c_str());
   }

@@ -5,6 +5,9 @@
 //
 //   stored row   | run 0 | run 1 | ... | run 7 |   x   arranged input
 //   sums             0       1     ...     7       ->  input scale * (scale * sum + offset * Σx)
+//
+// Codes that must be spread are loaded a quad at a time. Each quad of a step's vectors then takes
+// four whole runs, so that no sum leaves its quad.
 #pragma once
 
 #include "cpu/linear/operands.h"
@@ -25,9 +28,12 @@ class FewRows {
   using Sum = typename Fields::Sum;
   static constexpr bool kInteger = !std::is_same_v<Element, float>;
   static constexpr int kCodesInRun = Fields::kCodesInRun, kCodesInStep = kCodesInRun * kWidth;
-  static constexpr int kCodesInVector = 8 * sizeof(I) / Fields::kBits;
+  static constexpr int kCodesInVector = Fields::kCodesInVector, kStoredBytes = Fields::kStoredBytes;
   static constexpr int kVectorsInStep = kCodesInStep / kCodesInVector;
-  static constexpr int kBytesInStep = kVectorsInStep * sizeof(I);
+  static constexpr int kBytesInStep = kVectorsInStep * kStoredBytes;
+  static constexpr bool kSpreads = Fields::kSpreads;
+  // Spreading is quick only for many vectors at once, and a step of short runs has too few.
+  static constexpr int kStepsAtOnce = kSpreads ? kRun / kCodesInRun : 1;
 
   struct InputStep {
     Element elements[kCodesInStep];
@@ -45,46 +51,68 @@ class FewRows {
 
  private:
   static int64_t steps_in(const WeightMatrix& weights) {
-    return ceil_div(weights.columns, kCodesInStep);
+    return round_up(ceil_div(weights.columns, kCodesInStep), kStepsAtOnce);
   }
 
-  // A task's rows, and the 16 entries that `look_up` reads.
+  // A task's rows, the 16 entries that `look_up` reads, and those of a step that is all padding.
   static int64_t parameter_vectors(const WeightMatrix& weights) {
-    return weights.groups() + 16 / kWidth;
+    return weights.groups() + 16 / kWidth + kStepsAtOnce - 1;
   }
 
   // `split(v, fields)` gives the v-th vector's fields.
   template <class Split>
   static TORCHQ_INLINE F sum_runs(const InputStep& input, int vectors, Split split) {
-    Sum sums[kVectorsInStep];
+    // Spread vectors that hold the same runs share a sum.
+    constexpr int kSums = kSpreads && kVectorsInStep > 4 ? 4 : kVectorsInStep;
+    Sum sums[kSums] = {};
 #pragma GCC unroll 8
     for (int v = 0; v < kVectorsInStep; ++v) {
-      sums[v] = Sum{};
       if (v >= vectors) continue;
       Field fields[Fields::kFields];
       split(v, fields);
       const Element* elements = input.elements + v * kCodesInVector;
-      Sum sum{};
+      Sum& sum = sums[v * kSums / kVectorsInStep];
 #pragma GCC unroll 16
       for (int f = 0; f < Fields::kFields; ++f) {
         const Element* partners = elements + f * (kCodesInVector / Fields::kFields);
         sum = add_products(sum, fields[f], load_vector<Field>(partners));
       }
-      sums[v] = sum;
     }
-    return to_floats(finish_runs<Field, kVectorsInStep>(sums));
+    if constexpr (Fields::kOverflows) {
+#pragma GCC unroll 4
+      for (Sum& sum : sums) sum = finished<Field>(sum);
+      return to_floats(sum_in_quads<kSums>(sums));
+    } else {
+      return to_floats(finished<Field>(join_runs<Field, kSums, kSpreads>(sums)));
+    }
+  }
+
+  static TORCHQ_INLINE void arrange_step(Array from, int count, Element* to) {
+    constexpr int kFields = Fields::kFields, kQuads = kWidth / 4, kInQuad = 16 / sizeof(Element);
+    if constexpr (kSpreads) {
+      Element quads[kCodesInStep];
+      arrange_input<kFields, kFields * kInQuad>(from, count, kCodesInStep, quads);
+      constexpr int kVectors = kVectorsInStep * kFields;
+#pragma GCC unroll 1
+      for (int v = 0; v < kVectors; ++v) {
+        for (int q = 0; q < kQuads; ++q) {
+          memcpy(to + (v * kQuads + q) * kInQuad, quads + (q * kVectors + v) * kInQuad, 16);
+        }
+      }
+    } else {
+      arrange_input<kFields, kCodesInVector>(from, count, kCodesInStep, to);
+    }
   }
 
   static void arrange(const LinearJob& job, int64_t first_row, int64_t end_row) {
-    const int64_t columns = job.weights.columns;
-    InputStep* step =
-        reinterpret_cast<InputStep*>(job.arranged) + first_row * steps_in(job.weights);
+    const int64_t columns = job.weights.columns, steps = steps_in(job.weights);
+    InputStep* step = reinterpret_cast<InputStep*>(job.arranged) + first_row * steps;
     for (int64_t row = first_row; row < end_row; ++row) {
       InputScaleCursor scales(job, row);
-      for (int64_t column = 0; column < columns; column += kCodesInStep, ++step) {
+      for (int64_t s = 0; s < steps; ++s, ++step) {
+        const int64_t column = lesser(s * kCodesInStep, columns);
         const int count = lesser<int64_t>(columns - column, kCodesInStep);
-        arrange_input<Fields::kFields, kCodesInVector>(job.input + (row * columns + column), count,
-                                                       kCodesInStep, step->elements);
+        arrange_step(job.input + (row * columns + column), count, step->elements);
         // Summed as the products are, so that a block at its zero point gives exactly zero.
         step->sums = sum_runs(*step, kVectorsInStep, [&](int, auto& fields) TORCHQ_INLINE_LAMBDA {
           for (Field& field : fields) field = Fields::ones();
@@ -108,9 +136,11 @@ class FewRows {
   FewRows(const LinearJob& job, uint8_t* scratch)
       : job_(job),
         fields_(job.weights.parameters.qtype),
-        reader_(job.weights, fields_),
+        reader_(job.weights, fields_.bias, Fields::kUnit),
         row_bytes_(job.weights.row_bytes()),
         steps_(steps_in(job.weights)),
+        read_bytes_(kSpreads ? steps_ * kBytesInStep + Fields::kBytesBeyond
+                             : round_up(row_bytes_, sizeof(I))),
         whole_steps_(job.weights.columns / kCodesInStep),
         last_runs_(ceil_div(job.weights.columns % kCodesInStep, kCodesInRun)),
         scales_(reinterpret_cast<float*>(scratch)),
@@ -118,9 +148,12 @@ class FewRows {
         group_of_run_(reinterpret_cast<int32_t*>(offsets_ + (offsets_ - scales_))),
         spare_row_(reinterpret_cast<uint8_t*>(group_of_run_ + steps_ * kWidth)) {
     const int64_t runs_in_group = ceil_div(job.weights.block_columns, kCodesInRun);
-    dot_ = reader_.groups == 1  ? &FewRows::dot_rows<Scales::ForRow>
-           : runs_in_group == 1 ? &FewRows::dot_rows<Scales::ForRuns>
-                                : &FewRows::dot_rows<Scales::ForGroups>;
+    dot_ = runs_in_group == 1 ? &FewRows::dot_rows<Scales::ForRuns>
+                              : &FewRows::dot_rows<Scales::ForGroups>;
+    // Whole rows never call for short runs of integers.
+    if constexpr (kCodesInRun == kRun || std::is_same_v<Fields, TableFields>) {
+      if (reader_.groups == 1) dot_ = &FewRows::dot_rows<Scales::ForRow>;
+    }
     if (reader_.groups == 1 || runs_in_group == 1) return;
     for (int64_t run = 0, group = 0, left = runs_in_group; run < steps_ * kWidth; ++run, --left) {
       if (left == 0) ++group, left = runs_in_group;
@@ -128,18 +161,22 @@ class FewRows {
     }
   }
 
+  // So many parameters for a whole task would leave the first cache before they were used.
+  bool reads_each_row() const { return reader_.groups >= 128; }
+
   void run(int64_t first) const {
     const int count = lesser<int64_t>(job_.weights.rows - first, kWidth);
-    reader_.read_rows(first, count, scales_, offsets_);
+    if (!reads_each_row()) reader_.read_rows(first, count, scales_, offsets_);
     F totals[kFewRows];
     (this->*dot_)(first, count, totals);
     write_outputs(job_, totals, 1, 0, job_.rows, first, count);
   }
 
-  // A row is read in whole vectors. What follows it meets zeros, but must be there to read.
+  // A row is read in whole vectors, or whole steps if it is spread. What follows it meets zeros,
+  // but must be there to read.
   TORCHQ_INLINE const uint8_t* readable_row(int64_t row) const {
     const uint8_t* codes = job_.weights.codes + row * row_bytes_;
-    if ((job_.weights.rows - row) * row_bytes_ >= round_up(row_bytes_, sizeof(I))) return codes;
+    if ((job_.weights.rows - row) * row_bytes_ >= read_bytes_) return codes;
     return static_cast<const uint8_t*>(memcpy(spare_row_, codes, row_bytes_));
   }
 
@@ -147,13 +184,15 @@ class FewRows {
   void dot_rows(int64_t first, int count, F* totals) const {
     const InputStep* input = reinterpret_cast<const InputStep*>(job_.arranged);
     const int rows = job_.rows;
+    const bool each_row = kind != Scales::ForRow && reads_each_row();
     F lanes[kFewRows][kWidth];
     for (int r = 0; r < count; ++r) {
       if (kind != Scales::ForRow) reader_.prefetch_row(first + kWidth + r);
+      if (each_row) reader_.read_rows(first + r, 1, scales_, offsets_);
       const uint8_t* codes = readable_row(first + r);
 #pragma GCC unroll 1
       for (int row = 0; row < rows; ++row) {
-        lanes[row][r] = dot<kind>(codes, input + row * steps_, r * reader_.groups);
+        lanes[row][r] = dot<kind>(codes, input + row * steps_, each_row ? 0 : r * reader_.groups);
       }
     }
     for (int row = 0; row < rows; ++row) {
@@ -164,7 +203,6 @@ class FewRows {
 
   template <Scales kind>
   TORCHQ_INLINE F dot(const uint8_t* codes, const InputStep* input, int64_t first_group) const {
-    const Fields fields = fields_;
     const bool has_offsets = reader_.has_offsets;
     const auto scaled = [&](int64_t step, F sums) TORCHQ_INLINE_LAMBDA {
       const auto for_runs = [&](const float* row) TORCHQ_INLINE_LAMBDA {
@@ -179,6 +217,44 @@ class FewRows {
       return kInteger ? sums * input[step].scales : sums;
     };
 
+    if constexpr (kSpreads) {
+      return sum_spread_steps(codes, input, scaled);
+    } else {
+      return sum_steps(codes, input, scaled);
+    }
+  }
+
+  template <class Scaled>
+  TORCHQ_INLINE F sum_spread_steps(const uint8_t* codes, const InputStep* input,
+                                   Scaled scaled) const {
+    const Fields fields = fields_;
+    F total{}, sums[kStepsAtOnce] = {};
+    for (int64_t first = 0;; first += kStepsAtOnce) {
+      prefetch_codes<kStepsAtOnce * kBytesInStep>(codes + first * kBytesInStep);
+      I vectors[kStepsAtOnce * kVectorsInStep];
+      Fields::template spread<kVectorsInStep>(codes + first * kBytesInStep, vectors);
+      // Sums are scaled one turn late, when they are ready, so that nothing queues behind them.
+#pragma GCC unroll 2
+      for (int s = 0; s < kStepsAtOnce; ++s) {
+        if (first > 0) total += scaled(first - kStepsAtOnce + s, sums[s]);
+        sums[s] =
+            sum_runs(input[first + s], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
+              fields.split(vectors[s * kVectorsInStep + v], out);
+            });
+      }
+      if (first + kStepsAtOnce == steps_) break;
+    }
+#pragma GCC unroll 2
+    for (int s = 0; s < kStepsAtOnce; ++s) {
+      const int64_t step = steps_ - kStepsAtOnce + s;
+      total += first_lanes(scaled(step, sums[s]), (whole_steps_ - step) * kWidth + last_runs_);
+    }
+    return total;
+  }
+
+  template <class Scaled>
+  TORCHQ_INLINE F sum_steps(const uint8_t* codes, const InputStep* input, Scaled scaled) const {
+    const Fields fields = fields_;
     F total{};
     for (int64_t step = 0; step < whole_steps_; ++step, codes += kBytesInStep) {
       prefetch_codes<kBytesInStep>(codes);
@@ -206,7 +282,7 @@ class FewRows {
   const LinearJob& job_;
   const Fields fields_;
   const GroupReader reader_;
-  const int64_t row_bytes_, steps_, whole_steps_;
+  const int64_t row_bytes_, steps_, read_bytes_, whole_steps_;
   const int last_runs_;
   float *const scales_, *const offsets_;
   int32_t* const group_of_run_;

@@ -11,13 +11,12 @@ namespace {
 // A group's weights are scale * element + offset, for the elements of codes.h.
 class GroupReader {
  public:
-  template <class Fields>
-  GroupReader(const WeightMatrix& weights, const Fields& fields)
+  GroupReader(const WeightMatrix& weights, float bias, float unit)
       : groups(weights.groups()),
-        has_offsets(weights.is_shifted() || fields.bias != 0),
+        has_offsets(weights.is_shifted() || bias != 0),
         weights_(weights),
-        bias_(fields.bias),
-        unit_(Fields::kUnit) {}
+        bias_(bias),
+        unit_(unit) {}
 
   // Fills [rows][groups] of each. Skips offsets if there are none.
   TORCHQ_NOINLINE void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {
@@ -60,6 +59,11 @@ class GroupReader {
       for (int i = 0; i < count; ++i) scales[i] *= unit;
     }
     if (!has_offsets) return;
+    if (!p.offset.is_given && !p.zero_point.is_given) {
+      const float steps = bias - static_cast<float>(p.zero_point.shared);
+      for (int i = 0; i < count; ++i) offsets[i] = steps * scales[i];
+      return;
+    }
     if (!p.offset.is_given) {
       read_zero_points(p, first, count, offsets);
       for (int i = 0; i < count; ++i) offsets[i] = (bias - offsets[i]) * scales[i];
@@ -78,8 +82,8 @@ class GroupReader {
 // Copies `count` elements of the input, and adds zeros up to `padded`. In each span, the elements
 // that meet one field are put together.
 template <int fields, int span, class Element>
-TORCHQ_INLINE void arrange_input(Array from, int64_t count, int64_t padded,
-                                 Element* __restrict to) {
+TORCHQ_NOINLINE void arrange_input(Array from, int64_t count, int64_t padded,
+                                   Element* __restrict to) {
   constexpr bool kFloating = std::is_same_v<Element, float>;
   using Source = std::conditional_t<kFloating, float, int8_t>;
   const auto arrange_span = [&](const Source* __restrict source, Element* __restrict target)
