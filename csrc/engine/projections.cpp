@@ -64,20 +64,6 @@ class Projections {
     }
   }
 
-  // Lets memory start on a task's first weights while the input is prepared.
-  void prefetch(int64_t task) const {
-    for (const Product& product : products_) {
-      const WeightMatrix& weights = product.job.weights;
-      if (task < product.plan.tasks) {
-        const int64_t first = weights.rows * task / product.plan.tasks * weights.row_bytes();
-        const int64_t end = lesser(first + 8192, weights.rows * weights.row_bytes());
-        for (int64_t i = first; i < end; i += 64) __builtin_prefetch(weights.codes + i, 0, 2);
-        return;
-      }
-      task -= product.plan.tasks;
-    }
-  }
-
   int64_t tasks = 0, staging_bytes = 0, scratch_bytes = 0;
 
  private:
@@ -162,10 +148,8 @@ void add_projections(Schedule& schedule, int64_t rows, RowSource source,
     return schedule.add(all->tasks, work, all->staging_bytes + all->scratch_bytes,
                         [=](int64_t begin, int64_t end, Worker& worker) {
                           uint8_t* const scratch = worker.scratch + all->staging_bytes;
-                          if (std::exchange(worker.prepared, 0) != 0) {
-                            all->prefetch(begin);
+                          if (std::exchange(worker.prepared, 0) != 0)
                             all->prepare(0, rows, worker.scratch, scratch);
-                          }
                           all->multiply(begin, end, worker.scratch, scratch);
                         });
   }

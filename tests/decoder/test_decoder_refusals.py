@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import json
 import logging
 import pickle
 import weakref
@@ -225,16 +226,20 @@ def test_bad_arguments_are_errors():
         model()
 
 
+def contents(folder):
+    """safetensors writes the keys of its metadata in any order, so its header is parsed."""
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    weights = files.pop("model.safetensors")
+    end = 8 + int.from_bytes(weights[:8], "little")
+    return files, json.loads(weights[8:end]), weights[end:]
+
+
 def test_saving_gives_the_same_files(tmp_path):
     model, ordinary = pair("qwen3", "int4")
     model.generate(text(1, 3), max_new_tokens=2)
     model.save_pretrained(tmp_path / "fused")
     ordinary.save_pretrained(tmp_path / "ordinary")
-    fused_files, ordinary_files = (
-        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
-        for name in ("fused", "ordinary")
-    )
-    assert "model.safetensors" in fused_files and fused_files == ordinary_files
+    assert contents(tmp_path / "fused") == contents(tmp_path / "ordinary")
     loaded = fused(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "fused"))
     tokens = text(1, 4)
     with torch.no_grad(), served():

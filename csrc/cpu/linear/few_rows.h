@@ -10,22 +10,18 @@
 // four whole runs, so that no sum leaves its quad.
 #pragma once
 
-#include "cpu/linear/operands.h"
+#include "cpu/linear/sections.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
-
-// Into the second cache, which takes more misses at once than the first.
-template <int bytes>
-TORCHQ_INLINE void prefetch_codes(const uint8_t* codes) {
-  prefetch<bytes, Cache::Second>(codes, 8192);
-}
 
 template <class Fields>
 class FewRows {
   using Element = typename Fields::Element;
   using Field = typename Fields::Field;
   using Sum = typename Fields::Sum;
+  // With more sections, the sums would not fit the registers.
+  using Pairs = Sections<2>;
   static constexpr bool kInteger = !std::is_same_v<Element, float>;
   static constexpr int kCodesInRun = Fields::kCodesInRun, kCodesInStep = kCodesInRun * kWidth;
   static constexpr int kCodesInVector = Fields::kCodesInVector, kStoredBytes = Fields::kStoredBytes;
@@ -42,11 +38,10 @@ class FewRows {
 
  public:
   static LinearPlan plan(const LinearArgs& args) {
-    const int64_t steps = steps_in(args.weights);
-    return {
-        arrange, multiply, ceil_div(args.weights.rows, kWidth),
-        args.rows * steps * int64_t{sizeof(InputStep)},
-        (2 * parameter_vectors(args.weights) + steps * (1 + kVectorsInStep)) * int64_t{sizeof(F)}};
+    const RowReading reading = reading_of(args.weights);
+    return {arrange, multiply, ceil_div(args.weights.rows, kWidth),
+            args.rows * reading.steps * int64_t{sizeof(InputStep)},
+            Pairs::scratch_bytes(args.weights, reading)};
   }
 
  private:
@@ -54,14 +49,17 @@ class FewRows {
     return round_up(ceil_div(weights.columns, kCodesInStep), kStepsAtOnce);
   }
 
-  // A task's rows, the 16 entries that `look_up` reads, and those of a step that is all padding.
-  static int64_t parameter_vectors(const WeightMatrix& weights) {
-    return weights.groups() + 16 / kWidth + kStepsAtOnce - 1;
+  static RowReading reading_of(const WeightMatrix& weights) {
+    const int64_t steps = steps_in(weights);
+    return {steps,
+            kSpreads ? steps * kBytesInStep + Fields::kBytesBeyond
+                     : round_up(weights.row_bytes(), sizeof(I)),
+            kCodesInRun, Fields(weights.parameters.qtype).bias, Fields::kUnit};
   }
 
   // `split(v, fields)` gives the v-th vector's fields.
   template <class Split>
-  static TORCHQ_INLINE F sum_runs(const InputStep& input, int vectors, Split split) {
+  static TORCHQ_INLINE Sum sum_runs(const InputStep& input, int vectors, Split split) {
     // Spread vectors that hold the same runs share a sum.
     constexpr int kSums = kSpreads && kVectorsInStep > 4 ? 4 : kVectorsInStep;
     Sum sums[kSums] = {};
@@ -81,10 +79,14 @@ class FewRows {
     if constexpr (Fields::kOverflows) {
 #pragma GCC unroll 4
       for (Sum& sum : sums) sum = finished<Field>(sum);
-      return to_floats(sum_in_quads<kSums>(sums));
+      return sum_in_quads<kSums>(sums);
     } else {
-      return to_floats(finished<Field>(join_runs<Field, kSums, kSpreads>(sums)));
+      return join_runs<Field, kSums, kSpreads>(sums);
     }
+  }
+
+  static TORCHQ_INLINE F finish_runs(Sum sums) {
+    return to_floats(Fields::kOverflows ? sums : finished<Field>(sums));
   }
 
   static TORCHQ_INLINE void arrange_step(Array from, int count, Element* to) {
@@ -114,9 +116,10 @@ class FewRows {
         const int count = lesser<int64_t>(columns - column, kCodesInStep);
         arrange_step(job.input + (row * columns + column), count, step->elements);
         // Summed as the products are, so that a block at its zero point gives exactly zero.
-        step->sums = sum_runs(*step, kVectorsInStep, [&](int, auto& fields) TORCHQ_INLINE_LAMBDA {
-          for (Field& field : fields) field = Fields::ones();
-        });
+        step->sums = finish_runs(
+            sum_runs(*step, kVectorsInStep, [&](int, auto& fields) TORCHQ_INLINE_LAMBDA {
+              for (Field& field : fields) field = Fields::ones();
+            }));
         step->scales = F{};
         for (int run = 0; kInteger && run * kCodesInRun < count; ++run) {
           step->scales[run] = scales.take(kCodesInRun);
@@ -127,167 +130,71 @@ class FewRows {
 
   static void multiply(const LinearJob& job, int64_t first_task, int64_t end_task,
                        uint8_t* scratch) {
-    const FewRows kernel(job, scratch);
-    for (int64_t task = first_task; task < end_task; ++task) kernel.run(task * kWidth);
+    Pairs(job, reading_of(job.weights), scratch).multiply(first_task, end_task, dot);
   }
 
-  enum class Scales { ForRow, ForRuns, ForGroups };
-
-  FewRows(const LinearJob& job, uint8_t* scratch)
-      : job_(job),
-        fields_(job.weights.parameters.qtype),
-        reader_(job.weights, fields_.bias, Fields::kUnit),
-        row_bytes_(job.weights.row_bytes()),
-        steps_(steps_in(job.weights)),
-        read_bytes_(kSpreads ? steps_ * kBytesInStep + Fields::kBytesBeyond
-                             : round_up(row_bytes_, sizeof(I))),
-        whole_steps_(job.weights.columns / kCodesInStep),
-        last_runs_(ceil_div(job.weights.columns % kCodesInStep, kCodesInRun)),
-        scales_(reinterpret_cast<float*>(scratch)),
-        offsets_(scales_ + parameter_vectors(job.weights) * kWidth),
-        group_of_run_(reinterpret_cast<int32_t*>(offsets_ + (offsets_ - scales_))),
-        spare_row_(reinterpret_cast<uint8_t*>(group_of_run_ + steps_ * kWidth)) {
-    const int64_t runs_in_group = ceil_div(job.weights.block_columns, kCodesInRun);
-    dot_ = runs_in_group == 1 ? &FewRows::dot_rows<Scales::ForRuns>
-                              : &FewRows::dot_rows<Scales::ForGroups>;
-    // Whole rows never call for short runs of integers.
-    if constexpr (kCodesInRun == kRun || std::is_same_v<Fields, TableFields>) {
-      if (reader_.groups == 1) dot_ = &FewRows::dot_rows<Scales::ForRow>;
-    }
-    if (reader_.groups == 1 || runs_in_group == 1) return;
-    for (int64_t run = 0, group = 0, left = runs_in_group; run < steps_ * kWidth; ++run, --left) {
-      if (left == 0) ++group, left = runs_in_group;
-      group_of_run_[run] = group;
-    }
-  }
-
-  // So many parameters for a whole task would leave the first cache before they were used.
-  bool reads_each_row() const { return reader_.groups >= 128; }
-
-  void run(int64_t first) const {
-    const int count = lesser<int64_t>(job_.weights.rows - first, kWidth);
-    if (!reads_each_row()) reader_.read_rows(first, count, scales_, offsets_);
-    F totals[kFewRows];
-    (this->*dot_)(first, count, totals);
-    write_outputs(job_, totals, 1, 0, job_.rows, first, count);
-  }
-
-  // A row is read in whole vectors, or whole steps if it is spread. What follows it meets zeros,
-  // but must be there to read.
-  TORCHQ_INLINE const uint8_t* readable_row(int64_t row) const {
-    const uint8_t* codes = job_.weights.codes + row * row_bytes_;
-    if ((job_.weights.rows - row) * row_bytes_ >= read_bytes_) return codes;
-    return static_cast<const uint8_t*>(memcpy(spare_row_, codes, row_bytes_));
-  }
-
-  template <Scales kind>
-  void dot_rows(int64_t first, int count, F* totals) const {
-    const InputStep* input = reinterpret_cast<const InputStep*>(job_.arranged);
-    const int rows = job_.rows;
-    const bool each_row = kind != Scales::ForRow && reads_each_row();
-    F lanes[kFewRows][kWidth];
-    for (int r = 0; r < count; ++r) {
-      if (kind != Scales::ForRow) reader_.prefetch_row(first + kWidth + r);
-      if (each_row) reader_.read_rows(first + r, 1, scales_, offsets_);
-      const uint8_t* codes = readable_row(first + r);
-#pragma GCC unroll 1
-      for (int row = 0; row < rows; ++row) {
-        lanes[row][r] = dot<kind>(codes, input + row * steps_, each_row ? 0 : r * reader_.groups);
+  // A *turn* sums the next steps of both rows, and only then scales those sums, so that their long
+  // chains overlap.
+  static void dot(const Pairs& pairs, const Pairs::RowSet& rows, int input_row, F* results) {
+    const WeightMatrix& weights = pairs.job.weights;
+    const Fields fields(weights.parameters.qtype);
+    const int64_t steps = pairs.reading.steps, whole_steps = weights.columns / kCodesInStep;
+    const InputStep* const input =
+        reinterpret_cast<InputStep*>(pairs.job.arranged) + input_row * steps;
+    F totals[2] = {};
+    const auto turn = [&](int64_t first, auto is_last) TORCHQ_INLINE_LAMBDA {
+      const int columns = is_last ? weights.columns - first * kCodesInStep : 0;
+      Sum sums[2][kStepsAtOnce];
+      Pairs::for_each([&](int s) TORCHQ_INLINE_LAMBDA {
+        sum_steps<is_last>(fields, rows.codes[s] + first * kBytesInStep, input + first, columns,
+                           sums[s]);
+      });
+#pragma GCC unroll 2
+      for (int k = 0; k < kStepsAtOnce; ++k) {
+        F values[2] = {finish_runs(sums[0][k]), finish_runs(sums[1][k])};
+        pairs.scale(rows, first + k, input[first + k].sums, values);
+        Pairs::for_each([&](int s) TORCHQ_INLINE_LAMBDA {
+          const F sum = is_last
+                            ? first_lanes(values[s], ceil_div(columns, kCodesInRun) - k * kWidth)
+                            : values[s];
+          totals[s] =
+              kInteger ? multiply_add(sum, input[first + k].scales, totals[s]) : totals[s] + sum;
+        });
       }
-    }
-    for (int row = 0; row < rows; ++row) {
-      for (int r = count; r < kWidth; ++r) lanes[row][r] = F{};
-      totals[row] = sum_neighbours<kWidth>(lanes[row]);
-    }
+    };
+    int64_t step = 0;
+    for (; step + kStepsAtOnce <= whole_steps; step += kStepsAtOnce) turn(step, std::false_type{});
+    if (step < steps) turn(step, std::true_type{});
+    results[0] = totals[0], results[1] = totals[1];
   }
 
-  template <Scales kind>
-  TORCHQ_INLINE F dot(const uint8_t* codes, const InputStep* input, int64_t first_group) const {
-    const bool has_offsets = reader_.has_offsets;
-    const auto scaled = [&](int64_t step, F sums) TORCHQ_INLINE_LAMBDA {
-      const auto for_runs = [&](const float* row) TORCHQ_INLINE_LAMBDA {
-        if constexpr (kind == Scales::ForRow) return splat(*row);
-        if constexpr (kind == Scales::ForRuns) return load(row + step * kWidth);
-        const int32_t* groups = group_of_run_ + step * kWidth;
-        return look_up(row + groups[0], load_raw(groups, Whole{}) - groups[0]);
-      };
-      sums *= for_runs(scales_ + first_group);
-      if (has_offsets)
-        sums = multiply_add(for_runs(offsets_ + first_group), input[step].sums, sums);
-      return kInteger ? sums * input[step].scales : sums;
-    };
-
+  template <bool is_last>
+  static TORCHQ_INLINE void sum_steps(const Fields& fields, const uint8_t* codes,
+                                      const InputStep* input, int last_columns, Sum* sums) {
+    Pairs::prefetch_codes<kStepsAtOnce * kBytesInStep>(codes);
     if constexpr (kSpreads) {
-      return sum_spread_steps(codes, input, scaled);
-    } else {
-      return sum_steps(codes, input, scaled);
-    }
-  }
-
-  template <class Scaled>
-  TORCHQ_INLINE F sum_spread_steps(const uint8_t* codes, const InputStep* input,
-                                   Scaled scaled) const {
-    const Fields fields = fields_;
-    F total{}, sums[kStepsAtOnce] = {};
-    for (int64_t first = 0;; first += kStepsAtOnce) {
-      prefetch_codes<kStepsAtOnce * kBytesInStep>(codes + first * kBytesInStep);
       I vectors[kStepsAtOnce * kVectorsInStep];
-      Fields::template spread<kVectorsInStep>(codes + first * kBytesInStep, vectors);
-      // Sums are scaled one turn late, when they are ready, so that nothing queues behind them.
+      Fields::template spread<kVectorsInStep>(codes, vectors);
 #pragma GCC unroll 2
-      for (int s = 0; s < kStepsAtOnce; ++s) {
-        if (first > 0) total += scaled(first - kStepsAtOnce + s, sums[s]);
-        sums[s] =
-            sum_runs(input[first + s], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-              fields.split(vectors[s * kVectorsInStep + v], out);
-            });
+      for (int k = 0; k < kStepsAtOnce; ++k) {
+        sums[k] = sum_runs(input[k], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
+          fields.split(vectors[k * kVectorsInStep + v], out);
+        });
       }
-      if (first + kStepsAtOnce == steps_) break;
+    } else {
+      const int bytes = is_last ? packed_bytes(last_columns, Fields::kBits) : kBytesInStep;
+      *sums =
+          sum_runs(*input, ceil_div(bytes, sizeof(I)), [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
+            I vector = load_vector<I>(codes + v * sizeof(I));
+            if constexpr (is_last && Fields::kHasNan) {
+              const Bytes position = Bytes(lane_indices() * 0x04040404 + 0x03020100);
+              vector &=
+                  I(position < static_cast<uint8_t>(lesser<int>(bytes - v * sizeof(I), sizeof(I))));
+            }
+            fields.split(vector, out);
+          });
     }
-#pragma GCC unroll 2
-    for (int s = 0; s < kStepsAtOnce; ++s) {
-      const int64_t step = steps_ - kStepsAtOnce + s;
-      total += first_lanes(scaled(step, sums[s]), (whole_steps_ - step) * kWidth + last_runs_);
-    }
-    return total;
   }
-
-  template <class Scaled>
-  TORCHQ_INLINE F sum_steps(const uint8_t* codes, const InputStep* input, Scaled scaled) const {
-    const Fields fields = fields_;
-    F total{};
-    for (int64_t step = 0; step < whole_steps_; ++step, codes += kBytesInStep) {
-      prefetch_codes<kBytesInStep>(codes);
-      total += scaled(
-          step, sum_runs(input[step], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-            fields.split(load_vector<I>(codes + v * sizeof(I)), out);
-          }));
-    }
-    if (last_runs_ == 0) return total;
-
-    const int bytes = row_bytes_ - whole_steps_ * kBytesInStep;
-    const auto split = [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-      prefetch_codes<sizeof(I)>(codes + v * sizeof(I));
-      I vector = load_vector<I>(codes + v * sizeof(I));
-      if constexpr (Fields::kHasNan) {
-        const Bytes position = Bytes(lane_indices() * 0x04040404 + 0x03020100);
-        vector &= I(position < static_cast<uint8_t>(lesser<int>(bytes - v * sizeof(I), sizeof(I))));
-      }
-      fields.split(vector, out);
-    };
-    const F sums = sum_runs(input[whole_steps_], ceil_div(bytes, sizeof(I)), split);
-    return total + first_lanes(scaled(whole_steps_, sums), last_runs_);
-  }
-
-  const LinearJob& job_;
-  const Fields fields_;
-  const GroupReader reader_;
-  const int64_t row_bytes_, steps_, read_bytes_, whole_steps_;
-  const int last_runs_;
-  float *const scales_, *const offsets_;
-  int32_t* const group_of_run_;
-  uint8_t* const spare_row_;
-  void (FewRows::*dot_)(int64_t, int, F*) const;
 };
 
 }  // namespace

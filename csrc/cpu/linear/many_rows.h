@@ -254,7 +254,7 @@ class ManyRows {
   void prefetch_parameters() {
     const int64_t share = ceil_div(kTileOutputs, ceil_div(weights_.columns, kChunk));
     for (int64_t i = 0; i < share && next_parameter_row_ < end_parameter_row_; ++i) {
-      reader_.prefetch_row(next_parameter_row_++);
+      reader_.prefetch_rows(next_parameter_row_++, 1);
     }
   }
 

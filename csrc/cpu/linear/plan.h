@@ -9,6 +9,7 @@
 #include "cpu/linear/few_rows.h"
 #include "cpu/linear/many_rows.h"
 #include "cpu/linear/packed.h"
+#include "cpu/linear/plain_bytes.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
@@ -21,6 +22,11 @@ LinearPlan plan_for(const LinearArgs& args) {
 template <int bits, bool integer_input>
 LinearPlan plan_for_width(const LinearArgs& args) {
   const bool long_runs = args.weights.has_groups_of_multiple(kRun);
+  // Narrower vectors have no quick way to widen bytes, and full bytes need no widening.
+  if constexpr (bits == 8 && kWidth >= 8 && !(integer_input && kFullBytes)) {
+    using Plain = PlainBytes<std::conditional_t<integer_input, int16_t, float>>;
+    if (long_runs && Plain::serves(args)) return Plain::plan(args);
+  }
   if constexpr (integer_input) {
     using Short = IntegerFields<bits, kShortRun>;
     using Long = IntegerFields<bits, kRun>;
@@ -54,8 +60,8 @@ LinearPlan plan_linear(const LinearArgs& args) {
   const QType& qtype = args.weights.parameters.qtype;
   if (qtype.is_integer()) return plan_for_integers<false>(args);
   if (qtype.bits == 4) return plan_for<TableFields>(args);
-  return qtype.float8 == Float8Dtype::E5M2 ? plan_for<Float8Fields<5> >(args)
-                                           : plan_for<Float8Fields<4> >(args);
+  return qtype.float8 == Float8Dtype::E5M2 ? plan_for<Float8Fields<5>>(args)
+                                           : plan_for<Float8Fields<4>>(args);
 #endif
 }
 
