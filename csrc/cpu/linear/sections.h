@@ -81,6 +81,9 @@ class Sections {
     const int64_t end = end_task * kWidth / kSections;
     for (int64_t first = first_task * kWidth / kSections; first < end; first += kWidth) {
       const int count = lesser<int64_t>(end - first, kWidth);
+      // Another core has usually read the outputs' lines last.
+      for (int s = 0; s < kSections && s * section_rows_ + first < job.weights.rows; ++s)
+        prefetch_outputs(job, 0, job.rows, s * section_rows_ + first, count);
       F lanes[kFewRows][kWidth][kSections];
       for (int r = 0; r < count; ++r) {
         const RowSet rows = row_set(first, r, count);
