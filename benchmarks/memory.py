@@ -1,18 +1,23 @@
-"""How steady a large op's time is from call to call, and how much memory a fused model holds."""
+"""How steady a large op's time is from call to call, and how much memory fused models hold."""
 
 import argparse
 import gc
 import statistics
 import time
 from collections.abc import Callable
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+import transformers
 
 import torchq
+from benchmarks import model_cases
 from benchmarks.cpu import machine
 from benchmarks.inference_cases import CASES, TEXTS
+from torchq.transformers import fuse_decoder
 
 
 def twenty_calls(call: Callable[[], object], between: Callable[[], object]) -> str:
@@ -72,6 +77,42 @@ def footprint(name: str, recipe: str) -> None:
     print(f"{name}, {recipe}: {saved / 1e6:.1f} MB saved, and {held / saved:.3f}x of that fused")
 
 
+def resident_bytes() -> int:
+    """What the process has in memory, apart from mapped files such as libraries."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+
+
+def decoder_footprint(folder: str) -> str:
+    """How much a new process grows as it loads a saved model, fuses it and generates."""
+
+    def generate(model: Any, tokens: int) -> Any:
+        prompt = torch.arange(tokens)[None] % model.config.vocab_size
+        options = {"max_new_tokens": 16, "eos_token_id": None, "return_dict_in_generate": True}
+        return fuse_decoder(model).generate(prompt, attention_mask=prompt >= 0, **options).cache
+
+    # A tiny model first, so that the modules which transformers imports late are not counted.
+    tiny = transformers.LlamaConfig(vocab_size=9, hidden_size=64, num_hidden_layers=1)
+    generate(torchq.quantize_model(transformers.LlamaForCausalLM(tiny)), 4)
+    before = resident_bytes()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    cached = sum(layer.pages.data.nbytes for layer in (cache := generate(model, 1024)).layers)
+    time.sleep(2.5)  # Freed workspaces are kept for two seconds.
+    held, saved = resident_bytes() - before, Path(folder, "model.safetensors").stat().st_size
+    return (
+        f"{saved / 1e6:.0f} MB saved, {cached / 1e6:.0f} MB cached for {cache.get_seq_length()} "
+        f"tokens, and {held / (saved + cached):.3f}x of those resident"
+    )
+
+
+def decoder_footprints() -> None:
+    for recipe in ("int8", "int4"):
+        with TemporaryDirectory() as folder, get_context("spawn").Pool(1) as pool:
+            model = model_cases.CASES["smollm2"].load()
+            torchq.quantize_model(model, recipe, progress=False).save_pretrained(folder)
+            print(f"smollm2, {recipe}:", pool.apply(decoder_footprint, [folder]))
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -85,6 +126,7 @@ def main() -> None:
     for name in options.models:
         for recipe in ["int8", "int4"] + ["int8-static"] * CASES[name].is_convolutional:
             footprint(name, recipe)
+    decoder_footprints()
 
 
 if __name__ == "__main__":

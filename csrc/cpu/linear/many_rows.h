@@ -93,7 +93,6 @@ class ManyRows {
   struct Workspace {
     Field lines[kLines][kTileVectors];
     F totals[kMaxBandRows][kTileVectors];
-    // Rows a power of two apart would evict one another while they are transposed.
     uint8_t codes[kTileOutputs][kChunkBytes];
   };
 
@@ -212,17 +211,21 @@ class ManyRows {
     group_ = 0, left_in_group_ = weights_.block_columns;
     for (int64_t column = 0; column < weights_.columns; column += kChunk, input += job_.rows) {
       tile_.columns = lesser<int64_t>(weights_.columns - column, kChunk);
-      gather_codes<Lanes<kBits, kInteger && Fields::kSpreads>>(weights_, first, count, column,
-                                                               tile_.columns, work_.codes);
       prefetch_parameters();
-      decode();
+      if (count == kTileOutputs && can_decode_in_place()) {
+        decode(weights_.codes + first * row_bytes_ + column * kBits / 8, row_bytes_);
+      } else {
+        gather_codes<Lanes<kBits, kInteger && Fields::kSpreads>>(weights_, first, count, column,
+                                                                 tile_.columns, work_.codes);
+        decode(work_.codes[0], kChunkBytes);
+      }
       if (column + kChunk < weights_.columns) {
         add_rows(input, rows, work_.totals[0]);
         continue;
       }
       // Rows of the output are far apart, so each misses the cache. The last products hide that.
-      for (int r = 0; r < rows; r += kTileRows) {
-        const int slice = lesser(rows - r, kTileRows);
+      for (int r = 0, slice; r < rows; r += slice) {
+        slice = rows - r <= 8 ? rows - r : kTileRows;
         prefetch_outputs(job_, first_row + r, slice, first, count);
         add_rows(input + r, slice, work_.totals[r]);
         for (int i = r; plain_ && i < r + slice; ++i) {
@@ -267,7 +270,13 @@ class ManyRows {
     return group_ * kTileVectors;
   }
 
-  void decode() {
+  // The chunk must be whole quads that need no spreading. More than eight rows that are a large
+  // power of two apart would also evict one another while they are transposed.
+  bool can_decode_in_place() const {
+    return !Fields::kSpreads && tile_.columns % 64 == 0 && (kWidth <= 8 || row_bytes_ % 2048 != 0);
+  }
+
+  TORCHQ_NOINLINE void decode(const uint8_t* rows, int64_t stride) {
     const int segment = tile_.runs_in_segment * kCodesInRun;
     int64_t group_of_segment[kChunk / kCodesInRun] = {};
     for (int i = 0; i * segment < tile_.columns; ++i) {
@@ -284,7 +293,7 @@ class ManyRows {
     for (int v = 0; v < kTileVectors; ++v) {
       for (unsigned first = 0; first < static_cast<unsigned>(lanes); first += 4) {
         I codes[4];
-        load_transposed(work.codes[v * kWidth] + 4 * first, kChunkBytes, codes);
+        load_transposed(rows + v * kWidth * stride + 4 * first, stride, codes);
 #pragma GCC unroll 4
         for (unsigned c = 0; c < 4; ++c) {
           const unsigned lane = first + c;

@@ -158,8 +158,10 @@ TORCHQ_NOINLINE void add_integers(WeightTile& tile, const Chunk* input, F* total
 // Adds the tile's products to totals[rows][kTileVectors].
 template <class Field, bool plain, class Chunk>
 void add_tile(WeightTile& tile, const Chunk* input, int rows, F* totals) {
+  // Two rows alone keep too few sums in flight, so eight go as two fours.
   const auto in_steps_of = [&](auto step) TORCHQ_INLINE_LAMBDA {
-    for (; rows >= step; rows -= step, input += step, totals += step * kTileVectors) {
+    for (; rows >= step && !(step == 6 && rows == 8);
+         rows -= step, input += step, totals += step * kTileVectors) {
       if constexpr (std::is_same_v<Field, F>) {
         add_floats<step>(tile, input, totals);
       } else {
