@@ -96,7 +96,8 @@ def decoder_footprint(folder: str) -> str:
     generate(torchq.quantize_model(transformers.LlamaForCausalLM(tiny)), 4)
     before = resident_bytes()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    cached = sum(layer.pages.data.nbytes for layer in (cache := generate(model, 1024)).layers)
+    cache = generate(model, 1024)
+    cached = sum(layer.pages.data.nbytes for layer in cache.layers)
     time.sleep(2.5)  # Freed workspaces are kept for two seconds.
     held, saved = resident_bytes() - before, Path(folder, "model.safetensors").stat().st_size
     return (
