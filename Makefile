@@ -56,7 +56,8 @@ sanitize: $(SETUP)
 	TORCHQ_SANITIZE=1 TORCHQ_CUDA=0 $(PYTHON) setup.py --quiet build --build-lib build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -m pytest -q -n $(WORKERS) --capture=sys \
-	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS) tests/ops/test_convolution.py tests/fusion/test_steps.py
+	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS) tests/ops/test_convolution.py tests/fusion/test_steps.py \
+	  tests/decoder/test_decoder_blocks.py
 
 # This leaves clang's library in place, until the next `make build` links the usual one again.
 test-clang:
