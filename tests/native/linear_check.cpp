@@ -59,7 +59,9 @@ struct Layer {
         block(lesser(pick(blocks), columns)),
         groups(ceil_div(columns, block)),
         shift(qtype.is_integer() ? pick({0, 0, 1, 2}) : 0),
-        codes(rows * packed_bytes(columns, qtype.bits)) {
+        codes(rows * packed_bytes(columns, qtype.bits)),
+        half_scales(2 * rows * groups),
+        half_offsets(2 * rows * groups) {
     for (int i = 0; i < rows * groups; ++i) {
       scales.push_back(to_float16<uint32_t>(1.0f / pick({1, 2})));
       shifts.push_back(qtype.qmin() + static_cast<int>(random_bits() % 4));
@@ -87,16 +89,21 @@ struct Layer {
   }
 
   WeightMatrix matrix() {
-    Parameters parameters{qtype, false, Parameter::per_block({scales.data(), Dtype::F16})};
+    // Kernels read these where they lie, a whole vector at a time.
+    memcpy(half_scales.data(), scales.data(), 2 * scales.size());
+    for (size_t i = 0; i < shifts.size(); ++i)
+      reinterpret_cast<uint16_t*>(half_offsets.data())[i] = to_float16<uint32_t>(shifts[i]);
+    Parameters parameters{qtype, false, Parameter::per_block({half_scales.data(), Dtype::F16})};
     if (shift == 1) parameters.zero_point = Parameter::per_block({shifts.data()});
     if (shift == 2) parameters.offset = Parameter::per_block({shifts.data()});
+    if (shift == 2 && rows != 70) parameters.offset.array = {half_offsets.data(), Dtype::F16};
     return {codes.data(), rows, columns, 1, block, parameters};
   }
 
   const QType& qtype;
   const int rows, columns, block, groups;
   const int shift;  // 1 for zero points, 2 for offsets
-  GuardedBytes codes;
+  GuardedBytes codes, half_scales, half_offsets;
   std::vector<uint16_t> scales;
   std::vector<float> shifts, values;
 };

@@ -130,6 +130,20 @@ def test_a_nan_scale_spoils_its_own_output_alone(kernels, rows, inputs, qtype, b
     assert actual.isnan().tolist() == [[output == 3 for output in range(6)]] * rows
 
 
+@each_input
+@pytest.mark.parametrize("qtype", ["int8", "uint8", "int4", "uint4", "int3", "uint6"])
+@pytest.mark.parametrize("block_size", [16, 32])
+@pytest.mark.parametrize("kind", ["symmetric", "offset"])
+def test_float16_parameters_are_read_for_their_own_row(kernels, inputs, qtype, block_size, kind):
+    """For few rows these are read in place, in vectors that reach into the next row's."""
+    w, x = torch.randn(70, 600, device=kernels), torch.randn(2, 600, device=kernels)
+    qt = quantized_as(kind, w, qtype, block_size=block_size, scale_dtype=torch.float16)
+    given = operands(qt)
+    assert_product(ops.linear(x, **given, **inputs), x, qt, **inputs)
+    given["scale"] = given["scale"].index_fill(0, torch.tensor(9, device=kernels), math.nan)
+    assert ops.linear(x, **given, **inputs).isnan().tolist() == [[i == 9 for i in range(70)]] * 2
+
+
 @pytest.mark.parametrize("rows", [1, 8, 9, 17, 33, 64])
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("qtype", ["int8", "uint8", "int4", "uint4", "float8_e4m3fn", "mxfp8"])
