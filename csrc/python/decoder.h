@@ -74,7 +74,7 @@ class Decoder {
     });
   }
 
-  // Replaces `hidden` with the result.
+  // Runs as many blocks as there are caches, and replaces `hidden` with the result.
   void run(const Tensor& hidden, int64_t past, const std::vector<PageTensor>& pages,
            const std::vector<std::pair<Tensor, Tensor>>& angles, const OptionalTensor& mask) const {
     HANDLE_TH_ERRORS
@@ -96,10 +96,10 @@ class Decoder {
       rotations.push_back({cos.const_data_ptr<float>(), sin.const_data_ptr<float>(), cos.size(2),
                            cos.size(0) == 1 ? 0 : tokens * cos.size(2)});
     }
-    TORCH_CHECK(pages.size() == blocks_.size() && past >= 0,
-                "torchq: the decoder needs a cache for each block");
+    TORCH_CHECK(pages.size() <= blocks_.size() && past >= 0,
+                "torchq: the decoder has fewer blocks than caches");
     std::vector<cpu::BlockCache> caches;
-    for (size_t i = 0; i < blocks_.size(); ++i) {
+    for (size_t i = 0; i < pages.size(); ++i) {
       const cpu::DecoderBlock& block = blocks_[i];
       TORCH_CHECK(rotations.at(block.rotation).width <= block.width,
                   "torchq: there are more rotary angles than a head has channels");
@@ -108,7 +108,7 @@ class Decoder {
     }
     const py::gil_scoped_release unlocked;
     cpu::run_decoder(
-        blocks_, last_norm_,
+        {blocks_.data(), pages.size()}, last_norm_,
         {hidden.mutable_data_ptr<float>(), sequences, tokens, channels_, past, caches, rotations,
          mask ? mask->const_data_ptr<bool>() : nullptr, mask ? mask->size(1) : 0});
     END_HANDLE_TH_ERRORS_PYBIND

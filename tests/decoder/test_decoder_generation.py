@@ -67,6 +67,18 @@ def test_assisted_generation_crops_both_caches(family):
             assert torch.equal(generate(model, tokens, max_new_tokens=60, **options), expected)
 
 
+def test_an_early_exit_drafts_with_fewer_blocks_and_a_reused_cache_keeps_them_all():
+    model, ordinary = pair(num_hidden_layers=4)
+    tokens = text(1, 12)
+
+    def continued(model):
+        return generate(model, tokens, cache=model(tokens[:, :8]).cache, assistant_early_exit=1)
+
+    with served():
+        actual = continued(model)
+    assert torch.equal(actual, continued(ordinary))
+
+
 def test_a_pipeline_streams_text():
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(

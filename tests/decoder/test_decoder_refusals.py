@@ -45,6 +45,7 @@ def test_gradients_are_the_ordinary_ones():
         (lambda _: {"output_attentions": True}, "argument output_attentions"),
         (lambda _: {"is_causal": False}, "argument is_causal"),
         (lambda _: {"attention_mask": torch.zeros(2, 1, 6, 6)}, "attention mask"),
+        (lambda _: {"attention_mask": torch.ones(2, 0)}, "mask is empty"),
         (
             lambda _: {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False},
             "packs several texts",
@@ -66,11 +67,14 @@ def test_a_call_that_cannot_be_served_is_ordinary_and_logs_why(arguments, reason
 
 
 @torch.no_grad()
-def test_autocast_and_hooks_for_all_modules_take_the_ordinary_path():
-    model, ordinary = pair()
+def test_autocast_vmap_and_hooks_for_all_modules_take_the_ordinary_path():
+    model, ordinary = pair(attn_implementation="eager")
     tokens, seen = text(1, 4), []
     with served(False), torch.autocast("cpu"):
         assert_same_bits(model(tokens).logits, ordinary(tokens).logits)
+    unbuilt = copy.deepcopy(model)
+    with served(False):
+        torch.vmap(lambda x: unbuilt(inputs_embeds=x).logits)(torch.ones(2, 1, 3, 96))
     register = torch.nn.modules.module.register_module_forward_hook
     with served(False), register(lambda module, *_: seen.append(module)):
         model(tokens)
@@ -142,6 +146,62 @@ def test_changed_attributes_and_loaded_weights_are_followed():
         assert error(model(tokens).logits, other(tokens).logits) < CLOSE
 
 
+def double_the_mlp(model, monkeypatch):
+    kind = type(model.model.layers[0].mlp)
+    doubled = type("Doubled", (kind,), {"forward": lambda self, x: 2 * kind.forward(self, x)})
+    model.model.layers[0].mlp.__class__ = doubled
+
+
+def patch_the_mlp(model, monkeypatch):
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
+
+
+def use_a_function(model, monkeypatch):
+    del model.model.layers[0].mlp.act_fn
+    model.model.layers[0].mlp.act_fn = torch.relu
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "is_served"),
+    [
+        ("mistral", lambda m, _: setattr(m.config, "sliding_window", None), True),
+        ("phi3", lambda m, _: setattr(m.config, "sliding_window", 5), True),
+        ("qwen2", lambda m, _: setattr(m.config, "sliding_window", 5), False),
+        ("gemma3", lambda m, _: m.config.layer_types.reverse(), False),
+        ("gemma3", lambda m, _: m.model.layers.pop(0), False),
+        ("gemma3", lambda m, _: m.model.layers.pop(1), True),
+        ("gemma3", lambda m, _: setattr(m.model, "norm", torch.nn.LayerNorm(96)), False),
+        ("llama", lambda m, _: setattr(m.model, "norm", torch.nn.Identity()), False),
+        ("llama", double_the_mlp, False),
+        ("llama", patch_the_mlp, False),
+        ("llama", use_a_function, False),
+    ],
+)
+@torch.no_grad()
+def test_surgery_after_fusing_is_followed(family, change, is_served, monkeypatch):
+    model, ordinary = pair(family)
+    change(model, monkeypatch)
+    change(ordinary, monkeypatch)
+    tokens = text(1, 40)
+    with served(is_served):
+        actual = model(tokens, use_cache=False).logits
+    assert error(actual, ordinary(tokens, use_cache=False).logits) < CLOSE
+
+
+@torch.no_grad()
+def test_offloading_is_ordinary_until_its_hooks_are_removed():
+    accelerate = pytest.importorskip("accelerate")
+    model, _ = pair()
+    tokens = text(1, 5)
+    expected = model(tokens).logits
+    accelerate.cpu_offload(model, execution_device="cpu")
+    assert error(model(tokens).logits, expected) < CLOSE
+    accelerate.hooks.remove_hook_from_submodules(model)
+    with served():
+        assert_same_bits(model(tokens).logits, expected)
+        assert_same_bits(fused(model)(tokens).logits, expected)
+
+
 @torch.no_grad()
 def test_adapters_are_ordinary_until_they_are_unloaded():
     peft = pytest.importorskip("peft")
@@ -155,6 +215,11 @@ def test_adapters_are_ordinary_until_they_are_unloaded():
         assert_same_bits(adapted[0](tokens).logits, adapted[1](tokens).logits)
     with served():
         assert error(adapted[0].unload()(tokens).logits, adapted[1].unload()(tokens).logits) < CLOSE
+
+
+def without_first_block(model):
+    del model.model.layers[0]
+    return model
 
 
 def with_hook(model):
@@ -174,6 +239,7 @@ def with_hook(model):
         (lambda: torchq.quantize_model(floating(hidden_act="relu")), "neither SiLU nor GELU"),
         (lambda: torchq.quantize_model(floating().double()), "float64"),
         (lambda: with_hook(torchq.quantize_model(floating())), "layers.1 has a hook"),
+        (lambda: without_first_block(torchq.quantize_model(floating())), "has the layer_idx 1"),
         (
             lambda: torchq.quantize_model(floating(), torchq.Recipe(torchq.Weights("int8", 5))),
             "q_proj has no CPU kernel",

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
+from transformers.cache_utils import DynamicCache
 
 from torchq._fusion.steps import Activation
 from torchq._library import native
@@ -84,21 +86,31 @@ class Description:
         self._names = {module: name for name, module in decoder.named_modules() if name}
         for module in replaced_modules(decoder):
             self._check_is_plain(module, type(decoder).__module__)
-        self.dtype: torch.dtype = decoder.norm.weight.dtype
-        self.channels: int = decoder.norm.weight.numel()
         # The further arguments of each call to the rotary embedding.
         self.rotations: list[tuple[str, ...]] = []
         try:
+            self.dtype: torch.dtype = decoder.norm.weight.dtype
+            self.channels: int = decoder.norm.weight.numel()
             self.last_norm = self._norm(decoder.norm)
-            self.blocks = list(map(self._block, decoder.layers[: decoder.config.num_hidden_layers]))
+            self.blocks = [self._block(block, index) for index, block in enumerate(decoder.layers)]
         except AttributeError as error:
             raise UnservedError(f"its blocks are not laid out as expected: {error}") from error
-        layer_types = getattr(decoder.config, "layer_types", None) or []
-        self.first_of_type = {
-            each: layer_types.index(each) for each in layer_types[: len(self.blocks)]
-        }
-        if not self.blocks:
+        # transformers takes the windows of its masks, as of its cache, from the config.
+        cached = DynamicCache(config=decoder.config).layers
+        for block, layer in zip(self.blocks, cached, strict=False):
+            if block.window != getattr(layer, "sliding_window", NO_WINDOW):
+                raise UnservedError(
+                    "its attention and its config disagree about the sliding windows"
+                )
+        layer_types = (getattr(decoder.config, "layer_types", None) or [])[: len(self.blocks)]
+        self.first_of_type = {each: layer_types.index(each) for each in layer_types}
+
+    def blocks_in_use(self, config: Any) -> list[Block]:
+        """Generating with an early exit lowers the config's count while it drafts."""
+        blocks = self.blocks[: config.num_hidden_layers]
+        if not blocks:
             raise UnservedError("it has no blocks")
+        return blocks
 
     def _check_is_plain(self, module: Module, family_module: str) -> None:
         name, kind = self._names[module], type(module)
@@ -114,7 +126,7 @@ class Description:
     def _check_runs_as_written(self, module: Module) -> None:
         name = self._names[module]
         hooks = (hook for table in forward_hook_tables(module) for hook in table.values())
-        if "forward" in vars(module) or not all(map(is_capturing_hook, hooks)):
+        if has_other_forward(module) or not all(map(is_capturing_hook, hooks)):
             raise UnservedError(f"{name} has a hook")
         is_dropout = isinstance(module, torch.nn.Dropout)
         if module.training and vars(module).get("p" if is_dropout else "attention_dropout"):
@@ -125,7 +137,7 @@ class Description:
             if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_contiguous():
                 raise UnservedError(f"{name} has a tensor that is not plain and contiguous")
 
-    def _block(self, block: Any) -> Block:
+    def _block(self, block: Any, index: int) -> Block:
         family, attention = self._family, block.self_attn
 
         def part(path: str | None) -> Any:
@@ -134,6 +146,8 @@ class Description:
         for path in family.absent:
             if part(path) is not None:
                 raise UnservedError(f"{self._names[block]}.{path} is set")
+        if attention.layer_idx != index:
+            raise UnservedError(f"{self._names[attention]} has the layer_idx {attention.layer_idx}")
         if not attention.is_causal:
             raise UnservedError("its attention is not causal")
         rotation = (part(family.rotation),) if family.rotation else ()
@@ -196,9 +210,15 @@ class Description:
         for kind, function in _ACTIVATIONS.items():
             if torch.allclose(module(x.clone()), function(x), rtol=0, atol=2e-5):
                 return kind
-        raise UnservedError(f"{self._names[module]} is neither SiLU nor GELU")
+        raise UnservedError(f"{self._names.get(module, module)} is neither SiLU nor GELU")
 
 
 def replaced_modules(decoder: Any) -> list[Module]:
     """Returns the modules whose `forward` the kernels stand in for."""
     return [*decoder.layers.modules(), *decoder.norm.modules()]
+
+
+def has_other_forward(module: Module) -> bool:
+    """A library that has unwrapped `forward` may leave the module's own method in its place."""
+    own = MethodType(type(module).forward, module)
+    return bool(vars(module).get("forward", own) != own)

@@ -34,13 +34,35 @@ _KNOWN_ARGUMENTS = {
 }
 
 
+def check_request(decoder: Any, arguments: dict[str, Any], cache_name: str) -> None:
+    """Raises `UnservedError` for a call that no kernels could serve, before any are built."""
+    config = decoder.config
+    if torch.is_grad_enabled() and any(p.requires_grad for p in decoder.parameters()):
+        raise UnservedError("it needs gradients")
+    if is_any_autocast_enabled() or is_in_forward_ad() or is_in_func_transform():
+        raise UnservedError("it is under autocast, forward-mode autograd or torch.func")
+    if has_global_forward_hooks():
+        raise UnservedError("a hook is registered for all modules")
+    if attention_implementation(config) not in ("sdpa", "eager"):
+        raise UnservedError(f"its attention is {attention_implementation(config)}")
+    if (arguments.get("input_ids") is None) == (arguments.get("inputs_embeds") is None):
+        raise UnservedError("it needs either input_ids or inputs_embeds")
+    for name in arguments.keys() - _KNOWN_ARGUMENTS - {cache_name}:
+        if arguments[name] is not None and (arguments[name] is not False or name == "is_causal"):
+            raise UnservedError(f"it has the argument {name}")
+    for name in ("output_attentions", "output_hidden_states"):
+        if name not in arguments and getattr(config, name):
+            raise UnservedError(f"its config has {name}")
+    if vars(config).get("is_causal") is False:
+        raise UnservedError("its attention is not causal")
+
+
 class Runner:
     """The kernels for a decoder's blocks as they are now."""
 
     def __init__(self, decoder: Any, description: Description, code_bytes: int) -> None:
         self._description, self._code_bytes = description, code_bytes
         self._cache_name = cache_argument(decoder)
-        self._known_arguments = _KNOWN_ARGUMENTS | {self._cache_name}
         self.kernels = native.Decoder(
             description.blocks, description.last_norm, description.channels, code_bytes
         )
@@ -48,7 +70,6 @@ class Runner:
     def run(self, decoder: Any, arguments: dict[str, Any]) -> Any:
         """Raises `UnservedError` with `arguments` still fit for the ordinary path."""
         config = decoder.config
-        self._check_request(decoder, arguments)
         if arguments.get("inputs_embeds") is None:
             # The embedding may have hooks, which must not run again.
             arguments["inputs_embeds"] = decoder.embed_tokens(arguments.pop("input_ids"))
@@ -69,7 +90,7 @@ class Runner:
     def _hidden_state(
         self, decoder: Any, embeddings: Tensor, mask: Any, positions: Any, cache: Any
     ) -> Tensor:
-        blocks, code_bytes = self._description.blocks, self._code_bytes
+        blocks, code_bytes = self._description.blocks_in_use(decoder.config), self._code_bytes
         sequences, tokens, _ = embeddings.shape
         if cache is None:
             layers, pages = [], [Pages(block, sequences, code_bytes) for block in blocks]
@@ -87,29 +108,6 @@ class Runner:
         for layer in layers:
             layer.advance(tokens)
         return hidden.to(embeddings.dtype)
-
-    def _check_request(self, decoder: Any, arguments: dict[str, Any]) -> None:
-        config = decoder.config
-        if torch.is_grad_enabled() and any(p.requires_grad for p in decoder.parameters()):
-            raise UnservedError("it needs gradients")
-        if is_any_autocast_enabled() or is_in_forward_ad() or is_in_func_transform():
-            raise UnservedError("it is under autocast, forward-mode autograd or torch.func")
-        if has_global_forward_hooks():
-            raise UnservedError("a hook is registered for all modules")
-        if attention_implementation(config) not in ("sdpa", "eager"):
-            raise UnservedError(f"its attention is {attention_implementation(config)}")
-        if (arguments.get("input_ids") is None) == (arguments.get("inputs_embeds") is None):
-            raise UnservedError("it needs either input_ids or inputs_embeds")
-        for name in arguments.keys() - self._known_arguments:
-            if arguments[name] is not None and (
-                arguments[name] is not False or name == "is_causal"
-            ):
-                raise UnservedError(f"it has the argument {name}")
-        for name in ("output_attentions", "output_hidden_states"):
-            if name not in arguments and getattr(config, name):
-                raise UnservedError(f"its config has {name}")
-        if vars(config).get("is_causal") is False:
-            raise UnservedError("its attention is not causal")
 
     def _check_embeddings(self, embeddings: Tensor) -> None:
         if embeddings.requires_grad and torch.is_grad_enabled():

@@ -10,7 +10,7 @@ from torch.nn import Module
 from transformers.cache_utils import DynamicCache
 
 from torchq._library import native
-from torchq.transformers._decoder.blocks import NO_WINDOW, Description, UnservedError
+from torchq.transformers._decoder.blocks import Description, UnservedError
 from torchq.transformers._decoder.cache import Pages
 from torchq.transformers._internals import cache_argument
 
@@ -21,14 +21,12 @@ _TOLERANCE = 0.03
 
 def check_description(decoder: Any, description: Description) -> None:
     """Gives each block the input that it had in the model, so that differences don't add up."""
-    blocks = description.blocks
-    windows = [
-        getattr(x, "sliding_window", NO_WINDOW) for x in DynamicCache(config=decoder.config).layers
-    ]
-    if windows[: len(blocks)] != [block.window for block in blocks]:
-        raise UnservedError("its attention and its cache disagree about the sliding windows")
+    blocks = description.blocks_in_use(decoder.config)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        states, result, cache = _ordinary_run(decoder, len(blocks))
+        try:
+            states, result, cache = _ordinary_run(decoder, len(blocks))
+        except Exception as error:  # A patched model can raise anything.
+            raise UnservedError(f"it failed on a small input: {error!r}") from error
         positions = torch.arange(_TOKENS, device="cpu")[None]
         angles = [decoder.rotary_emb(result, positions, *each) for each in description.rotations]
         for index, block in enumerate(blocks):

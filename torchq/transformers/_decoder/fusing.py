@@ -11,11 +11,11 @@ import torch
 from torch.nn import Module
 
 from torchq._models.modules import check_model
-from torchq.transformers._decoder.blocks import Description, UnservedError
-from torchq.transformers._decoder.calls import Runner
+from torchq.transformers._decoder.blocks import Description, UnservedError, has_other_forward
+from torchq.transformers._decoder.calls import Runner, check_request
 from torchq.transformers._decoder.checking import check_description
 from torchq.transformers._decoder.families import FAMILIES, family_of
-from torchq.transformers._decoder.snapshot import Snapshot
+from torchq.transformers._decoder.snapshot import Snapshot, code_of
 from torchq.transformers._internals import cache_argument
 
 Model = TypeVar("Model", bound=Module)
@@ -52,7 +52,7 @@ def fuse_decoder(model: Model, *, cache: Literal["int8"] | None = None) -> Model
         _warn(model, f"it has none of the decoders that can be fused: {', '.join(FAMILIES)}")
     for decoder in decoders:
         forward = FusedForward(decoder, cache)
-        if not isinstance(vars(decoder).get("forward", forward), FusedForward):
+        if has_other_forward(decoder) and not isinstance(decoder.forward, FusedForward):
             _warn(decoder, "another library, such as accelerate, has wrapped its forward")
         elif isinstance(refusal := forward.runner(thorough=True), str):
             _warn(decoder, refusal)
@@ -80,7 +80,7 @@ class FusedForward:
         self._cache_name = cache_argument(decoder)
         self._lock = threading.Lock()
         self._built: tuple[Snapshot, Runner | str] | None = None
-        self._is_checked = False
+        self._checked_code: list[object] = []
         self._logged: set[str] = set()
 
     @property
@@ -100,8 +100,9 @@ class FusedForward:
         if "past_key_values" in arguments and self._cache_name not in arguments:
             arguments[self._cache_name] = arguments.pop("past_key_values")
         try:
-            cache = arguments.get(self._cache_name)
-            continues = hasattr(cache, "get_seq_length") and cache.get_seq_length() > 0  # type: ignore[union-attr]
+            check_request(decoder, arguments, self._cache_name)
+            cache: Any = arguments.get(self._cache_name)
+            continues = hasattr(cache, "get_seq_length") and cache.get_seq_length() > 0
             runner = self.runner(thorough=not continues)
             if isinstance(runner, str):
                 raise UnservedError(runner)
@@ -136,9 +137,9 @@ class FusedForward:
                 raise UnservedError("its class has changed")
             description = Description(decoder, family)
             runner = Runner(decoder, description, _CODE_BYTES[self._cache])
-            if not self._is_checked:
+            if (code := code_of(decoder)) != self._checked_code:
                 check_description(decoder, description)
-                self._is_checked = True
+                self._checked_code = code
         except UnservedError as error:
             return str(error)
         return runner

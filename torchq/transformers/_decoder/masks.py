@@ -22,6 +22,8 @@ def token_mask(
         return None
     if not is_plain(mask, 2) or len(mask) != len(embeddings):
         raise UnservedError("its attention mask is not one row for each sequence")
+    if mask.shape[1] == 0:
+        raise UnservedError("its attention mask is empty")
     return mask.bool().contiguous()  # type: ignore[no-any-return]
 
 

@@ -13,11 +13,21 @@ def _values(tables: list[dict[Any, Any]]) -> list[Any]:
     return [value for table in tables for value in table.values()]
 
 
+def code_of(decoder: Any) -> list[object]:
+    """Returns each module's class and its `forward`, which a library may have patched."""
+    return [(type(m), type(m).forward) for m in (decoder, *replaced_modules(decoder))]
+
+
+def _windows(config: Any) -> object:
+    settings = vars(config)
+    return settings.get("sliding_window"), tuple(settings.get("layer_types") or ())
+
+
 class Snapshot:
     """Remembers what the modules hold, by identity.
 
     A quick look sees a hook, a wrapped `forward`, or another child or tensor. Only a thorough one
-    sees a new value of a plain attribute, since that takes too long to do for each token.
+    sees another class or a new value of a plain attribute, which takes too long for each token.
     """
 
     def __init__(self, decoder: Any) -> None:
@@ -33,7 +43,8 @@ class Snapshot:
         self._everything = [*self._attributes, *members]
         self._all_values = _values(self._everything)
         self._training = decoder.training
-        self._block_count = decoder.config.num_hidden_layers
+        self._windows = _windows(decoder.config)
+        self._code = code_of(decoder)
 
     def is_current(self, decoder: Any, *, thorough: bool) -> bool:
         # Each hook in the process takes a number, so without a new number there is no new hook.
@@ -43,12 +54,13 @@ class Snapshot:
                 return False
             self._next_hook = next_hook
         if thorough and not (
-            decoder.config.num_hidden_layers == self._block_count
+            code_of(decoder) == self._code
             and native.hold_the_same(self._everything, self._all_values)
         ):
             return False
         return bool(
             decoder.training == self._training
+            and _windows(decoder.config) == self._windows
             and native.hold_the_same(self._members, self._member_values)
             and native.count_values(self._attributes) == self._attribute_count
         )
