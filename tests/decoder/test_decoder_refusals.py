@@ -336,6 +336,14 @@ def test_deleting_a_model_frees_it_at_once():
         gc.enable()
 
 
+def test_training_a_dequantized_model_frees_its_codes():
+    model, _ = pair()
+    codes = weakref.ref(model.model.layers[0].mlp.up_proj.matrix.codes)
+    torchq.dequantize_model(model)(text(1, 3))
+    gc.collect()
+    assert codes() is None
+
+
 @torch.no_grad()
 def test_the_decoder_takes_its_arguments_as_before():
     model, ordinary = pair()

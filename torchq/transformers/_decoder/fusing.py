@@ -109,6 +109,9 @@ class FusedForward:
             return runner.run(decoder, arguments)
         except UnservedError as error:
             self._log_once(f"a {type(decoder).__name__} takes the ordinary path, because {error}")
+            if self._current(thorough=False) is None:
+                # Kernels that are out of date would keep the earlier weights alive.
+                self._built = None
         return ordinary(decoder, **arguments)
 
     def runner(self, *, thorough: bool) -> Runner | str:
