@@ -13,6 +13,7 @@ import torch
 import transformers
 from packaging.version import Version
 from torch.nn import Module
+from transformers.cache_utils import DynamicLayer
 
 # The only way to see each weight as it is read. No public module exports it.
 from transformers.core_model_loading import ConversionOps
@@ -21,6 +22,7 @@ __all__ = ["ConversionOps"]
 
 # transformers joins its own patterns to these, with + before this version and with | since.
 _PATTERNS = list if Version(transformers.__version__) < Version("5.9") else set
+_CROP_TAKES_A_LENGTH = "max_length" in inspect.signature(DynamicLayer.crop).parameters
 _FLOAT_TIES = "_torchq_float_ties"
 
 
@@ -81,6 +83,11 @@ def cache_argument(decoder: Module) -> str:
     """Returns the name of a decoder's cache in its arguments and its output, which has changed."""
     has_new_name = "cache" in inspect.signature(type(decoder).forward).parameters
     return "cache" if has_new_name else "past_key_values"
+
+
+def change_of_crop(count: int, length: int) -> int:
+    """Returns how `crop(count)` changes a cache's length. Earlier versions take the new length."""
+    return min(count - length, 0) if _CROP_TAKES_A_LENGTH and count >= 0 else count
 
 
 def update_ties(model: Any) -> None:

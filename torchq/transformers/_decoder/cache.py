@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from torchq._library import native
-from torchq.transformers._decoder.blocks import Block, UnservedError
+from torchq.transformers._decoder.blocks import NO_WINDOW, Block, UnservedError
+from torchq.transformers._internals import change_of_crop
 
 _PAGE_TOKENS: int = native.PAGE_TOKENS
 
@@ -101,9 +102,12 @@ class PagedLayer(DynamicLayer):
         return self.restore().update(*args, **kwargs)
 
     def crop(self, count: int) -> None:
-        """Removes `-count` tokens. What any other count means is left to transformers."""
-        if -self.pages.length <= count <= 0:
-            self.advance(int(count))
+        """Leaves it to transformers if the count is unusual, or needs tokens that are gone."""
+        change = change_of_crop(int(count), self.pages.length)
+        length = self.pages.length + change
+        first_seen = max(length + 1 - getattr(self, "sliding_window", NO_WINDOW), 0)
+        if change <= 0 <= length and self.pages.start <= first_seen:
+            self.advance(change)
         else:
             self.restore().crop(count)
 
@@ -135,13 +139,6 @@ class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
         self.cumulative_length = self.pages.length = self.pages.length + tokens
         if tokens <= 0 or not getattr(self, "record_past", False):
             self.pages.forget_before(self.pages.length + 1 - self.sliding_window)
-
-    def crop(self, count: int) -> None:
-        first_seen = max(self.pages.length + count + 1 - self.sliding_window, 0)
-        if self.pages.start <= first_seen:
-            super().crop(count)
-        else:
-            self.restore().crop(count)
 
 
 _PAGED_CLASSES: dict[type, type[PagedLayer]] = {
