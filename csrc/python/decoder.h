@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/decoder.h"
+#include "ops/geometry.h"
 #include "python/program.h"
 
 namespace torchq::python {
@@ -139,9 +140,7 @@ class Decoder {
                     (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf),
                 "torchq: expected ", count, " floats on the CPU, but got a ", tensor.toString(),
                 " of shape ", tensor.sizes());
-    return {const_cast<void*>(tensor.const_data_ptr()), dtype == at::kFloat  ? Dtype::F32
-                                                        : dtype == at::kHalf ? Dtype::F16
-                                                                             : Dtype::BF16};
+    return array_of(tensor);
   }
 
   cpu::RmsNorm norm_from(py::handle given, int64_t count) {

@@ -1,8 +1,7 @@
 // Causal attention to the pages of a cache, one page at a time. Each query keeps its greatest score
 // so far, and scales its sums down when a later page has a greater one.
 //
-//   scratch   | queries | results | scores [queries][64] | sums | a page's keys or values as floats
-//   |
+//   scratch   | queries | results | scores [queries][64] | sums | a page as floats |
 //
 // A few queries multiply the codes as they are. More have each page converted first.
 #pragma once

@@ -38,10 +38,7 @@ class FewRows {
 
  public:
   static LinearPlan plan(const LinearArgs& args) {
-    const RowReading reading = reading_of(args.weights);
-    return {arrange, multiply, ceil_div(args.weights.rows, kWidth),
-            args.rows * reading.steps * int64_t{sizeof(InputStep)},
-            Pairs::scratch_bytes(args.weights, reading)};
+    return Pairs::plan(args, reading_of(args.weights), sizeof(InputStep), arrange, multiply);
   }
 
  private:

@@ -31,10 +31,7 @@ class PlainBytes {
   }
 
   static LinearPlan plan(const LinearArgs& args) {
-    const RowReading reading = reading_of(args.weights);
-    return {arrange, multiply, ceil_div(args.weights.rows, kWidth),
-            args.rows * reading.steps * int64_t{sizeof(InputStep)},
-            Fours::scratch_bytes(args.weights, reading)};
+    return Fours::plan(args, reading_of(args.weights), sizeof(InputStep), arrange, multiply);
   }
 
  private:

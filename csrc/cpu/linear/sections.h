@@ -45,9 +45,14 @@ class Sections {
   // Gives each row's product with one row of the input, in lanes that are still to be summed.
   using Dot = void (*)(const Sections&, const RowSet&, int input_row, F* results);
 
-  static int64_t scratch_bytes(const WeightMatrix& weights, const RowReading& reading) {
-    return (2 * kSections * parameter_vectors(weights) + reading.steps) * sizeof(F) +
-           kSections * reading.bytes;
+  // A task is kWidth rows in all. `step_bytes` is the size of one step of the arranged input.
+  static LinearPlan plan(const LinearArgs& args, const RowReading& reading, int64_t step_bytes,
+                         decltype(LinearPlan::arrange) arrange,
+                         decltype(LinearPlan::multiply) multiply) {
+    const int64_t vectors = 2 * kSections * parameter_vectors(args.weights) + reading.steps;
+    return {arrange, multiply, ceil_div(args.weights.rows, kWidth),
+            args.rows * reading.steps * step_bytes,
+            vectors * int64_t{sizeof(F)} + kSections * reading.bytes};
   }
 
   TORCHQ_NOINLINE Sections(const LinearJob& job, const RowReading& reading, uint8_t* scratch)
@@ -76,7 +81,6 @@ class Sections {
     }
   }
 
-  // A task is kWidth rows in all.
   TORCHQ_NOINLINE void multiply(int64_t first_task, int64_t end_task, Dot dot) const {
     const int64_t end = end_task * kWidth / kSections;
     for (int64_t first = first_task * kWidth / kSections; first < end; first += kWidth) {
