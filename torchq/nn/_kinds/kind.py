@@ -59,6 +59,8 @@ class LayerKind(Kind):
     is_table = False
     # Whether `convert` can fold into it a batch norm that follows it.
     folds_batch_norm = False
+    # Whether ONNX export translates the layer's ops. If not, it writes the float layer instead.
+    has_onnx_form = True
     # What `finish_quantizing` adds to a layer, for `dequantize_model` to remove.
     quantized_attributes: tuple[str, ...] = ()
     # What `finish_preparing` adds to a layer, for `convert` to remove.
