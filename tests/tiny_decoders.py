@@ -31,6 +31,8 @@ SIZES = {
     "initializer_range": 0.12,
 }
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+GRANITE = {"residual_multiplier": 0.4, "embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": ("LlamaForCausalLM", {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("MistralForCausalLM", {"sliding_window": 20, "head_dim": 24}),
@@ -44,6 +46,14 @@ FAMILIES = {
         "Phi3ForCausalLM",
         {"num_key_value_heads": 3, "sliding_window": 70, "partial_rotary_factor": 0.75},
     ),
+    "granite": ("GraniteForCausalLM", GRANITE),
+    "mixtral": ("MixtralForCausalLM", EXPERTS | {"sliding_window": 20}),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        EXPERTS | {"moe_intermediate_size": 40, "mlp_only_layers": [0], "head_dim": 32},
+    ),
+    "granite_moe": ("GraniteMoeForCausalLM", GRANITE | EXPERTS | {"num_local_experts": 19}),
+    "gpt_oss": ("GptOssForCausalLM", MIXED | EXPERTS | {"head_dim": 32, "swiglu_limit": 1.5}),
 }
 # With floating inputs, nothing amplifies the last bits, so results can be compared closely.
 EXACT = replace(torchq.Recipe.of("int8"), cpu_activations=None)
@@ -54,8 +64,8 @@ def floating(family="llama", **changes):
     kind = getattr(hf, name)
     model = kind(kind.config_class(**copy.deepcopy(SIZES | options | changes))).eval()
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for role, parameter in model.named_parameters():
+            if parameter.ndim == 1 or role.endswith("bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
     return model
 

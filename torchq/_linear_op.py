@@ -33,6 +33,13 @@ class InputScheme(NamedTuple):
 IMAGE_SCHEME = InputScheme("uint8", -1, 0)
 
 
+def fields_of(scheme: InputScheme | None) -> tuple[str | None, int, int]:
+    """Returns the three arguments by which an op takes a scheme, or the lack of one."""
+    if scheme is None:
+        return None, -1, 0
+    return scheme.qtype, scheme.block_size, scheme.min_rows
+
+
 def describe_blocks(scheme: InputScheme) -> str:
     if scheme == IMAGE_SCHEME:
         return "per image"

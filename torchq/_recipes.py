@@ -1,6 +1,6 @@
 """How a model's layers are quantized."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -154,6 +154,13 @@ class Recipe:
     @property
     def _static(self) -> Activations | None:
         return next((each for each in self._activations if each.static), None)
+
+    def _without_static(self) -> "Recipe":
+        """Returns the recipe with scales that are chosen in each call, for blocks of the input."""
+        cpu, cuda = (
+            a and replace(a, static=None) for a in (self.cpu_activations, self.cuda_activations)
+        )
+        return replace(self, cpu_activations=cpu, cuda_activations=cuda)
 
 
 def input_scheme_of(activations: Activations | None, *, is_static: bool) -> InputScheme | None:

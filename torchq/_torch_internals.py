@@ -17,6 +17,9 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.nn import Module
 
+# Only the class tells a weight norm from another parametrization.
+from torch.nn.utils.parametrizations import _WeightNorm as WeightNormParametrization
+
 # These walk nested arguments as torch does, including containers that other libraries register.
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -26,6 +29,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 __all__ = [
     "OpOverload",
     "TreeSpec",
+    "WeightNormParametrization",
     "default_collate_fn_map",
     "tree_flatten",
     "tree_leaves",
@@ -181,7 +185,25 @@ def child_table(module: Module) -> dict[str, Any]:
 
 def member_tables(module: Module) -> list[Any]:
     """Returns the containers that adding or removing one of the module's members changes."""
-    return [module._parameters, module._buffers, module._modules, unsaved_buffer_names(module)]
+    members = [module._parameters, module._buffers, module._modules, unsaved_buffer_names(module)]
+    # A weight norm comes with one of these hooks.
+    return [*members, module._forward_pre_hooks, load_hook_table(module)]
+
+
+def load_hook_table(module: Module) -> dict[int, Any]:
+    """Returns the hooks that run before a state dict is loaded, which no public function lists."""
+    return module._load_state_dict_pre_hooks
+
+
+def recurrent_parameter_names(layer: Any) -> list[str]:
+    """Lists all that a recurrent layer was built with. `all_weights` gives tensors, not names."""
+    return [name for direction in layer._all_weights for name in direction]
+
+
+def watch_recurrent_parameters(layer: Any, names: list[str]) -> None:
+    """Chooses the parameters that torch keeps, up to date, in the layer's `_flat_weights`."""
+    layer._flat_weights_names = names
+    layer._init_flat_weights()
 
 
 def unsaved_buffer_names(module: Module) -> set[str]:

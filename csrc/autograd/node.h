@@ -13,10 +13,10 @@ namespace torchq::autograd {
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
-// A node that keeps a call for the backward pass.
-class CallNode : public torch::autograd::TraceableFunction {
+// Keeps a call for the backward pass.
+class SavedCall {
  public:
-  explicit CallNode(const Call& call)
+  explicit SavedCall(const Call& call)
       : input_(call.input, false),
         scale_(call.scale, false),
         zero_point_(call.zero_point, false),
@@ -28,13 +28,41 @@ class CallNode : public torch::autograd::TraceableFunction {
     if (call.scheme.block_size) block_size_ = call.scheme.block_size->vec();
   }
 
+  OwnedCall unpack() const {
+    const auto if_saved = [](const SavedVariable& saved) {
+      Tensor tensor = saved.unpack();
+      return tensor.defined() ? OptionalTensor(std::move(tensor)) : std::nullopt;
+    };
+    return {input_.unpack(),
+            scale_.unpack(),
+            {qtype_, axis_, block_size_ ? BlockSize(*block_size_) : std::nullopt},
+            if_saved(zero_point_),
+            if_saved(offset_),
+            if_saved(tensor_scale_),
+            seed_};
+  }
+
+  void release() {
+    for (SavedVariable* saved : {&input_, &scale_, &zero_point_, &offset_, &tensor_scale_})
+      saved->reset_data();
+  }
+
+ private:
+  SavedVariable input_, scale_, zero_point_, offset_, tensor_scale_;
+  const OptionalTensor seed_;
+  const std::string_view qtype_;
+  const Axis axis_;
+  std::optional<std::vector<int64_t>> block_size_;
+};
+
+// A node that keeps one call, and has one result.
+class CallNode : public torch::autograd::TraceableFunction {
+ public:
+  explicit CallNode(const Call& call) : call_(call) {}
+
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    input_.reset_data();
-    scale_.reset_data();
-    zero_point_.reset_data();
-    offset_.reset_data();
-    tensor_scale_.reset_data();
+    call_.release();
   }
 
  private:
@@ -44,26 +72,10 @@ class CallNode : public torch::autograd::TraceableFunction {
   variable_list apply(variable_list&& grads) final {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (!grads[0].defined()) return variable_list(num_outputs());
-    const auto if_saved = [](const SavedVariable& saved) {
-      Tensor tensor = saved.unpack();
-      return tensor.defined() ? OptionalTensor(std::move(tensor)) : std::nullopt;
-    };
-    const BlockSize block_size = block_size_ ? BlockSize(*block_size_) : std::nullopt;
-    return gradients({input_.unpack(),
-                      scale_.unpack(),
-                      {qtype_, axis_, block_size},
-                      if_saved(zero_point_),
-                      if_saved(offset_),
-                      if_saved(tensor_scale_),
-                      seed_},
-                     grads[0]);
+    return gradients(call_.unpack(), grads[0]);
   }
 
-  SavedVariable input_, scale_, zero_point_, offset_, tensor_scale_;
-  const OptionalTensor seed_;
-  const std::string_view qtype_;
-  const Axis axis_;
-  std::optional<std::vector<int64_t>> block_size_;
+  SavedCall call_;
 };
 
 // Newer releases of torch hold nodes by intrusive pointer.

@@ -58,6 +58,16 @@ struct AttentionJob {
   int64_t mask_stride;
 };
 
+enum class CellKind : uint8_t { Tanh, Relu, Gru, Lstm };
+
+// One row of one step. The gates come in two shares. The new state takes the place of the old.
+struct CellJob {
+  CellKind kind;
+  const float *from_input, *from_hidden;
+  float *cell, *hidden;  // only an LSTM has the first, and only a GRU reads the second
+  int64_t size;
+};
+
 constexpr int kQueriesInTask = 48;
 
 // Rows of keys and values are padded to whole blocks of 64 floats.
@@ -97,20 +107,28 @@ struct LayerKernels {
   // The first arranges the keys and values in the scratch, for any number of calls to the second.
   void (*prepare_attention)(const AttentionJob&, float* scratch);
   void (*attend)(const AttentionJob&, int64_t first_query, int queries, float* scratch);
+  void (*update_cell)(const CellJob&);
 
-  // The rest are for decoders. Each of the first two takes one row. The residual may be null.
-  void (*rms_norm)(const RmsNorm&, const float* input, int64_t count, const float* residual,
-                   float* output);
+  // The rest are for decoders. Each of the first five takes one row.
+  void (*rms_norm)(const RmsNorm&, const float* input, int64_t count, float* output);
   // activation(gates) * values, for SiLU and both kinds of GELU.
   void (*gate)(Activation, const float* gates, const float* values, int64_t count, float* output);
+  // gate * sigmoid(sharpness * gate) * (value + 1), for gates and values that alternate. Gates are
+  // first held below the limit, and values within it.
+  void (*clamp_and_gate)(float limit, float sharpness, const float* pairs, int64_t count,
+                         float* output);
+  // The product of the input with each row of a floating matrix.
+  void (*multiply_floats)(Array weights, int64_t rows, const float* input, int64_t columns,
+                          float* output);
+  void (*add_scaled)(Array values, float factor, int64_t count, float* totals);
   void (*write_cache)(const Pages&, const Entries&, const Positioning&, int64_t first_token,
                       int64_t end_token, float* scratch);
   void (*read_cache)(const Pages&, const Entries&, int64_t tokens, float* scratch);
   // Writes one part for each of at most kQueriesInTask queries.
   void (*attend_to_cache)(const Pages&, const Queries&, const AttentionTile&, float* scratch);
   // Turns one token's parts, as [heads][count], into its attention. The count is at most
-  // kMostParts.
-  void (*join_parts)(const float* parts, int64_t heads, int64_t count, int64_t width,
+  // kMostParts. Each head may have a *sink*, which is a score that takes weight but has no value.
+  void (*join_parts)(const float* parts, int64_t heads, int64_t count, int64_t width, Array sinks,
                      float* output);
 };
 

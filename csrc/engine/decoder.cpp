@@ -86,8 +86,8 @@ class CachedAttention {
 
   RowSource rows() const {
     return [parts = outputs, stride = token_floats_, heads = block_.heads, count = parts_,
-            width = block_.width](int64_t row, float* values) {
-      layer_kernels().join_parts(parts + row * stride, heads, count, width, values);
+            width = block_.width, sinks = block_.sinks](int64_t row, float* values) {
+      layer_kernels().join_parts(parts + row * stride, heads, count, width, sinks, values);
     };
   }
 
@@ -169,56 +169,61 @@ class PassStages {
     const CachedAttention attention(schedule_, block, cache, call_, pass_, mask_, inputs);
     attention.add_to(schedule_);
     schedule_.release(inputs);
-    add_update(attention.rows(), block.attention_output, block.after_attention);
+    add_update(attention.rows(), block.attention_output, block.after_attention, block.update_scale);
     schedule_.release(attention.outputs);
   }
 
   void add_mlp(const DecoderBlock& block) {
+    if (block.router) {
+      return add_mixture(schedule_, pass_.rows(), normed(block.before_mlp), *block.router,
+                         block.mlp_inputs[0], block.gate, block.mlp_output, block.update_scale,
+                         hidden_);
+    }
     float* const inputs = add_inputs(block.before_mlp, block.mlp_inputs);
-    const auto gated = [inputs, count = block.mlp_output.weights.columns,
-                        activation = block.activation](int64_t row, float* values) {
-      const float* gates = inputs + 2 * row * count;
-      layer_kernels().gate(activation, gates, gates + count, count, values);
-    };
-    add_update(gated, block.mlp_output, block.after_mlp);
+    add_update(block.gate.rows(inputs, block.mlp_output.weights.columns), block.mlp_output,
+               block.after_mlp, block.update_scale);
     schedule_.release(inputs);
   }
 
-  // Puts the norm of each row of `input` in the hidden state, or adds it to that.
-  void add_norm(const RmsNorm& norm, const float* input, bool adds) {
-    schedule_.add(pass_.rows(), pass_.rows() * call_.channels, 0,
-                  [=, hidden = hidden_, count = call_.channels](int64_t row, int64_t end, Worker&) {
-                    for (; row < end; ++row) {
-                      float* const output = hidden + row * count;
-                      layer_kernels().rms_norm(norm, input + row * count, count,
-                                               adds ? output : nullptr, output);
-                    }
-                  });
-  }
-
   void add_last_norm(const RmsNorm& norm) {
-    if (norm.weight.data) add_norm(norm, hidden_, false);
+    if (!norm.weight.data) return;
+    add_for_each_row(normed(norm));
   }
 
  private:
+  // Calls change(row, its hidden state).
+  template <class Change>
+  void add_for_each_row(Change change) {
+    schedule_.add(pass_.rows(), pass_.rows() * call_.channels, 0,
+                  [=, hidden = hidden_, count = call_.channels](int64_t row, int64_t end, Worker&) {
+                    for (; row < end; ++row) change(row, hidden + row * count);
+                  });
+  }
+
+  RowSource normed(const RmsNorm& norm) const {
+    return [&norm, hidden = hidden_, count = call_.channels](int64_t row, float* values) {
+      layer_kernels().rms_norm(norm, hidden + row * count, count, values);
+    };
+  }
+
   float* add_inputs(const RmsNorm& norm, std::span<const Projection> layers) {
     float* const outputs = schedule_.borrow<float>(pass_.rows() * outputs_of(layers));
-    const auto normed = [&norm, hidden = hidden_, count = call_.channels](int64_t row,
-                                                                          float* values) {
-      layer_kernels().rms_norm(norm, hidden + row * count, count, nullptr, values);
-    };
-    add_projections(schedule_, pass_.rows(), normed, layers, outputs);
+    add_projections(schedule_, pass_.rows(), normed(norm), layers, outputs);
     return outputs;
   }
 
-  void add_update(RowSource source, const Projection& layer, const RmsNorm& norm) {
-    if (!norm.weight.data)
+  void add_update(RowSource source, const Projection& layer, const RmsNorm& norm, float scale) {
+    if (!norm.weight.data && scale == 1)
       return add_projections(schedule_, pass_.rows(), std::move(source), {&layer, 1}, hidden_,
                              true);
-    float* const update = schedule_.borrow<float>(pass_.rows() * call_.channels);
-    add_projections(schedule_, pass_.rows(), std::move(source), {&layer, 1}, update);
-    add_norm(norm, update, true);
-    schedule_.release(update);
+    float* const updates = schedule_.borrow<float>(pass_.rows() * call_.channels);
+    add_projections(schedule_, pass_.rows(), std::move(source), {&layer, 1}, updates);
+    add_for_each_row([=, &norm, count = call_.channels](int64_t row, float* hidden) {
+      float* const update = updates + row * count;
+      if (norm.weight.data) layer_kernels().rms_norm(norm, update, count, update);
+      layer_kernels().add_scaled({update}, scale, count, hidden);
+    });
+    schedule_.release(updates);
   }
 
   Schedule& schedule_;

@@ -1,7 +1,9 @@
 // Runs all the blocks of a language model's decoder, with five stages a block for each new token.
 #pragma once
 
-#include "engine/projections.h"
+#include <optional>
+
+#include "engine/mixture.h"
 
 namespace torchq::cpu {
 
@@ -15,8 +17,12 @@ struct DecoderBlock {
   int64_t heads, cached_heads, width;
   int64_t window;  // how many tokens each one sees, with itself
   float scale;
-  Activation activation;
-  int64_t rotation;  // which of the call's rotations it takes
+  Gate gate;
+  int64_t rotation;    // which of the call's rotations it takes
+  Array sinks;         // one for each head, or absent
+  float update_scale;  // multiplies what attention and the MLP add to the hidden state
+  // With a router, the MLP is a mixture, and each of its two layers is a stack of experts.
+  std::optional<Router> router;
 };
 
 // One block's pages, as [sequences][heads][count].

@@ -196,17 +196,6 @@ struct Panel {
   int32_t* sums;
 };
 
-WeightMatrix some_rows(WeightMatrix matrix, int64_t first, int64_t count) {
-  for (Parameter* parameter :
-       {&matrix.parameters.scale, &matrix.parameters.zero_point, &matrix.parameters.offset}) {
-    if (parameter->array.data && matrix.block_rows == 1)
-      parameter->array = parameter->array + first * matrix.groups();
-  }
-  matrix.codes += first * matrix.row_bytes();
-  matrix.rows = count;
-  return matrix;
-}
-
 // Rows of int8 whose scales are all 1.
 LinearArgs steps_times(const WeightMatrix& weights, int64_t rows, void* steps, const float* ones) {
   return {weights, rows, {steps, Dtype::I8}, {}, {}, ones, weights.columns};
@@ -277,6 +266,17 @@ void add_product_of_codes(Schedule& schedule, const Value& x, const Window& wind
 }
 
 }  // namespace
+
+WeightMatrix some_rows(WeightMatrix matrix, int64_t first, int64_t count) {
+  for (Parameter* parameter :
+       {&matrix.parameters.scale, &matrix.parameters.zero_point, &matrix.parameters.offset}) {
+    if (parameter->array.data && matrix.block_rows < matrix.rows)
+      parameter->array = parameter->array + first / matrix.block_rows * matrix.groups();
+  }
+  matrix.codes += first * matrix.row_bytes();
+  matrix.rows = count, matrix.block_rows = lesser(matrix.block_rows, count);
+  return matrix;
+}
 
 bool can_pack(const WeightMatrix& weights) {
   const QType& qtype = weights.parameters.qtype;

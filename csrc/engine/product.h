@@ -26,6 +26,9 @@ inline int64_t work_of(int64_t rows, int64_t outputs, int64_t columns) {
   return outputs * columns / 8 * lesser<int64_t>(rows, 1024);
 }
 
+// The rows must start at the top of a block.
+WeightMatrix some_rows(WeightMatrix, int64_t first, int64_t count);
+
 // Whether the codes are int8 with nothing but a scale for each row, which is the epilogue's gain.
 TORCHQ_EXPORT bool can_pack(const WeightMatrix& weights);
 // Whether stored weights can take codes as their input. Each row needs parameters of its own.

@@ -17,9 +17,8 @@ struct Staged {
 
 class Projections {
  public:
-  Projections(int64_t rows, RowSource source, std::span<const Projection> layers, float* output,
-              bool adds_to_output)
-      : source_(std::move(source)), columns_(layers[0].weights.columns) {
+  Projections(int64_t rows, std::span<const Projection> layers, float* output, bool adds_to_output)
+      : columns_(layers[0].weights.columns) {
     const int64_t stride = outputs_of(layers);
     for (const Projection& layer : layers) {
       const int64_t block = rows < layer.min_rows ? 0 : layer.input_block;
@@ -43,10 +42,12 @@ class Projections {
     scratch_bytes = greater<int64_t>(scratch_bytes, columns_ * (sizeof(float) + 1));
   }
 
-  void prepare(int64_t first_row, int64_t end_row, uint8_t* staging, uint8_t* scratch) const {
+  template <class Source>
+  void prepare(const Source& source, int64_t first_row, int64_t end_row, uint8_t* staging,
+               uint8_t* scratch) const {
     float* const values = reinterpret_cast<float*>(scratch);
     for (int64_t row = first_row; row < end_row; ++row) {
-      source_(row, values);
+      source(row, values);
       for (const Product& product : products_) {
         if (product.shares_input) continue;
         const LinearJob job = product.on(staging);
@@ -124,12 +125,20 @@ class Projections {
   }
 
   const LayerKernels& kernels_ = layer_kernels();
-  const RowSource source_;
   const int64_t columns_;
   c10::SmallVector<Product, 3> products_;
 };
 
 }  // namespace
+
+bool has_kernels(const Projection& layer) {
+  const auto takes = [&](Dtype dtype) {
+    return has_linear_kernel(
+        {layer.weights, 1, {nullptr, dtype}, {}, {}, nullptr, layer.input_block});
+  };
+  const bool may_float = layer.input_block == 0 || layer.min_rows > 1;
+  return (layer.input_block == 0 || takes(Dtype::I8)) && (!may_float || takes(Dtype::F32));
+}
 
 int64_t outputs_of(std::span<const Projection> layers) {
   int64_t outputs = 0;
@@ -139,8 +148,7 @@ int64_t outputs_of(std::span<const Projection> layers) {
 
 void add_projections(Schedule& schedule, int64_t rows, RowSource source,
                      std::span<const Projection> layers, float* output, bool adds_to_output) {
-  const auto all =
-      std::make_shared<const Projections>(rows, std::move(source), layers, output, adds_to_output);
+  const auto all = std::make_shared<const Projections>(rows, layers, output, adds_to_output);
   const int64_t columns = layers[0].weights.columns;
   const int64_t work = work_of(rows, outputs_of(layers), columns);
   if (rows <= kFewRows) {
@@ -149,20 +157,59 @@ void add_projections(Schedule& schedule, int64_t rows, RowSource source,
                         [=](int64_t begin, int64_t end, Worker& worker) {
                           uint8_t* const scratch = worker.scratch + all->staging_bytes;
                           if (std::exchange(worker.prepared, 0) != 0)
-                            all->prepare(0, rows, worker.scratch, scratch);
+                            all->prepare(source, 0, rows, worker.scratch, scratch);
                           all->multiply(begin, end, worker.scratch, scratch);
                         });
   }
   uint8_t* const staging = schedule.borrow<uint8_t>(all->staging_bytes);
   schedule.add(rows, 2 * rows * columns, all->scratch_bytes,
                [=](int64_t begin, int64_t end, Worker& worker) {
-                 all->prepare(begin, end, staging, worker.scratch);
+                 all->prepare(source, begin, end, staging, worker.scratch);
                });
   schedule.add(all->tasks, work, all->scratch_bytes,
                [=](int64_t begin, int64_t end, Worker& worker) {
                  all->multiply(begin, end, staging, worker.scratch);
                });
   schedule.release(staging);
+}
+
+// All groups are one stage. A thread prepares the rows of each group that it works on, which are
+// mostly its own.
+void add_grouped_projections(Schedule& schedule, std::span<const RowGroup> groups, RowSource source,
+                             const Projection& stack, int64_t layers, float* output) {
+  struct Planned {
+    RowGroup group;
+    Projections products;
+    int64_t end_task;
+  };
+  const int64_t outputs = stack.weights.rows / layers;
+  const auto all = std::make_shared<std::vector<Planned>>();
+  all->reserve(groups.size());
+  int64_t tasks = 0, work = 0, staging_bytes = 0, scratch_bytes = 0;
+  for (const RowGroup& group : groups) {
+    Projection layer = stack;
+    layer.weights = some_rows(stack.weights, group.layer * outputs, outputs);
+    if (layer.bias.data) layer.bias = layer.bias + group.layer * outputs;
+    const Projections products(group.rows, {&layer, 1}, output + group.first_row * outputs, false);
+    all->push_back({group, products, tasks += products.tasks});
+    work += work_of(group.rows, outputs, stack.weights.columns);
+    staging_bytes = greater(staging_bytes, products.staging_bytes);
+    scratch_bytes = greater(scratch_bytes, products.scratch_bytes);
+  }
+  const auto run = [=](int64_t begin, int64_t end, Worker& worker) {
+    uint8_t* const scratch = worker.scratch + staging_bytes;
+    for (auto each = std::ranges::upper_bound(*all, begin, {}, &Planned::end_task); begin < end;
+         begin = each++->end_task) {
+      const int64_t first_row = each->group.first_row;
+      if (std::exchange(worker.prepared, first_row) != first_row) {
+        each->products.prepare([&](int64_t row, float* values) { source(first_row + row, values); },
+                               0, each->group.rows, worker.scratch, scratch);
+      }
+      const int64_t first_task = each->end_task - each->products.tasks;
+      each->products.multiply(begin - first_task, end - first_task, worker.scratch, scratch);
+    }
+  };
+  schedule.add(tasks, work, staging_bytes + scratch_bytes, run);
 }
 
 }  // namespace torchq::cpu

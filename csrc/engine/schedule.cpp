@@ -119,8 +119,14 @@ void Schedule::run() {
   int threads = 1;
   for (const Stage& stage : stages_) threads = std::max(threads, stage.threads);
   threads = std::clamp<int64_t>(work_ / kElementsPerThread, 1, threads);
-  uint8_t* const scratch = allocate<uint8_t>(threads * scratch_bytes_);
+  if (const int64_t bytes = threads * scratch_bytes_; bytes > scratch_.bytes)
+    scratch_ = {output_allocator().allocate(bytes), bytes, false};
+  run_stages(threads, static_cast<uint8_t*>(scratch_.memory.get()));
+  stages_.clear();
+  work_ = 0;
+}
 
+void Schedule::run_stages(int threads, uint8_t* scratch) {
   // No thread is woken to watch another work.
   std::span<Stage> stages(stages_);
   for (; !stages.empty() && (threads == 1 || stages[0].threads == 1); stages = stages.subspan(1)) {

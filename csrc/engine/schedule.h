@@ -42,6 +42,7 @@ class TORCHQ_EXPORT Schedule {
   // Lets the stages that are added from now on reuse the memory. Any other pointer is ignored.
   void release(const void* data);
 
+  // Runs the stages, and forgets them. More can be added afterwards, on the same memory.
   void run();
 
  private:
@@ -60,11 +61,13 @@ class TORCHQ_EXPORT Schedule {
   class Team;
 
   void* take(int64_t bytes, bool reuses);
+  void run_stages(int threads, uint8_t* scratch);
 
   const int threads_;
   int64_t scratch_bytes_ = 0, work_ = 0;
   std::vector<Stage> stages_;
   std::vector<Buffer> buffers_;
+  Buffer scratch_{};
 };
 
 }  // namespace torchq::cpu

@@ -157,9 +157,9 @@ Tensor linear(const LinearCall& call) {
                               std::optional<std::string_view>, int64_t, const OptionalTensor&,
                               int64_t>
       leaf("torchq::_linear");
-  const auto& [weights, x, bias, input] = call;
-  if (!input) return leaf(weights, x, bias, std::nullopt, Blocks::kWhole, kAbsent, 0);
-  return leaf(weights, x, bias, input->qtype, input->block_size, input->scale, input->min_rows);
+  const auto [qtype, block_size, min_rows] = fields_of(call.input);
+  return leaf(call.weights, call.x, call.bias, qtype, block_size, call.calibrated_scale(),
+              min_rows);
 }
 
 Tensor matmul(const MatmulCall& call) {

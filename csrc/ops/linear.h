@@ -18,6 +18,13 @@ std::optional<InputScheme> input_scheme_from_schema(std::optional<std::string_vi
                                                     int64_t block_size, const OptionalTensor& scale,
                                                     int64_t min_rows);
 
+// Undoes that, but for the scale.
+inline std::tuple<std::optional<std::string_view>, int64_t, int64_t> fields_of(
+    const std::optional<InputScheme>& input) {
+  if (!input) return {std::nullopt, Blocks::kWhole, 0};
+  return {input->qtype, input->block_size, input->min_rows};
+}
+
 // The operands of x * weightsᵀ + bias, all borrowed. `weights.input` holds the codes of a matrix
 // that has a row for each output.
 struct LinearCall {

@@ -110,6 +110,20 @@ TORCH_LIBRARY(torchq, m) {
       settled +
       ", Tensor? bias, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups, "
       "Tensor? input_scale, Tensor? input_zero_point) -> Tensor");
+  const std::string stored =
+      "Tensor codes, Tensor scale, Tensor? zero_point, Tensor? offset, Tensor? tensor_scale, " +
+      settled;
+  const std::string rounding = "str? input_qtype, int input_block_size, int input_min_rows";
+  define("_expert_linear(Tensor x, Tensor choices, " + stored + ", int experts, " + rounding +
+         ", int? columns=None) -> Tensor");
+  define(
+      "_recur(Tensor from_input, Tensor? batch_sizes, Tensor hidden, Tensor? cell, str mode, "
+      "bool reverse, " +
+      stored + ", Tensor? bias, " + rounding +
+      ", Tensor? projection_codes=None, Tensor? projection_scale=None, "
+      "Tensor? projection_zero_point=None, Tensor? projection_offset=None, "
+      "Tensor? projection_tensor_scale=None, str projection_qtype=\"int8\", "
+      "int? projection_axis=None, int[]? projection_block_size=None) -> (Tensor, Tensor, Tensor)");
   m.def(("_look_up(" + operands + ", Tensor indices, int columns, ScalarType dtype) -> Tensor")
             .c_str());
 

@@ -153,8 +153,8 @@ class Decoder {
     const Weights& weights = given.attr("weights").cast<const Weights&>();
     const int64_t block = given.attr("input_block").cast<int64_t>();
     const int64_t min_rows = given.attr("min_rows").cast<int64_t>();
-    TORCH_CHECK(block >= 0 && block <= columns && weights.takes_blocks(block) &&
-                    (min_rows <= 1 || weights.takes_blocks(0)) &&
+    TORCH_CHECK(block >= 0 && block <= columns && weights.stored &&
+                    cpu::has_kernels({weights.stored->weights, {}, block, min_rows}) &&
                     weights.stored->weights.columns == columns,
                 "torchq: a layer's weights don't fit its input of ", columns, " channels");
     matrices_.push_back(*weights.stored);
@@ -167,43 +167,71 @@ class Decoder {
             static_cast<const float*>(scale.data)};
   }
 
+  std::optional<cpu::Router> router_from(py::handle given) {
+    if (given.is_none()) return {};
+    const int64_t experts = given.attr("experts").cast<int64_t>();
+    const cpu::Router router{floats_from(given.attr("weight"), experts * channels_),
+                             floats_from(given.attr("bias"), experts), experts,
+                             given.attr("chosen").cast<int64_t>(),
+                             given.attr("normalizes").cast<bool>()};
+    TORCH_CHECK(router.weight.data && 0 < router.chosen && router.chosen <= experts,
+                "torchq: a router can't choose ", router.chosen, " of ", experts, " experts");
+    return router;
+  }
+
+  // Whether each of a stack's layers has this many outputs, and blocks of its own.
+  static bool stacks(const cpu::Projection& stack, int64_t layers, int64_t outputs) {
+    const WeightMatrix& matrix = stack.weights;
+    return matrix.rows == layers * outputs &&
+           (matrix.block_rows == matrix.rows || outputs % matrix.block_rows == 0);
+  }
+
   cpu::DecoderBlock block_from(py::handle given) {
     const auto integer = [&](const char* name) { return given.attr(name).cast<int64_t>(); };
     const auto norm = [&](const char* name, int64_t count) {
       return norm_from(given.attr(name), count);
     };
-    const auto inputs = [&](const char* name) {
+    const auto inputs = [&](py::handle listed) {
       std::vector<cpu::Projection> layers;
-      for (const py::handle layer : given.attr(name))
-        layers.push_back(projection_from(layer, channels_));
+      for (const py::handle layer : listed) layers.push_back(projection_from(layer, channels_));
       return layers;
     };
     const int64_t heads = integer("heads"), cached_heads = integer("cached_heads");
     const int64_t width = integer("width");
-    std::vector<cpu::Projection> mlp_inputs = inputs("mlp_inputs");
-    const int64_t gates = cpu::outputs_of(mlp_inputs) / 2;
-    cpu::DecoderBlock block{norm("before_attention", channels_),
-                            norm("query_norm", width),
-                            norm("key_norm", width),
-                            norm("after_attention", channels_),
-                            norm("before_mlp", channels_),
-                            norm("after_mlp", channels_),
-                            inputs("attention_inputs"),
-                            std::move(mlp_inputs),
-                            projection_from(given.attr("attention_output"), heads * width),
-                            projection_from(given.attr("mlp_output"), gates),
-                            heads,
-                            cached_heads,
-                            width,
-                            integer("window"),
-                            given.attr("scale").cast<float>(),
-                            static_cast<cpu::Activation>(integer("activation")),
-                            integer("rotation")};
+    const py::object mlp = given.attr("mlp"), gate = mlp.attr("gate");
+    std::vector<cpu::Projection> mlp_inputs = inputs(mlp.attr("inputs"));
+    const std::optional<cpu::Router> router = router_from(mlp.attr("router"));
+    const int64_t experts = router ? router->experts : 1;
+    const int64_t gates = cpu::outputs_of(mlp_inputs) / experts / 2;
+    cpu::DecoderBlock block{
+        norm("before_attention", channels_),
+        norm("query_norm", width),
+        norm("key_norm", width),
+        norm("after_attention", channels_),
+        norm("before_mlp", channels_),
+        norm("after_mlp", channels_),
+        inputs(given.attr("attention_inputs")),
+        std::move(mlp_inputs),
+        projection_from(given.attr("attention_output"), heads * width),
+        projection_from(mlp.attr("output"), gates),
+        heads,
+        cached_heads,
+        width,
+        integer("window"),
+        given.attr("scale").cast<float>(),
+        {static_cast<cpu::Activation>(gate.attr("activation").cast<int>()),
+         gate.attr("limit").cast<float>(), gate.attr("sharpness").cast<float>()},
+        integer("rotation"),
+        floats_from(given.attr("sinks"), heads),
+        given.attr("update_scale").cast<float>(),
+        router};
     TORCH_CHECK(cached_heads > 0 && width > 0 && heads % cached_heads == 0 && block.window > 0 &&
                     cpu::outputs_of(block.attention_inputs) == (heads + 2 * cached_heads) * width &&
-                    cpu::outputs_of(block.mlp_inputs) == 2 * gates &&
+                    (router ? block.mlp_inputs.size() == 1 && !block.after_mlp.weight.data &&
+                                  stacks(block.mlp_inputs[0], experts, 2 * gates)
+                            : cpu::outputs_of(block.mlp_inputs) == 2 * gates) &&
                     block.attention_output.weights.rows == channels_ &&
-                    block.mlp_output.weights.rows == channels_ &&
+                    stacks(block.mlp_output, experts, channels_) &&
                     block.before_attention.weight.data && block.before_mlp.weight.data,
                 "torchq: the sizes of a block's layers don't fit one another");
     return block;

@@ -224,7 +224,7 @@ void check_cached_attention() {
                              parts.data() + part * floats, group * 2 * floats, 2 * floats},
                             scratch.data());
   }
-  kernels.join_parts(parts.data(), tokens * group, 2, width, results.data());
+  kernels.join_parts(parts.data(), tokens * group, 2, width, {}, results.data());
   for (int64_t q = 0; q < tokens * group; ++q) {
     std::vector<double> sums(width + 1);
     const int64_t end = past + q / group + 1;

@@ -1,6 +1,9 @@
 """Chooses the parameters and codes of a layer's weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -20,21 +23,26 @@ from torchq._tensor.scheme import Scheme
 _LEAST_IMPORTANCE = 0.01
 
 
-def quantize_weights(matrix: Tensor, weights: Weights, moments: Tensor | None = None) -> QTensor:
+def quantize_weights(matrix: Tensor, weights: Weights, *moments: Tensor) -> QTensor:
     """Quantizes a matrix with a row for each output. On the meta device it gives only the shapes.
 
     Args:
-        moments: What calibration saw. A vector holds each input's sum of squares, which weights
-            a search. A matrix holds the sum of products of each pair, and also turns on GPTQ.
+        moments: What calibration saw, for each of that many equal bands of rows. A vector holds
+            each input's sum of squares, which weights a search. A matrix holds the sum of products
+            of each pair, and also turns on GPTQ.
     """
     matrix = matrix.detach()
     matrix = (matrix.dequantize() if isinstance(matrix, QTensor) else matrix).contiguous()
     scheme = scheme_of(weights)
-    squares = moments.diagonal() if moments is not None and moments.ndim == 2 else moments
+    squares = [each.diagonal() if each.ndim == 2 else each for each in moments]
     parameters = choose_parameters(matrix, weights, squares)
     values = matrix
-    if moments is not None and moments.ndim == 2 and matrix.numel():
-        values = compensated(matrix, parameters, scheme, moments)
+    if moments and moments[0].ndim == 2 and matrix.numel():
+        bands, rows = [], len(matrix) // len(moments)
+        for first, products in zip(range(0, len(matrix), rows), moments, strict=True):
+            own = parameters.map_blocks(itemgetter(slice(first, first + rows)))
+            bands.append(compensated(matrix[first : first + rows], own, scheme, products))
+        values = bands[0] if len(bands) == 1 else torch.cat(bands)
     stored = encoding.encode(values, parameters, scheme, check=False)
     return QTensor(Cell(replace(stored, dtype=matrix.dtype)))
 
@@ -63,7 +71,7 @@ def scale_dtype_for(reach: float, weights: Weights) -> torch.dtype | None:
 
 
 def choose_parameters(
-    matrix: Tensor, weights: Weights, squares: Tensor | None = None
+    matrix: Tensor, weights: Weights, squares: Sequence[Tensor] = ()
 ) -> Parameters:
     """Chooses each block's parameters, by a search if the recipe asks for one."""
     qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), reach_of(matrix)
@@ -75,7 +83,9 @@ def choose_parameters(
 
     size = matrix.shape[1] if scheme.axis == 0 else min(weights.block_size, matrix.shape[1])
     if searches:
-        scale, bottom = _searched(matrix, weights, size, squares)
+        bands = zip_longest(matrix.chunk(len(squares) or 1), squares)
+        found = [_searched(band, weights, size, own) for band, own in bands]
+        scale, bottom = (torch.cat(each) for each in zip(*found, strict=True))
     else:
         scale, bottom = _spanning(matrix, weights, size)
     if scheme.axis == 0:

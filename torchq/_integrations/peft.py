@@ -8,17 +8,20 @@ changes PEFT, or a model, until PEFT is given a quantized one.
 import functools
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn import Module, ModuleDict
+from torch.nn import Module, ModuleDict, Parameter
 
 from torchq import nn
 from torchq._models import adapters
 from torchq._models.dequantizing import dequantize_layers, sharing_layers
 from torchq._models.earlier_states import expect_codes, take_stored_copies
-from torchq._models.rewriting import quantized_weights_of
-from torchq._models.slots import quantized_layers
+from torchq._models.rewriting import place_parameters, quantized_weights_of
+from torchq._models.slots import quantized_layers, slots_of
+from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import kind_of
 from torchq.nn._layers import QuantizedLayer
 
@@ -110,9 +113,28 @@ def _wrap_injection(base: Any) -> None:
             config = self.peft_config[adapter_name]
             if any(getattr(config, option, None) for option in _OPTIONS_FOR_TIES):
                 _make_tied_table_floating(model)
-        return inject(self, model, adapter_name, *args, **kwargs)
+        with _showing_weights(model):
+            return inject(self, model, adapter_name, *args, **kwargs)
 
     base.inject_adapter = inject_adapter
+
+
+@contextmanager
+def _showing_weights(model: Module) -> Iterator[None]:
+    """Gives layers such as experts empty parameters, since PEFT finds those by their weights.
+
+    If it wraps one, that layer is decoded, and its real weights take the places of these.
+    """
+    layers = quantized_layers(model).values()
+    slots = [slot for layer in layers for slot in slots_of(layer) if slot.name != "weight"]
+    for slot in slots:
+        empty = Parameter(slot.matrix.dtype_marker, requires_grad=False)
+        place_parameters(slot.layer, {slot.name: empty})
+    try:
+        yield
+    finally:
+        for slot in (slot for slot in slots if isinstance(slot.layer, QuantizedLayer)):
+            del parameter_table(slot.layer)[slot.name]
 
 
 @functools.cache
@@ -156,8 +178,9 @@ def _needs_a_float_layer(wrapper: Module, layer: Module) -> bool:
     names = getattr(type(wrapper), "adapter_layer_names", ())
     # LoRA builds its factors for a convolution by calling the layer's own class.
     copies_the_class = "lora_A" in names and hasattr(layer, "kernel_size")
-    # This one trains rows of the weight, and rewrites the whole table in each call.
-    return copies_the_class or "trainable_tokens_delta" in names
+    # These put a sum in the place of the weight in each call.
+    writes = "trainable_tokens_delta" in names or type(wrapper).__name__ == "ParamWrapper"
+    return copies_the_class or writes
 
 
 def _make_floating(model: Module, layers: list[Module], adapter: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._torch_internals import tree_map_only
+from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import Call
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
@@ -48,11 +49,17 @@ def run(model: Module, batch: Batch) -> Any:
 
 
 @contextmanager
-def watching(model: Module, watchers: Mapping[Module, Watcher]) -> Iterator[None]:
-    """Shows each call of a layer to its watcher, in eval mode and without gradients."""
+def watching(
+    model: Module, watchers: Mapping[Module, Watcher], *, inside: bool = False
+) -> Iterator[None]:
+    """Shows each call of a layer to its watcher, in eval mode and without gradients.
+
+    Args:
+        inside: Whether a thin wrapper's watcher is shown its calls of ``super().forward`` instead.
+    """
 
     def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        watchers[layer](Call(args, kwargs, output))
+        watchers[layer](Call(args, kwargs, output, findings={}))
 
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
@@ -62,5 +69,22 @@ def watching(model: Module, watchers: Mapping[Module, Watcher]) -> Iterator[None
                 vars(module)["use_nested_tensor"] = False
         model.eval()
         for layer in watchers:
-            stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
+            kind = kind_of(layer)
+            if inside and kind and type(layer).forward is not (base := kind.base_of(layer)).forward:
+                stack.callback(setattr, layer, "__class__", type(layer))
+                layer.__class__ = _with_inner_hook(type(layer), base, hook)
+            else:
+                handle = layer.register_forward_hook(hook, with_kwargs=True, prepend=True)
+                stack.enter_context(handle)
         yield
+
+
+def _with_inner_hook(own: type[Module], base: type[Module], hook: Callable[..., None]) -> Any:
+    """Makes a subclass of `own` in which the hook sees each call of the base's `forward`."""
+
+    def forward(layer: Module, *args: Any, **kwargs: Any) -> Any:
+        output = base.forward(layer, *args, **kwargs)
+        hook(layer, args, kwargs, output)
+        return output
+
+    return type(own.__name__, (own, type("Watched", (base,), {"forward": forward})), {})

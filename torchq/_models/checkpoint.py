@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from torchq import nn
 from torchq._models import files
+from torchq._models.earlier_states import float_if_stored_so
 from torchq._models.files import Checkpoint, PathLike
 from torchq._models.layout import contents
 from torchq._models.listeners import notify_model_changed, notify_model_will_change
@@ -71,6 +72,8 @@ def load(model: Model, path: PathLike, *, device: torch.device | str | None = No
 
     editing = Offloading(model).editing([model], reads=False)
     with files.opened(path) as checkpoint, editing, rollback_on_error(model):
+        for name, layer in named_layers(model).items():
+            float_if_stored_so(layer, checkpoint, name and f"{name}.")
         rebuild(model, checkpoint, find, place)
         _load_other_tensors(model, checkpoint, place, device)
     release_freed_memory()

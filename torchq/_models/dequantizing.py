@@ -47,7 +47,7 @@ def dequantize_layers(
     try:
         for layers in groups or sharing_layers(model):
             with offloading.editing(layers):
-                _dequantize_together(layers, adapted, requires_grad)
+                dequantize_together(layers, adapted, requires_grad)
         close_layers(list(model.modules()), offloading)
     finally:
         adjust_parents(model)
@@ -64,7 +64,8 @@ def sharing_layers(model: Module) -> list[list[Module]]:
     return list({id(group): group for group in by_matrix.values()}.values())
 
 
-def _dequantize_together(layers: list[Module], adapted: set[Module], requires_grad: bool) -> None:
+def dequantize_together(layers: list[Module], adapted: set[Module], requires_grad: bool) -> None:
+    """Decodes layers that share matrices. Those that are `adapted` get weights of their own."""
     shared: dict[object, Parameter] = {}
     weights: dict[Slot, Parameter] = {}
     for slot in (slot for layer in layers for slot in slots_of(layer)):

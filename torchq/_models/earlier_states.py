@@ -1,27 +1,88 @@
-"""Lets the state dicts of release 1 load into layers that it changed, and that now stay floating.
+"""Lets the state dicts of release 1 load as they were stored, where recipes have changed since.
 
-Those are adapters, and heads that are still to be trained. Each gets a hook, which makes the change
-after all if a state dict that is being loaded has the tensors for it. Pickles name these hooks.
+Adapters, and heads that are still to be trained, now stay floating. Each gets a hook, which makes
+the change after all if a state dict has the tensors for it. Pickles name these hooks.
+
+Other layers were floating then, and are covered now. Each is marked, and is made floating again if
+a state dict has it so.
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
+from torchq._models import weight_norms
 from torchq._models.rewriting import (
+    NEWLY_COVERED,
+    PREPARED_MARKER,
     QuantizedWeight,
     Quantizers,
     adopt_quantized_weights,
     attach_quantizers,
+    restore_float_weights,
 )
 from torchq._models.slots import Slot, slots_of
-from torchq.nn._layers import PreparedLayer, QuantizedLayer
+from torchq.nn._combining import own_class_of
+from torchq.nn._layers import PreparedLayer, QuantizedLayer, before_loading
+
+_KINDS_OF_RELEASE_1 = "Linear", "TransposedLinear", "Embedding", "Conv1d", "Conv2d"
+# Tied layers are loaded one by one. The first leaves its new weight here for the others.
+_floating_ties: WeakKeyDictionary[Module, Parameter] = WeakKeyDictionary()
+
+
+def mark_if_newly_covered(layers: list[Any]) -> None:
+    """Takes layers that have just changed together, and marks them if release 1 left them all."""
+    slots = [slots_of(layer)[0] for layer in layers]
+    if any(
+        slot.kind.name not in _KINDS_OF_RELEASE_1
+        or own_class_of(slot.layer)
+        or weight_norms.folded_norms_of(slot.layer)
+        for slot in slots
+    ):
+        for slot in slots:
+            setattr(slot.layer, NEWLY_COVERED, True)
+            if isinstance(slot.layer, PreparedLayer):
+                marker = slot.weight.new_ones((), dtype=torch.int64)
+                slot.layer.register_buffer(PREPARED_MARKER, marker)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def float_if_stored_so(layer: Module, state: Container[str], prefix: str) -> None:
+    slots = slots_of(layer) if NEWLY_COVERED in vars(layer) else []
+    is_floating = [weight_norms.holds_float_weight(state, prefix, slot.name) for slot in slots]
+    if not slots or not all(is_floating) or prefix + PREPARED_MARKER in state:
+        return
+    # An empty weight beside codes is only a guard against readers that don't know them.
+    if f"{prefix}{slots[0].attributes.matrix}.codes" in state:
+        return
+    restore_float_weights(layer, {slot: _float_weight(slot) for slot in slots})
+    warnings.warn(
+        f"torchq: this state has a {type(layer).__name__} in floating point, as torchq 0.1 left "
+        "it, so that layer is floating again. If the state is a float model's, load it before "
+        "quantizing instead",
+        stacklevel=1,
+    )
+
+
+before_loading.append(float_if_stored_so)
+
+
+def _float_weight(slot: Slot) -> Any:
+    if isinstance(slot.layer, PreparedLayer):
+        return slot.weight
+    if slot.matrix not in _floating_ties:
+        values = slot.kind.as_weight(slot.layer, slot.name, slot.matrix.values())
+        trains = all(bias.requires_grad for bias in slot.layer.parameters(recurse=False))
+        _floating_ties[slot.matrix] = Parameter(values.contiguous(), trains)
+    return _floating_ties[slot.matrix]
 
 
 def expect_codes(layer: Module, weights: Mapping[Slot, QuantizedWeight]) -> None:

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torchq._models.batches import Batch, run, watching
 from torchq._models.modules import named_layers
 from torchq._models.offloading import Offloading
-from torchq._models.rewriting import is_opened, open_layers
+from torchq._models.rewriting import fold_weight_norms, is_opened, open_layers
 from torchq._models.slots import quantized_layers, slots_of
 from torchq._torch_internals import tree_map_only
 from torchq.nn._kinds.kind import Call
@@ -42,10 +42,11 @@ class RelativeError:
 
 
 def counterparts(model: Module, reference: Module, offloading: Offloading) -> dict[str, Any]:
-    """Finds the float layer for each quantized one. It opens the reference's layers to do so."""
+    """Finds the float layer for each quantized one. It rewrites the reference to do so."""
     theirs = named_layers(reference)
     opened = (name for name, layer in model.named_modules() if is_opened(layer))
     open_layers([theirs[name] for name in opened if name in theirs], offloading)
+    fold_weight_norms([theirs[n] for n in quantized_layers(model) if n in theirs], offloading)
     theirs, found = named_layers(reference), {}
     for name, layer in quantized_layers(model).items():
         source = found[name] = theirs.get(name)

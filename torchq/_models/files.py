@@ -33,6 +33,9 @@ class Checkpoint:
     def stored_names(self) -> list[str]:
         return list(self._files)
 
+    def __contains__(self, name: object) -> bool:
+        return self.stored_name(str(name)) is not None
+
     def stored_name(self, name: str) -> str | None:
         name = self.layout.aliases.get(name, name)
         return name if name in self._files else None

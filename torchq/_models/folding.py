@@ -25,7 +25,10 @@ NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm
 def takes_a_norm(layer: Any) -> bool:
     """Returns whether the layer is of a kind that a batch norm can be folded into."""
     kind = kind_of(layer) if isinstance(layer, Module) else None
-    return kind is not None and kind.folds_batch_norm
+    if kind is None or not kind.folds_batch_norm:
+        return False
+    # A wrapper may change the result before the norm gets it.
+    return bool(kind.class_for(layer, kind.prepared_class) is kind.prepared_class)
 
 
 def can_fold(convolution: Any, norm: Any) -> bool:

@@ -1,6 +1,6 @@
 """Gathers what calibration needs to know of each layer's inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from torchq._calibration.ranges import Histogram
 from torchq._models.batches import Batch, run, watching
+from torchq._models.offloading import Offloading
 from torchq._models.plan import Job, PlannedMatrix
 from torchq._models.slots import Slot
 from torchq.nn._kinds.kind import Call
@@ -22,8 +23,8 @@ class Observer:
     """Sums up the input rows that one matrix meets, in every layer that holds it.
 
     Attributes:
-        moments: The Hessian, which is the sum of products of each pair of inputs, if GPTQ needs
-            it. Otherwise its diagonal, if a search needs that.
+        moments: For each band of the matrix's rows, the Hessian if GPTQ needs it. That is the sum
+            of products of each pair of inputs. Otherwise its diagonal, if a search needs that.
         histograms: The magnitudes of each layer's inputs, if they are to have a static scale.
         summaries: Whatever else each such layer's kind gathers.
     """
@@ -32,7 +33,7 @@ class Observer:
         self.planned, self.was_reached = planned, False
         self.wants_hessian = _wants_hessian(planned)
         self.wants_squares = _has_input_rows(planned) and planned.recipe.weights.search
-        self.moments: Tensor | None = None
+        self.moments: dict[int, Tensor] = {}
         static = planned.slots.values() if planned.recipe._static else ()
         self.histograms = {slot: Histogram() for slot in static}
         self.summaries: dict[Slot, Tensor | None] = {}
@@ -49,11 +50,12 @@ class Observer:
                     slot.layer, call, self.summaries.get(slot)
                 )
         if self.wants_hessian or self.wants_squares:
-            for rows in self._checked(slot.kind.input_rows(slot.layer, slot.name, call)):
-                with torch.autocast(rows.device.type, enabled=False):
-                    self._add_moments(rows)
+            for band, given in slot.kind.rows_by_band(slot.layer, slot.name, call):
+                for rows in self._checked([given]):
+                    with torch.autocast(rows.device.type, enabled=False):
+                        self._add_moments(band, rows)
 
-    def _checked(self, inputs: Iterator[Tensor]) -> Iterator[Tensor]:
+    def _checked(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
         for values in filter(Tensor.numel, inputs):
             if not torch.stack(values.aminmax()).abs().max() < 2.0**48:
                 raise ValueError(
@@ -63,12 +65,12 @@ class Observer:
             self.was_reached = True
             yield values.float()
 
-    def _add_moments(self, rows: Tensor) -> None:
-        sums = self.moments
+    def _add_moments(self, band: int, rows: Tensor) -> None:
+        sums = self.moments.get(band)
         if self.wants_hessian:
-            self.moments = rows.T @ rows if sums is None else sums.addmm_(rows.T, rows)
+            self.moments[band] = rows.T @ rows if sums is None else sums.addmm_(rows.T, rows)
         else:
-            self.moments = rows.square().sum(0) + (0 if sums is None else sums)
+            self.moments[band] = rows.square().sum(0) + (0 if sums is None else sums)
 
 
 def _has_input_rows(planned: PlannedMatrix) -> bool:
@@ -80,6 +82,10 @@ def _wants_hessian(planned: PlannedMatrix) -> bool:
     return planned.recipe.gptq and _has_input_rows(planned)
 
 
+def _hessian_bytes(slot: Slot) -> int:
+    return 4 * slot.kind.bands(slot.layer) * slot.size[1] ** 2
+
+
 def stages(jobs: list[Job]) -> list[list[Job]]:
     """Splits the jobs into groups whose Hessians fit in memory together."""
     weight_bytes = sum(planned.slot.weight.nbytes for job in jobs for planned in job.matrices)
@@ -87,7 +93,7 @@ def stages(jobs: list[Job]) -> list[list[Job]]:
     grouped: list[list[Job]] = [[]]
     held = 0
     for job in jobs:
-        size = sum(4 * each.slot.size[1] ** 2 for each in job.matrices if _wants_hessian(each))
+        size = sum(_hessian_bytes(each.slot) for each in job.matrices if _wants_hessian(each))
         if held and held + size > budget:
             grouped.append([])
             held = 0
@@ -97,7 +103,11 @@ def stages(jobs: list[Job]) -> list[list[Job]]:
 
 
 def observe(
-    model: Module, jobs: list[Job], batches: list[Batch], advance: Callable[[], object]
+    model: Module,
+    jobs: list[Job],
+    batches: list[Batch],
+    offloading: Offloading,
+    advance: Callable[[], object],
 ) -> dict[PlannedMatrix, Observer]:
     """Runs the batches, and returns what each of the jobs' matrices met."""
     observers = {planned: Observer(planned) for job in jobs for planned in job.matrices}
@@ -107,10 +117,12 @@ def observe(
             by_layer.setdefault(slot.layer, []).append((observer, slot))
 
     def show(layer: Module, call: Call) -> None:
-        for observer, slot in by_layer[layer]:
-            observer.watch(slot, call)
+        needs_weights = by_layer[layer][0][1].kind.calibrates_with_weights
+        with offloading.reading([layer] if needs_weights else []):
+            for observer, slot in by_layer[layer]:
+                observer.watch(slot, call)
 
-    with watching(model, {layer: partial(show, layer) for layer in by_layer}):
+    with watching(model, {layer: partial(show, layer) for layer in by_layer}, inside=True):
         for batch in batches:
             if by_layer:
                 run(model, batch)

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from torchq._models.accelerate_hooks import forward_without_hook
 from torchq._models.slots import slots_of
 from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import any_kind_of
-from torchq.nn._kinds.kind import CompoundKind
+from torchq.nn._kinds.kind import CompoundKind, Kind, LayerKind
 from torchq.nn._layers import PreparedLayer, QuantizedLayer
+from torchq.nn._wrappers import added_members, member_in_the_way
 
-_HARMLESS_METHODS = "__init__", "__repr__", "extra_repr", "reset_parameters", "_reset_parameters"
 # These packages put a tensor of a class of their own in the place of a quantized weight.
 _OTHER_QUANTIZERS = {"bitsandbytes": "bitsandbytes", "torchao": "torchao", "optimum": "quanto"}
 
@@ -30,12 +30,12 @@ def obstacle(layer: Any) -> str | None:
         return f"{library} has quantized it"
     if kind is None:
         return f"no recipe covers {type(layer).__name__}"
-    if getattr(forward_without_hook(layer), "__func__", None) is not kind.float_class.forward:
+    if getattr(forward_without_hook(layer), "__func__", None) is not type(layer).forward:
         return "it has its own forward"
     return (
         kind.obstacle(layer)
+        or _obstacle_in_class(layer, kind)
         or _obstacle_in_weights(layer, kind.weight_names(layer))
-        or _obstacle_in_class(layer, kind.float_class)
     )
 
 
@@ -60,20 +60,15 @@ def _obstacle_in_weights(layer: Module, names: list[str]) -> str | None:
     return None
 
 
-def _obstacle_in_class(layer: Module, float_class: type[Module]) -> str | None:
-    """Finds a member that would be lost with the layer's class, or taken over by ours."""
-    subclasses = [each for each in type(layer).__mro__ if each not in float_class.__mro__]
-    added = [name for each in subclasses for name in vars(each) if _is_behaviour(each, name)]
+def _obstacle_in_class(layer: Module, kind: Kind) -> str | None:
+    """Finds a member that would bypass our class, or be taken over by it."""
+    own, base = type_before_parametrizations(layer), kind.base_of(layer)
+    if isinstance(kind, LayerKind):
+        found = [member_in_the_way(own, base, kind.quantized_class, kind.weight_names(layer))]
+    else:
+        found = sorted(added_members(own, base), key=lambda name: name != "forward")  # type: ignore[assignment]
     for slot in slots_of(layer):
-        taken = (
-            slot.attributes.matrix,
-            slot.attributes.input_scale,
-            slot.attributes.input_zero_point,
-        )
-        added += [name for name in taken if hasattr(layer, name)]
-    return f"it has its own {added[0]}" if added else None
-
-
-def _is_behaviour(subclass: type, name: str) -> bool:
-    is_data = name.startswith("__") and not callable(vars(subclass)[name])
-    return name not in _HARMLESS_METHODS and not is_data
+        names = slot.attributes
+        taken = names.matrix, names.input_scale, names.input_zero_point
+        found += [name for name in taken if hasattr(layer, name)]
+    return next((f"it has its own {name}" for name in found if name), None)

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torchq._models import adapters
 from torchq._models.obstacles import other_quantizer_of
 from torchq._models.offloading import Offloading
-from torchq._models.rewriting import InputSchemes, open_layers
+from torchq._models.rewriting import InputSchemes, fold_weight_norms, open_layers
 from torchq._models.selection import Choice, Selection
 from torchq._models.slots import Slot
 from torchq._models.ties import Tie, find_ties
@@ -66,17 +66,26 @@ class Plan:
 
 
 def plan(
-    model: Module, selection: Selection, offloading: Offloading, kept: Mapping[Module, str]
+    model: Module,
+    selection: Selection,
+    offloading: Offloading,
+    kept: Mapping[Module, str],
+    *,
+    is_training: bool = False,
 ) -> Plan:
     """Plans the jobs, and opens the layers, such as attention, whose children they need.
 
     Args:
         kept: Layers that stay floating whatever the selection says, each with the reason.
+        is_training: If not, it also folds weight norms. Training needs them as they are.
     """
     kept = {**adapters.layers_to_keep(model), **kept}
     choices = selection.choices(model, strict=False)
     _check_no_other_quantizer(model, choices)
-    open_layers([m for m, choice in choices.items() if choice and m not in kept], offloading)
+    selected = [m for m, choice in choices.items() if choice and m not in kept]
+    open_layers(selected, offloading)
+    if not is_training:
+        fold_weight_norms(selected, offloading)
     # A name may refer to a child that only opening has made.
     choices, heads = selection.choices(model, strict=True), _heads(model)
     result = Plan([], [], skipped={module for module, choice in choices.items() if not choice})
@@ -119,6 +128,8 @@ def _job(tie: Tie, choices: list[Choice], default: Recipe, heads: list[Any]) -> 
         own = replace(recipe, weights=weights)
         if is_table or not first.kind.rounds_inputs:
             own = replace(own, cpu_activations=None, cuda_activations=None)
+        if not first.kind.takes_static_scales:
+            own = own._without_static()
         for slot in slots.values():
             own = slot.kind.choose_activations(slot.layer, own)
         matrices.append(PlannedMatrix(slots, own, is_table))

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from torchq import nn
 from torchq._calibration.weights import quantize_weights, reach_of
 from torchq._models.batches import Batch, listed
-from torchq._models.earlier_states import expect_codes
+from torchq._models.earlier_states import expect_codes, mark_if_newly_covered
 from torchq._models.floating import remembered_reasons, warn_of_large_floating_layers
 from torchq._models.listeners import notify_model_changed, notify_model_will_change
 from torchq._models.memory import release_freed_memory, release_mapped_pages
@@ -88,12 +88,12 @@ def quantize_layers(
                     _check_job(job, has_batches=bool(batches))
             all_stages = stages(planned.jobs) if batches else [planned.jobs]
             bar.total = len(planned.jobs) + len(batches) * len(all_stages)
-            observers = observe(model, all_stages[0], batches, bar.update)
+            observers = observe(model, all_stages[0], batches, offloading, bar.update)
         try:
             for stage in all_stages:
                 if stage is not all_stages[0]:
                     adjust_parents(model)
-                    observers = observe(model, stage, batches, bar.update)
+                    observers = observe(model, stage, batches, offloading, bar.update)
                 if batches:
                     unreached += [
                         m.label for m, o in observers.items() if o.is_needed and not o.was_reached
@@ -147,6 +147,7 @@ def _quantize_job(job: Job, observers: dict[PlannedMatrix, Observer]) -> None:
         weights |= quantize_matrix(planned, planned.slot.weight, observers.pop(planned))
     for layer in job.layers:
         adopt_quantized_weights(layer, weights)
+    mark_if_newly_covered(job.layers)
     for slot, summary in summaries.items():
         if summary is not None:
             slot.kind.keep_summary(slot.layer, summary)
@@ -166,10 +167,9 @@ def quantize_matrix(
 ) -> dict[Slot, QuantizedWeight]:
     """Quantizes one weight, and returns what each place that holds it is to get."""
     source, static = planned.slot.as_matrix(weight), planned.recipe._static
-    moments = None
-    if observer is not None and observer.moments is not None:
-        moments = observer.moments.to(source.device)
-    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, moments))
+    seen = {} if observer is None else observer.moments
+    moments = [seen[band].to(source.device) for band in sorted(seen)]
+    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, *moments))
     release_mapped_pages(weight)
     weights = {}
     for slot in planned.slots.values():

@@ -21,6 +21,7 @@ from torchq._models.rewriting import (
     QuantizedWeight,
     adopt_quantized_weights,
     can_open,
+    fold_weight_norms,
     is_opened,
     open_layers,
 )
@@ -60,6 +61,7 @@ def rebuild(
     for name, entries in by_layer.items():
         if (layer := find(name)) is None:
             continue
+        fold_weight_norms([layer], Offloading(layer))
         slots, weights = _matching_slots(name, layer, entries), {}
         for label, entry in entries.items():
             with _reporting_damage(label):

@@ -9,12 +9,18 @@ from torch.nn import Module, Parameter
 
 from torchq import nn
 from torchq._linear_op import InputScheme
+from torchq._models import weight_norms
+from torchq._models.modules import rollback_on_error
 from torchq._models.obstacles import obstacle
 from torchq._models.offloading import Offloading
 from torchq._models.slots import Slot, slots_of
 from torchq._torch_internals import parameter_table
-from torchq.nn._kinds import compound_kind_of
+from torchq.nn._kinds import compound_kind_of, kind_of
 from torchq.nn._layers import PreparedLayer, change_class
+
+# This attribute marks a layer that release 1 left floating. In a prepared one, so does this buffer,
+# since its state dict could not otherwise be told from a float layer's.
+NEWLY_COVERED, PREPARED_MARKER = "_is_newly_covered", "rounds_weights"
 
 
 class InputSchemes(NamedTuple):
@@ -53,11 +59,9 @@ def adopt_quantized_weights(layer: Module, weights: Mapping[Slot, QuantizedWeigh
     slots = slots_of(layer)
     kind = slots[0].kind
     if isinstance(layer, PreparedLayer):
-        _remove(layer, kind.training_attributes)
-        for slot in slots:
-            _remove(layer, [slot.attributes.weight_quantizer, slot.attributes.input_quantizer])
+        _remove_quantizers(slots)
     _remove(layer, [slot.name for slot in slots if slot.name in parameter_table(layer)])
-    change_class(layer, kind.quantized_class)
+    change_class(layer, kind.class_for(layer, kind.quantized_class))
     for slot in slots:
         matrix, inputs, scale, zero_point = weights[slot]
         setattr(layer, slot.attributes.matrix, matrix.train(layer.training))
@@ -89,7 +93,7 @@ def attach_quantizers(layer: Module, quantizers: Mapping[Slot, Quantizers]) -> N
     """Makes a floating layer round its weights, and perhaps its inputs, in each call."""
     slots = slots_of(layer)
     kind = slots[0].kind
-    change_class(layer, kind.prepared_class)
+    change_class(layer, kind.class_for(layer, kind.prepared_class))
     for slot in slots:
         for_weight, inputs, for_input = quantizers[slot]
         setattr(layer, slot.attributes.weight_quantizer, for_weight)
@@ -100,22 +104,42 @@ def attach_quantizers(layer: Module, quantizers: Mapping[Slot, Quantizers]) -> N
 
 
 def restore_float_weights(layer: Module, weights: Mapping[Slot, Parameter]) -> None:
-    """Replaces the stored matrices of a quantized layer with parameters."""
+    """Makes a quantized or prepared layer a float one, with these parameters as its weights."""
     slots = slots_of(layer)
     kind = slots[0].kind
-    change_class(layer, kind.float_class)
-    _remove(layer, ["_cpu_input", "_cuda_input", *kind.quantized_attributes])
+    if isinstance(layer, PreparedLayer):
+        _remove_quantizers(slots)
+    change_class(layer, kind.float_class_of(layer))
+    _remove(layer, ["_cpu_input", "_cuda_input", NEWLY_COVERED, *kind.quantized_attributes])
     for slot in slots:
         _remove(
             layer,
             [slot.attributes.matrix, slot.attributes.input_scale, slot.attributes.input_zero_point],
         )
-    # A float layer lists its weights before its biases, and optimizers go by that order.
-    table = parameter_table(layer)
-    ordered = {slot.name: weights[slot] for slot in slots} | table
-    table.clear()
-    table.update(ordered)
+    place_parameters(layer, {slot.name: weights[slot] for slot in slots})
     kind.finish_restoring(layer)
+    weight_norms.unfold(layer)
+
+
+def place_parameters(layer: Module, weights: Mapping[str, Parameter]) -> None:
+    """Puts weights among a layer's parameters, where the float layer has them."""
+    table = parameter_table(layer)
+    members = table | dict(weights)
+    first = [name for name in slots_of(layer)[0].kind.parameter_order(layer) if name in members]
+    table.clear()
+    table.update({name: members[name] for name in first} | members)
+
+
+def fold_weight_norms(layers: Iterable[Module], offloading: Offloading) -> None:
+    """Folds the weight norms of those of the layers that nothing else keeps floating."""
+    for layer in layers:
+        if kind_of(layer) and weight_norms.norms_of(layer):
+            with offloading.reading([layer]), rollback_on_error(layer, always=True):
+                weight_norms.fold(layer)
+                is_free = obstacle(layer) is None
+            if is_free:
+                with offloading.editing([layer]):
+                    weight_norms.fold(layer)
 
 
 def can_open(layer: Module) -> bool:
@@ -141,6 +165,12 @@ def close_layers(layers: Iterable[Module], offloading: Offloading) -> None:
         if (kind := compound_kind_of(layer)) and is_opened(layer) and not offloading.holds(layer):
             with offloading.editing([layer]):
                 kind.close(layer)
+
+
+def _remove_quantizers(slots: list[Slot]) -> None:
+    _remove(slots[0].layer, [PREPARED_MARKER, *slots[0].kind.training_attributes])
+    for slot in slots:
+        _remove(slot.layer, [slot.attributes.weight_quantizer, slot.attributes.input_quantizer])
 
 
 def _remove(layer: Module, names: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torchq import nn
 from torchq._calibration.weights import choose_parameters, reach_of, scale_dtype_for, scheme_of
 from torchq._models import folding
-from torchq._models.earlier_states import expect_quantizers
+from torchq._models.earlier_states import expect_quantizers, mark_if_newly_covered
 from torchq._models.floating import warn_of_large_floating_layers
 from torchq._models.listeners import notify_model_changed, notify_model_will_change
 from torchq._models.memory import release_freed_memory
@@ -33,6 +33,7 @@ from torchq._qtypes import find_qtype
 from torchq._recipes import Recipe
 from torchq._tensor.qtensor import QTensor
 from torchq._torch_internals import parameter_table
+from torchq.nn._combining import own_class_of
 from torchq.nn._fake_quantize import check_tracking
 from torchq.nn._layers import PreparedLayer
 from torchq.nn._ranges import Group
@@ -100,12 +101,13 @@ def prepare_qat(
     offloading = Offloading(model)
     with rollback_on_error(model):
         norms = folding.find_norms(model, fold_batch_norm)
-        planned = plan(model, selection, offloading, kept={})
+        planned = plan(model, selection, offloading, kept={}, is_training=True)
         for job in planned.jobs:
             with offloading.editing(job.layers):
                 quantizers = quantizers_for(job)
                 for layer in job.layers:
                     attach_quantizers(layer, quantizers)
+                mark_if_newly_covered(job.layers)
             if len(job.layers) == 1 and job.layers[0] in norms:
                 folding.pair(job.layers[0], norms[job.layers[0]])
                 offloading.bring_back(folding.with_norm(job.layers[0])[1])
@@ -207,7 +209,8 @@ def convert(model: Model) -> Model:
 
 def _check_convertible(name: str, layer: Any) -> None:
     for slot in slots_of(layer):
-        if type(layer) is not slot.kind.prepared_class or hasattr(slot.weight, "to_local"):
+        is_plain = type(layer) is slot.kind.prepared_class or own_class_of(layer)
+        if not is_plain or hasattr(slot.weight, "to_local"):
             raise ValueError(
                 f"torchq: can't convert {name!r}, which is sharded or wrapped; load its full "
                 "state_dict into a plain prepared model, and convert that"

@@ -3,21 +3,31 @@
 from torchq.nn import qat as qat
 from torchq.nn._fake_quantize import FakeQuantize
 from torchq.nn._kinds.attention import MultiheadAttention
+from torchq.nn._kinds.cells import GRUCell, LSTMCell, RNNCell
 from torchq.nn._kinds.convolution import Conv1d, Conv2d, Folded
 from torchq.nn._kinds.embedding import Embedding
+from torchq.nn._kinds.experts import Experts
 from torchq.nn._kinds.linear import Linear, TransposedLinear
+from torchq.nn._kinds.recurrent import GRU, LSTM, RNN
 from torchq.nn._matrix import Matrix
 from torchq.nn._ranges import Range
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Conv1d",
     "Conv2d",
     "Embedding",
+    "Experts",
     "FakeQuantize",
     "Folded",
+    "GRUCell",
+    "LSTMCell",
     "Linear",
     "Matrix",
     "MultiheadAttention",
+    "RNNCell",
     "Range",
     "TransposedLinear",
 ]

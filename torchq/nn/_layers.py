@@ -14,6 +14,11 @@ from torchq.nn._matrix import keeping_dtype
 Class = TypeVar("Class", bound=type)
 
 
+# Each is shown a layer, and the state dict and prefix that it is about to load. It may change the
+# layer's class.
+before_loading: list[Callable[[Module, dict[str, Any], str], None]] = []
+
+
 class Attributes(NamedTuple):
     """The names under which a layer keeps what belongs to one of its weights."""
 
@@ -46,6 +51,12 @@ class _Layer(Module):
                 fields = state.pop(old)
                 state[new] = InputScheme(*fields) if fields[0] else None
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for follow in before_loading:
+            follow(self, state, prefix)
+        is_ours = isinstance(self, _Layer)
+        (super() if is_ours else self)._load_from_state_dict(state, prefix, *rest)
 
 
 class QuantizedLayer(_Layer):

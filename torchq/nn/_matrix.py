@@ -1,7 +1,7 @@
 """A layer's quantized weights, as plain buffers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,33 @@ from torchq._tensor.scheme import Scheme
 from torchq._tensor.stored import Stored
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Operands(NamedTuple):
+    """A matrix as the ops for recurrent layers and experts take it, in their order."""
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    offset: Tensor | None
+    tensor_scale: Tensor | None
+    qtype: str
+    axis: int | None
+    block_size: list[int] | None
+
+
+def multiply(
+    input: Tensor, weights: Operands, bias: Tensor | None, scheme: InputScheme | None
+) -> Tensor:
+    """Does what `Matrix._multiply` does, for TorchScript, which can't put modules in a list."""
+    parts: dict[str, Tensor | None] = {
+        "codes": weights.codes,
+        "scale": weights.scale,
+        "zero_point": weights.zero_point,
+        "offset": weights.offset,
+        "tensor_scale": weights.tensor_scale,
+    }
+    return linear(input, parts, weights.qtype, weights.axis, weights.block_size, bias, scheme)
 
 
 class Matrix(torch.nn.Module):
@@ -97,6 +124,13 @@ class Matrix(torch.nn.Module):
         return linear(
             input, parts, self.qtype, self.axis, self.block_size, bias, input_scheme, input_scale
         )
+
+    def _operands(self) -> Operands:
+        parts = self._parts()
+        codes, scale = parts["codes"], parts["scale"]
+        assert codes is not None and scale is not None
+        others = parts["zero_point"], parts["offset"], parts["tensor_scale"]
+        return Operands(codes, scale, *others, self.qtype, self.axis, self.block_size)
 
     def _as_input_scale(self, scale: Tensor | float) -> Tensor:
         """Copies a calibrated scale to the form and the device that the kernels take it in."""

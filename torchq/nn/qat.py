@@ -3,10 +3,30 @@
 `weight` is still the float parameter. `weight_quantizer` rounds it, with a row for each output.
 """
 
+from torchq.nn._kinds.cells import PreparedGRUCell as GRUCell
+from torchq.nn._kinds.cells import PreparedLSTMCell as LSTMCell
+from torchq.nn._kinds.cells import PreparedRNNCell as RNNCell
 from torchq.nn._kinds.convolution import PreparedConv1d as Conv1d
 from torchq.nn._kinds.convolution import PreparedConv2d as Conv2d
 from torchq.nn._kinds.embedding import PreparedEmbedding as Embedding
+from torchq.nn._kinds.experts import PreparedExperts as Experts
 from torchq.nn._kinds.linear import PreparedLinear as Linear
 from torchq.nn._kinds.linear import PreparedTransposedLinear as TransposedLinear
+from torchq.nn._kinds.recurrent import PreparedGRU as GRU
+from torchq.nn._kinds.recurrent import PreparedLSTM as LSTM
+from torchq.nn._kinds.recurrent import PreparedRNN as RNN
 
-__all__ = ["Conv1d", "Conv2d", "Embedding", "Linear", "TransposedLinear"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Conv1d",
+    "Conv2d",
+    "Embedding",
+    "Experts",
+    "GRUCell",
+    "LSTMCell",
+    "Linear",
+    "RNNCell",
+    "TransposedLinear",
+]

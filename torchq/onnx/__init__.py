@@ -1,13 +1,18 @@
 """Writes models that use torchq as standard ONNX. It needs the packages onnx and onnxscript."""
 
 import os
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from torchq._models.dequantizing import dequantize_together, sharing_layers
+from torchq._models.modules import rollback_on_error
 from torchq._models.offloading import Offloading
+from torchq._models.slots import slots_of
 from torchq._tensor.qtensor import QTensor
 
 __all__ = ["export"]
@@ -55,7 +60,7 @@ def export(
     kwargs.setdefault("verbose", False)
 
     is_module = isinstance(model, torch.nn.Module)
-    loaded = Offloading(model).suspended(model) if is_module else nullcontext()
+    loaded = _as_exported(model) if is_module else nullcontext()
     # torch can't take a QTensor apart while it requires a gradient.
     parameters = model.parameters() if is_module else ()
     trainable = [p for p in parameters if isinstance(p, QTensor) and p.requires_grad]
@@ -95,6 +100,31 @@ def export(
             external_data=external_data,
         )
     return program
+
+
+@contextmanager
+def _as_exported(model: torch.nn.Module) -> Iterator[None]:
+    """Loads the whole model for the block, and decodes the layers that ONNX has no form for."""
+    decoded = [
+        layers
+        for layers in sharing_layers(model)
+        if not all(slots_of(layer)[0].kind.has_onnx_form for layer in layers)
+    ]
+    if decoded:
+        kinds = dict.fromkeys(type(layers[0]).__name__ for layers in decoded)
+        warnings.warn(
+            f"torchq: ONNX has no quantized form of {' or '.join(kinds)}, so the file holds the "
+            "decoded weights of those layers",
+            stacklevel=4,
+        )
+    undoing = rollback_on_error(model, always=True) if decoded else nullcontext()
+    with Offloading(model).suspended(model), undoing:
+        for layers in decoded:
+            dequantize_together(layers, adapted=set(), requires_grad=False)
+            for layer in layers:
+                # An offloaded layer holds a method of its former class.
+                vars(layer).pop("forward", None)
+        yield
 
 
 def _write_integer_layers(

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.weights import quantize_weights
+from torchq._models.earlier_states import mark_if_newly_covered
 from torchq._models.memory import release_freed_memory
 from torchq._models.modules import joined, rollback_on_error
 from torchq._models.offloading import Offloading
 from torchq._models.plan import PlannedMatrix, plan
 from torchq._models.quantizing import check_weight, quantize_layers, quantize_matrix
-from torchq._models.rewriting import adopt_quantized_weights
+from torchq._models.rewriting import QuantizedWeight, adopt_quantized_weights
 from torchq._models.selection import Selection
 from torchq._models.slots import Slot
 from torchq._recipes import Weights
@@ -27,15 +28,15 @@ _NOT_IN_CHECKPOINT = "the checkpoint has no weights for it, so it is still to be
 class FloatLoading(ConversionOps):
     """Quantizes most weights as each is read, so that the float model never has to fit.
 
-    The rest wait until the model is whole: those that need calibration, may be tied, belong to a
-    layer with several, or stay on disk.
+    The rest wait until the model is whole: those that need calibration, may be tied, or stay on
+    disk. A layer with several weights, as experts have, waits only for the last of its own.
     """
 
     def __init__(self, model: Any, request: dict[str, Any]) -> None:
         self._selection = Selection(request["recipe"], request["skip"], request["overrides"])
         self._batches = request["calibration"] or []
         self._device_map = DeviceMap(None)
-        self._offloaded: dict[str, Slot] = {}
+        self._offloaded: list[tuple[str, Slot]] = []
         self._shapes = {
             joined(name, weight): parameter.shape
             for name, layer in model.named_modules(remove_duplicate=False)
@@ -45,7 +46,8 @@ class FloatLoading(ConversionOps):
         }
         # The weights that transformers has not read yet, and those that no file has filled.
         self._unread, self._new = set(self._shapes), set(self._shapes)
-        self._early: dict[str, PlannedMatrix] = {}
+        # For each weight of a layer that need not wait, all of that layer's weights.
+        self._early: dict[str, dict[str, PlannedMatrix]] = {}
         self._planned: dict[str, PlannedMatrix] = {}
         # Layers such as attention must stay closed, to take their weights by their names.
         with rollback_on_error(model, always=True):
@@ -53,14 +55,11 @@ class FloatLoading(ConversionOps):
             # Which weights are really tied is known only once they are loaded.
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
             for job in jobs:
-                for planned in job.matrices:
-                    # A layer's name stands for its `weight`.
-                    is_plain = planned.slot.name == "weight"
-                    name = joined(planned.label, "weight") if is_plain else planned.label
-                    self._planned[name] = planned
-                    is_alone = len(job.layers) == len(job.matrices) == 1 and name not in tied
-                    if is_alone and not (self._batches or planned.recipe._static):
-                        self._early[name] = planned
+                own = {_parameter_name(planned): planned for planned in job.matrices}
+                self._planned |= own
+                is_alone = len(job.layers) == 1 and not own.keys() & tied
+                if is_alone and not (self._batches or job.matrices[0].recipe._static):
+                    self._early |= dict.fromkeys(own, own)
 
     def element_size(self, name: str, weight: Tensor) -> float:
         """Returns the bytes that each element of a parameter will take once the model is loaded."""
@@ -85,25 +84,33 @@ class FloatLoading(ConversionOps):
             if weight.shape != self._shapes[name]:
                 continue
             self._new.remove(name)
-            if name in self._early and not self._device_map.is_on_disk(name):
-                self._quantize(self._early.pop(name), weight)
+            own = self._early.pop(name, {})
+            weights = {n: weight if n == name else p.slot.weight for n, p in own.items()}
+            is_whole = not own.keys() & self._new and not any(w.is_meta for w in weights.values())
+            if own and is_whole and not self._device_map.is_on_disk(name):
+                self._quantize(own, weights)
                 kwargs["missing_keys"].discard(name)
                 del input_dict[name]
         return input_dict
 
-    def _quantize(self, planned: PlannedMatrix, weight: Tensor) -> None:
+    def _quantize(self, own: dict[str, PlannedMatrix], weights: dict[str, Tensor]) -> None:
         # This frees the weight before, which transformers has let go of since.
         release_freed_memory()
-        check_weight(planned.label, weight)
-        adopt_quantized_weights(planned.slot.layer, quantize_matrix(planned, weight))
-        if self._device_map.is_offloaded(planned.label):
-            hide_matrix(planned.slot)
-            self._offloaded[planned.label] = planned.slot
+        matrices: dict[Slot, QuantizedWeight] = {}
+        for name, planned in own.items():
+            check_weight(planned.label, weights[name])
+            matrices |= quantize_matrix(planned, weights[name])
+        adopt_quantized_weights(planned.slot.layer, matrices)
+        mark_if_newly_covered([planned.slot.layer])
+        for planned in own.values():
+            if self._device_map.is_offloaded(planned.label):
+                hide_matrix(planned.slot)
+                self._offloaded.append((planned.label, planned.slot))
 
     def finish(self, model: Module) -> None:
         """Quantizes the rest, once transformers has loaded and dispatched the model."""
         offloading = Offloading(model)
-        for name, slot in self._offloaded.items():
+        for name, slot in self._offloaded:
             setattr(slot.layer, slot.attributes.matrix, slot.matrix)
             self._device_map.place(slot.matrix, name, offloading)
         kept = {}
@@ -122,6 +129,11 @@ class FloatLoading(ConversionOps):
         parameters = dict(model.named_parameters(remove_duplicate=False))
         read = {parameter for name, parameter in parameters.items() if name not in self._new}
         return [name for name, parameter in parameters.items() if parameter not in read]
+
+
+def _parameter_name(planned: PlannedMatrix) -> str:
+    """Undoes `Slot.label`, in which a layer's name stands for its `weight`."""
+    return joined(planned.label, "weight") if planned.slot.name == "weight" else planned.label
 
 
 @functools.lru_cache

@@ -10,7 +10,7 @@ namespace {
 TORCHQ_NOINLINE void position(const Positioning& p, int64_t token, const float* from, int width,
                               float* to) {
   if (p.norm.weight.data) {
-    rms_norm(p.norm, from, width, nullptr, to);
+    rms_norm(p.norm, from, width, to);
   } else {
     memcpy(to, from, width * sizeof(float));
   }

@@ -165,15 +165,20 @@ void attend_to_cache(const Pages& pages, const Queries& queries, const Attention
 }
 
 // As in torch, a query that can see no key gives zeros.
-void join_parts(const float* parts, int64_t heads, int64_t count, int64_t width, float* output) {
+void join_parts(const float* parts, int64_t heads, int64_t count, int64_t width, Array sinks,
+                float* output) {
   const int64_t stride = part_floats(width);
   for (int64_t head = 0; head < heads; ++head, parts += count * stride, output += width) {
-    float greatest = -__FLT_MAX__, sum = 0, weights[kMostParts];
+    float sink = -__FLT_MAX__, weights[kMostParts];
+    if (sinks.data)
+      sink = as_values(sinks, [&](const auto* all) { return load(all + head, 1)[0]; });
+    float greatest = sink;
     for (int p = 0; p < count; ++p) {
       greatest = greater(greatest, weights[p] = parts[p * stride + width]);
     }
+    float sum = sinks.data ? softmax_weight(splat(sink - greatest))[0] : 0;
     for (int p = 0; p < count; ++p) {
-      weights[p] = count == 1 ? 1 : softmax_weight(splat(weights[p] - greatest))[0];
+      weights[p] = count == 1 && !sinks.data ? 1 : softmax_weight(splat(weights[p] - greatest))[0];
       sum += weights[p] * parts[p * stride + width + 1];
     }
     const float factor = sum == 0 ? 0 : 1 / sum;

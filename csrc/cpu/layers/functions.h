@@ -23,6 +23,15 @@ TORCHQ_INLINE F exponential(F x) {
   return multiply_add(series, r, splat(1.0f)) * F(U(shifted) << 23);
 }
 
+TORCHQ_INLINE F sigmoid(F x) { return 1 / (1 + exponential(-x)); }
+
+// Near zero the quotient would lose its precision, so a series takes over.
+TORCHQ_INLINE F hyperbolic_tangent(F x) {
+  const F square = x * x, far = 1 - 2 / (1 + exponential(x + x));
+  const F series = multiply_add(square, splat(2.0f / 15), splat(-1.0f / 3));
+  return square < 1.0f / 64 ? multiply_add(x * square, series, x) : far;
+}
+
 // The exponential of a score's distance below the greatest. Smaller weights change nothing, and
 // their products would be subnormal, which is slow.
 TORCHQ_INLINE F softmax_weight(F distance) { return distance < -60 ? F{} : exponential(distance); }

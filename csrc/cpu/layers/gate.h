@@ -22,5 +22,26 @@ void gate(Activation activation, const float* gates, const float* values, int64_
   chosen(gates, values, count, output);
 }
 
+void clamp_and_gate(float limit, float sharpness, const float* pairs, int64_t count,
+                    float* output) {
+  for (int64_t i = 0; i < count; i += kWidth) {
+    const int lanes = lesser<int64_t>(count - i, kWidth);
+    F gates{}, values{};
+    const auto take = [&](int lane) TORCHQ_INLINE_LAMBDA {
+      gates[lane] = pairs[2 * (i + lane)], values[lane] = pairs[2 * (i + lane) + 1];
+    };
+    if (lanes == kWidth) {
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kWidth; ++lane) take(lane);
+    } else {
+      for (int lane = 0; lane < lanes; ++lane) take(lane);
+    }
+    gates = gates > limit ? splat(limit) : gates;
+    values = bound(values, splat(-limit), splat(limit));
+    const F result = gates * sigmoid(gates * sharpness) * (values + 1);
+    lanes == kWidth ? store(output + i, result, Whole{}) : store(output + i, result, lanes);
+  }
+}
+
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

@@ -42,15 +42,14 @@ void layer_norm(const NormJob& given, int64_t first_row, int64_t end_row) {
 }
 
 TORCHQ_NOINLINE void rms_norm(const RmsNorm& norm, const float* input, int64_t count,
-                              const float* residual, float* output) {
+                              float* output) {
   const F mean_square = mean_of(count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
     return load(input + i, lanes) * load(input + i, lanes);
   });
   const float factor = 1 / __builtin_sqrtf(mean_square[0] + norm.epsilon), shift = norm.shift;
   as_values(norm.weight, [&](const auto* weight) {
     for_each_vector(0, count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-      const F value = load(input + i, lanes) * factor * (load(weight + i, lanes) + shift);
-      store(output + i, residual ? value + load(residual + i, lanes) : value, lanes);
+      store(output + i, load(input + i, lanes) * factor * (load(weight + i, lanes) + shift), lanes);
     });
   });
 }

@@ -2,7 +2,7 @@
 
 from torch.nn import Module
 
-from torchq.nn._kinds import attention, convolution, embedding, linear
+from torchq.nn._kinds import attention, cells, convolution, embedding, experts, linear, recurrent
 from torchq.nn._kinds.kind import CompoundKind, Kind, LayerKind
 
 KINDS: list[Kind] = [
@@ -11,6 +11,13 @@ KINDS: list[Kind] = [
     convolution.Conv1dKind(),
     convolution.Conv2dKind(),
     attention.AttentionKind(),
+    recurrent.RNNKind(),
+    recurrent.GRUKind(),
+    recurrent.LSTMKind(),
+    cells.RNNCellKind(),
+    cells.GRUCellKind(),
+    cells.LSTMCellKind(),
+    experts.ExpertsKind(),
 ]
 
 

@@ -8,6 +8,8 @@ from torch.nn import Module
 
 from torchq._linear_op import InputScheme
 from torchq._recipes import Activations, Recipe, Weights, input_scheme_of
+from torchq.nn._combining import combined, own_class_of
+from torchq.nn._wrappers import added_members
 
 
 class Call(NamedTuple):
@@ -16,11 +18,17 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
+    # What the kind has worked out about this call, for all of the layer's matrices.
+    findings: dict[str, Tensor]
 
     @property
     def input(self) -> Any:
         """The first argument, whether it was given by position or by name."""
         return (*self.args, *self.kwargs.values())[0]
+
+    def argument(self, position: int, name: str) -> Any:
+        """Returns an argument however it was given, or None if it wasn't."""
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
 
 class Kind:
@@ -31,6 +39,10 @@ class Kind:
     def covers(self, layer_class: type) -> bool:
         """Returns whether this very class, and not just a base of it, belongs to the kind."""
         raise NotImplementedError
+
+    def base_of(self, layer: Module) -> type[Module]:
+        """Returns the float class that the kind knows, of which the layer's may be a subclass."""
+        return self.float_class
 
     def weight_names(self, layer: Any) -> list[str]:
         """Returns the names of the float layer's parameters that are to be quantized."""
@@ -53,12 +65,16 @@ class LayerKind(Kind):
 
     # Whether the layer rounds its inputs as the recipe's activations say.
     rounds_inputs = False
+    # Whether it can do so by a calibrated scale. If not, it chooses scales in each call.
+    takes_static_scales = True
     # Whether a static scale comes with a zero point, for codes from 0 to 255.
     has_input_zero_point = False
     # Whether it looks rows up, and so is stored as the recipe's embeddings are.
     is_table = False
     # Whether `convert` can fold into it a batch norm that follows it.
     folds_batch_norm = False
+    # Whether `input_rows` reads the layer's weights, which may have been offloaded.
+    calibrates_with_weights = False
     # Whether ONNX export translates the layer's ops. If not, it writes the float layer instead.
     has_onnx_form = True
     # What `finish_quantizing` adds to a layer, for `dequantize_model` to remove.
@@ -73,6 +89,20 @@ class LayerKind(Kind):
 
     def covers(self, layer_class: type) -> bool:
         return layer_class in (self.float_class, self.quantized_class, self.prepared_class)
+
+    def float_class_of(self, layer: Module) -> type[Module]:
+        """Returns the class that a quantized or prepared layer has when it is floating again."""
+        return own_class_of(layer) or self.float_class
+
+    def class_for(self, layer: Module, ours: type[Module]) -> type[Module]:
+        """Returns the class that the layer takes to become quantized or prepared, given ours."""
+        own = own_class_of(layer) or type(layer)
+        is_wrapper = not self.covers(own) and added_members(own, self.float_class)
+        return combined(own, ours, ours_first=False) if is_wrapper else ours
+
+    def parameter_order(self, layer: Any) -> list[str]:
+        """Lists the float layer's first parameters, since optimizers go by their order."""
+        return self.weight_names(layer)
 
     def as_matrix(self, layer: Any, name: str, weight: Tensor) -> Tensor:
         """Arranges a float weight with a row for each output."""
@@ -99,8 +129,16 @@ class LayerKind(Kind):
         return input_scheme_of(activations, is_static=is_static)
 
     def has_input_rows(self, layer: Any) -> bool:
-        """Returns whether all rows of a matrix meet the same inputs, as calibration assumes."""
+        """Returns whether all rows of a band meet the same inputs, as calibration assumes."""
         return not self.is_table
+
+    def bands(self, layer: Any) -> int:
+        """Returns how many equal bands of rows a matrix has, each with inputs of its own."""
+        return 1
+
+    def rows_by_band(self, layer: Any, name: str, call: Call) -> Iterator[tuple[int, Tensor]]:
+        """Yields what `input_rows` does, each time with the number of the band that met them."""
+        return ((0, rows) for rows in self.input_rows(layer, name, call))
 
     def input_rows(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
         """Yields the rows that the matrix was multiplied by in this call, some at a time."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,11 @@ from transformers.cache_utils import DynamicCache
 from torchq._fusion.steps import Activation
 from torchq._library import native
 from torchq._torch_internals import forward_hook_tables
-from torchq.nn import Linear
+from torchq.nn import Experts, Linear
+from torchq.nn._combining import own_class_of
+from torchq.nn._layers import Attributes
 from torchq.nn._matrix import Matrix
-from torchq.transformers._decoder.families import Family
+from torchq.transformers._decoder.families import Family, Mixture
 from torchq.transformers._internals import is_capturing_hook
 
 NO_WINDOW = 1 << 62
@@ -55,6 +57,31 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """A limit of 0 stands for a plain gate. csrc/engine/mixture.h describes this and the next."""
+
+    activation: Activation
+    limit: float = 0.0
+    sharpness: float = 1.0
+
+
+@dataclass(frozen=True)
+class Router:
+    weight: Tensor
+    bias: Tensor | None
+    experts: int
+    chosen: int
+    normalizes: bool
+
+
+class Mlp(NamedTuple):
+    inputs: list[Projection]
+    gate: Gate
+    output: Projection
+    router: Router | None = None
+
+
+@dataclass(frozen=True)
 class Block:
     """The parts that a `Family` names. `width` is that of one head."""
 
@@ -65,10 +92,10 @@ class Block:
     attention_output: Projection
     after_attention: Norm | None
     before_mlp: Norm | None
-    mlp_inputs: list[Projection]
-    activation: Activation
-    mlp_output: Projection
+    mlp: Mlp
     after_mlp: Norm | None
+    sinks: Tensor | None
+    update_scale: float
     heads: int
     cached_heads: int
     width: int
@@ -81,7 +108,7 @@ class Description:
     """A decoder's blocks as they are now. Raises `UnservedError` if the kernels can't run them."""
 
     def __init__(self, decoder: Any, family: Family) -> None:
-        self._family = family
+        self.family = family
         # Holding the decoder itself would make a cycle, through its `forward`.
         self._names = {module: name for name, module in decoder.named_modules() if name}
         for module in replaced_modules(decoder):
@@ -112,8 +139,23 @@ class Description:
             raise UnservedError("it has no blocks")
         return blocks
 
+    def first_state(self, decoder: Any, embeddings: Tensor) -> Tensor:
+        """Returns the input of the first block, as a new dense tensor of float32."""
+        hidden = embeddings.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        path = self.family.embedding_scale
+        return hidden if path is None else hidden.mul_(getattr(decoder, path))
+
+    def angles(self, decoder: Any, hidden: Tensor, positions: Tensor) -> list[tuple[Tensor, ...]]:
+        """Returns the cosines and sines of each rotation."""
+        found = [decoder.rotary_emb(hidden, positions, *each) for each in self.rotations]
+        if self.family.has_half_angles:
+            return [tuple(torch.cat([half, half], -1) for half in both) for both in found]
+        return found
+
     def _check_is_plain(self, module: Module, family_module: str) -> None:
         name, kind = self._names[module], type(module)
+        if isinstance(module, Experts):
+            kind = own_class_of(module) or kind
         if isinstance(module, torch.nn.Linear) and not isinstance(module, Linear):
             if kind is torch.nn.Linear:
                 raise UnservedError(f"{name} is not quantized")
@@ -131,6 +173,8 @@ class Description:
         is_dropout = isinstance(module, torch.nn.Dropout)
         if module.training and vars(module).get("p" if is_dropout else "attention_dropout"):
             raise UnservedError(f"{name} applies dropout, because it is in training mode")
+        if module.training and vars(module).get("jitter_noise"):
+            raise UnservedError(f"{name} adds noise, because it is in training mode")
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if not tensor.is_cpu:
                 raise UnservedError(f"{name} is on {tensor.device}")
@@ -138,11 +182,9 @@ class Description:
                 raise UnservedError(f"{name} has a tensor that is not plain and contiguous")
 
     def _block(self, block: Any, index: int) -> Block:
-        family, attention = self._family, block.self_attn
+        family, attention = self.family, block.self_attn
 
-        def part(path: str | None) -> Any:
-            return path and attrgetter(path)(block)
-
+        part = partial(_part, block)
         for path in family.absent:
             if part(path) is not None:
                 raise UnservedError(f"{self._names[block]}.{path} is set")
@@ -162,16 +204,49 @@ class Description:
             attention_output=self._projection(part(family.attention_output)),
             after_attention=self._norm(part(family.after_attention)),
             before_mlp=self._norm(part(family.before_mlp)),
-            mlp_inputs=[self._projection(part(path)) for path in family.mlp_inputs],
-            activation=self._activation(part(family.activation)),
-            mlp_output=self._projection(part(family.mlp_output)),
+            mlp=self._mlp(block),
             after_mlp=self._norm(part(family.after_mlp)),
+            sinks=part(family.sinks),
+            update_scale=1.0 if family.update_scale is None else part(family.update_scale),
             heads=heads,
             cached_heads=heads // attention.num_key_value_groups,
             width=attention.head_dim,
             scale=attention.scaling,
             window=part(family.window) or NO_WINDOW,
             rotation=self.rotations.index(rotation),
+        )
+
+    def _mlp(self, block: Module) -> Mlp:
+        family = self.family
+        if family.mixture and family.mixture.experts in dict(block.named_modules()):
+            return self._mixture(block, family.mixture)
+        return Mlp(
+            inputs=[self._projection(_part(block, path)) for path in family.mlp_inputs],
+            gate=Gate(self._activation(_part(block, family.activation))),
+            output=self._projection(_part(block, family.mlp_output)),
+        )
+
+    def _mixture(self, block: Module, mixture: Mixture) -> Mlp:
+        experts, router = _part(block, mixture.experts), _part(block, mixture.router)
+        if not isinstance(experts, Experts):
+            raise UnservedError(f"{self._names[experts]} is not quantized")
+        if mixture.clamps:
+            gate = Gate(Activation.SILU, *(_part(block, path) for path in mixture.clamps))
+        else:
+            gate = Gate(self._activation(experts.act_fn))
+        if mixture.clamps and not gate.limit > 0:
+            raise UnservedError(f"{self._names[experts]} has the limit {gate.limit}")
+        return Mlp(
+            inputs=[self._projection(experts, "gate_up_proj")],
+            gate=gate,
+            output=self._projection(experts, "down_proj"),
+            router=Router(
+                weight=router.weight,
+                bias=getattr(router, "bias", None),
+                experts=experts.num_experts,
+                chosen=router.top_k,
+                normalizes=mixture.normalizes is None or bool(_part(block, mixture.normalizes)),
+            ),
         )
 
     def _norm(self, norm: Any) -> Norm | None:
@@ -181,10 +256,11 @@ class Description:
             raise UnservedError(f"{self._names[norm]} computes in {norm.weight.dtype}")
         if norm.weight.dtype != self.dtype:
             raise UnservedError(f"{self._names[norm]} differs in dtype from the last norm")
-        return Norm(norm.weight, getattr(norm, self._family.epsilon), self._family.norm_shift)
+        return Norm(norm.weight, getattr(norm, self.family.epsilon), self.family.norm_shift)
 
-    def _projection(self, layer: Linear) -> Projection:
-        matrix, scheme = layer.matrix, layer._cpu_input
+    def _projection(self, layer: Any, weight: str = "weight") -> Projection:
+        names = Attributes.of(weight)
+        matrix, scheme = getattr(layer, names.matrix), layer._cpu_input
         parts, columns = matrix._parts(), matrix.columns
         weights = native.Weights(parts, matrix.qtype, matrix.axis, matrix.block_size, columns)
         block, min_rows = 0, 0
@@ -201,8 +277,9 @@ class Description:
                 f"({matrix.extra_repr()}, {layer.extra_repr()})"
             )
         given = [part for part in parts.values() if part is not None]
-        input_scale = None if scheme is None else layer.input_scale
-        return Projection(weights, given, layer.bias, block, min_rows, input_scale)
+        input_scale = None if scheme is None else getattr(layer, names.input_scale)
+        bias = layer.bias if weight == "weight" else getattr(layer, f"{weight}_bias", None)
+        return Projection(weights, given, bias, block, min_rows, input_scale)
 
     def _activation(self, module: Module) -> Activation:
         """Goes by the function's values, since transformers has several classes for each."""
@@ -211,6 +288,10 @@ class Description:
             if torch.allclose(module(x.clone()), function(x), rtol=0, atol=2e-5):
                 return kind
         raise UnservedError(f"{self._names.get(module, module)} is neither SiLU nor GELU")
+
+
+def _part(block: Module, path: str | None) -> Any:
+    return path and attrgetter(path)(block)
 
 
 def replaced_modules(decoder: Any) -> list[Module]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from torchq._library import native
 from torchq._torch_internals import (
@@ -50,8 +50,8 @@ def check_request(decoder: Any, arguments: dict[str, Any], cache_name: str) -> N
     for name in arguments.keys() - _KNOWN_ARGUMENTS - {cache_name}:
         if arguments[name] is not None and (arguments[name] is not False or name == "is_causal"):
             raise UnservedError(f"it has the argument {name}")
-    for name in ("output_attentions", "output_hidden_states"):
-        if name not in arguments and getattr(config, name):
+    for name in ("output_attentions", "output_hidden_states", "output_router_logits"):
+        if arguments.get(name) is None and getattr(config, name, False):
             raise UnservedError(f"its config has {name}")
     if vars(config).get("is_causal") is False:
         raise UnservedError("its attention is not causal")
@@ -83,7 +83,9 @@ class Runner:
         mask = token_mask(mask, self._description, embeddings, cache)
 
         hidden = self._hidden_state(decoder, embeddings, mask, positions, cache)
-        output = BaseModelOutputWithPast(last_hidden_state=hidden, **{self._cache_name: cache})
+        has_experts = self._description.family.mixture is not None
+        output_class = MoeModelOutputWithPast if has_experts else BaseModelOutputWithPast
+        output = output_class(last_hidden_state=hidden, **{self._cache_name: cache})
         as_tuple = arguments.get("return_dict", config.return_dict) is False
         return output.to_tuple() if as_tuple else output
 
@@ -100,10 +102,8 @@ class Runner:
         past = pages[0].length
         if positions is None:
             positions = torch.arange(past, past + tokens, device="cpu")[None]
-        hidden = embeddings.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        angles = [
-            decoder.rotary_emb(hidden, positions, *each) for each in self._description.rotations
-        ]
+        hidden = self._description.first_state(decoder, embeddings)
+        angles = self._description.angles(decoder, hidden, positions)
         self.kernels.run(hidden, past, [each.reserve(tokens) for each in pages], angles, mask)
         for layer in layers:
             layer.advance(tokens)

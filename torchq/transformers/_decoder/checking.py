@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import DynamicCache
 
 from torchq._library import native
+from torchq._torch_internals import tree_map_only
 from torchq.transformers._decoder.blocks import Description, UnservedError
 from torchq.transformers._decoder.cache import Pages
 from torchq.transformers._internals import cache_argument
@@ -23,12 +25,16 @@ def check_description(decoder: Any, description: Description) -> None:
     """Gives each block the input that it had in the model, so that differences don't add up."""
     blocks = description.blocks_in_use(decoder.config)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        generator, shape = torch.Generator().manual_seed(0), (1, _TOKENS, description.channels)
+        # Embeddings are about this small, so the first block's change to them is easy to see.
+        x = 0.1 * torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         try:
-            states, result, cache = _ordinary_run(decoder, len(blocks))
+            states, result, cache = _ordinary_run(decoder, len(blocks), x)
         except Exception as error:  # A patched model can raise anything.
             raise UnservedError(f"it failed on a small input: {error!r}") from error
         positions = torch.arange(_TOKENS, device="cpu")[None]
-        angles = [decoder.rotary_emb(result, positions, *each) for each in description.rotations]
+        angles = description.angles(decoder, result, positions)
+        _compare(description.first_state(decoder, x), states[0], "the input of the first block")
         for index, block in enumerate(blocks):
             given, expected = states[index], states[index + 1]
             hidden, pages = given.clone(), Pages(block, 1, code_bytes=2)
@@ -45,7 +51,16 @@ def check_description(decoder: Any, description: Description) -> None:
         _compare(hidden, result, "the output of the last norm")
 
 
-def _ordinary_run(decoder: Any, count: int) -> tuple[list[Tensor], Tensor, Any]:
+class _WideRouters(TorchFunctionMode):
+    """Lets a floating router of 16 bits take a float32 input, on this thread alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear:
+            args = tree_map_only(Tensor, Tensor.float, args)
+        return func(*args, **kwargs or {})
+
+
+def _ordinary_run(decoder: Any, count: int, embeddings: Tensor) -> tuple[list[Tensor], Tensor, Any]:
     """Returns the input of each block and of the last norm, the result, and the cache.
 
     The input is float32 for any model, because the noise of 16 bits could hide a mistake.
@@ -57,11 +72,7 @@ def _ordinary_run(decoder: Any, count: int) -> tuple[list[Tensor], Tensor, Any]:
         if threading.get_ident() == thread:
             states.append(args[0] if args else kwargs["hidden_states"])
 
-    generator = torch.Generator().manual_seed(0)
-    shape = 1, _TOKENS, decoder.norm.weight.numel()
-    # Embeddings are about this small, so the first block's change to them is easy to see.
-    embeddings = 0.1 * torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, _WideRouters():
         for module in (*decoder.layers[:count], decoder.norm):
             hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         output = type(decoder).forward(

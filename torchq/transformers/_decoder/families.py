@@ -12,6 +12,18 @@ from torch.nn import Module
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """The paths of the parts of an MLP that is a mixture of experts."""
+
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+    # The flag that says whether a token's weights sum to 1. Without one, they do.
+    normalizes: str | None = None
+    # GPT-OSS's gates alternate with their values, and have a limit and a sharpness.
+    clamps: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
 class Family:
     """The paths of a block's parts. A norm that the family lacks is None."""
 
@@ -26,6 +38,15 @@ class Family:
     activation: str = "mlp.act_fn"
     mlp_output: str = "mlp.down_proj"
     after_mlp: str | None = None
+    # This takes the place of the MLP's parts, in each block that has its experts.
+    mixture: Mixture | None = None
+    # Each head's score for attending to nothing.
+    sinks: str | None = None
+    # What multiplies each update of the hidden state, and the decoder's own for its embeddings.
+    update_scale: str | None = None
+    embedding_scale: str | None = None
+    # Whether the rotary embedding gives each angle once, and not for both halves of a head.
+    has_half_angles: bool = False
     # The size of the sliding window, which may itself be None.
     window: str | None = None
     # The argument that the rotary embedding takes, if blocks differ in their angles.
@@ -41,6 +62,7 @@ _LLAMA = Family()
 _MISTRAL = Family(window="self_attn.config.sliding_window")
 _QWEN2 = Family(window="self_attn.sliding_window")
 _QWEN3 = replace(_QWEN2, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+_GRANITE = Family(update_scale="residual_multiplier", embedding_scale="embedding_multiplier")
 
 # By the name of the class that holds the blocks.
 FAMILIES = {
@@ -63,6 +85,18 @@ FAMILIES = {
         attention_inputs=("self_attn.qkv_proj",),
         mlp_inputs=("mlp.gate_up_proj",),
         activation="mlp.activation_fn",
+    ),
+    "GraniteModel": _GRANITE,
+    "MixtralModel": replace(_MISTRAL, mixture=Mixture()),
+    "Qwen3MoeModel": replace(_QWEN3, mixture=Mixture(normalizes="mlp.gate.norm_topk_prob")),
+    "GraniteMoeModel": replace(
+        _GRANITE, mixture=Mixture("block_sparse_moe.router", "block_sparse_moe.experts")
+    ),
+    "GptOssModel": replace(
+        _QWEN2,
+        mixture=Mixture("mlp.router", clamps=("mlp.experts.limit", "mlp.experts.alpha")),
+        sinks="self_attn.sinks",
+        has_half_angles=True,
     ),
 }
 

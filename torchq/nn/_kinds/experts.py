@@ -1,0 +1,189 @@
+"""The experts of a mixture, which transformers stacks into weights of three dimensions.
+
+Each architecture has a class of its own for them, but transformers gives all such classes one
+interface, so that it can choose their kernels. The layer keeps that class, and its activation, and
+gains one of the classes here as a first base. A matrix holds the experts' rows one below another.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.functional import linear
+
+from torchq._linear_op import InputScheme, fields_of
+from torchq.nn._combining import combined, own_class_of
+from torchq.nn._kinds.kind import Call, LayerKind
+from torchq.nn._layers import (
+    PreparedLayer,
+    QuantizedLayer,
+    made_in_place,
+    published_as,
+    rounded_input,
+)
+from torchq.nn._snapshot import read_only
+
+# In calibration, each expert also meets about this many of a call's tokens, whoever chose them. So
+# a rare expert is not fitted to its few tokens alone. Each counts for a share of an average choice.
+_SHARED_TOKENS, _SHARED_WEIGHT = 128, 0.25
+
+
+def weight_names(layer: Any) -> list[str]:
+    """Returns the names of the experts' first and last weights."""
+    return ["gate_up_proj" if getattr(layer, "has_gate", True) else "up_proj", "down_proj"]
+
+
+def _activated(layer: Any, rows: Tensor) -> Tensor:
+    activation = layer._apply_gate if getattr(layer, "has_gate", True) else layer.act_fn
+    return activation(rows)  # type: ignore[no-any-return]
+
+
+def _as_matrix(layer: Any, weight: Tensor) -> Tensor:
+    return (weight.mT if layer.is_transposed else weight).flatten(0, 1)
+
+
+def _as_weight(layer: Any, matrix: Tensor) -> Tensor:
+    stack = matrix.unflatten(0, (layer.num_experts, -1))  # type: ignore[no-untyped-call]
+    return stack.mT if layer.is_transposed else stack  # type: ignore[no-any-return]
+
+
+class _Mixture(Module):
+    _cpu_input: InputScheme | None
+    _cuda_input: InputScheme | None
+    num_experts: int
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Sums the results of each token's chosen experts. The index `num_experts` is no expert."""
+        scheme = self._cuda_input if hidden_states.is_cuda else self._cpu_input
+        has_norm = getattr(self, "has_post_expert_norm", False)
+        experts, weights = top_k_index, top_k_weights
+        if self.has_bias or has_norm:
+            weights = weights.masked_fill(experts == self.num_experts, 0)
+            experts = experts.clamp(max=self.num_experts - 1)
+
+        def layer(name: str, x: Tensor) -> Tensor:
+            result = self._product(name, x, top_k_index, scheme)
+            return result + getattr(self, f"{name}_bias")[experts] if self.has_bias else result
+
+        first, last = weight_names(self)
+        rows = _activated(self, layer(first, hidden_states[:, None]).flatten(0, 1))
+        results = layer(last, rows.reshape(*experts.shape, rows.shape[1]))
+        if has_norm:
+            normed = self._apply_post_expert_norm(results.flatten(0, 1), experts.flatten())  # type: ignore[operator]
+            results = normed.reshape_as(results)
+        return (results * weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _product(self, name: str, x: Tensor, choices: Tensor, scheme: InputScheme | None) -> Tensor:
+        """Multiplies as csrc/ops/experts.h describes."""
+        raise NotImplementedError
+
+
+@published_as("torchq.nn.Experts")
+class Experts(QuantizedLayer, _Mixture):
+    """A base of what :func:`torchq.quantize_model` makes of stacked experts.
+
+    A token reads the weights of its own experts alone.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise made_in_place(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("gate_up_proj", "up_proj", "down_proj") and hasattr(self, f"{name}_matrix"):
+            return read_only(_as_weight(self, getattr(self, f"{name}_matrix").forward()))
+        return super().__getattr__(name)
+
+    def _product(self, name: str, x: Tensor, choices: Tensor, scheme: InputScheme | None) -> Tensor:
+        weights = getattr(self, f"{name}_matrix")._operands()
+        result: Tensor = torch.ops.torchq._expert_linear.default(
+            x, choices, *weights, self.num_experts, *fields_of(scheme)
+        )
+        return result
+
+
+@published_as("torchq.nn.qat.Experts")
+class PreparedExperts(PreparedLayer, _Mixture):
+    def _product(self, name: str, x: Tensor, choices: Tensor, scheme: InputScheme | None) -> Tensor:
+        matrix = getattr(self, f"{name}_quantizer")(_as_matrix(self, getattr(self, name)))
+        order = choices.flatten().argsort(stable=True)
+        counts = choices.flatten().bincount(minlength=self.num_experts + 1)
+        rows = x.expand(-1, choices.shape[1], -1).flatten(0, 1)[order]
+        *groups, unrouted = rows.split(counts.tolist())  # type: ignore[no-untyped-call]
+        results = [
+            linear(rounded_input(group, scheme, None), weight)
+            for group, weight in zip(groups, matrix.chunk(self.num_experts), strict=True)
+        ]
+        outputs = results[0].shape[1]
+        results.append(results[0].new_zeros(len(unrouted), outputs))
+        return torch.cat(results)[order.argsort()].view(*choices.shape, outputs)
+
+
+class ExpertsKind(LayerKind):
+    quantized_class = Experts
+    prepared_class = PreparedExperts
+    rounds_inputs = calibrates_with_weights = True
+    takes_static_scales = has_onnx_form = False
+
+    def covers(self, layer_class: type) -> bool:
+        """Knows a float class by the wrapper that transformers has put around its `forward`."""
+        source = getattr(vars(layer_class).get("forward"), "__globals__", {}).get("__name__")
+        return source == "transformers.integrations.moe" or layer_class in (
+            Experts,
+            PreparedExperts,
+        )
+
+    def base_of(self, layer: Module) -> type[Module]:
+        return next(filter(self.covers, self.float_class_of(layer).__mro__))
+
+    def float_class_of(self, layer: Module) -> type[Module]:
+        return own_class_of(layer) or type(layer)
+
+    def class_for(self, layer: Module, ours: type[Module]) -> type[Module]:
+        return combined(self.float_class_of(layer), ours, ours_first=True)
+
+    def obstacle(self, layer: Any) -> str | None:
+        if type(layer).forward is not self.base_of(layer).forward:
+            return "it has its own forward"
+        if getattr(layer, "_is_expert_parallel", False):
+            return "it is sharded"
+        shapes = [getattr(getattr(layer, name, None), "shape", ()) for name in weight_names(layer)]
+        if any(len(shape) != 3 or shape[0] != getattr(layer, "num_experts", 0) for shape in shapes):
+            return "its weights are not stacked as transformers' experts usually are"
+        return None
+
+    def weight_names(self, layer: Any) -> list[str]:
+        return weight_names(layer)
+
+    def parameter_order(self, layer: Any) -> list[str]:
+        return [name + ending for name in weight_names(layer) for ending in ("", "_bias")]
+
+    def as_matrix(self, layer: Any, name: str, weight: Tensor) -> Tensor:
+        return _as_matrix(layer, weight)
+
+    def as_weight(self, layer: Any, name: str, matrix: Tensor) -> Tensor:
+        return _as_weight(layer, matrix)
+
+    def bands(self, layer: Any) -> int:
+        return int(layer.num_experts)
+
+    def rows_by_band(self, layer: Any, name: str, call: Call) -> Iterator[tuple[int, Tensor]]:
+        """Scales each row by its routing weight, as its error is scaled in the layer's result."""
+        x, choices, weights = call.input, *(call.argument(i, n) for i, n in _ROUTING_ARGUMENTS)
+        shares = torch.zeros(len(x), layer.num_experts + 1, device=x.device)
+        shares.scatter_add_(1, choices.long(), weights.float())
+        stride = max(len(x) // _SHARED_TOKENS, 1)
+        least = _SHARED_WEIGHT * weights.float().abs().mean()
+        first = weight_names(layer)[0]
+        for expert, share in enumerate(shares.T[:-1].abs()):
+            share[expert % stride :: stride].clamp_(min=least)
+            rows = x[share != 0]
+            if name != first:
+                weight = _as_matrix(layer, getattr(layer, first)[expert, None])
+                bias = getattr(layer, f"{first}_bias")[expert] if layer.has_bias else None
+                rows = _activated(layer, linear(rows, weight, bias))
+            yield expert, rows * share[share != 0, None]
+
+
+_ROUTING_ARGUMENTS = (1, "top_k_index"), (2, "top_k_weights")
