@@ -8,6 +8,7 @@ from torchq import mxnet, nn, onnx, onnxifi
 from torchq._functional import dequantize, fake_quantize, from_codes, quantize, quantize_linear
 from torchq._fusion.fused import fuse
 from torchq._library import cpu_isa, library_path
+from torchq._migration import from_torch
 from torchq._models.checkpoint import load, save
 from torchq._models.dequantizing import dequantize_model
 from torchq._models.quantizing import quantize_model
@@ -28,7 +29,6 @@ from torchq._tensor.qtensor import QTensor
 from torchq._tensor.qtensor import _rebuild_qtensor as _rebuild_qtensor
 from torchq._tensor.quantizer import Quantizer
 from torchq._torch_api import (
-    from_torch,
     int_repr,
     q_per_channel_axis,
     q_per_channel_scales,

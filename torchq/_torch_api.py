@@ -91,11 +91,13 @@ q_per_channel_scales = _accessor(QTensor.q_per_channel_scales)
 q_per_channel_zero_points = _accessor(QTensor.q_per_channel_zero_points)
 
 
-def from_torch(tensor: Tensor) -> QTensor:
+def from_torch_tensor(tensor: Tensor) -> QTensor:
     """Copies one of torch's own quantized tensors into a QTensor with the same codes."""
     if not getattr(tensor, "is_quantized", False):
         kind = getattr(tensor, "dtype", type(tensor).__name__)
-        raise TypeError(f"torchq: from_torch takes a quantized tensor of torch's, but got {kind}")
+        raise TypeError(
+            f"torchq: from_torch takes a quantized tensor of torch's or a model, but got {kind}"
+        )
     qtype = find_qtype(tensor.dtype)
     if qtype.packed and not tensor.is_contiguous():
         raise ValueError(f"torchq: torch can't read a {tensor.dtype} tensor that isn't contiguous")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._linear_op import InputScheme, describe_blocks
-from torchq._models import errors, table
+from torchq._models import errors, table, torch_ao
 from torchq._models.batches import Batch, listed
 from torchq._models.floating import float_bytes, floating_reasons, own_parameters
 from torchq._models.modules import check_model, rollback_on_error
@@ -18,6 +18,7 @@ from torchq._models.offloading import Offloading
 from torchq._models.pretrained import Anchor
 from torchq._models.rewriting import InputSchemes
 from torchq._models.slots import Slot, slots_of
+from torchq._qtypes import find_qtype
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
 from torchq.nn._layers import QuantizedLayer
@@ -155,6 +156,8 @@ def _rows(model: Module) -> dict[str, Row]:
     owners: dict[int, str] = {}
     rows = {}
     for name, layer in model.named_modules():
+        if weights := torch_ao.weights_of(layer):
+            rows[name] = _row_of_torchs_layer(name, layer, list(weights.values()))
         slots = slots_of(layer) if isinstance(layer, QuantizedLayer) else []
         held: list[Any] = [*(slot.matrix for slot in slots), *own_parameters(layer)]
         if not held or isinstance(layer, Anchor):
@@ -171,6 +174,29 @@ def _rows(model: Module) -> dict[str, Row]:
             bytes_after=sum(after for _, after in own),
         )
     return rows
+
+
+def _row_of_torchs_layer(name: str, layer: Module, weights: list[Tensor]) -> Row:
+    """Counts the codes and their parameters, without the padding that torch's packed form adds."""
+    biases = sum(bias.nbytes for bias in torch_ao.biases_of(layer).values())
+    count, first = sum(weight.numel() for weight in weights), weights[0]
+    scheme, stored = "float16", 2 * count
+    if first.is_quantized:
+        is_one = first.qscheme() == torch.per_tensor_affine
+        scheme = (
+            f"{str(first.dtype).removeprefix('torch.')} per {'tensor' if is_one else 'channel'}"
+        )
+        scales = sum(1 if is_one else len(weight) for weight in weights)
+        stored = count * find_qtype(first.dtype).bits // 8 + 8 * scales
+    return Row(
+        name=name,
+        kind=type(layer).__name__,
+        scheme=f"{scheme}, by torch.ao",
+        reason=None,
+        tied_to=None,
+        bytes_before=4 * count + biases,
+        bytes_after=stored + biases,
+    )
 
 
 def _sizes(held: Any) -> tuple[int, int]:
