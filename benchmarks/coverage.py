@@ -44,6 +44,9 @@ SHRINKING = [
     (r"(num|n)_(local_|routed_)?experts|moe_num_experts", 8),
     (r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|d_ff)", 64),
 ]
+# Some default configs leave these unset, though their models need them.
+REQUIRED = {"head_dim": 64, "num_key_value_heads": 4, "vocab_size": 32000, "prediction_length": 8}
+REQUIRED |= {"n_routed_experts": 64, "n_shared_experts": 1, "num_experts_per_tok": 2}
 WIDTHS = r"hidden_size|d_model|n_embd"
 
 
@@ -90,7 +93,7 @@ def measure_share(model: Module, outcome: Outcome) -> None:
 
 
 def shrunk(fields: dict[str, Any], steps: int) -> dict[str, Any]:
-    """Shrinks a config's fields and those of its parts. Lists with an entry for each layer follow."""
+    """Shrinks the fields of a config and its parts, and any list with an entry for each layer."""
     result = {k: shrunk(v, steps) if isinstance(v, dict) else v for k, v in fields.items()}
     for name, value in fields.items():
         if type(value) is not int:
@@ -156,17 +159,25 @@ def runnable(model_class: Any, config: Any) -> tuple[Module, dict[str, Tensor]] 
     return None
 
 
-def sweep(kind: str, class_name: str) -> Outcome | None:
-    """Returns None if the default config doesn't describe a whole model."""
-    try:
-        model_class, config = getattr(transformers, class_name), CONFIG_MAPPING[kind]()
-        if model_class.config_class is type(config.get_text_config()):
-            config = config.get_text_config()
-        with torch.device("meta"):
-            model = model_class(config)
-    except Exception:
-        return None
-    outcome = Outcome()
+def completed(fields: dict[str, Any]) -> dict[str, Any]:
+    filled = {k: REQUIRED.get(k) if v is None else v for k, v in fields.items()}
+    return {k: completed(v) if isinstance(v, dict) else v for k, v in filled.items()}
+
+
+def full_size(kind: str, class_name: str) -> Any:
+    """Builds the model on the meta device, or returns None if its default config won't do."""
+    for change in (dict, completed):
+        with suppress(Exception):
+            model_class, config = getattr(transformers, class_name), CONFIG_MAPPING[kind]()
+            if model_class.config_class is type(config.get_text_config()):
+                config = config.get_text_config()
+            with torch.device("meta"):
+                return model_class(type(config).from_dict(change(config.to_dict())))
+    return None
+
+
+def sweep(model: Any) -> Outcome:
+    outcome, model_class, config = Outcome(), type(model), copy.deepcopy(model.config)
     try:
         measure_share(model, outcome)
         signal.alarm(MOST_SECONDS)
@@ -208,10 +219,10 @@ def main() -> None:
     for kind, class_name in architectures().items():
         if chosen and kind not in chosen:
             continue
-        if (outcome := sweep(kind, class_name)) is None:
+        if (model := full_size(kind, class_name)) is None:
             unbuilt.append(kind)
             continue
-        outcomes.append(outcome)
+        outcomes.append(outcome := sweep(model))
         if outcome.share < TARGET:
             print(f"{kind:32} {outcome.share:6.1%}  {outcome.reason}", flush=True)
         if outcome.failure or not (outcome.error or 0) < TOLERANCE:

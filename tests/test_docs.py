@@ -23,6 +23,8 @@ def test_examples_print_what_they_show(path, tmp_path, monkeypatch):
             pytest.importorskip(package)
     if "make_shardable" in path.read_text() and torch.__version__ < "2.12":
         pytest.skip("needs torch 2.12")
+    if "torch.ao.quantization." in path.read_text() and not hasattr(torch, "quantize_per_tensor"):
+        pytest.skip("this torch has dropped its quantization")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.chdir(tmp_path)
     text = path.read_text().replace('"""', "\n")

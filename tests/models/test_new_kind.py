@@ -26,18 +26,18 @@ PAGE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
 class Loop(nn.Module):
     def __init__(self):
         super().__init__()
-        self.cell, self.twin = nn.RNNCell(96, 64), nn.RNNCell(96, 64)
-        self.twin.weight_hh = self.cell.weight_hh
+        self.cell, self.twin = (KINDS[-1].float_class(96, 64, 64) for _ in range(2))
+        self.twin.right = self.cell.right
         self.out = nn.Linear(64, 4)
 
     def forward(self, x):
-        return self.out(self.twin(x, hx=self.cell(x, self.cell(x))))
+        return self.out(self.twin(x, y=self.cell(x, self.cell(x, x[:, :64].sign()))))
 
 
 @pytest.fixture(autouse=True)
 def registered():
     exec(EXAMPLE, names := {"__name__": __name__})
-    KINDS.append(names["RNNCellKind"]())
+    KINDS.append(names["BlendKind"]())
     yield
     KINDS.pop()
 
@@ -47,8 +47,8 @@ def test_it_is_quantized_reported_saved_and_restored(recipe, error, tmp_path, ca
     source, x, path = Loop(), torch.randn(32, 96), tmp_path / "model.safetensors"
     model = torchq.quantize_model(copy.deepcopy(source), RECIPES[recipe], calibration=[x])
     assert [name for name, p in model.named_parameters() if p.ndim > 1] == []
-    assert model.twin.weight_hh_matrix is model.cell.weight_hh_matrix
-    assert model.twin.weight_ih_matrix is not model.cell.weight_ih_matrix
+    assert model.twin.right_matrix is model.cell.right_matrix
+    assert model.twin.left_matrix is not model.cell.left_matrix
 
     report = torchq.report(model, source, x)
     assert report.bytes_before == sum(p.nbytes for p in source.parameters())
@@ -61,20 +61,20 @@ def test_it_is_quantized_reported_saved_and_restored(recipe, error, tmp_path, ca
     with torch.device("meta"):
         empty = Loop()
     assert_same_bits(torchq.load(empty, path)(x), model(x))
-    assert empty.twin.weight_hh_matrix is empty.cell.weight_hh_matrix
+    assert empty.twin.right_matrix is empty.cell.right_matrix
     main(["inspect", str(path)])
-    assert re.search(r"twin.weight_hh +RNNCell .* tied to cell.weight_hh", capsys.readouterr().out)
+    assert re.search(r"twin.right +Blend .* tied to cell.right", capsys.readouterr().out)
 
     torchq.dequantize_model(model)
     assert list(dict(model.named_parameters())) == list(dict(source.named_parameters()))
-    assert type(model.cell) is nn.RNNCell and relative_error(model(x), source(x)) < error
+    assert type(model.cell) is type(source.cell) and relative_error(model(x), source(x)) < error
 
 
 def test_each_matrix_is_calibrated_on_its_own_input():
     x = 50 * torch.randn(32, 96)
     cell = torchq.quantize_model(Loop(), RECIPES["static"], calibration=[x]).cell
-    assert float(cell.weight_ih_input_scale) == pytest.approx(x.abs().max() / 127)
-    assert float(cell.weight_hh_input_scale) == pytest.approx(1 / 127)
+    assert float(cell.left_input_scale) == pytest.approx(x.abs().max() / 127)
+    assert float(cell.right_input_scale) == pytest.approx(1 / 127)
 
 
 def test_it_trains_and_converts():
@@ -94,7 +94,7 @@ def test_a_model_without_such_a_layer_is_still_saved_in_format_1(tmp_path):
 def test_a_checkpoint_that_lacks_one_of_a_layers_matrices_is_refused(tmp_path):
     torchq.save(torchq.quantize_model(Loop()), path := tmp_path / "model")
     # The header keeps its length, and the entry becomes that of a layer which isn't there.
-    damaged = path.read_bytes().replace(rb"\"twin.weight_ih\":{", rb"\"gone.weight_ih\":{")
+    damaged = path.read_bytes().replace(rb"\"twin.left\":{", rb"\"gone.left\":{")
     path.write_bytes(damaged)
     with pytest.raises(ValueError, match="another model"):
         torchq.load(Loop(), path)

@@ -127,15 +127,15 @@ def test_hooks_modes_and_shared_modules_carry_over():
 def test_layers_that_do_more_than_ours_are_left_with_a_warning():
     class Doubling(nn.Linear):
         def forward(self, x):
-            return 2 * super().forward(x)
+            return 2 * x @ self.weight.T
 
-    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    normed = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
     layers = Doubling(4, 4), normed, nn.Embedding(4, 4, max_norm=1), nn.LazyLinear(4)
     with pytest.warns(UserWarning, match="no layer"):
         assert quantized_names(torchq.quantize_model(nn.Sequential(*layers))) == []
 
 
-@pytest.mark.parametrize("name", ["__call__", "helper", "matrix"])
+@pytest.mark.parametrize("name", ["__call__", "from_float", "matrix"])
 def test_a_subclass_that_would_lose_something_is_left(name):
     kinds = type("Adding", (nn.Linear,), {name: print}), type("Plain", (nn.Linear,), {})
     model = torchq.quantize_model(nn.ModuleList(kind(4, 4) for kind in kinds))
@@ -143,16 +143,20 @@ def test_a_subclass_that_would_lose_something_is_left(name):
 
 
 def test_a_model_that_stays_mostly_floating_says_so():
-    with pytest.warns(UserWarning, match="most of .* '1': no recipe covers GRU"):
-        torchq.quantize_model(nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 8)))
+    with pytest.warns(UserWarning, match="most of .* '1': no recipe covers Bilinear"):
+        torchq.quantize_model(nn.Sequential(nn.Linear(8, 8), nn.Bilinear(8, 8, 8)))
 
 
 @pytest.mark.parametrize("change", [torchq.quantize_model, torchq.prepare_qat])
 def test_a_large_layer_that_stays_floating_is_named_unless_it_was_skipped(change):
     def make():
-        return nn.Sequential(nn.Embedding(12000, 256), nn.GRU(256, 256), nn.Bilinear(8, 8, 8))
+        return nn.Sequential(
+            nn.Embedding(12000, 256), nn.Bilinear(64, 64, 96), nn.LayerNorm([8, 8])
+        )
 
-    with pytest.warns(UserWarning, match=r"1.57 MB of .* '1': no recipe covers GRU\. ") as caught:
+    with pytest.warns(
+        UserWarning, match=r"1.57 MB of .* '1': no recipe covers Bilinear\. "
+    ) as caught:
         change(make())
     assert caught[0].filename == __file__
     with warnings.catch_warnings():

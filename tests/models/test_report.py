@@ -28,16 +28,16 @@ def test_bytes_are_those_of_the_models_with_ties_counted_once():
 def test_every_skipped_layer_has_its_reason():
     class Doubling(nn.Linear):
         def forward(self, x):
-            return 2 * super().forward(x)
+            return 2 * x @ self.weight.T
 
     layers = {
         "it has its own forward": Doubling(4, 4),
         "it shares its weight with 0, where it has its own forward": nn.Embedding(4, 4),
-        "its weight is computed": nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+        "its weight is computed": nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
         "max_norm rewrites its weight": nn.Embedding(4, 4, max_norm=1),
         "its weight is not initialized yet": nn.LazyLinear(4),
         "its weight is torch.complex64": nn.Linear(4, 4, dtype=torch.complex64),
-        "no recipe covers GRU": nn.GRU(4, 4),
+        "no recipe covers Bilinear": nn.Bilinear(4, 4, 4),
         "not selected": nn.Linear(4, 4),
         None: nn.Linear(4, 4),
     }
@@ -45,7 +45,7 @@ def test_every_skipped_layer_has_its_reason():
     model[1].weight = model[0].weight
     report = torchq.report(torchq.quantize_model(model, skip="7"))
     assert [row.reason for row in report.rows] == list(layers)
-    assert by_name(report)["2"].bytes_after == 4 * (16 + 4 + 4)
+    assert by_name(report)["2"].bytes_after == 4 * (16 + 4)
 
 
 def test_errors_are_each_layers_own(device):

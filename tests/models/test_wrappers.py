@@ -183,19 +183,21 @@ def test_whatever_could_bypass_the_quantized_layer_stays_floating(layer, reason)
     assert torchq.report(layer).rows[0].reason == reason and list(layer.state_dict()) == names
 
 
-@pytest.mark.parametrize("name", ["Gemma3ForCausalLM", "BartForCausalLM"])
-def test_a_scaled_table_and_its_tied_head_in_transformers(name, tmp_path):
+@pytest.mark.parametrize("name", ["Gemma3ForCausalLM", "BartForCausalLM", "FalconForCausalLM"])
+def test_the_wrappers_of_transformers_and_their_tied_heads(name, tmp_path):
     hf = pytest.importorskip("transformers")
     from torchq.transformers import TorchQConfig
 
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     sizes |= {"decoder_layers": 1, "decoder_ffn_dim": 32, "scale_embedding": True}
+    sizes |= {"num_attention_heads": 4}
     kind = getattr(hf, name)
     source = kind(kind.config_class(**sizes)).eval()
     source.save_pretrained(tmp_path / "float")
     model = kind.from_pretrained(tmp_path / "float", quantization_config=TorchQConfig("int8"))
     model.save_pretrained(tmp_path / "int8")
     loaded = kind.from_pretrained(tmp_path / "int8")
+    assert [name for name, p in loaded.named_parameters() if p.ndim > 1] == []
     assert loaded.lm_head.matrix is loaded.get_input_embeddings().matrix
     assert_same_bits(loaded(TOKENS).logits, model(TOKENS).logits)
     assert relative_error(loaded(TOKENS).logits, source(TOKENS).logits) < 0.05

@@ -120,7 +120,8 @@ def test_each_expert_is_calibrated_on_its_own_tokens_and_a_rare_one_on_the_other
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         calibrated, _ = pair(source, "int4", calibration=[batch([0, 1, 2, 3])])
-    swapped, _ = pair(source, "int4", calibration=[(x := batch([0, 1]))[:1] + (1 - x[1], x[2])])
+    x, choices, weights = batch([0, 1])
+    swapped, _ = pair(source, "int4", calibration=[(x, 1 - choices, weights)])
     plain, _ = pair(source, "int4")
 
     def error(layer, experts):
@@ -200,3 +201,14 @@ def test_lora_trains_beside_the_experts_or_decodes_those_that_it_targets():
     for each, count in ((beside, 2), (within, 7)):
         each(tokens, labels=tokens).loss.backward()
         assert sum(bool(p.grad.any()) for n, p in each.named_parameters() if "lora_B" in n) == count
+
+
+@torch.no_grad()
+def test_llama_4_which_copies_each_token_for_every_expert():
+    sizes = {"vocab_size": 61, "hidden_size": 64, "intermediate_size": 40, "head_dim": 16}
+    config = hf.Llama4TextConfig(**sizes, num_hidden_layers=1, initializer_range=0.2)
+    source, tokens = hf.Llama4ForCausalLM(config).eval(), text(2, 9)
+    model, reference = pair(source, calibration=[tokens])
+    assert isinstance(model.model.layers[0].feed_forward.experts, torchq.nn.Experts)
+    assert relative_error(model(tokens).logits, reference(tokens).logits) < 1e-5
+    assert relative_error(model(tokens).logits, source(tokens).logits) < 0.1

@@ -270,7 +270,7 @@ def test_calibration_sees_what_each_weight_meets(name):
     x, state = packed(3, 6, 2).double(), random_state(source, 3)
     state = tuple(each.double() for each in state) if isinstance(state, tuple) else state.double()
     kind = torchq.nn._kinds.kind_of(source)
-    call = torchq.nn._kinds.kind.Call((x,), {"hx": state}, source(x, state), {})
+    call = torchq.nn._kinds.kind.Call((x,), {"hx": state}, source(x, state))
     call.output[0].data.square().sum().backward()
     # The gradient of a weight lies in the span of the rows that it met, and there are only 11.
     for weight in kind.weight_names(source):

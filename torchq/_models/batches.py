@@ -11,6 +11,7 @@ from torch.nn import Module
 from torchq._torch_internals import tree_map_only
 from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import Call
+from torchq.nn._wrappers import wraps_forward
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 Watcher = Callable[[Call], None]
@@ -59,7 +60,7 @@ def watching(
     """
 
     def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        watchers[layer](Call(args, kwargs, output, findings={}))
+        watchers[layer](Call(args, kwargs, output))
 
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
@@ -70,7 +71,7 @@ def watching(
         model.eval()
         for layer in watchers:
             kind = kind_of(layer)
-            if inside and kind and type(layer).forward is not (base := kind.base_of(layer)).forward:
+            if inside and kind and wraps_forward(type(layer), base := kind.base_of(layer)):
                 stack.callback(setattr, layer, "__class__", type(layer))
                 layer.__class__ = _with_inner_hook(type(layer), base, hook)
             else:

@@ -37,20 +37,19 @@ _KINDS_OF_RELEASE_1 = "Linear", "TransposedLinear", "Embedding", "Conv1d", "Conv
 _floating_ties: WeakKeyDictionary[Module, Parameter] = WeakKeyDictionary()
 
 
+def is_beyond_release_1(layer: Module) -> bool:
+    """Returns whether release 1 could not have made this quantized or prepared layer."""
+    is_new_kind = slots_of(layer)[0].kind.name not in _KINDS_OF_RELEASE_1
+    return is_new_kind or bool(own_class_of(layer) or weight_norms.folded_norms_of(layer))
+
+
 def mark_if_newly_covered(layers: list[Any]) -> None:
     """Takes layers that have just changed together, and marks them if release 1 left them all."""
-    slots = [slots_of(layer)[0] for layer in layers]
-    if any(
-        slot.kind.name not in _KINDS_OF_RELEASE_1
-        or own_class_of(slot.layer)
-        or weight_norms.folded_norms_of(slot.layer)
-        for slot in slots
-    ):
-        for slot in slots:
-            setattr(slot.layer, NEWLY_COVERED, True)
-            if isinstance(slot.layer, PreparedLayer):
-                marker = slot.weight.new_ones((), dtype=torch.int64)
-                slot.layer.register_buffer(PREPARED_MARKER, marker)
+    for layer in layers if any(map(is_beyond_release_1, layers)) else ():
+        setattr(layer, NEWLY_COVERED, True)
+        if isinstance(layer, PreparedLayer):
+            marker = slots_of(layer)[0].weight.new_ones((), dtype=torch.int64)
+            layer.register_buffer(PREPARED_MARKER, marker)
 
 
 @torch.inference_mode(False)

@@ -12,15 +12,16 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._linear_op import IMAGE_SCHEME, InputScheme
+from torchq._models.earlier_states import is_beyond_release_1
 from torchq._models.modules import joined, named_layers
 from torchq._models.rewriting import InputSchemes, is_opened
-from torchq._models.slots import Slot, slots_of
+from torchq._models.slots import Slot, quantized_layers, slots_of
 from torchq._recipes import Activations, input_scheme_of
 from torchq._tensor.scheme import Scheme
 from torchq.nn._layers import Attributes, QuantizedLayer
 
-# Format 2 adds an entry's `weight`, and convolutions that round their inputs. It is written only
-# for a model that needs it.
+# Format 2 adds more kinds of layer, an entry's `weight`, and convolutions that round their inputs.
+# It is written only for a model that needs it.
 NEWEST_FORMAT = 2
 KEY = "torchq"
 PARTS = "codes", "scale", "zero_point", "offset", "tensor_scale"
@@ -140,8 +141,8 @@ def _input_scheme(fields: list[Any] | None, parts: list[str]) -> InputScheme | N
     return input_scheme_of(activations, is_static="input_scale" in parts)
 
 
-def _needs_format_2(entry: dict[str, Any]) -> bool:
-    return "weight" in entry or entry.get("cpu_activations") == IMAGE_SCHEME
+def _needs_format_2(layer: Module) -> bool:
+    return is_beyond_release_1(layer) or InputSchemes.of(layer).cpu == IMAGE_SCHEME
 
 
 def contents(model: Module, tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -154,7 +155,7 @@ def contents(model: Module, tensors: Mapping[str, Any]) -> tuple[dict[str, Tenso
             label = slot.label(name)
             entries[label] = _describe(slot, owners.setdefault(slot.matrix, label))
     fields = {
-        "format": 2 if any(map(_needs_format_2, entries.values())) else 1,
+        "format": 2 if any(map(_needs_format_2, quantized_layers(model).values())) else 1,
         "layers": entries,
         "aliases": aliases,
         "attention": [name for name, layer in layers.items() if is_opened(layer)],

@@ -66,7 +66,7 @@ def _obstacle_in_class(layer: Module, kind: Kind) -> str | None:
     if isinstance(kind, LayerKind):
         found = [member_in_the_way(own, base, kind.quantized_class, kind.weight_names(layer))]
     else:
-        found = sorted(added_members(own, base), key=lambda name: name != "forward")  # type: ignore[assignment]
+        found = sorted(added_members(own, base), key=lambda name: name != "forward")
     for slot in slots_of(layer):
         names = slot.attributes
         taken = names.matrix, names.input_scale, names.input_zero_point

@@ -1,14 +1,13 @@
 """Joins one of torchq's layer classes with a model's own, so that both keep their methods."""
 
-import functools
 from typing import Any
 
 from torch.nn import Module
 
-_BASES = "_torchq_bases"
+_OWN_CLASS = "_torchq_own_class"
+_classes: dict[object, type[Module]] = {}
 
 
-@functools.cache
 def combined(own: type[Module], ours: type[Module], *, ours_first: bool) -> type[Module]:
     """Returns a class with both bases. It has the name of the model's own, by which tools know it.
 
@@ -18,10 +17,13 @@ def combined(own: type[Module], ours: type[Module], *, ours_first: bool) -> type
     """
 
     def reduce(layer: Module, protocol: int) -> tuple[Any, ...]:
-        return blank_layer, (own, ours, ours_first), layer.__getstate__()  # type: ignore[no-untyped-call]
+        return blank_layer, (own, ours, ours_first), layer.__getstate__()
 
-    members = {_BASES: (own, ours), "__reduce_ex__": reduce, "__module__": __name__}
-    return type(own.__name__, (ours, own) if ours_first else (own, ours), members)
+    bases = (ours, own) if ours_first else (own, ours)
+    if bases not in _classes:
+        members = {_OWN_CLASS: own, "__reduce_ex__": reduce, "__module__": __name__}
+        _classes[bases] = type(own.__name__, bases, members)
+    return _classes[bases]
 
 
 def blank_layer(own: type[Module], ours: type[Module], ours_first: bool) -> Module:
@@ -31,5 +33,5 @@ def blank_layer(own: type[Module], ours: type[Module], ours_first: bool) -> Modu
 
 def own_class_of(layer: Module) -> type[Module] | None:
     """Returns the model's own class if the layer's is a combined one."""
-    own: type[Module] | None = vars(type(layer)).get(_BASES, (None,))[0]
+    own: type[Module] | None = vars(type(layer)).get(_OWN_CLASS)
     return own

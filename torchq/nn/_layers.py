@@ -55,8 +55,8 @@ class _Layer(Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for follow in before_loading:
             follow(self, state, prefix)
-        is_ours = isinstance(self, _Layer)
-        (super() if is_ours else self)._load_from_state_dict(state, prefix, *rest)
+        loader: Any = super() if isinstance(self, _Layer) else self
+        loader._load_from_state_dict(state, prefix, *rest)
 
 
 class QuantizedLayer(_Layer):

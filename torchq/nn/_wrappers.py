@@ -13,8 +13,16 @@ from types import CodeType
 from torch.nn import Module
 
 _HARMLESS_METHODS = "__init__", "__repr__", "extra_repr", "reset_parameters", "_reset_parameters"
+# These spell out what their base computes, so our `forward` can take the place of theirs.
+_RESTATED_FORWARDS = {("transformers.models.falcon.modeling_falcon", "FalconLinear.forward")}
 # What a method may read of a weight.
 _METADATA = "dtype", "device", "shape", "size", "ndim", "dim"
+
+
+def wraps_forward(own: type[Module], base: type[Module]) -> bool:
+    """Returns whether the class's `forward` does anything that the base's doesn't."""
+    path = own.forward.__module__, getattr(own.forward, "__qualname__", None)
+    return own.forward is not base.forward and path not in _RESTATED_FORWARDS
 
 
 def added_members(own: type[Module], base: type[Module]) -> dict[str, list[object]]:
@@ -33,6 +41,8 @@ def member_in_the_way(
 ) -> str | None:
     """Names the first member that keeps the class from being a thin wrapper, if there is one."""
     members = added_members(own, base)
+    if not wraps_forward(own, base):
+        members.pop("forward", None)
     for name in sorted(members, key=lambda name: name != "forward"):
         for member in members[name]:
             codes = list(_codes_of(member))

@@ -28,6 +28,8 @@ from torchq.nn._snapshot import read_only
 # In calibration, each expert also meets about this many of a call's tokens, whoever chose them. So
 # a rare expert is not fitted to its few tokens alone. Each counts for a share of an average choice.
 _SHARED_TOKENS, _SHARED_WEIGHT = 128, 0.25
+# This class lacks the common interface. Its weights are transposed, and it is given no choices.
+_LLAMA_4 = "transformers.models.llama4.modeling_llama4", "Llama4TextExperts"
 
 
 def weight_names(layer: Any) -> list[str]:
@@ -36,17 +38,32 @@ def weight_names(layer: Any) -> list[str]:
 
 
 def _activated(layer: Any, rows: Tensor) -> Tensor:
-    activation = layer._apply_gate if getattr(layer, "has_gate", True) else layer.act_fn
-    return activation(rows)  # type: ignore[no-any-return]
+    if not getattr(layer, "has_gate", True):
+        return layer.act_fn(rows)  # type: ignore[no-any-return]
+    if hasattr(layer, "_apply_gate"):
+        return layer._apply_gate(rows)  # type: ignore[no-any-return]
+    gates, values = rows.chunk(2, -1)
+    return layer.act_fn(gates) * values  # type: ignore[no-any-return]
+
+
+def _routing_of_copies(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4 copies all tokens for each expert, and zeroes the copies that were not chosen."""
+    owners = torch.arange(layer.num_experts, device=x.device)[:, None]
+    is_chosen = x.reshape(layer.num_experts, -1, x.shape[1]).any(2)
+    return owners.where(is_chosen, layer.num_experts).view(-1, 1), x.new_ones(len(x), 1)
+
+
+def _bias(layer: Any, name: str) -> Tensor | None:
+    return getattr(layer, f"{name}_bias") if getattr(layer, "has_bias", False) else None
 
 
 def _as_matrix(layer: Any, weight: Tensor) -> Tensor:
-    return (weight.mT if layer.is_transposed else weight).flatten(0, 1)
+    return (weight.mT if getattr(layer, "is_transposed", True) else weight).flatten(0, 1)
 
 
 def _as_weight(layer: Any, matrix: Tensor) -> Tensor:
-    stack = matrix.unflatten(0, (layer.num_experts, -1))  # type: ignore[no-untyped-call]
-    return stack.mT if layer.is_transposed else stack  # type: ignore[no-any-return]
+    stack = matrix.unflatten(0, (layer.num_experts, -1))
+    return stack.mT if getattr(layer, "is_transposed", True) else stack  # type: ignore[no-any-return]
 
 
 class _Mixture(Module):
@@ -54,26 +71,31 @@ class _Mixture(Module):
     _cuda_input: InputScheme | None
     num_experts: int
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None
+    ) -> Tensor:
         """Sums the results of each token's chosen experts. The index `num_experts` is no expert."""
         scheme = self._cuda_input if hidden_states.is_cuda else self._cpu_input
         has_norm = getattr(self, "has_post_expert_norm", False)
+        first, last = weight_names(self)
+        if top_k_index is None:
+            top_k_index, top_k_weights = _routing_of_copies(self, hidden_states)
         experts, weights = top_k_index, top_k_weights
-        if self.has_bias or has_norm:
+        if has_norm or _bias(self, last) is not None:
             weights = weights.masked_fill(experts == self.num_experts, 0)
             experts = experts.clamp(max=self.num_experts - 1)
 
         def layer(name: str, x: Tensor) -> Tensor:
-            result = self._product(name, x, top_k_index, scheme)
-            return result + getattr(self, f"{name}_bias")[experts] if self.has_bias else result
+            result, bias = self._product(name, x, top_k_index, scheme), _bias(self, name)
+            return result if bias is None else result + bias[experts]
 
-        first, last = weight_names(self)
         rows = _activated(self, layer(first, hidden_states[:, None]).flatten(0, 1))
         results = layer(last, rows.reshape(*experts.shape, rows.shape[1]))
         if has_norm:
             normed = self._apply_post_expert_norm(results.flatten(0, 1), experts.flatten())  # type: ignore[operator]
             results = normed.reshape_as(results)
-        return (results * weights[..., None]).sum(1).to(hidden_states.dtype)
+        mixed: Tensor = (results * weights[..., None]).sum(1)
+        return mixed.to(hidden_states.dtype)
 
     def _product(self, name: str, x: Tensor, choices: Tensor, scheme: InputScheme | None) -> Tensor:
         """Multiplies as csrc/ops/experts.h describes."""
@@ -110,7 +132,7 @@ class PreparedExperts(PreparedLayer, _Mixture):
         order = choices.flatten().argsort(stable=True)
         counts = choices.flatten().bincount(minlength=self.num_experts + 1)
         rows = x.expand(-1, choices.shape[1], -1).flatten(0, 1)[order]
-        *groups, unrouted = rows.split(counts.tolist())  # type: ignore[no-untyped-call]
+        *groups, unrouted = rows.split(counts.tolist())
         results = [
             linear(rounded_input(group, scheme, None), weight)
             for group, weight in zip(groups, matrix.chunk(self.num_experts), strict=True)
@@ -129,9 +151,10 @@ class ExpertsKind(LayerKind):
     def covers(self, layer_class: type) -> bool:
         """Knows a float class by the wrapper that transformers has put around its `forward`."""
         source = getattr(vars(layer_class).get("forward"), "__globals__", {}).get("__name__")
-        return source == "transformers.integrations.moe" or layer_class in (
-            Experts,
-            PreparedExperts,
+        return (
+            source == "transformers.integrations.moe"
+            or (layer_class.__module__, layer_class.__name__) == _LLAMA_4
+            or layer_class in (Experts, PreparedExperts)
         )
 
     def base_of(self, layer: Module) -> type[Module]:
@@ -148,7 +171,9 @@ class ExpertsKind(LayerKind):
             return "it has its own forward"
         if getattr(layer, "_is_expert_parallel", False):
             return "it is sharded"
-        shapes = [getattr(getattr(layer, name, None), "shape", ()) for name in weight_names(layer)]
+        shapes: list[Any] = [
+            getattr(getattr(layer, name, None), "shape", ()) for name in weight_names(layer)
+        ]
         if any(len(shape) != 3 or shape[0] != getattr(layer, "num_experts", 0) for shape in shapes):
             return "its weights are not stacked as transformers' experts usually are"
         return None
@@ -170,20 +195,23 @@ class ExpertsKind(LayerKind):
 
     def rows_by_band(self, layer: Any, name: str, call: Call) -> Iterator[tuple[int, Tensor]]:
         """Scales each row by its routing weight, as its error is scaled in the layer's result."""
-        x, choices, weights = call.input, *(call.argument(i, n) for i, n in _ROUTING_ARGUMENTS)
+        x = call.input
+        choices, weights = call.argument(1, "top_k_index"), call.argument(2, "top_k_weights")
+        if choices is None:
+            is_chosen = x.any(1)
+            x, choices, weights = (each[is_chosen] for each in (x, *_routing_of_copies(layer, x)))
         shares = torch.zeros(len(x), layer.num_experts + 1, device=x.device)
         shares.scatter_add_(1, choices.long(), weights.float())
         stride = max(len(x) // _SHARED_TOKENS, 1)
         least = _SHARED_WEIGHT * weights.float().abs().mean()
         first = weight_names(layer)[0]
+        bias = _bias(layer, first)
         for expert, share in enumerate(shares.T[:-1].abs()):
             share[expert % stride :: stride].clamp_(min=least)
             rows = x[share != 0]
             if name != first:
                 weight = _as_matrix(layer, getattr(layer, first)[expert, None])
-                bias = getattr(layer, f"{first}_bias")[expert] if layer.has_bias else None
-                rows = _activated(layer, linear(rows, weight, bias))
+                rows = _activated(
+                    layer, linear(rows, weight, None if bias is None else bias[expert])
+                )
             yield expert, rows * share[share != 0, None]
-
-
-_ROUTING_ARGUMENTS = (1, "top_k_index"), (2, "top_k_weights")

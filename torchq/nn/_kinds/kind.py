@@ -1,7 +1,8 @@
 """The record that describes a kind of layer. It is all that the code for models knows of one."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
@@ -9,17 +10,18 @@ from torch.nn import Module
 from torchq._linear_op import InputScheme
 from torchq._recipes import Activations, Recipe, Weights, input_scheme_of
 from torchq.nn._combining import combined, own_class_of
-from torchq.nn._wrappers import added_members
+from torchq.nn._wrappers import added_members, wraps_forward
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """One call of a float layer, as calibration saw it."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
     # What the kind has worked out about this call, for all of the layer's matrices.
-    findings: dict[str, Tensor]
+    findings: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def input(self) -> Any:
@@ -97,8 +99,9 @@ class LayerKind(Kind):
     def class_for(self, layer: Module, ours: type[Module]) -> type[Module]:
         """Returns the class that the layer takes to become quantized or prepared, given ours."""
         own = own_class_of(layer) or type(layer)
-        is_wrapper = not self.covers(own) and added_members(own, self.float_class)
-        return combined(own, ours, ours_first=False) if is_wrapper else ours
+        if self.covers(own) or not added_members(own, self.float_class):
+            return ours
+        return combined(own, ours, ours_first=not wraps_forward(own, self.float_class))
 
     def parameter_order(self, layer: Any) -> list[str]:
         """Lists the float layer's first parameters, since optimizers go by their order."""

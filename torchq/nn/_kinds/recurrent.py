@@ -153,7 +153,7 @@ class _QuantizedRecurrent(_Recurrent, QuantizedLayer):
             return [getattr(self, f"{name}_matrix")._operands() for name in _weight_names(self)]
         matrices: list[Operands] = []
         for matrix in self.children():
-            matrices.append(matrix._operands())
+            matrices.append(matrix._operands())  # type: ignore[operator]
         return matrices
 
     def _layers(
