@@ -32,6 +32,8 @@ def obstacle(layer: Any) -> str | None:
         return f"no recipe covers {type(layer).__name__}"
     if getattr(forward_without_hook(layer), "__func__", None) is not type(layer).forward:
         return "it has its own forward"
+    if any(map(torch.nn.parameter.is_lazy, layer.parameters(recurse=False))):
+        return "its weight is not initialized yet"
     return (
         kind.obstacle(layer)
         or _obstacle_in_class(layer, kind)
@@ -51,8 +53,6 @@ def _obstacle_in_weights(layer: Module, names: list[str]) -> str | None:
     weights: list[Any] = [parameter_table(layer).get(name) for name in names]
     if any(weight is None for weight in weights) or is_parametrized(layer):
         return "its weight is computed"
-    if any(torch.nn.parameter.is_lazy(weight) for weight in weights):
-        return "its weight is not initialized yet"
     if any(hasattr(weight, "to_local") for weight in weights) or hasattr(layer, "unshard"):
         return "it is sharded"
     if not all(weight.is_floating_point() and weight.itemsize > 1 for weight in weights):
