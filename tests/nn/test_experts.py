@@ -107,28 +107,32 @@ def test_export_and_compile_take_any_routing():
     assert_same_bits(*(torch.autograd.grad(each(*call).sum(), x)[0] for each in (compiled, layer)))
 
 
-def test_each_expert_is_calibrated_on_its_own_tokens_and_a_rare_one_on_the_others():
+def test_each_expert_is_calibrated_on_its_own_tokens():
+    source, directions = experts_of(floating("mixtral")), torch.randn(2, 4, 96)
+    # The tokens of the two experts lie in different subspaces.
+    choices = torch.arange(2000)[:, None] % 2
+    x, weights = (
+        (torch.randn(2000, 1, 4) @ directions[choices[:, 0]])[:, 0] / 2,
+        torch.ones(2000, 1),
+    )
+    right, swapped = (
+        pair(source, "int4", calibration=[(x, each, weights)])[0] for each in (choices, 1 - choices)
+    )
+    errors = [
+        torchq.report(m, source, (x, choices, weights)).output_error for m in (right, swapped)
+    ]
+    assert errors[0] < 0.7 * errors[1]
+
+
+def test_a_rare_expert_is_not_fitted_to_its_few_tokens_and_an_unused_one_is_left_to_itself():
     source = experts_of(floating("mixtral"))
-    directions = torch.randn(2, 4, 96)
-
-    def batch(experts):
-        """The tokens of even and of odd experts lie in different subspaces."""
-        choices = torch.tensor(experts).repeat(2000 // len(experts))[:, None]
-        x = (torch.randn(len(choices), 1, 4) @ directions[choices[:, 0] % 2])[:, 0] / 2
-        return x, choices, torch.ones(len(x), 1)
-
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        calibrated, _ = pair(source, "int4", calibration=[batch([0, 1, 2, 3])])
-    x, choices, weights = batch([0, 1])
-    swapped, _ = pair(source, "int4", calibration=[(x, 1 - choices, weights)])
-    plain, _ = pair(source, "int4")
-
-    def error(layer, experts):
-        return torchq.report(layer, source, batch(experts)).output_error
-
-    assert error(calibrated, [0, 1]) < 0.8 * error(swapped, [0, 1])
-    assert error(calibrated, [4, 5]) < 0.7 * error(plain, [4, 5])
+        calibrated, _ = pair(source, "int4", calibration=[routed(60, experts=3, chosen=1)])
+    plain, call = pair(source, "int4")[0], routed(3000, experts=3, chosen=1)
+    errors = [torchq.report(each, source, call).output_error for each in (calibrated, plain)]
+    assert errors[0] < 1.05 * errors[1]
+    assert_same_bits(calibrated.down_proj[3:].dequantize(), plain.down_proj[3:].dequantize())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -151,6 +155,7 @@ def test_a_model_is_quantized_as_it_is_read_and_then_saved(family, tmp_path):
     assert_same_bits(again(*call), experts_of(model)(*call))
 
     report = torchq.report(loaded, source, tokens)
+    assert any("it is a router" in (row.reason or "") for row in report.rows)
     assert all(0 < row.weight_error < 0.1 for row in report.rows if row.kind.endswith("Experts"))
     loaded.dequantize()
     assert list(loaded.state_dict()) == list(source.state_dict())

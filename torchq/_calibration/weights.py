@@ -21,6 +21,8 @@ from torchq._tensor.scheme import Scheme
 
 # An input that calibration never saw move still counts for this share of the median input.
 _LEAST_IMPORTANCE = 0.01
+# The guess that inputs are unrelated counts for this many rows of data for each column.
+_PRIOR_ROWS = 0.6
 
 
 def quantize_weights(matrix: Tensor, weights: Weights, *moments: Tensor) -> QTensor:
@@ -45,6 +47,15 @@ def quantize_weights(matrix: Tensor, weights: Weights, *moments: Tensor) -> QTen
         values = bands[0] if len(bands) == 1 else torch.cat(bands)
     stored = encoding.encode(values, parameters, scheme, check=False)
     return QTensor(Cell(replace(stored, dtype=matrix.dtype)))
+
+
+def add_prior(moments: Tensor, rows: float) -> None:
+    """Makes moments that come from few rows trust them less, in place.
+
+    GPTQ would otherwise fit those rows alone, and do worse on others than with no data at all.
+    """
+    squares = moments.diagonal() if moments.ndim == 2 else moments
+    squares += _PRIOR_ROWS * len(squares) / rows * (squares + squares.median()) / 2
 
 
 def reach_of(matrix: Tensor) -> float:

@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from torchq._models import adapters
-from torchq._models.obstacles import obstacle
+from torchq._models.obstacles import IS_A_ROUTER, obstacle
 from torchq._models.rewriting import is_opened
 from torchq._models.slots import quantized_layers, slots_of
 from torchq._models.table import size_text
@@ -89,7 +89,7 @@ def _bytes_left_floating(
     sizes: dict[str, dict[str, int]] = {}
     for name, layer in model.named_modules():
         is_done = is_training and isinstance(layer, PreparedLayer)
-        if layer in skipped or is_done or reasons[layer] == adapters.IS_AN_ADAPTER:
+        if layer in skipped or is_done or reasons[layer] in (adapters.IS_AN_ADAPTER, IS_A_ROUTER):
             continue
         weights = [
             p for p in own_parameters(layer) if float_bytes(p) and max(p.shape or [1]) < p.numel()

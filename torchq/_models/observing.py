@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.ranges import Histogram
+from torchq._calibration.weights import add_prior
 from torchq._models.batches import Batch, run, watching
 from torchq._models.offloading import Offloading
 from torchq._models.plan import Job, PlannedMatrix
@@ -34,6 +35,8 @@ class Observer:
         self.wants_hessian = _wants_hessian(planned)
         self.wants_squares = _has_input_rows(planned) and planned.recipe.weights.search
         self.moments: dict[int, Tensor] = {}
+        # For each band, the sum of its rows' squared norms, and that of their squares.
+        self._energies: dict[int, Tensor] = {}
         static = planned.slots.values() if planned.recipe._static else ()
         self.histograms = {slot: Histogram() for slot in static}
         self.summaries: dict[Slot, Tensor | None] = {}
@@ -55,6 +58,22 @@ class Observer:
                     with torch.autocast(rows.device.type, enabled=False):
                         self._add_moments(band, rows)
 
+    def take_moments(self) -> list[Tensor]:
+        """Returns the moments of every band, or none if calibration gathered none.
+
+        Bands share the rows out, so some get few. One that got none has zeros, which mean no data.
+        """
+        seen, self.moments = self.moments, {}
+        bands = self.planned.slot.kind.bands(self.planned.slot.layer)
+        if bands == 1 or not seen:
+            return list(seen.values())
+        for band, (total, of_squares) in self._energies.items():
+            if total > 0:
+                # Rows of unequal sizes tell as much as fewer equal ones.
+                add_prior(seen[band], rows=float(total**2 / of_squares))
+        nothing = torch.zeros_like(next(iter(seen.values())))
+        return [seen.get(band, nothing) for band in range(bands)]
+
     def _checked(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
         for values in filter(Tensor.numel, inputs):
             if not torch.stack(values.aminmax()).abs().max() < 2.0**48:
@@ -66,6 +85,9 @@ class Observer:
             yield values.float()
 
     def _add_moments(self, band: int, rows: Tensor) -> None:
+        norms = rows.square().sum(1).cpu().double()
+        energies = torch.stack([norms.sum(), norms.square().sum()])
+        self._energies[band] = energies + self._energies.get(band, 0)
         sums = self.moments.get(band)
         if self.wants_hessian:
             self.moments[band] = rows.T @ rows if sums is None else sums.addmm_(rows.T, rows)

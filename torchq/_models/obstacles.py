@@ -14,6 +14,7 @@ from torchq.nn._kinds.kind import CompoundKind, Kind, LayerKind
 from torchq.nn._layers import PreparedLayer, QuantizedLayer
 from torchq.nn._wrappers import added_members, member_in_the_way
 
+IS_A_ROUTER = "it is a router, whose choices rounding would change"
 # These packages put a tensor of a class of their own in the place of a quantized weight.
 _OTHER_QUANTIZERS = {"bitsandbytes": "bitsandbytes", "torchao": "torchao", "optimum": "quanto"}
 
@@ -29,7 +30,9 @@ def obstacle(layer: Any) -> str | None:
     if library := other_quantizer_of(layer):
         return f"{library} has quantized it"
     if kind is None:
-        return f"no recipe covers {type(layer).__name__}"
+        name = type(layer).__name__
+        is_router = name.endswith("Router") and hasattr(layer, "top_k")
+        return IS_A_ROUTER if is_router else f"no recipe covers {name}"
     if getattr(forward_without_hook(layer), "__func__", None) is not type(layer).forward:
         return "it has its own forward"
     if any(map(torch.nn.parameter.is_lazy, layer.parameters(recurse=False))):

@@ -167,8 +167,7 @@ def quantize_matrix(
 ) -> dict[Slot, QuantizedWeight]:
     """Quantizes one weight, and returns what each place that holds it is to get."""
     source, static = planned.slot.as_matrix(weight), planned.recipe._static
-    seen = {} if observer is None else observer.moments
-    moments = [seen[band].to(source.device) for band in sorted(seen)]
+    moments = [each.to(source.device) for each in observer.take_moments()] if observer else []
     matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, *moments))
     release_mapped_pages(weight)
     weights = {}

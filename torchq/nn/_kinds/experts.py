@@ -25,9 +25,6 @@ from torchq.nn._layers import (
 )
 from torchq.nn._snapshot import read_only
 
-# In calibration, each expert also meets about this many of a call's tokens, whoever chose them. So
-# a rare expert is not fitted to its few tokens alone. Each counts for a share of an average choice.
-_SHARED_TOKENS, _SHARED_WEIGHT = 128, 0.25
 # This class lacks the common interface. Its weights are transposed, and it is given no choices.
 _LLAMA_4 = "transformers.models.llama4.modeling_llama4", "Llama4TextExperts"
 
@@ -195,23 +192,16 @@ class ExpertsKind(LayerKind):
 
     def rows_by_band(self, layer: Any, name: str, call: Call) -> Iterator[tuple[int, Tensor]]:
         """Scales each row by its routing weight, as its error is scaled in the layer's result."""
-        x = call.input
+        x, first = call.input, weight_names(layer)[0]
         choices, weights = call.argument(1, "top_k_index"), call.argument(2, "top_k_weights")
         if choices is None:
-            is_chosen = x.any(1)
-            x, choices, weights = (each[is_chosen] for each in (x, *_routing_of_copies(layer, x)))
-        shares = torch.zeros(len(x), layer.num_experts + 1, device=x.device)
-        shares.scatter_add_(1, choices.long(), weights.float())
-        stride = max(len(x) // _SHARED_TOKENS, 1)
-        least = _SHARED_WEIGHT * weights.float().abs().mean()
-        first = weight_names(layer)[0]
+            choices, weights = _routing_of_copies(layer, x)
         bias = _bias(layer, first)
-        for expert, share in enumerate(shares.T[:-1].abs()):
-            share[expert % stride :: stride].clamp_(min=least)
-            rows = x[share != 0]
+        for expert in range(layer.num_experts):
+            tokens, places = torch.where(choices == expert)
+            rows = x[tokens]
             if name != first:
                 weight = _as_matrix(layer, getattr(layer, first)[expert, None])
-                rows = _activated(
-                    layer, linear(rows, weight, None if bias is None else bias[expert])
-                )
-            yield expert, rows * share[share != 0, None]
+                rows = linear(rows, weight, None if bias is None else bias[expert])
+                rows = _activated(layer, rows)
+            yield expert, rows * weights[tokens, places, None]
