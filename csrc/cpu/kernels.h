@@ -39,6 +39,27 @@ struct LookUpJob {
   Array output;
 };
 
+enum class Pooling : uint8_t { Sum, Mean, Max };
+
+// Bag b has the indices from edges[b] to edges[b + 1], and a row of `output`. The edges never fall.
+struct PoolJob {
+  WeightMatrix table;
+  Pooling pooling;
+  const int64_t *indices, *edges;
+  const float* weights;  // one for each index, or null
+  int64_t padding_row;   // is left out of every bag
+  Array output;
+};
+
+constexpr int kMostPooledColumns = 4096;
+
+// A block must be whole vectors on every instruction set.
+TORCHQ_INLINE bool has_pool_kernel(const WeightMatrix& table) {
+  const int bits = table.parameters.qtype.bits;
+  return (bits == 8 || bits == 4) && table.columns <= kMostPooledColumns &&
+         table.has_groups_of_multiple(16);
+}
+
 // Both outputs are [rows][blocks]. Each column's importance is positive, and at most 1.
 struct SearchJob {
   const QType& qtype;
@@ -56,6 +77,8 @@ struct Kernels {
   void (*pack)(const PackArgs&, int64_t first_code, int64_t end_code);
   void (*quantize_range)(const RangeArgs&, int64_t first_element, int64_t end_element);
   void (*look_up)(const LookUpJob&, int64_t first_row, int64_t end_row);
+  // Returns false, with the output unfinished, if an index is out of range.
+  bool (*pool)(const PoolJob&, int64_t first_bag, int64_t end_bag);
   // `scratch` is aligned to 64 bytes, and has that many for each element of a block.
   void (*search_rows)(const SearchJob&, int64_t first_row, int64_t end_row, uint8_t* scratch);
   // The index of the first value that fails, or `end`.

@@ -9,15 +9,16 @@
 #include "cpu/kernels/interval_check.h"
 #include "cpu/kernels/look_up.h"
 #include "cpu/kernels/map.h"
+#include "cpu/kernels/pool.h"
 #include "cpu/kernels/quantize_range.h"
 #include "cpu/kernels/search.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-constexpr Kernels kKernels = {map,          choose,      choose_from_partials,
-                              backward,     pack,        quantize_range,
-                              look_up_rows, search_rows, first_outside};
+constexpr Kernels kKernels = {map,         choose,         choose_from_partials, backward,
+                              pack,        quantize_range, look_up_rows,         pool_rows,
+                              search_rows, first_outside};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

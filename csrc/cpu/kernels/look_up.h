@@ -7,6 +7,43 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
+// Chosen rows are far apart, so no hardware prefetcher finds the next. A row's codes and each of
+// its parameters lie in separate arrays.
+class RowPrefetcher {
+ public:
+  explicit RowPrefetcher(const WeightMatrix& table)
+      : codes_{table.codes, static_cast<uint64_t>(table.row_bytes())},
+        scales_(rows_in(table, table.parameters.scale)),
+        shifts_(rows_in(table, table.parameters.offset.is_given ? table.parameters.offset
+                                                                : table.parameters.zero_point)),
+        last_byte_(lesser(table.row_bytes(), kPrefetchBytes) - 1) {}
+
+  // The row need not exist. Its codes may start anywhere in a line, and so end in one more.
+  TORCHQ_INLINE void prefetch_row(uint64_t row) const {
+    const uint64_t first = row * codes_.bytes;
+    prefetch<64>(codes_.data, first);
+    for (int64_t i = last_byte_; i > 0; i -= 64) prefetch<64>(codes_.data, first + i);
+    prefetch<64>(scales_.data, row * scales_.bytes);
+    prefetch<64>(shifts_.data, row * shifts_.bytes);
+  }
+
+ private:
+  struct ByteRows {
+    const void* data;
+    uint64_t bytes;
+  };
+
+  // A parameter that rows share stays in cache. Prefetching one place in its stead saves a branch.
+  static ByteRows rows_in(const WeightMatrix& table, const Parameter& parameter) {
+    if (!parameter.array.data || table.block_rows > 1) return {table.codes, 0};
+    const uint64_t bytes = table.groups() * element_size(parameter.array.dtype);
+    return {parameter.array.data, bytes};
+  }
+
+  const ByteRows codes_, scales_, shifts_;
+  const int64_t last_byte_;
+};
+
 class RowDecoder {
  public:
   explicit RowDecoder(const WeightMatrix& table)
@@ -15,15 +52,6 @@ class RowDecoder {
         groups_(table.groups()),
         row_bytes_(table.row_bytes()),
         shifted_(table.is_shifted() || table.parameters.offset.is_given) {}
-
-  // Chosen rows are far apart, so no hardware prefetcher finds the next.
-  TORCHQ_INLINE void prefetch_row(int64_t row) const {
-    for (int64_t i = 0; i < lesser(row_bytes_ + 63, kPrefetchBytes); i += 64) {
-      prefetch<64>(table_.codes, row * row_bytes_ + i);
-    }
-    const Array scale = table_.parameters.scale.array;
-    if (scale.data) prefetch<128>((scale + first_group(row)).data, 0);
-  }
 
   template <class Out>
   void decode(int64_t row, Out* output) {
@@ -99,10 +127,11 @@ class RowDecoder {
 
 void look_up_rows(const LookUpJob& job, int64_t first, int64_t end) {
   constexpr int kRowsAhead = 3;
+  const RowPrefetcher prefetcher(job.table);
   RowDecoder decoder(job.table);
   as_values(job.output, [&](auto* output) {
     for (int64_t i = first; i < end; ++i) {
-      if (i + kRowsAhead < end) decoder.prefetch_row(job.rows[i + kRowsAhead]);
+      if (i + kRowsAhead < end) prefetcher.prefetch_row(job.rows[i + kRowsAhead]);
       decoder.decode(job.rows[i], output + i * job.table.columns);
     }
   });
