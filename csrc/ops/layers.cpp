@@ -1,23 +1,12 @@
 // The public ops on a stored matrix: linear and embedding.
+#include "ops/layers.h"
+
 #include <torch/library.h>
 
 #include "ops/autocast.h"
-#include "ops/linear.h"
 
 namespace torchq {
 namespace {
-
-// Checks that a stored matrix comes with no parameter but those that its qtype has.
-void check_parameters_given(const Call& matrix) {
-  const QType& qtype = qtype_named(matrix.scheme.qtype);
-  TORCH_CHECK(!matrix.zero_point || !matrix.offset,
-              "torchq: give a zero_point or an offset, but not both");
-  TORCH_CHECK(!qtype.is_block_format() || !(matrix.zero_point || matrix.offset),
-              "torchq: ", qtype.name, " takes no zero_point or offset");
-  if (matrix.tensor_scale) check_takes_tensor_scale(qtype);
-  TORCH_CHECK(matrix.tensor_scale || qtype.scaling != Scaling::Float8, "torchq: ", qtype.name,
-              " needs the tensor_scale that came with its scales");
-}
 
 Tensor linear(const Tensor& x, const Tensor& codes, const Tensor& scale,
               const OptionalTensor& zero_point, std::string_view qtype, Axis axis,
@@ -40,7 +29,6 @@ Tensor select_rows(const Tensor& matrix, const Tensor& rows) {
       .view(dtype);
 }
 
-// Gathers the rows' codes and parameters, and decodes those alone.
 Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale,
                  const OptionalTensor& zero_point, std::string_view name, Axis axis,
                  BlockSize block_size, const OptionalTensor& offset,
@@ -54,28 +42,7 @@ Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale
                                                  : codes.sym_size(1) * 8 / std::min(qtype.bits, 8);
   const ScalarType dtype =
       given_dtype.value_or(qtype.is_block_format() ? at::kFloat : scale.scalar_type());
-  if (has_look_up_kernel(table, indices, dtype)) {
-    return leaf::look_up(table, indices, columns.expect_int(), dtype);
-  }
-  const Blocks blocks = check_matrix(table, columns).blocks;
-  TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt,
-              "torchq: indices must be int64 or int32, but got ",
-              dtype_name(indices.scalar_type()));
-
-  const Tensor rows = indices.reshape(-1);
-  const int64_t band = blocks.extents()[0], extents[] = {1, blocks.extents()[1]};
-  const bool gathers = varies_by_row(scale, blocks);
-  const Tensor bands = gathers && band > 1 ? rows.floor_divide(band) : rows;
-  OwnedCall picked = table.transformed(select_rows(codes, rows), [&](const Tensor& parameter) {
-    return varies_by_row(parameter, blocks) ? select_rows(parameter, bands) : parameter;
-  });
-  if (gathers && block_size) picked.scheme.block_size = at::IntArrayRef(extents);
-  if (is_single(scale)) picked.scheme = {name};
-
-  const Tensor values = decoded_matrix(picked, columns, dtype);
-  c10::SymDimVector shape(indices.sym_sizes().begin(), indices.sym_sizes().end());
-  shape.push_back(columns);
-  return values.reshape_symint(shape);
+  return looked_up_rows(table, indices, columns, dtype);
 }
 
 void register_layers(torch::Library& m) {
@@ -93,4 +60,43 @@ TORCH_LIBRARY_IMPL(torchq, AutocastCUDA, m) {
 }
 
 }  // namespace
+
+void check_parameters_given(const Call& matrix) {
+  const QType& qtype = qtype_named(matrix.scheme.qtype);
+  TORCH_CHECK(!matrix.zero_point || !matrix.offset,
+              "torchq: give a zero_point or an offset, but not both");
+  TORCH_CHECK(!qtype.is_block_format() || !(matrix.zero_point || matrix.offset),
+              "torchq: ", qtype.name, " takes no zero_point or offset");
+  if (matrix.tensor_scale) check_takes_tensor_scale(qtype);
+  TORCH_CHECK(matrix.tensor_scale || qtype.scaling != Scaling::Float8, "torchq: ", qtype.name,
+              " needs the tensor_scale that came with its scales");
+}
+
+Tensor looked_up_rows(const Call& table, const Tensor& indices, const c10::SymInt& columns,
+                      ScalarType dtype) {
+  if (has_look_up_kernel(table, indices, dtype)) {
+    return leaf::look_up(table, indices, columns.expect_int(), dtype);
+  }
+  const Blocks blocks = check_matrix(table, columns).blocks;
+  TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt,
+              "torchq: indices must be int64 or int32, but got ",
+              dtype_name(indices.scalar_type()));
+
+  const Tensor rows = indices.reshape(-1);
+  const int64_t band = blocks.extents()[0], extents[] = {1, blocks.extents()[1]};
+  const bool gathers = varies_by_row(table.scale, blocks);
+  const Tensor bands = gathers && band > 1 ? rows.floor_divide(band) : rows;
+  OwnedCall picked =
+      table.transformed(select_rows(table.input, rows), [&](const Tensor& parameter) {
+        return varies_by_row(parameter, blocks) ? select_rows(parameter, bands) : parameter;
+      });
+  if (gathers && table.scheme.block_size) picked.scheme.block_size = at::IntArrayRef(extents);
+  if (is_single(table.scale)) picked.scheme = {table.scheme.qtype};
+
+  const Tensor values = decoded_matrix(picked, columns, dtype);
+  c10::SymDimVector shape(indices.sym_sizes().begin(), indices.sym_sizes().end());
+  shape.push_back(columns);
+  return values.reshape_symint(shape);
+}
+
 }  // namespace torchq

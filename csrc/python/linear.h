@@ -1,5 +1,5 @@
-// A short way from Python to torchq::linear. torch.ops matches and boxes its 14 arguments, which
-// takes as long as a small layer's product.
+// Short ways from Python to torchq::linear and torchq::embedding_bag. torch.ops matches and boxes
+// their many arguments, which takes as long as a small layer's own work.
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
@@ -12,6 +12,47 @@ namespace torchq::python {
 
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+
+// Unpacks a call's tensors, starting with the parts of its matrix.
+class Operands {
+ public:
+  explicit Operands(const py::dict& matrix) {
+    // Making these strings anew in each call would take longer than looking them up.
+    static PyObject* const names[] = {
+        PyUnicode_InternFromString("codes"), PyUnicode_InternFromString("scale"),
+        PyUnicode_InternFromString("zero_point"), PyUnicode_InternFromString("offset"),
+        PyUnicode_InternFromString("tensor_scale")};
+    const auto part = [&](int index) { return unpack(matrix[py::handle(names[index])]); };
+    codes = part(0), scale = part(1), zero_point = part(2), offset = part(3);
+    tensor_scale = part(4);
+  }
+
+  OptionalTensor unpack(py::handle object) {
+    if (THPVariable_CheckExact(object.ptr())) return THPVariable_Unpack(object.ptr());
+    are_plain_ &= object.is_none();
+    return {};
+  }
+
+  // Whether no __torch_function__ can apply to those that have been unpacked.
+  bool are_plain() const { return are_plain_ && codes && scale; }
+
+  OptionalTensor codes, scale, zero_point, offset, tensor_scale;
+
+ private:
+  bool are_plain_ = !at::impl::torch_function_mode_enabled();
+};
+
+template <class Compute>
+py::object call_unlocked(Compute compute) {
+  Tensor result;
+  {
+    const py::gil_scoped_release unlocked;
+    result = compute();
+  }
+  PyObject* wrapped = THPVariable_Wrap(std::move(result));
+  if (!wrapped) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(wrapped);
+}
 
 // Takes the arguments of `linear` in torchq/_linear_op.py. Returns None where __torch_function__
 // may apply, which needs torch.ops.
@@ -28,22 +69,10 @@ inline py::object linear(py::handle x, const py::dict& matrix, std::string_view 
                         const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
                         std::optional<std::string_view>, int64_t, const OptionalTensor&,
                         int64_t)>();
-  bool is_plain = !at::impl::torch_function_mode_enabled();
-  const auto unpack = [&](py::handle object) -> OptionalTensor {
-    if (THPVariable_CheckExact(object.ptr())) return THPVariable_Unpack(object.ptr());
-    is_plain &= object.is_none();
-    return {};
-  };
-  // Making these strings anew in each call would take longer than looking them up.
-  static PyObject* const names[] = {
-      PyUnicode_InternFromString("codes"), PyUnicode_InternFromString("scale"),
-      PyUnicode_InternFromString("zero_point"), PyUnicode_InternFromString("offset"),
-      PyUnicode_InternFromString("tensor_scale")};
-  const auto part = [&](int index) { return unpack(matrix[py::handle(names[index])]); };
-  const OptionalTensor rows = unpack(x), codes = part(0), scale = part(1), zero_point = part(2),
-                       offset = part(3), tensor_scale = part(4), added = unpack(bias),
-                       calibrated = unpack(input_scale);
-  if (!is_plain || !rows || !codes || !scale) return py::none();
+  Operands given(matrix);
+  const OptionalTensor rows = given.unpack(x), added = given.unpack(bias),
+                       calibrated = given.unpack(input_scale);
+  if (!given.are_plain() || !rows) return py::none();
 
   std::optional<std::string_view> input_qtype;
   int64_t input_block_size = -1, min_rows = 0;
@@ -52,17 +81,41 @@ inline py::object linear(py::handle x, const py::dict& matrix, std::string_view 
     input_block_size = (*input_scheme)[1].cast<int64_t>();
     min_rows = (*input_scheme)[2].cast<int64_t>();
   }
-  Tensor result;
-  {
-    const py::gil_scoped_release unlocked;
-    result = op.call(*rows, *codes, *scale, zero_point, qtype, axis,
-                     block_size ? at::OptionalIntArrayRef(*block_size) : std::nullopt, added,
-                     offset, tensor_scale, input_qtype, input_block_size,
-                     input_qtype ? calibrated : std::nullopt, min_rows);
-  }
-  PyObject* wrapped = THPVariable_Wrap(std::move(result));
-  if (!wrapped) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(wrapped);
+  return call_unlocked([&] {
+    return op.call(*rows, *given.codes, *given.scale, given.zero_point, qtype, axis,
+                   block_size ? at::OptionalIntArrayRef(*block_size) : std::nullopt, added,
+                   given.offset, given.tensor_scale, input_qtype, input_block_size,
+                   input_qtype ? calibrated : std::nullopt, min_rows);
+  });
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// Returns None in the same cases. The result has the dtype of `like`.
+inline py::object embedding_bag(py::handle indices, py::handle offsets, const py::dict& matrix,
+                                std::string_view qtype, std::optional<int64_t> axis,
+                                const std::optional<std::vector<int64_t>>& block_size,
+                                int64_t columns, py::handle like, std::string_view mode,
+                                py::handle per_sample_weights, bool include_last_offset,
+                                std::optional<int64_t> padding_idx) {
+  HANDLE_TH_ERRORS
+  static const auto op =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("torchq::embedding_bag", "")
+          .typed<Tensor(const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&,
+                        const OptionalTensor&, std::string_view, std::optional<int64_t>,
+                        at::OptionalIntArrayRef, const OptionalTensor&, const OptionalTensor&,
+                        int64_t, at::ScalarType, std::string_view, const OptionalTensor&, bool,
+                        std::optional<int64_t>)>();
+  Operands given(matrix);
+  const OptionalTensor rows = given.unpack(indices), starts = given.unpack(offsets),
+                       marker = given.unpack(like), weights = given.unpack(per_sample_weights);
+  if (!given.are_plain() || !rows || !marker) return py::none();
+  return call_unlocked([&] {
+    return op.call(*rows, starts, *given.codes, *given.scale, given.zero_point, qtype, axis,
+                   block_size ? at::OptionalIntArrayRef(*block_size) : std::nullopt, given.offset,
+                   given.tensor_scale, columns, marker->scalar_type(), mode, weights,
+                   include_last_offset, padding_idx);
+  });
   END_HANDLE_TH_ERRORS_PYBIND
 }
 

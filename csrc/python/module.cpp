@@ -28,6 +28,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("current_isa", torchq::cpu::current_isa);
   m.def("use_isa", torchq::cpu::use_isa);
   m.def("linear", torchq::python::linear);
+  m.def("embedding_bag", torchq::python::embedding_bag);
   torchq::python::bind_programs(m);
   torchq::python::bind_decoder(m);
   m.def("count_values", torchq::python::count_values);
