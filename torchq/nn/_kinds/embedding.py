@@ -15,8 +15,32 @@ from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as
 from torchq.nn._matrix import Matrix, as_matrix
 
 
+class QuantizedTable(QuantizedLayer):
+    """The base of the layers that look up rows of a stored matrix."""
+
+    def __init__(self, weight: QTensor | Matrix, padding_idx: int | None = None) -> None:
+        # It has torch's class so that libraries such as PEFT know it, but has no float weight.
+        torch.nn.Module.__init__(self)
+        self.matrix = as_matrix(weight)
+        self.num_embeddings, self.embedding_dim = self.matrix.rows, self.matrix.columns
+        self.padding_idx = padding_idx
+        self.max_norm, self.norm_type = None, 2.0
+        self.scale_grad_by_freq = self.sparse = False
+
+    @property
+    def weight(self) -> Tensor:
+        return self.matrix.forward()
+
+
+def table_of(layer: torch.nn.Embedding | torch.nn.EmbeddingBag, recipe: Recipe | str) -> QTensor:
+    """Quantizes a float layer's table as the recipe's `embeddings` say."""
+    if layer.max_norm is not None:
+        raise ValueError("torchq: max_norm rewrites the table, so it can't be quantized")
+    return quantize_weights(layer.weight, Recipe.of(recipe).embeddings)
+
+
 @published_as("torchq.nn.Embedding")
-class Embedding(QuantizedLayer, torch.nn.Embedding):
+class Embedding(QuantizedTable, torch.nn.Embedding):  # type: ignore[override]
     """Looks up rows of a quantized table, and decodes those alone.
 
     Args:
@@ -28,37 +52,28 @@ class Embedding(QuantizedLayer, torch.nn.Embedding):
     tensor([[3., 4.]])
     """
 
-    def __init__(self, weight: QTensor | Matrix, padding_idx: int | None = None) -> None:
-        # It is an nn.Embedding so that libraries such as PEFT know it, but has no float weight.
-        torch.nn.Module.__init__(self)
-        self.matrix = as_matrix(weight)
-        self.num_embeddings, self.embedding_dim = self.matrix.rows, self.matrix.columns
-        self.padding_idx = padding_idx
-        self.max_norm, self.norm_type = None, 2.0
-        self.scale_grad_by_freq = self.sparse = False
-
     @staticmethod
     def from_float(layer: torch.nn.Embedding, recipe: Recipe | str = "int8") -> "Embedding":
         """Makes a new quantized layer, stored as the recipe's `embeddings` say."""
-        if layer.max_norm is not None:
-            raise ValueError("torchq: max_norm rewrites the table, so it can't be quantized")
-        table = quantize_weights(layer.weight, Recipe.of(recipe).embeddings)
-        return Embedding(table, layer.padding_idx)
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return self.matrix.forward()
+        return Embedding(table_of(layer, recipe), layer.padding_idx)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.matrix.look_up(input)
 
 
-@published_as("torchq.nn.qat.Embedding")
-class PreparedEmbedding(PreparedLayer, torch.nn.Embedding):
-    # Whether a row's values don't depend on the others, so that only those in use are rounded.
-    _by_rows: bool
+class PreparedTable(PreparedLayer):
+    """The base of the layers that look up rows of a float table, and round them."""
 
-    def forward(self, input: Tensor) -> Tensor:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Whether a row's values don't depend on the others, so that only those in use are rounded.
+        self._by_rows: bool
+        self.embedding_dim: int
+        self.padding_idx: int | None
+        self.scale_grad_by_freq: bool
+        self.sparse: bool
+        super().__init__()
+
+    def _rounded_rows(self, input: Tensor) -> Tensor:
         table = self.weight if self._by_rows else self.weight_quantizer(self.weight)
         rows = F.embedding(
             input,
@@ -72,10 +87,13 @@ class PreparedEmbedding(PreparedLayer, torch.nn.Embedding):
         return rows
 
 
-class EmbeddingKind(LayerKind):
-    float_class = torch.nn.Embedding
-    quantized_class = Embedding
-    prepared_class = PreparedEmbedding
+@published_as("torchq.nn.qat.Embedding")
+class PreparedEmbedding(PreparedTable, torch.nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._rounded_rows(input)
+
+
+class TableKind(LayerKind):
     is_table = True
     training_attributes = ("_by_rows",)
 
@@ -84,3 +102,9 @@ class EmbeddingKind(LayerKind):
 
     def finish_preparing(self, layer: Any) -> None:
         layer._by_rows = not find_qtype(layer.weight_quantizer.qtype).has_tensor_scale
+
+
+class EmbeddingKind(TableKind):
+    float_class = torch.nn.Embedding
+    quantized_class = Embedding
+    prepared_class = PreparedEmbedding
