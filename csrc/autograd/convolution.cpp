@@ -20,7 +20,9 @@ class ConvolutionNode : public CallNode {
         stride_(call.window.stride),
         padding_(call.window.padding),
         dilation_(call.window.dilation),
-        groups_(call.window.groups) {
+        groups_(call.window.groups),
+        output_padding_(call.window.any_output_padding()),
+        is_transposed_(call.window.is_transposed()) {
     set_next_edges(torch::autograd::collect_next_edges(call.x, call.bias));
   }
 
@@ -32,12 +34,13 @@ class ConvolutionNode : public CallNode {
     if (task_should_compute_output(0)) {
       // The gradient of x depends on its shape alone.
       const Tensor x = grad.new_zeros({}).expand_symint(x_shape_);
-      const ConvolutionCall call{weights, x,
-                                 kAbsent, {kernel_size_, stride_, padding_, dilation_, groups_},
-                                 kAbsent, kAbsent};
-      grads[0] = std::get<0>(at::convolution_backward(
-          grad, x, decoded_filters(call, grad.scalar_type()), {}, stride_, padding_, dilation_,
-          false, at::DimVector(stride_.size(), 0), groups_, {true, false, false}));
+      WindowSizes window{kernel_size_, stride_, padding_, dilation_, groups_};
+      if (is_transposed_) window.output_padding = at::IntArrayRef(output_padding_);
+      const Tensor filters =
+          decoded_filters({weights, x, kAbsent, window, kAbsent, kAbsent}, grad.scalar_type());
+      grads[0] = std::get<0>(at::convolution_backward(grad, x, filters, {}, stride_, padding_,
+                                                      dilation_, is_transposed_, output_padding_,
+                                                      groups_, {true, false, false}));
     }
     // The engine sums over the batch, and converts to the bias's dtype.
     if (task_should_compute_output(1)) grads[1] = grad.flatten(2).sum(2);
@@ -47,6 +50,8 @@ class ConvolutionNode : public CallNode {
   const std::vector<c10::SymInt> x_shape_;
   const at::DimVector kernel_size_, stride_, padding_, dilation_;
   const int64_t groups_;
+  const at::DimVector output_padding_;
+  const bool is_transposed_;
 };
 
 Tensor convolution(const ConvolutionCall& call) {
@@ -66,10 +71,8 @@ Tensor convolution(const ConvolutionCall& call) {
   return result;
 }
 
-TORCH_LIBRARY_IMPL(torchq, Autograd, m) { m.impl("_convolution", TORCHQ_FLAT(convolution)); }
-TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) {
-  m.impl("_convolution", TORCHQ_FLAT(composed_convolution));
-}
+TORCH_LIBRARY_IMPL(torchq, Autograd, m) { register_convolutions<convolution>(m); }
+TORCH_LIBRARY_IMPL(torchq, FuncTorchBatched, m) { register_convolutions<composed_convolution>(m); }
 
 }  // namespace
 }  // namespace torchq::autograd

@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "ops/autocast.h"
+#include "ops/layers.h"
 #include "ops/leaf_handle.h"
 
 namespace torchq {
@@ -13,8 +14,8 @@ namespace {
 
 void check_window(const WindowSizes& window) {
   const size_t dimensions = window.kernel_size.size();
-  TORCH_CHECK(dimensions == 1 || dimensions == 2,
-              "torchq: kernel_size must have one or two sizes, but is ", window.kernel_size);
+  TORCH_CHECK(1 <= dimensions && dimensions <= 3,
+              "torchq: kernel_size must have one to three sizes, but is ", window.kernel_size);
   // The bound keeps every product of these within 64 bits.
   const auto check = [&](const char* name, at::IntArrayRef sizes, int64_t least) {
     TORCH_CHECK(sizes.size() == dimensions, "torchq: ", name,
@@ -29,12 +30,23 @@ void check_window(const WindowSizes& window) {
   check("padding", window.padding, 0);
   check("dilation", window.dilation, 1);
   TORCH_CHECK(window.groups > 0, "torchq: groups must be positive, but is ", window.groups);
+  if (!window.is_transposed()) return;
+  const at::IntArrayRef extra = *window.output_padding;
+  TORCH_CHECK(extra.size() == dimensions,
+              "torchq: output_padding must have one size for each of kernel_size, but is ", extra);
+  for (size_t d = 0; d < dimensions; ++d) {
+    TORCH_CHECK(
+        0 <= extra[d] && extra[d] < std::max(window.stride[d], window.dilation[d]),
+        "torchq: output_padding must be from 0 to less than the stride or the dilation, but is ",
+        extra);
+  }
 }
 
 void check_input_parameters(const ConvolutionCall& call) {
   TORCH_CHECK(is_given(call.input_scale) == is_given(call.input_zero_point),
               "torchq: give both input_scale and input_zero_point, or neither");
   if (!is_given(call.input_scale)) return;
+  TORCH_CHECK(call.rounds_input, "torchq: an input_scale is for an x that is rounded");
   check_floating("input_scale", call.input_scale->scalar_type());
   for (const auto& [name, parameter] : {std::pair("input_scale", &*call.input_scale),
                                         std::pair("input_zero_point", &*call.input_zero_point)}) {
@@ -44,15 +56,13 @@ void check_input_parameters(const ConvolutionCall& call) {
   }
 }
 
-Tensor rounded_images(const ConvolutionCall& call) {
-  const Tensor& x = call.x;
-  if (is_given(call.input_scale)) {
-    return leaf::map(Op::FakeQuantize, {x, *call.input_scale, {"uint8"}, call.input_zero_point},
-                     x.scalar_type(), true);
-  }
-  const Scheme scheme{"uint8", 0};
-  const auto [scale, zero_point] = leaf::choose_qparams(x, scheme, false);
-  return leaf::map(Op::FakeQuantize, {x, scale, scheme, zero_point}, x.scalar_type(), false);
+c10::SymInt convolved_size(const ConvolutionCall& call, size_t d) {
+  const WindowSizes& window = call.window;
+  const c10::SymInt size = call.x.sym_size(2 + d);
+  const int64_t spare =
+      2 * window.padding[d] - (window.kernel_size[d] - 1) * window.dilation[d] - 1;
+  if (!window.is_transposed()) return (size + spare) / window.stride[d] + 1;
+  return (size - 1) * window.stride[d] - spare + (*window.output_padding)[d];
 }
 
 // The public op. It also takes a single image, and one size for both of an image's dimensions.
@@ -62,7 +72,8 @@ Tensor convolution(const Tensor& x, const Tensor& codes, const Tensor& scale,
                    at::IntArrayRef kernel_size, at::IntArrayRef stride, at::IntArrayRef padding,
                    at::IntArrayRef dilation, int64_t groups, const OptionalTensor& input_scale,
                    const OptionalTensor& input_zero_point) {
-  TORCH_CHECK(!zero_point || !offset, "torchq: give a zero_point or an offset, but not both");
+  TORCH_CHECK(kernel_size.size() == 1 || kernel_size.size() == 2,
+              "torchq: kernel_size must have one or two sizes, but is ", kernel_size);
   const auto for_each_dimension = [&](at::IntArrayRef sizes) {
     return sizes.size() == 1 ? at::DimVector(kernel_size.size(), sizes[0]) : at::DimVector(sizes);
   };
@@ -96,39 +107,47 @@ TORCH_LIBRARY_IMPL(torchq, FuncTorchBatchedDecomposition, m) {
 }
 TORCH_LIBRARY_IMPL(torchq, AutocastCPU, m) {
   m.impl("convolution", TORCHQ_AUTOCAST(at::kCPU, convolution));
+  m.impl("_convolution_nd", TORCHQ_AUTOCAST(at::kCPU, flat_nd<leaf::convolution>));
 }
 TORCH_LIBRARY_IMPL(torchq, AutocastCUDA, m) {
   m.impl("convolution", TORCHQ_AUTOCAST(at::kCUDA, convolution));
+  m.impl("_convolution_nd", TORCHQ_AUTOCAST(at::kCUDA, flat_nd<leaf::convolution>));
 }
-TORCH_LIBRARY_IMPL(torchq, Meta, m) {
-  m.impl("_convolution", TORCHQ_FLAT(convolution_shape_alone));
-}
-TORCH_LIBRARY_IMPL(torchq, CUDA, m) { m.impl("_convolution", TORCHQ_FLAT(convolution_elsewhere)); }
+TORCH_LIBRARY_IMPL(torchq, Meta, m) { register_convolutions<convolution_shape_alone>(m); }
+TORCH_LIBRARY_IMPL(torchq, CUDA, m) { register_convolutions<convolution_elsewhere>(m); }
 
 }  // namespace
+
+at::DimVector WindowSizes::any_output_padding() const {
+  return output_padding ? at::DimVector(*output_padding) : at::DimVector(stride.size(), 0);
+}
 
 c10::SymInt ConvolutionCall::columns() const {
   return x.sym_size(1) / window.groups * c10::multiply_integers(window.kernel_size);
 }
 
 Checked check_convolution(const ConvolutionCall& call) {
-  const auto& [weights, x, bias, window, input_scale, input_zero_point] = call;
+  const auto& [weights, x, bias, window, input_scale, input_zero_point, rounds_input] = call;
   check_window(window);
   check_operand("x", x, weights.input);
   const int64_t dimensions = window.kernel_size.size();
   TORCH_CHECK(x.dim() == dimensions + 2, "torchq: x must have ", dimensions + 1, " dimensions, or ",
               dimensions + 2, " for a batch, but has shape ", x.sym_sizes());
-  TORCH_CHECK(qtype_named(weights.scheme.qtype).is_integer(),
+  TORCH_CHECK(!rounds_input || qtype_named(weights.scheme.qtype).is_integer(),
               "torchq: convolution takes integer codes, but got ", weights.scheme.qtype);
   TORCH_CHECK(x.sym_size(1) > 0 && x.sym_size(1) % window.groups == 0, "torchq: x has ",
               x.sym_size(1), " channels, which don't make ", window.groups, " groups");
+  check_parameters_given(weights);
   const Checked checked = check_matrix(weights, call.columns());
   const c10::SymInt filters = weights.input.sym_size(0);
   TORCH_CHECK(filters > 0 && filters % window.groups == 0, "torchq: codes have ", filters,
               " filters, which don't make ", window.groups, " groups");
   for (int64_t d = 0; d < dimensions; ++d) {
     const int64_t reach = (window.kernel_size[d] - 1) * window.dilation[d] + 1;
-    TORCH_SYM_CHECK(x.sym_size(2 + d).sym_ge(std::max<int64_t>(reach - 2 * window.padding[d], 1)),
+    const c10::SymInt size = x.sym_size(2 + d);
+    const int64_t spare = reach - 2 * window.padding[d];
+    TORCH_SYM_CHECK(window.is_transposed() ? size.sym_ge(1) & convolved_size(call, d).sym_ge(1)
+                                           : size.sym_ge(std::max<int64_t>(spare, 1)),
                     "torchq: x of shape ", x.sym_sizes(), " is too small for kernel_size ",
                     window.kernel_size, " with dilation ", window.dilation, " and padding ",
                     window.padding);
@@ -139,43 +158,66 @@ Checked check_convolution(const ConvolutionCall& call) {
 }
 
 c10::SymDimVector convolved_shape(const ConvolutionCall& call) {
-  const WindowSizes& window = call.window;
   c10::SymDimVector shape{call.x.sym_size(0), call.weights.input.sym_size(0)};
-  for (size_t d = 0; d < window.kernel_size.size(); ++d) {
-    const int64_t spare =
-        2 * window.padding[d] - (window.kernel_size[d] - 1) * window.dilation[d] - 1;
-    shape.push_back((call.x.sym_size(2 + d) + spare) / window.stride[d] + 1);
-  }
+  for (size_t d = 0; d < call.window.kernel_size.size(); ++d)
+    shape.push_back(convolved_size(call, d));
   return shape;
 }
 
 at::MemoryFormat convolved_format(const Tensor& x) {
-  return x.dim() == 4 ? x.suggest_memory_format() : at::MemoryFormat::Contiguous;
+  return x.dim() >= 4 ? x.suggest_memory_format() : at::MemoryFormat::Contiguous;
+}
+
+Tensor convolved_input(const ConvolutionCall& call) {
+  const Tensor& x = call.x;
+  if (!call.rounds_input) return x;
+  if (is_given(call.input_scale)) {
+    return leaf::map(Op::FakeQuantize, {x, *call.input_scale, {"uint8"}, call.input_zero_point},
+                     x.scalar_type(), true);
+  }
+  const Scheme scheme{"uint8", 0};
+  const auto [scale, zero_point] = leaf::choose_qparams(x, scheme, false);
+  return leaf::map(Op::FakeQuantize, {x, scale, scheme, zero_point}, x.scalar_type(), false);
 }
 
 Tensor decoded_filters(const ConvolutionCall& call, ScalarType dtype) {
-  c10::SymDimVector shape{call.weights.input.sym_size(0), call.x.sym_size(1) / call.window.groups};
+  const int64_t groups = call.window.groups;
+  const c10::SymInt filters = call.weights.input.sym_size(0), channels = call.x.sym_size(1);
+  Tensor values = decoded_matrix(call.weights, call.columns(), dtype);
+  c10::SymDimVector shape{filters, channels / groups};
+  if (call.window.is_transposed()) {
+    values = values.reshape_symint({groups, -1, channels / groups}).transpose(1, 2).contiguous();
+    shape = {channels, filters / groups};
+  }
   shape.append(call.window.kernel_size.begin(), call.window.kernel_size.end());
-  return decoded_matrix(call.weights, call.columns(), dtype).reshape_symint(shape);
+  return values.reshape_symint(shape);
 }
 
 Tensor composed_convolution(const ConvolutionCall& call) {
   check_convolution(call);
   const ScalarType dtype = call.x.scalar_type();
   const WindowSizes& window = call.window;
-  return at::convolution(rounded_images(call), decoded_filters(call, dtype),
+  return at::convolution(convolved_input(call), decoded_filters(call, dtype),
                          is_given(call.bias) ? call.bias->to(dtype) : OptionalTensor(),
-                         window.stride, window.padding, window.dilation, false,
-                         at::DimVector(window.stride.size(), 0), window.groups);
+                         window.stride, window.padding, window.dilation, window.is_transposed(),
+                         window.any_output_padding(), window.groups);
 }
 
 Tensor leaf::convolution(const ConvolutionCall& call) {
   static constinit Handle<decltype(Flat<&composed_convolution>::call)> leaf("torchq::_convolution");
-  const auto& [weights, x, bias, window, input_scale, input_zero_point] = call;
-  return leaf->call(x, weights.input, weights.scale, weights.zero_point, weights.offset,
-                    weights.scheme.qtype, weights.scheme.axis, weights.scheme.block_size, bias,
-                    window.kernel_size, window.stride, window.padding, window.dilation,
-                    window.groups, input_scale, input_zero_point);
+  static constinit Handle<decltype(flat_nd<composed_convolution>)> nd("torchq::_convolution_nd");
+  const auto& [weights, x, bias, window, input_scale, input_zero_point, rounds_input] = call;
+  const auto& [qtype, axis, block_size] = weights.scheme;
+  if (rounds_input && !window.is_transposed() && window.kernel_size.size() <= 2 &&
+      !weights.tensor_scale) {
+    return leaf->call(x, weights.input, weights.scale, weights.zero_point, weights.offset, qtype,
+                      axis, block_size, bias, window.kernel_size, window.stride, window.padding,
+                      window.dilation, window.groups, input_scale, input_zero_point);
+  }
+  return nd->call(x, weights.input, weights.scale, weights.zero_point, qtype, axis, block_size,
+                  bias, weights.offset, weights.tensor_scale, window.kernel_size, window.stride,
+                  window.padding, window.dilation, window.groups, window.output_padding,
+                  rounds_input, input_scale, input_zero_point);
 }
 
 }  // namespace torchq

@@ -26,6 +26,7 @@ void gather(const Windows& windows, int64_t first_channel, int64_t channels, int
             int count, uint8_t* to) {
   const Sweep down = windows.down, across = windows.across;
   const auto* const image = static_cast<const uint8_t*>(windows.image.data) + first_channel;
+  const int64_t* const lines = windows.lines;
   const Bytes padding = Bytes{} + static_cast<uint8_t>(windows.zero_point);
   const int64_t pixel_bytes = windows.channels, line_bytes = across.inputs * pixel_bytes;
   const int64_t run = across.size * channels;
@@ -34,8 +35,9 @@ void gather(const Windows& windows, int64_t first_channel, int64_t channels, int
   for (; count > 0; --count) {
     const int64_t left = across.start(x);
     const bool is_one_run = has_runs && left >= 0 && left + across.size <= across.inputs;
-    for (int64_t i = 0, line = down.start(y); i < down.size;
-         ++i, line += down.dilation, to += run) {
+    for (int64_t i = 0, place = down.start(y); i < down.size;
+         ++i, place += down.dilation, to += run) {
+      const int64_t line = lines ? lines[place] : place;
       if (line < 0 || line >= down.inputs) {
         fill_spilling(to, padding, run);
       } else if (is_one_run) {
