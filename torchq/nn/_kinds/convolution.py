@@ -1,4 +1,7 @@
-"""Convolutions with quantized filters. On the CPU, most round their inputs and run on integers."""
+"""Convolutions with quantized filters. On the CPU, most round their inputs and run on integers.
+
+This file has the 1-D and 2-D ones, and what they share with those of `convolution_nd.py`.
+"""
 
 import math
 import warnings
@@ -8,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, unfold
+from torch.nn.functional import pad
 
 from torchq._linear_op import IMAGE_SCHEME, InputScheme
 from torchq._qtypes import find_qtype
@@ -22,7 +25,9 @@ from torchq.nn._snapshot import read_only
 # Shorter rows, as a depthwise convolution has, save little below 8 bits and lose much.
 _SHORTEST_NARROW_FILTER = 64
 # A group with fewer filters would leave most of each vector idle, and be slower than in float.
-_FEWEST_INTEGER_FILTERS = 8
+FEWEST_INTEGER_FILTERS = 8
+# Calibration copies windows in pieces of about this size, since a volume's may not fit in memory.
+_MOST_WINDOW_ELEMENTS = 1 << 24
 # The buffer by which a state dict shows that a convolution rounds its input. Release 1's did not.
 _MARKER = "rounds_input"
 # With a static input, the least and the greatest result of each channel, as two rows. torchq's own
@@ -36,6 +41,72 @@ def _channel_extremes(images: Tensor, dimensions: int) -> Tensor:
     if low.dim() > 1:
         low, high = low.amin(0), high.amax(0)
     return torch.stack([low, high]).float()
+
+
+class QuantizedFilters(QuantizedLayer):
+    """The base of every quantized convolution."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Declared here, because TorchScript would take a class's annotations for its attributes.
+        self.matrix: Matrix
+        self.bias: Any
+        self.input_scale: Any
+        self.input_zero_point: Any
+        self.kernel_size: Any
+        self.stride: Any
+        self.padding: Any
+        self.padding_mode: Any
+        self.dilation: Any
+        self.groups: Any
+        self.in_channels: Any
+        self.out_channels: Any
+        self._reversed_padding_repeated_twice: Any
+        self._conv_forward: Any
+        raise made_in_place(self)
+
+    @property
+    def weight(self) -> Tensor:
+        return read_only(self.matrix.forward().reshape(self._filter_shape()))
+
+    def _filter_shape(self) -> list[int]:
+        return [self.out_channels, -1] + list(self.kernel_size)  # noqa: RUF005  for TorchScript
+
+    def _padded(self, input: Tensor) -> tuple[Tensor, list[int]]:
+        """Adds any padding that the ops can't, and returns the input with what is left to them."""
+        if not isinstance(self.padding, str):  # noqa: SIM102  TorchScript needs this test alone
+            if self.padding_mode == "zeros":
+                return input, list(self.padding)
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        return pad(input, self._reversed_padding_repeated_twice, mode), [0] * len(self.kernel_size)
+
+
+class PreparedFilters(PreparedLayer):
+    """The base of every convolution that trains for quantization."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.kernel_size: Any
+        self.stride: Any
+        self.padding: Any
+        self.dilation: Any
+        self.groups: Any
+        self.in_channels: Any
+        super().__init__()
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        """Rounds the input as the converted layer will, with a gradient."""
+        # Even on a GPU, where the input stays floating, the CPU will need the range.
+        static: Tensor | None = None if self.input_quantizer is None else self.input_quantizer(x)
+        if self._cpu_input is None or x.is_cuda:
+            return x
+        if static is not None:
+            return static
+        axis = 0 if x.dim() == len(self.kernel_size) + 2 else None
+        scale, zero_point = torch.ops.torchq.choose_qparams(x.detach(), "uint8", axis, None, False)
+        blocks, has_offsets, seed, checks_scale = None, False, None, False
+        rounded: Tensor = torch.ops.torchq._fake_quantize(
+            x, scale, zero_point, "uint8", axis, blocks, has_offsets, seed, x.dtype, checks_scale
+        )
+        return rounded
 
 
 class _Convolution(torch.nn.Module):
@@ -68,41 +139,14 @@ class _Convolution(torch.nn.Module):
             self._keep_input_floating()
 
 
-class _QuantizedConvolution(_Convolution, QuantizedLayer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Declared here, because TorchScript would take a class's annotations for its attributes.
-        self.matrix: Matrix
-        self.bias: Any
-        self.input_scale: Any
-        self.input_zero_point: Any
-        self.kernel_size: Any
-        self.stride: Any
-        self.padding: Any
-        self.padding_mode: Any
-        self.dilation: Any
-        self.groups: Any
-        self.out_channels: Any
-        self._reversed_padding_repeated_twice: Any
-        self._conv_forward: Any
-        raise made_in_place(self)
-
-    @property
-    def weight(self) -> Tensor:
-        return read_only(self.matrix.forward().reshape(self._filter_shape()))
-
-    def _filter_shape(self) -> list[int]:
-        return [self.out_channels, -1] + list(self.kernel_size)  # noqa: RUF005  for TorchScript
-
+class _QuantizedConvolution(_Convolution, QuantizedFilters):
     def forward(self, input: Tensor) -> Tensor:
         if self._cpu_input is None or input.is_cuda:
             weight = self.matrix.values().view(self._filter_shape())
             output: Tensor = self._conv_forward(input, weight, self.bias)
             return output
-        if not isinstance(self.padding, str):  # noqa: SIM102  TorchScript needs this test alone
-            if self.padding_mode == "zeros":
-                return self._on_integers(input, self.padding)
-        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-        return self._on_integers(pad(input, self._reversed_padding_repeated_twice, mode), [0])
+        padded, padding = self._padded(input)
+        return self._on_integers(padded, padding)
 
     def _on_integers(self, input: Tensor, padding: list[int]) -> Tensor:
         parts = self.matrix._parts()
@@ -153,7 +197,7 @@ class Folded(torch.nn.Identity):
     """Stands in the place of a batch norm that a convolution has taken over."""
 
 
-class _PreparedConvolution(_Convolution, PreparedLayer):
+class _PreparedConvolution(_Convolution, PreparedFilters):
     """Rounds its filters as they will be once `convert` has folded in the batch norm, if any.
 
     Until then the batch norm stays where it is, and trains as it did.
@@ -164,7 +208,6 @@ class _PreparedConvolution(_Convolution, PreparedLayer):
         # The batch norm's parent, and its name there.
         self._norm_place: tuple[torch.nn.Module, str]
         self._conv_forward: Any
-        self.kernel_size: Any
         self.output_range: Any
         super().__init__()
 
@@ -185,22 +228,6 @@ class _PreparedConvolution(_Convolution, PreparedLayer):
             mean = torch.where(extremes == 0, seen, extremes.lerp(seen, 0.1))
             extremes.copy_(torch.where(seen.isfinite(), mean, extremes))
         return output
-
-    def _rounded(self, x: Tensor) -> Tensor:
-        """Rounds the input as the converted layer will, with a gradient."""
-        # Even on a GPU, where the input stays floating, the CPU will need the range.
-        static: Tensor | None = None if self.input_quantizer is None else self.input_quantizer(x)
-        if self._cpu_input is None or x.is_cuda:
-            return x
-        if static is not None:
-            return static
-        axis = 0 if x.dim() == len(self.kernel_size) + 2 else None
-        scale, zero_point = torch.ops.torchq.choose_qparams(x.detach(), "uint8", axis, None, False)
-        blocks, has_offsets, seed, checks_scale = None, False, None, False
-        rounded: Tensor = torch.ops.torchq._fake_quantize(
-            x, scale, zero_point, "uint8", axis, blocks, has_offsets, seed, x.dtype, checks_scale
-        )
-        return rounded
 
     def _keep_input_floating(self) -> None:
         self._cpu_input = self._cuda_input = self.input_quantizer = None
@@ -263,12 +290,10 @@ class PreparedConv2d(_PreparedConvolution, torch.nn.Conv2d):
     pass
 
 
-class _ConvolutionKind(LayerKind):
+class ConvolutionKind(LayerKind):
     """Each filter is one row of the matrix, and meets the patches of the input."""
 
-    rounds_inputs = has_input_zero_point = folds_batch_norm = True
-    quantized_attributes = _MARKER, _OUTPUT_RANGE
-    training_attributes = "_folds", "_norm_place", "_scripted_norm"
+    rounds_inputs = has_input_zero_point = True
 
     def as_matrix(self, layer: Any, name: str, weight: Tensor) -> Tensor:
         return weight.flatten(1)
@@ -285,8 +310,20 @@ class _ConvolutionKind(LayerKind):
 
     def choose_activations(self, layer: Any, recipe: Recipe) -> Recipe:
         given = recipe.cpu_activations
-        keeps = given is not None and _gains_from_integers(layer, recipe.weights, given)
+        keeps = given is not None and self.gains_from_integers(layer, recipe.weights, given)
         return replace(recipe, cpu_activations=given if keeps else None, cuda_activations=None)
+
+    def gains_from_integers(self, layer: Any, weights: Weights, activations: Activations) -> bool:
+        """Returns whether the layer has an integer kernel, and gains from using it."""
+        if not has_integer_kernel(weights, activations):
+            return False
+        # A line with so few channels is a recording, which has far more than 8 bits to lose.
+        if len(layer.kernel_size) == 1 and layer.in_channels <= 2:
+            return False
+        if layer.groups == layer.in_channels == layer.out_channels > 1:
+            # A depthwise layer gains only where `fuse` can hand it codes, which is not in 3-D.
+            return activations.static is not None and len(layer.kernel_size) < 3
+        return bool(layer.out_channels // layer.groups >= FEWEST_INTEGER_FILTERS)
 
     def input_scheme(self, activations: Activations, *, is_static: bool) -> InputScheme:
         return IMAGE_SCHEME
@@ -294,6 +331,40 @@ class _ConvolutionKind(LayerKind):
     def rounded_values(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
         # With the whole input, layers that share it get the same scale whatever their strides.
         yield call.input
+
+    def has_input_rows(self, layer: Any) -> bool:
+        return bool(layer.groups == 1)
+
+    def input_rows(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        is_batch = call.input.ndim == len(layer.kernel_size) + 2
+        for image in call.input if is_batch else [call.input]:
+            padded = pad(image, layer._reversed_padding_repeated_twice, mode)
+            yield from window_rows(padded, layer, layer.stride)
+
+
+def has_integer_kernel(weights: Weights, activations: Activations) -> bool:
+    qtype = find_qtype(weights.qtype)
+    has_whole_runs = weights.block_size == -1 or weights.block_size % 32 == 0
+    has_kernel = qtype.is_integer and 8 % qtype.bits == 0 and has_whole_runs
+    return has_kernel and activations.qtype == "int8" and activations.min_rows <= 1
+
+
+def window_rows(image: Tensor, layer: Any, stride: tuple[int, ...]) -> Iterator[Tensor]:
+    """Yields a row of [channels][taps] for each window of a padded image, some at a time."""
+    for d, (size, dilation) in enumerate(zip(layer.kernel_size, layer.dilation, strict=True)):
+        image = image.unfold(1 + d, (size - 1) * dilation + 1, stride[d])[..., ::dilation]
+    windows = image.movedim(0, len(stride))
+    for some in windows.split(max(_MOST_WINDOW_ELEMENTS // windows[0].numel(), 1)):
+        yield some.flatten(len(stride)).flatten(0, -2)
+
+
+class _FoldingKind(ConvolutionKind):
+    """A 1-D or 2-D convolution, which can take over a batch norm and keep its output's range."""
+
+    folds_batch_norm = True
+    quantized_attributes = _MARKER, _OUTPUT_RANGE
+    training_attributes = "_folds", "_norm_place", "_scripted_norm"
 
     def summarize_call(self, layer: Any, call: Call, summary: Tensor | None) -> Tensor:
         extremes = _channel_extremes(call.output, len(layer.kernel_size))
@@ -303,24 +374,6 @@ class _ConvolutionKind(LayerKind):
 
     def keep_summary(self, layer: Any, summary: Tensor) -> None:
         layer.output_range = summary.to(layer.matrix.codes.device)
-
-    def has_input_rows(self, layer: Any) -> bool:
-        return bool(layer.groups == 1)
-
-    def input_rows(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
-        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-        # unfold takes images, so a line is given a height of 1.
-        missing = (1,) * (2 - len(layer.kernel_size))
-        is_batch = call.input.ndim == len(layer.kernel_size) + 2
-        for image in call.input if is_batch else [call.input]:
-            padded = pad(image, layer._reversed_padding_repeated_twice, mode)
-            patches = unfold(
-                padded[:, None] if missing else padded,
-                missing + layer.kernel_size,
-                missing + layer.dilation,
-                stride=missing + layer.stride,
-            )
-            yield patches.T
 
     def finish_preparing(self, layer: Any) -> None:
         layer._folds = False
@@ -333,29 +386,13 @@ class _ConvolutionKind(LayerKind):
         layer._add_buffers(layer.matrix.codes, is_static=layer.input_scale is not None)
 
 
-def _gains_from_integers(layer: Any, weights: Weights, activations: Activations) -> bool:
-    """Returns whether the layer has an integer kernel, and gains from using it."""
-    qtype = find_qtype(weights.qtype)
-    has_whole_runs = weights.block_size == -1 or weights.block_size % 32 == 0
-    has_kernel = qtype.is_integer and 8 % qtype.bits == 0 and has_whole_runs
-    if not has_kernel or activations.qtype != "int8" or activations.min_rows > 1:
-        return False
-    # A line with so few channels is a recording, which has far more than 8 bits to lose.
-    if len(layer.kernel_size) == 1 and layer.in_channels <= 2:
-        return False
-    if layer.groups == layer.in_channels == layer.out_channels > 1:
-        # A depthwise layer gains only where `fuse` can hand it codes.
-        return activations.static is not None
-    return bool(layer.out_channels // layer.groups >= _FEWEST_INTEGER_FILTERS)
-
-
-class Conv1dKind(_ConvolutionKind):
+class Conv1dKind(_FoldingKind):
     float_class = torch.nn.Conv1d
     quantized_class = Conv1d
     prepared_class = PreparedConv1d
 
 
-class Conv2dKind(_ConvolutionKind):
+class Conv2dKind(_FoldingKind):
     float_class = torch.nn.Conv2d
     quantized_class = Conv2d
     prepared_class = PreparedConv2d
