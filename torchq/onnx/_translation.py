@@ -14,7 +14,7 @@ from onnxscript import ir
 from torchq._library import ops
 from torchq._qtypes import QType, find_qtype
 from torchq._tensor.grid import shared_slot
-from torchq._tensor.scheme import Scheme
+from torchq._tensor.scheme import WHOLE, Scheme
 from torchq.onnx._blocks import (
     Blocks,
     UnsupportedError,
@@ -30,7 +30,8 @@ from torchq.onnx._records import RECORD, Convolution, Linear
 
 __all__ = ["TRANSLATIONS", "UnsupportedError"]
 
-FLOAT, DOUBLE, INT32 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32
+FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 _LARGEST, _SMALLEST = float(np.finfo(np.float32).max), 2.0**-149
 _FLOAT_LIMITS = {
     FLOAT: torch.finfo(torch.float32),
@@ -273,6 +274,23 @@ def _linear(*arguments: Any) -> Value:
     return result
 
 
+def _rounded_images(x: Value, scale: Value, zero_point: Value) -> Value:
+    """Rounds a convolution's input, by a calibrated pair or else by one for each image."""
+    axis = 0 if scale is None else None
+    if scale is None:
+        scale, zero_point = _choose_qparams(x, "uint8", axis, symmetric=False)
+    grid = _Grid(x, x.shape, scale, "uint8", axis, None, zero_point=zero_point)
+    return grid.dequantize(grid.quantize(x), FLOAT)
+
+
+def _with_bias(images: Value, bias: Value, x: Value) -> Value:
+    """Finishes a convolution of x. ONNX Runtime would round a bias that the node itself added."""
+    if bias is not None:
+        shape = integers(-1, *[1] * (len(x.shape) - 2))
+        images = op.Add(images, op.Reshape(cast(bias, FLOAT), shape))
+    return op.Cast(images, to=x.dtype)
+
+
 def _convolution(x: Value, *arguments: Any) -> Value:
     names = ["codes", "scale", "zero_point", "offset", "qtype", "axis", "block_size", "bias"]
     names += ["kernel_size", "stride", "padding", "dilation", "groups"]
@@ -283,13 +301,6 @@ def _convolution(x: Value, *arguments: Any) -> Value:
     if isinstance(columns, int):
         columns = columns // given["groups"] * math.prod(given["kernel_size"])
     layer = Convolution(x=x, columns=columns, **given)
-    if layer.input_scale is None:
-        scale, zero_point = _choose_qparams(x, "uint8", axis=0, symmetric=False)
-        grid = _Grid(x, x.shape, scale, "uint8", 0, None, zero_point=zero_point)
-    else:
-        grid = _Grid(
-            x, x.shape, layer.input_scale, "uint8", None, None, zero_point=layer.input_zero_point
-        )
     slot, holds_offset = shared_slot(layer.zero_point, layer.offset)  # type: ignore[arg-type]
     matrix = _matrix(
         layer.codes,
@@ -302,15 +313,158 @@ def _convolution(x: Value, *arguments: Any) -> Value:
         columns,
     )
     filters = op.Reshape(matrix, integers(0, -1, *layer.kernel_size))
-    result = op.Conv(grid.dequantize(grid.quantize(x), FLOAT), filters, **layer.attributes)
-    # ONNX Runtime would round a bias that the convolution itself added.
-    if layer.bias is not None:
-        result = op.Add(
-            result, op.Reshape(cast(layer.bias, FLOAT), integers(-1, *[1] * len(layer.kernel_size)))
-        )
-    result = op.Cast(result, to=x.dtype)
+    images = _rounded_images(x, layer.input_scale, layer.input_zero_point)
+    result = _with_bias(op.Conv(images, filters, **layer.attributes), layer.bias, x)
     result.meta[RECORD] = layer
     return result
+
+
+def _convolution_nd(
+    x: Value,
+    codes: Value,
+    scale: Value,
+    zero_point: Value = None,
+    qtype: str = "int8",
+    axis: int | None = None,
+    block_size: list[int] | None = None,
+    bias: Value = None,
+    offset: Value = None,
+    tensor_scale: Value = None,
+    *,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    output_padding: list[int] | None,
+    rounds_input: bool,
+    input_scale: Value,
+    input_zero_point: Value,
+) -> Value:
+    taps, channels = math.prod(kernel_size), x.shape[1]
+    columns = channels // groups * taps if isinstance(channels, int) else channels
+    slot, holds_offset = shared_slot(zero_point, offset)
+    matrix = _matrix(codes, scale, slot, qtype, axis, block_size, holds_offset, columns)
+    images = _rounded_images(x, input_scale, input_zero_point) if rounds_input else _float32(x)
+    window = {"strides": stride, "pads": [*padding] * 2, "dilations": dilation, "group": groups}
+    if output_padding is None:
+        filters = op.Reshape(matrix, integers(0, -1, *kernel_size))
+        return _with_bias(op.Conv(images, filters, **window), bias, x)
+    outputs = codes.shape[0] // groups
+    by_input = op.Transpose(
+        op.Reshape(matrix, integers(groups, outputs * taps, -1)), perm=[0, 2, 1]
+    )
+    filters = op.Reshape(by_input, integers(-1, outputs, *kernel_size))
+    result = op.ConvTranspose(images, filters, output_padding=output_padding, **window)
+    return _with_bias(result, bias, x)
+
+
+def _embedding_bag(
+    indices: Value,
+    offsets: Value,
+    codes: Value,
+    scale: Value,
+    zero_point: Value = None,
+    qtype: str = "int8",
+    axis: int | None = None,
+    block_size: list[int] | None = None,
+    offset: Value = None,
+    tensor_scale: Value = None,
+    *,
+    columns: int,
+    dtype: ir.DataType,
+    mode: str = "mean",
+    per_sample_weights: Value = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Value:
+    """Decodes a row for each index, and scatters those to their bags. It needs no loop."""
+    if dtype == DOUBLE:
+        raise UnsupportedError("quantization in float64")
+    flat = op.Reshape(cast(indices, INT64), integers(-1))
+    table = Scheme.of(qtype, axis, block_size)
+    rows = _looked_up(flat, codes, scale, zero_point, offset, table, columns)
+    if per_sample_weights is not None:
+        rows = op.Mul(rows, op.Reshape(cast(per_sample_weights, FLOAT), integers(-1, 1)))
+    owners, bags = _owners(indices, offsets, include_last_offset)
+    if padding_idx is not None:
+        owners = op.Where(op.Equal(flat, integers(padding_idx % codes.shape[0])), bags, owners)
+
+    # One more bag takes the indices that belong to none, and is then dropped.
+    def pooled(values: Value, width: int, start: float, reduction: str) -> Value:
+        shape = op.Concat(op.Add(bags, integers(1)), integers(width), axis=0)
+        places = op.Expand(op.Unsqueeze(owners, integers(1)), op.Shape(values))
+        totals = op.ScatterElements(
+            op.Expand(constant(start), shape), places, values, reduction=reduction
+        )
+        return op.Slice(totals, integers(0), bags, integers(0))
+
+    ones = op.Expand(constant(1), op.Concat(op.Shape(flat), integers(1), axis=0))
+    members = pooled(ones, 1, 0, "add")
+    if mode == "max":
+        greatest = pooled(rows, columns, -math.inf, "max")
+        result = op.Where(op.Greater(members, constant(0)), greatest, constant(0))
+    else:
+        result = pooled(rows, columns, 0, "add")
+    if mode == "mean":
+        result = op.Div(result, op.Max(members, constant(1)))
+    return op.Cast(result, to=dtype)
+
+
+def _looked_up(
+    indices: Value,
+    codes: Value,
+    scale: Value,
+    zero_point: Value,
+    offset: Value,
+    scheme: Scheme,
+    columns: int,
+) -> Value:
+    """Gathers the codes and parameters of a table's rows, and decodes those alone."""
+    kind, (band, block) = _integer_type(scheme.qtype), scheme.extents(2)
+
+    def of_rows(parameter: Value) -> Value:
+        if parameter is None or band == WHOLE or _count(parameter) == 1:
+            return parameter
+        return op.Gather(parameter, indices if band == 1 else op.Div(indices, integers(band)))
+
+    picked = op.Gather(codes, indices)
+    picked.dtype = codes.dtype
+    if kind.packed:
+        picked = unpack(picked, columns, kind)
+    axis, blocks = (scheme.axis, None) if scheme.block_size is None else (None, [band, block])
+    if _count(scale) == 1:
+        axis, blocks = None, None
+    elif blocks is not None and band != WHOLE:
+        blocks[0] = 1
+    grid = _Grid(
+        picked,
+        [None, columns],
+        of_rows(scale),
+        scheme.qtype,
+        axis,
+        blocks,
+        zero_point=of_rows(zero_point),
+        offset=of_rows(offset),
+    )
+    return grid.dequantize(picked, FLOAT)
+
+
+def _owners(indices: Value, offsets: Value, has_last: bool) -> tuple[Value, Value]:
+    """Returns the bag of each index, and the number of bags as a vector of one element."""
+    zero, one, count = constant(0, np.int64), constant(1, np.int64), op.Size(indices)
+    if offsets is None:
+        owners = op.Div(op.Range(zero, count, one), op.Shape(indices, start=1))
+        return owners, op.Shape(indices, end=1)
+    # An index belongs to the last bag that starts at it or before it. Some may start at the end.
+    starts = op.ScatterElements(
+        op.Expand(zero, op.Add(count, integers(1))),
+        cast(offsets, INT64),
+        op.Expand(one, op.Shape(offsets)),
+        reduction="add",
+    )
+    owners = op.Sub(op.CumSum(op.Slice(starts, integers(0), integers(-1)), zero), one)
+    return owners, op.Sub(op.Shape(offsets), integers(int(has_last)))
 
 
 def _matmul(*arguments: Any) -> Value:
@@ -403,6 +557,8 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     ops._dequantize_packed.default: _dequantize_packed,
     ops._linear.default: _linear,
     ops._convolution.default: _convolution,
+    ops._convolution_nd.default: _convolution_nd,
+    ops.embedding_bag.default: _embedding_bag,
     ops._matmul.default: _matmul,
     ops._pack.default: _pack,
     ops._unpack.default: _unpack,
