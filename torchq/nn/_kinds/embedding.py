@@ -24,7 +24,8 @@ class QuantizedTable(QuantizedLayer):
         self.matrix = as_matrix(weight)
         self.num_embeddings, self.embedding_dim = self.matrix.rows, self.matrix.columns
         self.padding_idx = padding_idx
-        self.max_norm, self.norm_type = None, 2.0
+        self.max_norm: float | None = None
+        self.norm_type = 2.0
         self.scale_grad_by_freq = self.sparse = False
 
     @property
