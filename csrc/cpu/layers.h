@@ -26,6 +26,7 @@ struct Windows {
   Sweep down, across;
   int64_t channels;
   int32_t zero_point = 0;
+  const int64_t* lines = nullptr;  // for `gather` alone; engine/value.h's Window describes it
 
   TORCHQ_INLINE int64_t taps() const { return down.size * across.size; }
   TORCHQ_INLINE int64_t count() const { return down.outputs * across.outputs; }

@@ -82,14 +82,16 @@ inline void spoil(Affine& affine) {
 // The size, stride, padding and dilation of a convolution or a pool. The default is a single pixel.
 struct Window {
   Sweep down, across;
+  // If given, `down` moves over this list of the image's lines, in which -1 is a line of padding.
+  const int64_t* lines = nullptr;
 
   int64_t taps() const { return down.size * across.size; }
-  bool is_identity() const { return down.is_identity() && across.is_identity(); }
+  bool is_identity() const { return !lines && down.is_identity() && across.is_identity(); }
 
   // The windows over one sample of x, given the shape that they produce.
   Windows over(const Value& x, int64_t sample, const Shape& output) const {
-    Windows windows{x.row(sample * x.pixels()), down, across, x.channels,
-                    x.affine(sample).zero_point};
+    Windows windows{x.row(sample * x.pixels()),  down, across, x.channels,
+                    x.affine(sample).zero_point, lines};
     windows.down.inputs = x.height, windows.down.outputs = output.height;
     windows.across.inputs = x.width, windows.across.outputs = output.width;
     return windows;

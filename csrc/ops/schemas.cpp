@@ -76,6 +76,15 @@ TORCH_LIBRARY(torchq, m) {
          "int[1] padding=0, int[1] dilation=1, int groups=1, Tensor? input_scale=None, "
          "Tensor? input_zero_point=None) -> Tensor");
 
+  // These two leave nothing for a public op to settle, so each is its own leaf.
+  define("embedding_bag(Tensor indices, Tensor? offsets, " + matrix + ", " + others +
+         "*, int columns, ScalarType dtype, str mode=\"mean\", Tensor? per_sample_weights=None, "
+         "bool include_last_offset=False, int? padding_idx=None) -> Tensor");
+  define("_convolution_nd(Tensor x, " + matrix + ", Tensor? bias=None, " + others +
+         "*, int[] kernel_size, int[] stride, int[] padding, int[] dilation, int groups, "
+         "int[]? output_padding, bool rounds_input, Tensor? input_scale, "
+         "Tensor? input_zero_point) -> Tensor");
+
   // call_from_schema says what `zero_point` holds here. `check` is false for parameters that were
   // chosen from the data, which may be NaN.
   const std::string settled = "str qtype, int? axis, int[]? block_size";

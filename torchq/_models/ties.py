@@ -37,14 +37,18 @@ class Tie:
             for name, layer in self.layers.items():
                 own = [slot for slot in slots.values() if slot.layer is layer]
                 uses = sum(p is first.weight for p in layer.parameters(recurse=False))
-                if uses > len(own) or any(_strides(slot) != _strides(first) for slot in own):
+                if uses > len(own) or any(
+                    _arrangement(slot) != _arrangement(first) for slot in own
+                ):
                     return name, "it uses the shared weight in another way"
         return None
 
 
-def _strides(slot: Slot) -> tuple[int, ...]:
-    """Tells a layer that reads a weight by its rows from one that reads it by its columns."""
-    return slot.as_matrix(torch.empty(slot.weight.shape, device="meta")).stride()
+def _arrangement(slot: Slot) -> tuple[tuple[int, ...], bool]:
+    """Tells whether a layer reads a weight by its rows, by its columns, or in another order."""
+    weight = torch.empty(slot.weight.shape, device="meta")
+    matrix = slot.as_matrix(weight)
+    return matrix.stride(), matrix.untyped_storage() is weight.untyped_storage()
 
 
 def find_ties(model: Module) -> list[Tie]:

@@ -5,7 +5,14 @@ from torchq.nn._fake_quantize import FakeQuantize
 from torchq.nn._kinds.attention import MultiheadAttention
 from torchq.nn._kinds.cells import GRUCell, LSTMCell, RNNCell
 from torchq.nn._kinds.convolution import Conv1d, Conv2d, Folded
+from torchq.nn._kinds.convolution_nd import (
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from torchq.nn._kinds.embedding import Embedding
+from torchq.nn._kinds.embedding_bag import EmbeddingBag
 from torchq.nn._kinds.experts import Experts
 from torchq.nn._kinds.linear import Linear, TransposedLinear
 from torchq.nn._kinds.recurrent import GRU, LSTM, RNN
@@ -18,7 +25,12 @@ __all__ = [
     "RNN",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "Embedding",
+    "EmbeddingBag",
     "Experts",
     "FakeQuantize",
     "Folded",

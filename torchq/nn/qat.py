@@ -8,7 +8,12 @@ from torchq.nn._kinds.cells import PreparedLSTMCell as LSTMCell
 from torchq.nn._kinds.cells import PreparedRNNCell as RNNCell
 from torchq.nn._kinds.convolution import PreparedConv1d as Conv1d
 from torchq.nn._kinds.convolution import PreparedConv2d as Conv2d
+from torchq.nn._kinds.convolution_nd import PreparedConv3d as Conv3d
+from torchq.nn._kinds.convolution_nd import PreparedConvTranspose1d as ConvTranspose1d
+from torchq.nn._kinds.convolution_nd import PreparedConvTranspose2d as ConvTranspose2d
+from torchq.nn._kinds.convolution_nd import PreparedConvTranspose3d as ConvTranspose3d
 from torchq.nn._kinds.embedding import PreparedEmbedding as Embedding
+from torchq.nn._kinds.embedding_bag import PreparedEmbeddingBag as EmbeddingBag
 from torchq.nn._kinds.experts import PreparedExperts as Experts
 from torchq.nn._kinds.linear import PreparedLinear as Linear
 from torchq.nn._kinds.linear import PreparedTransposedLinear as TransposedLinear
@@ -22,7 +27,12 @@ __all__ = [
     "RNN",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "Embedding",
+    "EmbeddingBag",
     "Experts",
     "GRUCell",
     "LSTMCell",

@@ -2,14 +2,29 @@
 
 from torch.nn import Module
 
-from torchq.nn._kinds import attention, cells, convolution, embedding, experts, linear, recurrent
+from torchq.nn._kinds import (
+    attention,
+    cells,
+    convolution,
+    convolution_nd,
+    embedding,
+    embedding_bag,
+    experts,
+    linear,
+    recurrent,
+)
 from torchq.nn._kinds.kind import CompoundKind, Kind, LayerKind
 
 KINDS: list[Kind] = [
     linear.LinearKind(),
     embedding.EmbeddingKind(),
+    embedding_bag.EmbeddingBagKind(),
     convolution.Conv1dKind(),
     convolution.Conv2dKind(),
+    convolution_nd.Conv3dKind(),
+    convolution_nd.ConvTranspose1dKind(),
+    convolution_nd.ConvTranspose2dKind(),
+    convolution_nd.ConvTranspose3dKind(),
     attention.AttentionKind(),
     recurrent.RNNKind(),
     recurrent.GRUKind(),
