@@ -37,7 +37,7 @@ Tensor empty_floats(c10::SymIntArrayRef symbolic_shape) {
   return empty_dense(shape, c10::contiguous_strides(shape), at::kFloat);
 }
 
-Tensor dense_floats(const Tensor& tensor) { return tensor.to(at::kFloat).contiguous(); }
+Tensor contiguous_floats(const Tensor& tensor) { return tensor.to(at::kFloat).contiguous(); }
 
 CellKind cell_kind_of(std::string_view mode) {
   return mode == "LSTM"       ? CellKind::Lstm
@@ -62,9 +62,9 @@ TensorTriple recur(const RecurrenceCall& call) {
     return empty_floats(state.sym_sizes()).copy_(state);
   };
   const std::vector<int64_t> sizes = rows_of_steps(call);
-  const Tensor from_input = dense_floats(call.from_input), hidden = copy_of(call.hidden);
+  const Tensor from_input = contiguous_floats(call.from_input), hidden = copy_of(call.hidden);
   const Tensor cell = is_given(call.cell) ? copy_of(*call.cell) : hidden.new_empty(0);
-  const Tensor bias = is_given(call.bias) ? dense_floats(*call.bias) : Tensor();
+  const Tensor bias = is_given(call.bias) ? contiguous_floats(*call.bias) : Tensor();
   const Tensor output = empty_floats(with_last(from_input, hidden.size(1)));
   Recurrence layer{cell_kind_of(call.mode),
                    recurrent->projection,
@@ -78,7 +78,7 @@ TensorTriple recur(const RecurrenceCall& call) {
   layer.recurrent.bias = array_of(bias);
   Tensor gains;
   if (gains_from_packing(layer)) {
-    gains = dense_floats(call.weights.scale.reshape(-1).expand(call.weights.input.size(0)));
+    gains = contiguous_floats(call.weights.scale.reshape(-1).expand(call.weights.input.size(0)));
     layer.gains = gains.const_data_ptr<float>();
   }
   run_recurrence(layer);
@@ -106,7 +106,7 @@ Tensor expert_linear(const ExpertCall& call) {
   const auto stack = projection_of(call.weights, columns, call.input);
   if (!stack || call.choices.numel() == 0) return composed_experts(call);
 
-  const Tensor x = dense_floats(call.x), choices = checked_choices(call);
+  const Tensor x = contiguous_floats(call.x), choices = checked_choices(call);
   const Routing routing({choices.const_data_ptr<int64_t>(), static_cast<size_t>(choices.numel())},
                         call.experts);
   const Tensor result = empty_floats({choices.size(0), choices.size(1), outputs});

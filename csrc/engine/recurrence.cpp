@@ -104,10 +104,13 @@ class Steps {
 }  // namespace
 
 bool gains_from_packing(const Recurrence& layer) {
-  constexpr size_t kFewestSteps = 8;
   const std::span<const int64_t> sizes = layer.batch_sizes;
-  return layer.recurrent.input_block != 0 && can_pack(layer.recurrent.weights) &&
-         sizes.size() >= kFewestSteps && sizes[sizes.size() / 2] > kFewRows;
+  const WeightMatrix& weights = layer.recurrent.weights;
+  if (layer.recurrent.input_block == 0 || layer.recurrent.min_rows > 1 || !can_pack(weights))
+    return false;
+  if (sizes[sizes.size() / 2] > kFewRows) return sizes.size() >= 4;
+  // A few rows gain less in each step, and nothing if they wait for weights beyond the cache.
+  return sizes.size() >= 16 && weights.rows * weights.columns <= 4 << 20;
 }
 
 void run_recurrence(const Recurrence& layer) { Steps(layer).run(); }

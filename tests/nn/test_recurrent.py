@@ -90,7 +90,8 @@ def stepped(layer, x):
     scheme, hidden, outputs = layer._cpu_input, x.new_zeros(x.shape[1], layer.hidden_size), []
     for step in layer.weight_ih_l0_matrix._multiply(x, layer.bias_ih_l0, scheme):
         a = step.chunk(3, 1)
-        b = layer.weight_hh_l0_matrix._multiply(hidden, layer.bias_hh_l0, scheme).chunk(3, 1)
+        by_rows = scheme and scheme._replace(block_size=-1)
+        b = layer.weight_hh_l0_matrix._multiply(hidden, layer.bias_hh_l0, by_rows).chunk(3, 1)
         keep = (a[1] + b[1]).sigmoid()
         hidden = (1 - keep) * (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh() + keep * hidden
         outputs.append(hidden)
@@ -100,7 +101,7 @@ def stepped(layer, x):
 ODD_RECIPES = {
     "whole rows": Recipe(cpu_activations=Activations(block_size=-1)),
     "no kernel": Recipe(Weights("int7", 24), Activations(block_size=24)),
-    "many rows": Recipe(cpu_activations=Activations(min_rows=4)),
+    "many rows": Recipe(cpu_activations=Activations(min_rows=12)),
 }
 
 
@@ -109,7 +110,7 @@ ODD_RECIPES = {
 @torch.no_grad()
 def test_each_recipe_rounds_as_a_linear_layer_does(recipe, batch, kernels):
     layer = torchq.quantize_model(nn.GRU(64, 160), (RECIPES | ODD_RECIPES)[recipe])
-    x = torch.randn(10, batch, 64)
+    x = torch.randn(16, batch, 64)
     # Inputs that stayed floating would differ by 1e-3 or more.
     assert relative_error(layer(x)[0], stepped(layer, x)) < 4e-4
 

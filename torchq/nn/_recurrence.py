@@ -11,6 +11,11 @@ from torchq._linear_op import InputScheme, fields_of
 from torchq.nn._matrix import Operands
 
 
+def scheme_of_state(scheme: InputScheme | None) -> InputScheme | None:
+    """A hidden state has no outliers to keep apart, so each row has one scale, which is faster."""
+    return None if scheme is None else InputScheme(scheme.qtype, -1, scheme.min_rows)
+
+
 def recur(
     from_input: Tensor,
     batch_sizes: Tensor | None,
@@ -25,9 +30,10 @@ def recur(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Runs one direction of one layer. csrc/ops/recurrence.h describes the arguments."""
     given = from_input, batch_sizes, hidden, cell, mode, reverse
+    rounding = fields_of(scheme_of_state(scheme))
     if projection is None:
-        return torch.ops.torchq._recur(*given, *weights, bias, *fields_of(scheme))  # type: ignore[no-any-return]
-    return torch.ops.torchq._recur(*given, *weights, bias, *fields_of(scheme), *projection)  # type: ignore[no-any-return]
+        return torch.ops.torchq._recur(*given, *weights, bias, *rounding)  # type: ignore[no-any-return]
+    return torch.ops.torchq._recur(*given, *weights, bias, *rounding, *projection)  # type: ignore[no-any-return]
 
 
 def inputs_of_weights(

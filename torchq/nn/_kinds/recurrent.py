@@ -13,14 +13,13 @@ from torchq._linear_op import InputScheme
 from torchq._torch_internals import recurrent_parameter_names, watch_recurrent_parameters
 from torchq.nn._kinds.kind import Call, LayerKind
 from torchq.nn._layers import (
-    Attributes,
     PreparedLayer,
     QuantizedLayer,
     made_in_place,
     published_as,
 )
 from torchq.nn._matrix import Operands, multiply
-from torchq.nn._recurrence import inputs_of_weights, recur
+from torchq.nn._recurrence import inputs_of_weights, recur, scheme_of_state
 
 
 class _Recurrent(torch.nn.Module):
@@ -142,15 +141,17 @@ class _QuantizedRecurrent(_Recurrent, QuantizedLayer):
         raise made_in_place(self)
 
     def __getattr__(self, name: str) -> Any:
-        matrix = vars(self).get("_modules", {}).get(Attributes.of(name).matrix)
-        return super().__getattr__(name) if matrix is None else matrix.forward()
+        if name.startswith("weight_") and (matrix := self._modules.get(f"{name}_matrix")):
+            return matrix.forward()
+        return super().__getattr__(name)
 
     def flatten_parameters(self) -> None:
         """Does nothing, since there are no float weights for cuDNN to gather."""
 
     def _matrices(self) -> list[Operands]:
         if not torch.jit.is_scripting():
-            return [getattr(self, f"{name}_matrix")._operands() for name in _weight_names(self)]
+            children: Any = self._modules
+            return [children[f"{name}_matrix"]._operands() for name in _weight_names(self)]
         matrices: list[Operands] = []
         for matrix in self.children():
             matrices.append(matrix._operands())  # type: ignore[operator]
@@ -186,6 +187,7 @@ class _QuantizedRecurrent(_Recurrent, QuantizedLayer):
                 hiddens.append(hidden)
                 cells.append(cell)
             x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+            scheme = scheme_of_state(scheme)
         return x, [torch.stack(each) for each in [hiddens, cells][: len(states)]]
 
 
