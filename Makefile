@@ -15,6 +15,7 @@ TORCH_HEADERS = $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')/i
 PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
+NATIVE_LAYERS := recurrent experts embedding_bag other_convolutions
 NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA_OBJECTS := $(patsubst csrc/cuda/%.cu,build/nvcc/%.o,$(wildcard csrc/cuda/*.cu))
 
@@ -57,7 +58,7 @@ sanitize: $(SETUP)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -m pytest -q -n $(WORKERS) --capture=sys \
 	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS) tests/ops/test_convolution.py tests/fusion/test_steps.py \
-	  tests/decoder/test_decoder_blocks.py
+	  tests/decoder/test_decoder_blocks.py $(NATIVE_LAYERS:%=tests/nn/test_%.py)
 
 # This leaves clang's library in place, until the next `make build` links the usual one again.
 test-clang:

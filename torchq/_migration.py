@@ -125,8 +125,8 @@ def _converted(name: str, layer: Any) -> Module:
 def _matrix_of(weight: Tensor) -> nn.Matrix:
     """Leaves out zero points that are all 0, since the kernels are faster without them."""
     qt = from_torch_tensor(weight)
-    if qt.zero_point is not None and not qt.zero_point.any():
-        qt = from_codes(qt.codes, qt.scale, axis=qt._stored.scheme.axis)
+    if qt.offset is None and not qt.zero_point.any():
+        qt = from_codes(qt.int_repr(), qt.scale, qtype=qt.qtype, axis=qt._stored.scheme.axis)
     return nn.Matrix(qt)
 
 

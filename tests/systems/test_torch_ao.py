@@ -31,16 +31,19 @@ class Everything(nn.Module):
         self.norm, self.out = nn.LayerNorm(32), nn.Linear(32, 8, bias=False)
 
     def forward(self, tokens):
-        x = self.gru(self.lstm(self.table(tokens.flatten()).view(5, 6, 32))[0])[0].mean(1)
+        x = self.gru(self.lstm(self.table(tokens))[0])[0].mean(1)
         x = x + self.bag(tokens.flatten(), torch.arange(0, tokens.numel(), tokens.size(1))) / 10
         x = self.cells[2](self.cells[1](self.cells[0](x), x))[0]
         return self.out(self.norm(x))
 
 
-def dynamic(model, products="default_dynamic_qconfig", tables="float_qparams_weight_only_qconfig"):
+def dynamic(model, products="default_dynamic_qconfig", bags="float_qparams_weight_only_qconfig"):
     kinds = nn.Linear, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell
     choices = dict.fromkeys(kinds, getattr(ao, products))
-    choices |= dict.fromkeys((nn.Embedding, nn.EmbeddingBag), getattr(ao, tables))
+    choices |= {
+        nn.Embedding: ao.float_qparams_weight_only_qconfig,
+        nn.EmbeddingBag: getattr(ao, bags),
+    }
     return ao.quantize_dynamic(model, choices)
 
 
@@ -125,7 +128,7 @@ def test_other_models_get_the_route_and_stay_as_they_are():
 
 def test_a_report_shows_torchs_own_layers():
     source = Everything().eval()
-    theirs = dynamic(source, tables="float_qparams_weight_only_qconfig_4bit")
+    theirs = dynamic(source, bags="float_qparams_weight_only_qconfig_4bit")
     report = torchq.report(theirs, source, TOKENS)
     assert "8 of 9 layers quantized" in repr(report) and 0 < report.output_error < 0.2
     schemes = {row.name: row.scheme for row in report.rows}
