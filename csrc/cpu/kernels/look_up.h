@@ -20,9 +20,18 @@ class RowPrefetcher {
 
   // The row need not exist. Its codes may start anywhere in a line, and so end in one more.
   TORCHQ_INLINE void prefetch_row(uint64_t row) const {
-    const uint64_t first = row * codes_.bytes;
-    prefetch<64>(codes_.data, first);
-    for (int64_t i = last_byte_; i > 0; i -= 64) prefetch<64>(codes_.data, first + i);
+    for (int64_t byte = 0; byte < last_byte_; byte += 64) prefetch_codes(row, byte);
+    prefetch_end(row);
+    prefetch_parameters(row);
+  }
+
+  TORCHQ_INLINE void prefetch_codes(uint64_t row, int64_t byte) const {
+    prefetch<64>(codes_.data, row * codes_.bytes + byte);
+  }
+
+  TORCHQ_INLINE void prefetch_end(uint64_t row) const { prefetch_codes(row, last_byte_); }
+
+  TORCHQ_INLINE void prefetch_parameters(uint64_t row) const {
     prefetch<64>(scales_.data, row * scales_.bytes);
     prefetch<64>(shifts_.data, row * shifts_.bytes);
   }

@@ -3,7 +3,7 @@
 //   indices   ... | a batch, whose parameters are read together | ...   prefetched   ... |
 //   bags        |    bag    |      bag      ||     bag      |
 //
-// Each row is read once and whole, and goes into one row of totals that stays in the first cache.
+// A batch's rows are added a strip of up to 64 columns at a time, whose totals fit in registers.
 // Memory is slower than that arithmetic, so what counts is to have many rows on their way at once.
 #pragma once
 
@@ -58,15 +58,13 @@ class Pooler {
         prefetcher_(job.table),
         groups_(table_.groups()),
         row_bytes_(table_.row_bytes()),
-        step_(job.pooling != Pooling::Max && table_.columns > kShortStep &&
-                      table_.has_groups_of_multiple(kLongStep)
-                  ? kLongStep
-                  : kShortStep),
-        steps_(ceil_div(table_.columns, step_)),
-        steps_in_block_(ceil_div(table_.block_columns, step_)),
-        read_bytes_(steps_ * step_ * table_.parameters.qtype.bits / 8),
+        steps_(ceil_div(table_.columns, kStep)),
+        read_bytes_(steps_ * kStep * table_.parameters.qtype.bits / 8),
         readable_rows_(table_.rows - floor_div(read_bytes_ - 1, row_bytes_)),
-        start_(job.pooling == Pooling::Max ? -__builtin_inff() : 0) {}
+        start_(job.pooling == Pooling::Max ? -__builtin_inff() : 0) {
+    const int steps_in_block = ceil_div(table_.block_columns, kStep);
+    for (int step = 0; step < steps_; ++step) block_of_step_[step] = step / steps_in_block;
+  }
 
   bool run(int64_t bag, int64_t end_bag) {
     const auto add = choose_loop();
@@ -75,7 +73,7 @@ class Pooler {
     first_ = edges[bag], end_ = edges[end_bag];
     for (int64_t i = first_; i < lesser(first_ + kRowsAhead, end_); ++i)
       prefetcher_.prefetch_row(job_.indices[i]);
-    fill(totals_, steps_ * step_, start_);
+    fill(totals_, steps_ * kStep, start_);
     for (; first_ < end_; first_ += batch) {
       const int count = lesser(end_ - first_, batch);
       if (!read_batch(count)) return false;
@@ -93,7 +91,7 @@ class Pooler {
  private:
   static constexpr int kBatchRows = 32, kRowsAhead = 48;
   // A *step* is this many columns of one block. The last may reach beyond the row's end.
-  static constexpr int kShortStep = 16, kLongStep = 32;
+  static constexpr int kStep = 16;
   using Loop = void (Pooler::*)(int, int);
 
   // Copies the batch's values of one parameter side by side, so that they convert as vectors.
@@ -150,36 +148,49 @@ class Pooler {
     return true;
   }
 
-  template <class Rows, bool shifted, bool takes_max, int step>
-  TORCHQ_NOINLINE void add_rows(int begin, int stop) {
+  // Adds some rows of the batch to a strip of the totals, which stays in registers meanwhile.
+  template <class Rows, bool shifted, bool takes_max, int steps>
+  TORCHQ_NOINLINE void add_strip(int begin, int stop, int first_step) {
+    constexpr int kVectors = kStep / kWidth;
     const Rows rows(table_.parameters.qtype);
-    const int64_t* const indices = job_.indices;
-    const float* const end = totals_ + steps_ * step;
-    members_ += stop - begin;
+    const int64_t column = first_step * kStep, first_byte = column * Rows::kBits / 8;
+    const bool is_last = first_step + steps == steps_;
+    const bool has_middle = first_step <= (steps_ - 1) / 2 && (steps_ - 1) / 2 < first_step + steps;
+    F totals[steps * kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < steps * kVectors; ++v) totals[v] = load(totals_ + column + v * kWidth);
     for (int64_t r = begin; r < stop; ++r) {
-      prefetcher_.prefetch_row(indices[lesser(first_ + r + kRowsAhead, end_ - 1)]);
+      // Each strip asks for its own part of a later row, so that the requests never pause.
+      const uint64_t later = job_.indices[lesser(first_ + r + kRowsAhead, end_ - 1)];
+      prefetcher_.prefetch_codes(later, first_byte);
+      if (has_middle) prefetcher_.prefetch_parameters(later);
+      if (is_last) prefetcher_.prefetch_end(later);
       const int64_t row = rows_[r];
       if (__builtin_expect(row == job_.padding_row, 0)) {
-        --members_;
+        members_ -= first_step == 0;
         continue;
       }
       const uint8_t* codes = table_.codes + row * row_bytes_;
       if (__builtin_expect(row >= readable_rows_, 0)) codes = padded_copy(codes);
-      int64_t block = r * groups_, left = steps_in_block_;
-      float* totals = totals_;
-      do {
-        const F scale = splat(scales_[block]), offset = splat(offsets_[block]);
-#pragma GCC unroll 8
-        for (int i = 0; i < step; i += kWidth) {
-          F value = rows.levels(codes, i) * scale;
-          if constexpr (shifted) value += offset;
-          F& total = *reinterpret_cast<F*>(totals + i);
-          total = takes_max ? greater(total, value) : total + value;
-        }
-        if (--left == 0) ++block, left = steps_in_block_;
-        codes += step * Rows::kBits / 8;
-      } while ((totals += step) < end);
+#pragma GCC unroll 16
+      for (int v = 0; v < steps * kVectors; ++v) {
+        const int64_t block = r * groups_ + block_of_step_[first_step + v / kVectors];
+        F value = rows.levels(codes + first_byte, v * kWidth) * splat(scales_[block]);
+        if constexpr (shifted) value += splat(offsets_[block]);
+        totals[v] = takes_max ? greater(totals[v], value) : totals[v] + value;
+      }
     }
+#pragma GCC unroll 16
+    for (int v = 0; v < steps * kVectors; ++v) store(totals_ + column + v * kWidth, totals[v]);
+  }
+
+  template <class Rows, bool shifted, bool takes_max>
+  void add_rows(int begin, int stop) {
+    members_ += stop - begin;
+    int step = 0;
+    for (; step + 4 <= steps_; step += 4) add_strip<Rows, shifted, takes_max, 4>(begin, stop, step);
+    if (steps_ & 2) add_strip<Rows, shifted, takes_max, 2>(begin, stop, step);
+    if (steps_ & 1) add_strip<Rows, shifted, takes_max, 1>(begin, stop, steps_ - 1);
   }
 
   // Whole steps would reach beyond the table from its last rows, so those are read from a copy.
@@ -191,9 +202,8 @@ class Pooler {
 
   template <class Rows, bool shifted>
   Loop loop_for() const {
-    return job_.pooling == Pooling::Max ? &Pooler::add_rows<Rows, shifted, true, kShortStep>
-           : step_ == kShortStep        ? &Pooler::add_rows<Rows, shifted, false, kShortStep>
-                                        : &Pooler::add_rows<Rows, shifted, false, kLongStep>;
+    return job_.pooling == Pooling::Max ? &Pooler::add_rows<Rows, shifted, true>
+                                        : &Pooler::add_rows<Rows, shifted, false>;
   }
 
   Loop choose_loop() const {
@@ -227,11 +237,12 @@ class Pooler {
   const PoolJob job_;
   const WeightMatrix table_;
   const RowPrefetcher prefetcher_;
-  const int64_t groups_, row_bytes_, step_, steps_, steps_in_block_, read_bytes_, readable_rows_;
+  const int64_t groups_, row_bytes_, steps_, read_bytes_, readable_rows_;
   const float start_;
   int64_t first_ = 0, end_ = 0;  // the positions of the batch's first index, and after the last
   int64_t members_ = 0;
   int64_t rows_[kBatchRows], bands_[kBatchRows];
+  int64_t block_of_step_[kMostPooledColumns / kStep];
   alignas(64) float totals_[kMostPooledColumns];
   alignas(64) float scales_[kMaxSlots], offsets_[kMaxSlots];
   uint8_t spare_[kMostPooledColumns];
