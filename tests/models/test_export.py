@@ -40,6 +40,15 @@ def test_a_file_is_small_and_gives_the_same_bits(recipe, convert, tmp_path):
     assert_small(path, model)
 
 
+@pytest.mark.parametrize("table", [torchq.Weights("uint4", offsets=True), torchq.Weights("nvfp4")])
+@pytest.mark.parametrize("convert", conversions({"script": through_script, "trace": through_trace}))
+def test_a_tied_table_with_more_than_scales(table, convert, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(256, 32), torch.nn.Linear(32, 256))
+    model[1].weight = model[0].weight
+    torchq.quantize_model(model, torchq.Recipe(embeddings=table))
+    assert torch.equal(convert(model, tmp_path / "model.pt")(tokens(5)), model(tokens(5)))
+
+
 @pytest.mark.parametrize("recipe", ["int4", "static"])
 def test_it_compiles_as_one_graph(device, recipe):
     torch.compiler.reset()

@@ -1,7 +1,7 @@
 """A layer's quantized weights, as plain buffers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,9 +54,11 @@ class Matrix(torch.nn.Module):
 
     codes: Tensor
     scale: Tensor
-    zero_point: Tensor | None
-    offset: Tensor | None
-    tensor_scale: Tensor | None
+    # The tracer can't pass an optional attribute to a tied layer, so it must infer these types.
+    if TYPE_CHECKING:
+        zero_point: Tensor | None
+        offset: Tensor | None
+        tensor_scale: Tensor | None
     # This is empty. It has the dtype that the codes decode to, and is never offloaded.
     dtype_marker: Tensor
 
