@@ -229,3 +229,27 @@ def test_preparing_for_training_checkpoints_and_widens_as_with_bitsandbytes(name
     assert all(parameter.grad is not None for parameter in trainable(model).values())
     # IA3 would look for bitsandbytes' layers, even where that isn't installed.
     assert not hasattr(model, "is_loaded_in_8bit")
+
+
+def test_a_tie_that_an_adapter_hid_is_saved_after_merging(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=64, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    adapter = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[4, 5])
+    adapted = peft.get_peft_model(torchq.quantize_model(hf.LlamaForCausalLM(config)), adapter)
+    merged = torchq.dequantize_model(adapted).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    assert_same_bits(
+        hf.LlamaForCausalLM.from_pretrained(tmp_path).lm_head.weight, merged.lm_head.weight
+    )
+
+
+def test_an_adapter_on_a_weight_norm_is_merged_before_the_norm_returns():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)))
+    names, x = list(model.state_dict()), torch.randn(3, 32)
+    adapter = peft.LoraConfig(target_modules="0", init_lora_weights=False)
+    adapted = peft.get_peft_model(torchq.quantize_model(model, "nf4"), adapter)
+    expected = adapted(x)
+    with pytest.warns(UserWarning, match="call dequantize_model again"):
+        merged = torchq.dequantize_model(adapted).merge_and_unload()
+    assert sorted(torchq.dequantize_model(merged).state_dict()) == sorted(names)
+    assert relative_error(merged(x), expected) < 1e-5

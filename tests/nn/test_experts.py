@@ -107,6 +107,18 @@ def test_export_and_compile_take_any_routing():
     assert_same_bits(*(torch.autograd.grad(each(*call).sum(), x)[0] for each in (compiled, layer)))
 
 
+def test_onnx_holds_the_decoded_experts():
+    runtime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
+    layer, call = pair(experts_of(floating("mixtral")))[0], routed(5)
+    implementation = layer.config._experts_implementation
+    with pytest.warns(UserWarning, match="no quantized form of"):
+        program = torchq.onnx.export(layer, call, None)
+    session = runtime.InferenceSession(program.model_proto.SerializeToString())
+    feeds = {given.name: x.numpy() for given, x in zip(session.get_inputs(), call, strict=True)}
+    assert relative_error(torch.tensor(session.run(None, feeds)[0]), layer(*call)) < 1e-4
+    assert layer.config._experts_implementation == implementation
+
+
 def test_each_expert_is_calibrated_on_its_own_tokens():
     source, directions = experts_of(floating("mixtral")), torch.randn(2, 4, 96)
     # The tokens of the two experts lie in different subspaces.

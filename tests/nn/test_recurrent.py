@@ -265,6 +265,26 @@ def test_onnx_holds_the_decoded_layer_and_says_so():
     assert type(layer) is torchq.nn.LSTM and relative_error(layer(x)[0], reference(x)[0]) < 0.02
 
 
+def test_onnx_refuses_a_projection():
+    pytest.importorskip("onnxscript")
+    layer = torchq.quantize_model(torch.nn.LSTM(8, 16, proj_size=4))
+    with pytest.warns(UserWarning), pytest.raises(NotImplementedError, match="proj_size"):
+        torchq.onnx.export(layer, torch.randn(4, 2, 8), None)
+    assert type(layer) is torchq.nn.LSTM
+
+
+@pytest.mark.parametrize(("saved", "side"), [(1, "here"), (3, "there")])
+def test_a_checkpoint_of_another_depth_names_the_odd_weight(saved, side, tmp_path):
+    torchq.save(torchq.quantize_model(torch.nn.GRU(8, 8, saved)), tmp_path / "gru")
+    with pytest.raises(ValueError, match=f"'weight_hh_l.' is only {side}"):
+        torchq.load(torch.nn.GRU(8, 8, 2), tmp_path / "gru")
+
+
+def test_a_cell_names_the_size_that_it_takes():
+    with pytest.raises(RuntimeError, match="must have 8 features, but has 9"):
+        torchq.quantize_model(torch.nn.GRUCell(8, 8))(torch.randn(2, 9))
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_calibration_sees_what_each_weight_meets(name):
     source = LAYERS[name](**DEEP).double()

@@ -87,6 +87,25 @@ def test_a_bag_goes_on_summing_and_says_so():
     torch.testing.assert_close(theirs(TOKENS), expected, rtol=0, atol=1e-4)
 
 
+def test_a_saved_bag_keeps_the_settings_that_it_had(tmp_path):
+    def build():
+        return nn.Sequential(nn.EmbeddingBag(50, 32, padding_idx=int(TOKENS[0, 0])))
+
+    source = build()
+    nn.init.normal_(source[0].weight)
+    with pytest.warns(UserWarning, match="sums the bags"):
+        torchq.save(ours := torchq.from_torch(dynamic(source)), tmp_path / "bag")
+    with pytest.warns(UserWarning, match="was saved with (mode='sum'|padding_idx=None)"):
+        assert torch.equal(torchq.load(build(), tmp_path / "bag")(TOKENS), ours(TOKENS))
+
+
+def test_other_functions_point_to_from_torch(tmp_path):
+    with pytest.raises(ValueError, match="from_torch"):
+        torchq.save(dynamic(small()), tmp_path / "model")
+    with pytest.warns(UserWarning, match="from_torch"):
+        torchq.quantize_model(dynamic(small()))
+
+
 def small():
     return nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4)).eval()
 

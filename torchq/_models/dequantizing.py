@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch.nn import Module, Parameter
 
-from torchq._models import adapters
+from torchq._models import adapters, weight_norms
 from torchq._models.listeners import notify_model_changed
 from torchq._models.modules import Model, check_model
 from torchq._models.offloading import Offloading
@@ -29,11 +29,22 @@ def dequantize_model(model: Model) -> Model:
     Linear(in_features=64, out_features=8, bias=True)
     """
     check_model(model)
-    if not quantized_layers(model):
+    folded = [layer for layer in model.modules() if weight_norms.folded_norms_of(layer)]
+    if not quantized_layers(model) and not folded:
         warnings.warn("torchq: dequantize_model found no quantized layer", stacklevel=2)
     flags = [parameter.requires_grad for _, parameter in model.named_parameters()]
     is_frozen = any(adapters.wrappers(model)) or (bool(flags) and not any(flags))
     dequantize_layers(model, requires_grad=not is_frozen)
+    adapted, offloading = adapters.adapted_layers(model), Offloading(model)
+    for layer in (layer for layer in folded if layer not in adapted):
+        with offloading.editing([layer]):
+            weight_norms.unfold(layer)
+    if adapted.intersection(folded):
+        warnings.warn(
+            "torchq: weight norms stay folded under adapters, since merging would otherwise have "
+            "no effect; call dequantize_model again after merging, to put them back",
+            stacklevel=2,
+        )
     return model
 
 
@@ -76,3 +87,5 @@ def dequantize_together(layers: list[Module], adapted: set[Module], requires_gra
         weights[slot] = shared.setdefault(key, weight)
     for layer in layers:
         restore_float_weights(layer, weights)
+        if layer not in adapted:
+            weight_norms.unfold(layer)

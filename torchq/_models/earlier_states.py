@@ -63,6 +63,7 @@ def float_if_stored_so(layer: Module, state: Container[str], prefix: str) -> Non
     if f"{prefix}{slots[0].attributes.matrix}.codes" in state:
         return
     restore_float_weights(layer, {slot: _float_weight(slot) for slot in slots})
+    weight_norms.unfold(layer)
     warnings.warn(
         f"torchq: this state has a {type(layer).__name__} in floating point, as torchq 0.1 left "
         "it, so that layer is floating again. If the state is a float model's, load it before "

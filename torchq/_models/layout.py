@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._linear_op import IMAGE_SCHEME, InputScheme
+from torchq._models import torch_ao
 from torchq._models.earlier_states import is_beyond_release_1
 from torchq._models.modules import joined, named_layers
 from torchq._models.rewriting import InputSchemes, is_opened
@@ -36,6 +37,7 @@ class Entry:
         layer, weight: The layer's name, and that of the float parameter in it.
         matrix: The label of the first entry that holds the same matrix.
         parts: Its tensors, even the optional ones, so that one that is lost can't pass unnoticed.
+        settings: The values of the kind's `stored_settings`.
     """
 
     layer: str
@@ -46,6 +48,7 @@ class Entry:
     parts: tuple[str, ...]
     scheme: Scheme
     inputs: InputSchemes
+    settings: dict[str, Any]
 
     @property
     def size(self) -> tuple[int, int]:
@@ -114,6 +117,7 @@ def _entry(
     cpu_activations: list[Any] | None = None,
     cuda_activations: list[Any] | None = None,
     weight: str = "weight",
+    settings: dict[str, Any] | None = None,
 ) -> Entry:
     if len(torch.Size(shape)) < 2 or not set(parts) <= {*PARTS, *INPUT_PARTS}:
         raise ValueError(f"a layer has shape {shape} and parts {parts}")
@@ -130,6 +134,7 @@ def _entry(
         parts=tuple(parts),
         scheme=Scheme.of(qtype, axis, block_size),
         inputs=InputSchemes(cpu, cuda),
+        settings=dict(settings or {}),
     )
 
 
@@ -147,6 +152,8 @@ def _needs_format_2(layer: Module) -> bool:
 
 def contents(model: Module, tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Returns what a file of these tensors holds: each of them once, and the metadata."""
+    if any(map(torch_ao.is_quantized_by_torch, model.modules())):
+        raise ValueError(f"torchq: {torch_ao.CONVERT_FIRST}")
     stored, aliases = _without_aliases(tensors)
     layers, entries = named_layers(model), {}
     owners: dict[Module, str] = {}
@@ -201,5 +208,6 @@ def _describe(slot: Slot, owner: str) -> dict[str, Any]:
         "cpu_activations": inputs.cpu,
         "cuda_activations": inputs.cuda,
         "weight": None if slot.name == "weight" else slot.name,
+        "settings": {name: getattr(slot.layer, name) for name in slot.kind.stored_settings} or None,
     }
     return entry | {field: value for field, value in optional.items() if value is not None}

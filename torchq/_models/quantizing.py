@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from torchq import nn
 from torchq._calibration.weights import quantize_weights, reach_of
+from torchq._models import torch_ao
 from torchq._models.batches import Batch, listed
 from torchq._models.earlier_states import expect_codes, mark_if_newly_covered
 from torchq._models.floating import remembered_reasons, warn_of_large_floating_layers
@@ -57,10 +58,9 @@ def quantize_model(
     check_model(model)
     batches = [] if calibration is None else listed(calibration, "calibration")
     if not quantize_layers(model, selection, batches, progress=progress, kept={}):
-        warnings.warn(
-            "torchq: quantize_model found no layer to quantize; torchq.report(model) says why",
-            stacklevel=2,
-        )
+        is_torchs = any(map(torch_ao.is_quantized_by_torch, model.modules()))
+        advice = torch_ao.CONVERT_FIRST if is_torchs else "torchq.report(model) says why"
+        warnings.warn(f"torchq: quantize_model found no layer to quantize; {advice}", stacklevel=2)
     return model
 
 

@@ -1,5 +1,6 @@
 """Changes the layers of a float model into those that a checkpoint describes."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -73,9 +74,21 @@ def rebuild(
                 weights[slots[label]] = _checked_weight(
                     entry, slots[label], matrices[entry.matrix], parts
                 )
+            _take_settings(label, slots[label], entry.settings)
         adopt_quantized_weights(layer, weights)
     adjust_parents(model)
     return labels
+
+
+def _take_settings(label: str, slot: Slot, settings: dict[str, Any]) -> None:
+    for name in (name for name in slot.kind.stored_settings if name in settings):
+        if settings[name] != (here := getattr(slot.layer, name)):
+            warnings.warn(
+                f"torchq: {label!r} was saved with {name}={settings[name]!r}, which takes the "
+                f"place of {here!r}",
+                stacklevel=4,
+            )
+            setattr(slot.layer, name, settings[name])
 
 
 def read_matrix(
@@ -123,9 +136,12 @@ def _matching_slots(name: str, layer: Module, entries: dict[str, Entry]) -> dict
     """Returns the layer's slots by label, having checked that they are those of the entries."""
     slots = {slot.label(name): slot for slot in slots_of(layer)}
     for label, entry in entries.items():
-        if label not in slots or slots[label].kind.name != entry.kind or len(slots) > len(entries):
+        if {slot.kind.name for slot in slots.values()} != {entry.kind}:
             here = type(layer).__name__
             raise MismatchError(f"{label!r} is a {entry.kind} there, and a {here} here")
+        if odd := sorted(slots.keys() ^ entries.keys()):
+            side = "here" if odd[0] in slots else "there"
+            raise MismatchError(f"the weight {odd[0]!r} is only {side}")
         if not isinstance(layer, QuantizedLayer) and (reason := obstacle(layer)):
             raise MismatchError(f"{label!r} is quantized there, but here {reason}")
         if (shape := slots[label].stored_shape) != entry.shape:

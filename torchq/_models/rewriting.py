@@ -118,7 +118,6 @@ def restore_float_weights(layer: Module, weights: Mapping[Slot, Parameter]) -> N
         )
     place_parameters(layer, {slot.name: weights[slot] for slot in slots})
     kind.finish_restoring(layer)
-    weight_norms.unfold(layer)
 
 
 def place_parameters(layer: Module, weights: Mapping[str, Parameter]) -> None:

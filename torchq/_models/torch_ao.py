@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+CONVERT_FIRST = "torch.ao has quantized this model; convert it with torchq.from_torch first"
 _PACKAGES = "torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized."
 # These only hold a layer's packed weights, or compute in floating point.
 _HELPERS = "LinearPackedParams", "EmbeddingPackedParams", "PackedParameter", "FloatFunctional"

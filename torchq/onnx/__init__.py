@@ -124,6 +124,7 @@ def _as_exported(model: torch.nn.Module) -> Iterator[None]:
             for layer in layers:
                 # An offloaded layer holds a method of its former class.
                 vars(layer).pop("forward", None)
+                slots_of(layer)[0].kind.suit_to_onnx(layer)
         yield
 
 

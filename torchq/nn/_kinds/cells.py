@@ -21,6 +21,7 @@ class _Cell(torch.nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Declared here, because TorchScript would take a class's annotations for its attributes.
+        self.input_size: int
         self.hidden_size: int
         self.nonlinearity: str
         self.bias_ih: Any
@@ -33,6 +34,10 @@ class _Cell(torch.nn.Module):
     def _run(self, x: Tensor, given: list[Tensor], mode: str) -> list[Tensor]:
         if x.dim() != 1 and x.dim() != 2:
             raise ValueError(f"torchq: the input must have 1 or 2 dimensions, but has {x.dim()}")
+        if x.size(-1) != self.input_size:
+            raise RuntimeError(
+                f"torchq: the input must have {self.input_size} features, but has {x.size(-1)}"
+            )
         if len(given) == 0:
             zeros = x.new_zeros(list(x.shape[:-1]) + [self.hidden_size])  # noqa: RUF005  for TorchScript
             given = [zeros, zeros] if mode == "LSTM" else [zeros]

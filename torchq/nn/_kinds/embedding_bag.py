@@ -176,3 +176,5 @@ class EmbeddingBagKind(TableKind):
     float_class = torch.nn.EmbeddingBag
     quantized_class = EmbeddingBag
     prepared_class = PreparedEmbeddingBag
+    # A bag that comes from torch.ao has lost its own.
+    stored_settings = "mode", "padding_idx"

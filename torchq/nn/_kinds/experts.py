@@ -5,6 +5,7 @@ interface, so that it can choose their kernels. The layer keeps that class, and 
 gains one of the classes here as a first base. A matrix holds the experts' rows one below another.
 """
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -186,6 +187,12 @@ class ExpertsKind(LayerKind):
 
     def as_weight(self, layer: Any, name: str, matrix: Tensor) -> Tensor:
         return _as_weight(layer, matrix)
+
+    def suit_to_onnx(self, layer: Any) -> None:
+        """Chooses the one implementation of transformers' whose ops ONNX has."""
+        if hasattr(layer, "config"):
+            layer.config = copy.deepcopy(layer.config)
+            layer.config._experts_implementation = "batched_mm"
 
     def bands(self, layer: Any) -> int:
         return int(layer.num_experts)

@@ -79,6 +79,8 @@ class LayerKind(Kind):
     calibrates_with_weights = False
     # Whether ONNX export translates the layer's ops. If not, it writes the float layer instead.
     has_onnx_form = True
+    # The attributes that a checkpoint records, since they may differ from the architecture's.
+    stored_settings: tuple[str, ...] = ()
     # What `finish_quantizing` adds to a layer, for `dequantize_model` to remove.
     quantized_attributes: tuple[str, ...] = ()
     # What `finish_preparing` adds to a layer, for `convert` to remove.
@@ -169,6 +171,9 @@ class LayerKind(Kind):
 
     def finish_restoring(self, layer: Any) -> None:
         """Sets anything else that the float class needs, once the layer has its weights back."""
+
+    def suit_to_onnx(self, layer: Any) -> None:
+        """Readies the float layer that stands in where there is no ONNX form, or refuses it."""
 
 
 class CompoundKind(Kind):

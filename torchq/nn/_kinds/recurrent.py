@@ -295,6 +295,11 @@ class _RecurrentKind(LayerKind):
     def finish_restoring(self, layer: Any) -> None:
         watch_recurrent_parameters(layer, recurrent_parameter_names(layer))
 
+    def suit_to_onnx(self, layer: Any) -> None:
+        # torch would write a file that no runtime can run.
+        if layer.proj_size:
+            raise NotImplementedError("torchq: ONNX has no LSTM with a proj_size")
+
 
 def _inputs_of_all_weights(layer: Any, call: Call) -> dict[str, Tensor]:
     """Runs a float layer's call again, a step at a time, to see the states between its layers."""
