@@ -1,7 +1,11 @@
 """The command line: quantizes a Hugging Face model, or describes a checkpoint."""
 
 import argparse
+import re
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,7 +15,9 @@ from safetensors import SafetensorError
 
 from torchq._models import table
 from torchq._models.files import opened
-from torchq._models.report import report, scheme_text
+from torchq._models.own_batches import UnknownInputError, blaming_own_batches
+from torchq._models.report import Report, report, scheme_text
+from torchq._qtypes import find_qtype
 from torchq._recipes import PRESETS
 
 
@@ -26,28 +32,29 @@ def quantize(options: argparse.Namespace) -> None:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"can't work on the device {options.device!r}: {cause}") from None
-    text = options.calibration and _read_text(options.calibration)
-    from torchq.transformers import TorchQConfig  # isort: skip  Its error says what to install.
+    is_word = options.calibration in ("auto", "none") and not Path(options.calibration).is_file()
+    is_file = options.calibration is not None and not is_word
+    text = _read_text(Path(options.calibration)) if is_file else None
+    import torchq.transformers  # noqa: F401  # isort: skip  Its error says what to install.
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(options.model)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{options.model} is already quantized")
     processor = _processor(options.model)
-    batches = _windows(text, processor, config, options) if text else None
+    name = (config.architectures or ["AutoModel"])[0]
+    if not hasattr(transformers, name):
+        raise ValueError(f"transformers has no class {name}, which {options.model} needs")
+    load = partial(
+        getattr(transformers, name).from_pretrained,
+        options.model,
+        dtype=options.dtype,
+        device_map=options.device,
+    )
+    calibration, spare = _windows(text, processor, config, options) if text else (None, [])
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".torchq-", dir=out if out.exists() else out.parent) as folder:
-        name = (config.architectures or ["AutoModel"])[0]
-        if not hasattr(transformers, name):
-            raise ValueError(f"transformers has no class {name}, which {options.model} needs")
-        model = getattr(transformers, name).from_pretrained(
-            options.model,
-            dtype=options.dtype,
-            device_map=options.device,
-            quantization_config=TorchQConfig(
-                options.recipe, calibration=batches, skip=options.skip
-            ),
-        )
+        model = _quantized(load, calibration, options)
         draft = Path(folder, "draft")
         for part in filter(None, (model, processor)):
             part.save_pretrained(draft)
@@ -58,8 +65,56 @@ def quantize(options: argparse.Namespace) -> None:
             file.chmod(mode)
         for file in list(draft.iterdir()):
             file.replace(out / file.name)
-    print(report(model))
-    print(f"Saved in {options.out}. Import torchq.transformers before from_pretrained loads it.")
+    size = table.size_text(sum(file.stat().st_size for file in out.glob("*.safetensors")))
+    print(f"Saved {size} in {options.out}. Import torchq.transformers before loading it.")
+    print(_tested(model, load, spare, options.test_windows).brief())
+
+
+def _quantized(load: Callable[..., Any], batches: Any, options: argparse.Namespace) -> Any:
+    from torchq.transformers import TorchQConfig
+
+    config = partial(TorchQConfig, options.recipe, skip=options.skip, max_bytes=options.max_size)
+    if batches or options.calibration == "auto":
+        return load(quantization_config=config(calibration=batches or "auto"))
+    if options.calibration and options.max_size:
+        raise ValueError("--max-size measures each layer, so it needs calibration")
+    is_narrow = find_qtype(PRESETS[options.recipe].weights.qtype).bits < 8
+    if is_narrow and not options.calibration and options.max_size is None:
+        with suppress(UnknownInputError):
+            return load(quantization_config=config(calibration="auto"))
+        print("torchq can't make inputs for this model, so it won't calibrate.", file=sys.stderr)
+    return load(quantization_config=config())
+
+
+def _tested(model: Any, load: Callable[..., Any], spare: list[Any], count: int) -> Report:
+    """Compares the model with the float one, on inputs that calibration has not seen."""
+    from torchq.transformers._own_batches import make_batches
+
+    if not count:
+        return report(model)
+    reference = load()
+    with suppress(UnknownInputError), blaming_own_batches(reference):
+        own = partial(make_batches, reference, None, torch.Generator().manual_seed(1), texts=count)
+        if batches := spare[:: -(-len(spare) // count)] if spare else own()[:count]:
+            found = report(model, reference, batches)
+            source = "other windows of the text" if spare else "inputs made for the test"
+            print(f"The worst layers, and the whole model's error on {source}:")
+            return found
+    print("torchq can't make inputs to test this model on. Its worst layers, by their weights:")
+    return report(model, reference)
+
+
+def _windows(text: str, processor: Any, config: Any, options: argparse.Namespace) -> Any:
+    from torchq.transformers._windows import cut_windows
+
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not hasattr(tokenizer, "encode"):
+        raise ValueError(f"{options.model} has no tokenizer, so it can't be calibrated on text")
+    sizes = {"count": options.windows, "length": options.window_size}
+    windows = cut_windows(text, tokenizer, config, **sizes, device=options.device)
+    if (count := len(windows.calibration)) < options.windows:
+        print(f"The text fills only {count} of {options.windows} windows.", file=sys.stderr)
+    return windows
 
 
 def _read_text(path: Path) -> str:
@@ -84,36 +139,6 @@ def _processor(name: str) -> Any:
         cause = str(error).strip().partition("\n")[0]
         print(f"No tokenizer or preprocessor will be saved: {cause}", file=sys.stderr)
         return None
-
-
-def _windows(text: str, processor: Any, config: Any, options: argparse.Namespace) -> list[Any]:
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if not hasattr(tokenizer, "encode"):
-        raise ValueError(f"{options.model} has no tokenizer, so it can't be calibrated on text")
-    # Some models keep their first two positions for padding.
-    names = "max_position_embeddings", "max_seq_len", "max_target_positions"
-    limits = [getattr(config.get_text_config(), name, None) or 0 for name in names]
-    length = min([options.window_size, *(limit - 2 for limit in limits if limit > 2)])
-    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    # What the tokenizer puts around a text, such as BERT's [CLS] and [SEP].
-    marked, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
-    if not tokens or not bare:
-        raise ValueError(f"the tokenizer of {options.model} finds no tokens in the text")
-    start = marked.index(bare[0])
-    before, after = marked[:start], marked[start + len(bare) :]
-    size = max(length - len(before) - len(after), 1)
-    # Spread over the whole text, which may change its subject.
-    count = min(options.windows, -(-len(tokens) // size))
-    if count < options.windows:
-        print(f"The text fills only {count} of {options.windows} windows.", file=sys.stderr)
-    starts = torch.linspace(0, max(len(tokens) - size, 0), count, dtype=torch.float64).long()
-    batches = []
-    for first in starts.tolist():
-        ids = torch.tensor([before + tokens[first : first + size] + after], device=options.device)
-        batches.append({"input_ids": ids})
-        if config.is_encoder_decoder:
-            batches[-1]["labels"] = ids
-    return batches
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -145,6 +170,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _count(text: str) -> int:
+    return 0 if text == "0" else _positive(text)
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmg])(i?))?b?", text.lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"must be like 88MB or 1.5GiB, but got {text!r}")
+    number, prefix, is_binary = found.groups()
+    return round(float(number) * int((1024 if is_binary else 1000) ** " kmg".index(prefix or " ")))
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m torchq", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -155,7 +192,18 @@ def main(arguments: list[str] | None = None) -> None:
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     add("--recipe", default="int8", choices=PRESETS, help="default: %(default)s")
-    add("--calibration", type=Path, metavar="FILE", help="UTF-8 text like what the model will read")
+    add(
+        "--calibration",
+        metavar="FILE",
+        help="UTF-8 text like the model's inputs, or auto or none (default: auto below 8 bits)",
+    )
+    add("--max-size", type=_size, metavar="SIZE", help="the most for the weights, such as 88MB")
+    add(
+        "--test-windows",
+        type=_count,
+        default=4,
+        help="to measure the error on (default: %(default)s)",
+    )
     add("--windows", type=_positive, default=16, help="of that text (default: %(default)s)")
     add("--window-size", type=_positive, default=512, help="in tokens (default: %(default)s)")
     add(

@@ -12,7 +12,8 @@ from torch import nn
 import torchq
 from torchq import Activations, Recipe, Weights
 from torchq._calibration import gptq
-from torchq._models import observing
+from torchq._calibration.weights import _DAMPING
+from torchq._models import calibrating, observing, surveying
 
 SEARCHED = [
     Weights("uint4", 32, True),
@@ -103,7 +104,8 @@ def test_gptq_is_optimal_brain_surgery_in_order_of_strength(sparsity):
     w[torch.rand_like(w) < sparsity] = 0
     scale = torchq.quantize(w, qtype="int4", axis=0).scale
     squares = x.square().sum(0)
-    damped = (1 + gptq._DAMPING) * (squares + gptq._FLOOR * squares.median())
+    trusted = squares + observing._PRIOR_ROWS * 150 / 400 * (squares + squares.median()) / 2
+    damped = (1 + _DAMPING) * (trusted + gptq._FLOOR * trusted.median())
     inverse = torch.linalg.inv(x.T @ x + (damped - squares).diag())
     expected = w.clone()
     for i in squares.argsort(descending=True).tolist():
@@ -238,12 +240,14 @@ def test_batches_are_safe_from_a_loader_that_refills_and_a_model_that_writes():
 def test_a_large_model_is_calibrated_in_stages(monkeypatch):
     source, x, calls = LanguageModel(), torch.arange(50), []
     source.register_forward_hook(lambda *arguments: calls.append(1))
-    monkeypatch.setattr(observing, "_LEAST_STAGE_BYTES", 0)
+    monkeypatch.setattr(calibrating, "_LEAST_STAGE_BYTES", 0)
+    monkeypatch.setattr(surveying, "_MOST_BYTES", 0)
     models = [
         torchq.quantize_model(copy.deepcopy(source), "int4", calibration=batches)
         for batches in (None, [x])
     ]
-    assert len(calls) == 2
+    # The survey runs once, and then each of the stages.
+    assert len(calls) == 4
     blind, calibrated = (relative_error(model(x), source(x)) for model in models)
     assert calibrated < 0.75 * blind
 

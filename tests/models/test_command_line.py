@@ -1,5 +1,6 @@
 """python -m torchq, on a tiny model in a folder."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,10 +52,41 @@ def test_it_writes_a_folder_that_loads_and_can_be_inspected(source, capsys):
     assert lines[-2] == "lm_head Linear int8 in blocks of 32; tied to transformer.wte 10x64 0 B"
 
 
+def test_it_calibrates_itself_below_8_bits_and_shows_the_error(source, capsys):
+    quantize("narrow")
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 9 and "inputs made for the test" in lines[1]
+    assert re.search(r"KL \S+, top-1 agreement \S+%", lines[-1])
+    quantize("wide", "--recipe", "int8", "--test-windows", "0")
+    assert "KL" not in capsys.readouterr().out
+    narrow, wide = (
+        hf.AutoConfig.from_pretrained(n).quantization_config for n in ("narrow", "wide")
+    )
+    assert narrow["quantized_with"] == {"recipe": "int4", "calibration": "auto"}
+    assert wide["quantized_with"] == {"recipe": "int8"}
+
+
+def test_it_fits_a_size_and_tests_on_other_windows(source, capsys):
+    path = quantize("out", "--max-size", "45kB", "--windows", "2", text=TEXT.encode())
+    assert 35_000 < path.stat().st_size <= 45_000
+    assert "other windows of the text" in capsys.readouterr().out
+
+
+def test_a_model_that_takes_something_else_is_quantized_without_data(source, capsys):
+    sizes = {"embedding_size": 32, "hidden_sizes": [32], "depths": [1], "layer_type": "basic"}
+    hf.ResNetModel(hf.ResNetConfig(**sizes)).save_pretrained("float")
+    assert quantize("out").exists()
+    printed = capsys.readouterr()
+    assert "won't calibrate" in printed.err and "weight error" in printed.out
+
+
 def test_text_calibrates_alike_however_it_was_saved(source):
     from safetensors.torch import load_file
 
-    plain, blind = (load_file(p) for p in (quantize("a", text=TEXT.encode()), quantize("b")))
+    plain, blind = (
+        load_file(p)
+        for p in (quantize("a", text=TEXT.encode()), quantize("b", "--calibration", "none"))
+    )
     codes = "transformer.h.0.mlp.c_fc.matrix.codes"
     assert not torch.equal(plain[codes], blind[codes])
     from_windows = quantize("c", text=TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -69,6 +101,8 @@ def test_text_calibrates_alike_however_it_was_saved(source):
         ("out", [], b" \n", "has no text"),
         ("out", ["--calibration", "absent.txt"], None, "No such file.*absent.txt"),
         ("out", ["--skip", "haed"], None, "'haed', which matches no"),
+        ("out", ["--max-size", "1kB"], None, "is 1,000, but the least possible size is"),
+        ("out", ["--max-size", "1MiB", "--calibration", "none"], None, "needs calibration"),
         ("out", ["--device", "abacus"], None, "abacus"),
         ("float", [], None, "already exists"),
     ],

@@ -104,3 +104,25 @@ def test_a_reference_that_does_not_fit_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+class Classifier(torch.nn.Linear):
+    def forward(self, x, attention_mask):
+        return {"logits": super().forward(x)}
+
+
+def test_logits_give_the_divergence_and_the_agreement_without_padding():
+    source, x, mask = Classifier(64, 9), 4 * torch.randn(8, 20, 64), torch.rand(8, 20) < 0.6
+    model = torchq.quantize_model(copy.deepcopy(source), "int2")
+    q, p = (m(x, mask)["logits"][mask].detach().log_softmax(1) for m in (model, source))
+    found = torchq.report(model, source, (x, mask))
+    assert found.divergence == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-4)
+    assert found.agreement == pytest.approx(float((p.argmax(1) == q.argmax(1)).float().mean()))
+    assert f"top-1 agreement {found.agreement:.1%}" in found.brief()
+
+
+def test_a_plain_result_is_logits_only_if_the_caller_says_so():
+    source, x = torch.nn.Linear(64, 9), torch.randn(20, 64)
+    model = torchq.quantize_model(copy.deepcopy(source), "int2")
+    assert torchq.report(model, source, x).divergence is None
+    assert torchq.report(model, source, x, logits=True).divergence > 0

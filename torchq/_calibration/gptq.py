@@ -1,80 +1,131 @@
-"""GPTQ (Frantar et al., 2022): rounds a column at a time, and moves the rest to make up for it."""
+"""GPTQ (Frantar et al., 2022): rounds a column at a time, and moves the rest to make up for it.
+
+For a row of errors e and the Hessian H, which sums the products of each pair of inputs, the
+squared error of the row's output is e H e'. Every function here lowers that.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchq._library import ops
-from torchq._tensor.encoding import precision_of
 from torchq._tensor.grid import Parameters
 from torchq._tensor.scheme import Scheme
 
 # Columns beyond a batch are updated once for all of it, by a matrix product.
 _BATCH = 64
-# Shares of each input's mean square, and of the median input's, that are added to the diagonal.
-_DAMPING, _FLOOR = 0.05, 0.01
-# Below this, the products of the weaker inputs have underflowed.
-_FAINTEST = 1e-20
+# This share of the median input's mean square is added to each input's.
+_FLOOR = 0.01
 
 
-def compensated(matrix: Tensor, parameters: Parameters, scheme: Scheme, products: Tensor) -> Tensor:
-    """Returns adjusted weights, which change the layer's output least when they are rounded.
-
-    `products` is the sum of the products of each pair of inputs. The strongest inputs go first,
-    while there are most weights left to take their error. The parameters are fixed beforehand, so
-    the stored layout needs no permutation.
-
-    Weights that are exactly zero stay zero, so that a pruned layer stays pruned. Whatever error
-    was moved onto one is passed on to the later columns. With offsets, no code stands for zero.
-    """
-    dtype = precision_of(matrix.dtype)
-    if products.max() < _FAINTEST:
-        return matrix
-    order = products.diagonal().argsort(descending=True, stable=True)
-    shares = _shares(products[order][:, order]).to(dtype)
-    columns = matrix.T[order].to(dtype).contiguous()
-    pruned = columns == 0 if parameters.offset is None and not columns.all() else None
-
-    by_group = parameters.map_blocks(lambda p: p.reshape(len(matrix), -1).T.contiguous())
-    size = scheme.block_size[0] if scheme.block_size else len(columns)
-    each_weight = Scheme(scheme.qtype, axis=0, block_size=None)
-    operands = [
-        by_group.map_blocks(lambda p, g=g: p[g]).operands(each_weight)  # type: ignore[misc]
-        for g in range(len(by_group.scale))
-    ]
-    groups = (order // size).tolist()
-
-    for first in range(0, len(columns), _BATCH):
-        batch = columns[first : first + _BATCH]
-        errors, end = torch.zeros_like(batch), first + len(batch)
-        within = shares[first:end, first:end].T.contiguous()
-        for index, column, error, share in zip(
-            range(first, end), batch, errors, within, strict=True
-        ):
-            column.addmv_(errors.T, share, alpha=-1)
-            rounded = ops._fake_quantize.default(
-                column, *operands[groups[index]], dtype, check=False
-            )
-            if pruned is not None:
-                rounded.masked_fill_(pruned[index], 0)
-            torch.sub(column, rounded, out=error)
-        columns[end:].addmm_(shares[first:end, end:].T, errors, alpha=-1)
-    if pruned is not None:
-        columns.masked_fill_(pruned, 0)
-    return columns[order.argsort()].T.contiguous()
-
-
-def _shares(products: Tensor) -> Tensor:
-    """Returns a matrix whose row i says how much of column i's error each later column takes.
-
-    That is the upper Cholesky factor of the products' inverse, with each row over its diagonal.
-    """
+def damp(products: Tensor, share: float) -> Tensor:
+    """Enlarges the diagonal by this share of itself, in place, so that the rest counts for less."""
     squares = products.diagonal()
     floor = (_FLOOR * squares[squares > 0].median()).clamp(min=1e-12 * squares.max())
-    spread = (squares + floor).sqrt()
-    # With a unit diagonal, damping keeps the factoring stable however strong one input is.
-    correlations = products / spread / spread[:, None]
-    correlations.diagonal().fill_(1 + _DAMPING)
-    upper = torch.linalg.cholesky(correlations.flip(0, 1)).flip(0, 1)
-    identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
-    factor: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True).div_(spread)
-    return factor / factor.diagonal()[:, None]
+    squares.add_(floor).mul_(1 + share)
+    return products
+
+
+class Elimination(NamedTuple):
+    """A damped Hessian, taken in some order, as shares @ diag(costs) @ shares.T.
+
+    Attributes:
+        order: The strongest inputs go first, while there are most weights left to take their error.
+        shares: How much of each earlier column's error each later one takes. The diagonal is 1.
+        costs: What each column's squared error costs once the later ones have made up for it.
+    """
+
+    order: Tensor
+    shares: Tensor
+    costs: Tensor
+
+    @staticmethod
+    def of(hessian: Tensor) -> "Elimination":
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        backwards = order.flip(0)
+        spread = hessian.diagonal()[backwards].sqrt()
+        # With a unit diagonal, the factoring is stable however strong one input is.
+        factor = hessian.index_select(0, backwards).index_select(1, backwards)
+        factor.div_(spread).div_(spread[:, None])
+        factor = torch.linalg.cholesky(factor).mul_(spread[:, None])
+        pivots = factor.diagonal().clone()
+        return Elimination(order, factor.div_(pivots).flip(0, 1), pivots.flip(0).square())
+
+    @property
+    def column_costs(self) -> Tensor:
+        """The costs in the matrix's own order."""
+        return self.costs[self.order.argsort()]
+
+
+def compensated(
+    matrix: Tensor, parameters: Parameters, scheme: Scheme, plan: Elimination, pruned: Tensor | None
+) -> Tensor:
+    """Returns the rounded weights. The parameters are fixed, so the layout needs no permutation.
+
+    Args:
+        pruned: Marks weights that must be zero. Whatever error was moved onto one is passed on.
+    """
+    order, rounder = plan.order.tolist(), _rounder(matrix, parameters, scheme, pruned)
+    columns = matrix.T[plan.order].contiguous()
+    errors = torch.zeros_like(columns)
+    for first in range(0, len(columns), _BATCH):
+        part = slice(first, first + _BATCH)
+        targets = torch.addmm(columns[part], plan.shares[:first, part].T, errors[:first])
+        within, so_far = plan.shares[part, part].T.contiguous(), errors[part].T
+        for index, column, target, error, share in zip(
+            order[part], columns[part], targets, errors[part], within, strict=True
+        ):
+            rounded = rounder(target.addmv_(so_far, share), index)
+            torch.sub(column, rounded, out=error)
+            column.copy_(rounded)
+    return columns[plan.order.argsort()].T.contiguous()
+
+
+def polished(
+    matrix: Tensor,
+    rounded: Tensor,
+    parameters: Parameters,
+    scheme: Scheme,
+    hessian: Tensor,
+    pruned: Tensor | None,
+) -> Tensor:
+    """Gives each rounded column in turn the codes that are best beside all the others."""
+    rounder, columns = _rounder(matrix, parameters, scheme, pruned), rounded.T.contiguous()
+    errors = (matrix - rounded).T.contiguous()
+    for first in range(0, len(columns), _BATCH):
+        part = slice(first, first + _BATCH)
+        shares = hessian[part] / hessian.diagonal()[part, None]
+        targets = torch.addmm(columns[part], shares, errors)
+        moves = torch.zeros_like(targets)
+        so_far = moves.T
+        for index, (column, target, move, share) in enumerate(
+            zip(columns[part], targets, moves, shares[:, part].contiguous(), strict=True), first
+        ):
+            better = rounder(target.addmv_(so_far, share), index)
+            torch.sub(column, better, out=move)
+            column.copy_(better)
+        errors[part] += moves
+    return columns.T.contiguous()
+
+
+def _rounder(
+    matrix: Tensor, parameters: Parameters, scheme: Scheme, pruned: Tensor | None
+) -> Callable[[Tensor, int], Tensor]:
+    """Returns a function that rounds values as the column with a given index would be."""
+    by_block = parameters.map_blocks(lambda p: p.reshape(len(matrix), -1).T.contiguous())
+    size = scheme.block_size[0] if scheme.block_size else matrix.shape[1]
+    each_weight = Scheme(scheme.qtype, axis=0, block_size=None)
+    operands = [
+        by_block.map_blocks(lambda p, b=b: p[b]).operands(each_weight)  # type: ignore[misc]
+        for b in range(len(by_block.scale))
+    ]
+
+    def round_column(values: Tensor, index: int) -> Tensor:
+        rounded: Tensor = ops._fake_quantize.default(
+            values, *operands[index // size], values.dtype, check=False
+        )
+        return rounded if pruned is None else rounded.masked_fill_(pruned[:, index], 0)
+
+    return round_column

@@ -1,131 +1,166 @@
-"""Chooses the parameters and codes of a layer's weights."""
+"""Rounds a layer's weights, by what calibration saw if there was any."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from torchq._calibration.gptq import compensated
-from torchq._library import ops
-from torchq._qtypes import find_qtype
+from torchq._calibration.gptq import Elimination, compensated, damp, polished
+from torchq._calibration.parameters import choose_parameters, scheme_of
+from torchq._calibration.refitting import refitted
 from torchq._recipes import Weights
 from torchq._tensor import encoding
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
-from torchq._tensor.scheme import Scheme
 
-# An input that calibration never saw move still counts for this share of the median input.
-_LEAST_IMPORTANCE = 0.01
-# The guess that inputs are unrelated counts for this many rows of data for each column.
-_PRIOR_ROWS = 0.6
+# A Hessian's diagonal grows by this share of itself. That of the outputs is far less certain.
+_DAMPING, _OUTPUT_DAMPING = 0.1, 1.0
+# Only this share of the inputs' drift is made up for, with more damping, or it would fit noise.
+_DRIFT_SHARE, _DRIFT_DAMPING = 0.5, 0.5
+# Below this, the products of the weaker inputs have underflowed.
+_FAINTEST = 1e-20
+# Rows are rounded in this many turns, or in as many as keep each within this many weights.
+_TURNS, _MOST_IN_A_TURN = 8, 1 << 23
+# Shorter blocks have too many parameters to fit together.
+_SHORTEST_REFITTED_BLOCK = 16
 
 
-def quantize_weights(matrix: Tensor, weights: Weights, *moments: Tensor) -> QTensor:
-    """Quantizes a matrix with a row for each output. On the meta device it gives only the shapes.
+class Evidence(NamedTuple):
+    """What calibration saw of one matrix. Quantizing overwrites these tensors, to save memory.
 
-    Args:
-        moments: What calibration saw, for each of that many equal bands of rows. A vector holds
-            each input's sum of squares, which weights a search. A matrix holds the sum of products
-            of each pair, and also turns on GPTQ.
+    Attributes:
+        inputs: For each of that many equal bands of rows, a vector or a matrix. A vector holds
+            each input's sum of squares, which weights a search. A matrix is the Hessian, with the
+            sum of products of each pair, and also turns on GPTQ.
+        drift: The sum of products of each input with how far each is from the float model's.
+        outputs: The sum of products of the model's gradients for each pair of outputs.
     """
+
+    inputs: Sequence[Tensor] = ()
+    drift: Tensor | None = None
+    outputs: Tensor | None = None
+
+
+def quantize_weights(matrix: Tensor, weights: Weights, evidence: Evidence | None = None) -> QTensor:
+    """Quantizes a matrix with a row for each output. On the meta device it gives only shapes."""
     matrix = matrix.detach()
     matrix = (matrix.dequantize() if isinstance(matrix, QTensor) else matrix).contiguous()
-    scheme = scheme_of(weights)
-    squares = [each.diagonal() if each.ndim == 2 else each for each in moments]
-    parameters = choose_parameters(matrix, weights, squares)
-    values = matrix
-    if moments and moments[0].ndim == 2 and matrix.numel():
-        bands, rows = [], len(matrix) // len(moments)
-        for first, products in zip(range(0, len(matrix), rows), moments, strict=True):
-            own = parameters.map_blocks(itemgetter(slice(first, first + rows)))
-            bands.append(compensated(matrix[first : first + rows], own, scheme, products))
-        values = bands[0] if len(bands) == 1 else torch.cat(bands)
-    stored = encoding.encode(values, parameters, scheme, check=False)
+    inputs, drift, outputs = evidence or Evidence()
+    if inputs and inputs[0].ndim == 2 and matrix.numel():
+        whole = choose_parameters(matrix, replace(weights, search=False))
+        rows = torch.arange(len(matrix), device=matrix.device).chunk(len(inputs))
+        values = matrix.to(encoding.precision_of(matrix.dtype), copy=True)
+        for band, hessian in zip(rows, inputs, strict=True):
+            _round_band(values, band, weights, whole, Evidence([hessian], drift, outputs))
+        parameters = whole
+    else:
+        values, parameters = matrix, choose_parameters(matrix, weights, inputs)
+    stored = encoding.encode(values, parameters, scheme_of(weights), check=False)
     return QTensor(Cell(replace(stored, dtype=matrix.dtype)))
 
 
-def add_prior(moments: Tensor, rows: float) -> None:
-    """Makes moments that come from few rows trust them less, in place.
+@functools.lru_cache(1024)
+def stored_bytes(size: tuple[int, int], dtype: torch.dtype, weights: Weights) -> int:
+    """Returns the bytes of a quantized matrix, counting its parameters."""
+    return quantize_weights(torch.empty(size, dtype=dtype, device="meta"), weights).nbytes
 
-    GPTQ would otherwise fit those rows alone, and do worse on others than with no data at all.
+
+def column_costs(moments: Tensor) -> Tensor:
+    """Returns what a squared error costs in each column, once GPTQ has done what it can."""
+    if moments.ndim == 1 or (unit := moments.max()) < _FAINTEST:
+        return moments if moments.ndim == 1 else moments.diagonal()
+    return Elimination.of(damp(moments / unit, _DAMPING)).column_costs * unit
+
+
+def _round_band(
+    values: Tensor, band: Tensor, weights: Weights, parameters: Parameters, evidence: Evidence
+) -> None:
+    """Rounds some rows of the values in place. With a search, it replaces their parameters too."""
+    hessian = evidence.inputs[0].to(values)
+    if (unit := hessian.max()) < _FAINTEST:
+        _write_rows(parameters, band, _chosen_like(parameters, values[band], weights, ()))
+        return
+    damp(hessian.div_(unit), _DAMPING)
+    # With offsets, no code stands for zero. Otherwise a pruned layer stays pruned.
+    zeros = values == 0 if parameters.offset is None and not values[band].all() else None
+    if evidence.drift is not None:
+        values += _correction(hessian, evidence.drift.to(values).div_(unit) @ values.T)
+    outputs = None if evidence.outputs is None else evidence.outputs.to(values)
+    plan, scheme = Elimination.of(hessian), scheme_of(weights)
+    size = scheme.block_size[0] if scheme.block_size else values.shape[1]
+    turns = _turns(band, values.shape[1], outputs)
+    missed = values.new_empty(0, values.shape[1])
+    for rows, shares in turns:
+        wanted, pruned = values[rows], None if zeros is None else zeros[rows]
+        target = wanted if shares is None else torch.addmm(wanted, shares, missed)
+        seen = target if pruned is None else target.masked_fill(pruned, 0)
+        if weights.search or evidence.drift is not None:
+            own = _chosen_like(parameters, seen, weights, [plan.column_costs])
+        else:
+            own = parameters.map_blocks(itemgetter(rows))
+        rounded = compensated(target, own, scheme, plan, pruned)
+        if weights.search and size >= _SHORTEST_REFITTED_BLOCK:
+            own, rounded = refitted(target, rounded, own, min(size, values.shape[1]), hessian)
+            rounded = polished(target, rounded, own, scheme, hessian, pruned)
+        if shares is not None:
+            missed = torch.cat([missed, wanted - rounded])
+        values[rows] = rounded
+        _write_rows(parameters, rows, own)
+
+
+def _correction(hessian: Tensor, missed: Tensor) -> Tensor:
+    """Returns the change of weights that best undoes their inputs' drift, by least squares.
+
+    Args:
+        missed: The sum of products of each input with what the drift takes from each output.
     """
-    squares = moments.diagonal() if moments.ndim == 2 else moments
-    squares += _PRIOR_ROWS * len(squares) / rows * (squares + squares.median()) / 2
+    spread = hessian.diagonal().sqrt()[:, None]
+    correlations = (hessian / spread).div_(spread.T).fill_diagonal_(1 + _DRIFT_DAMPING)
+    factor = torch.linalg.cholesky(correlations)
+    del correlations
+    halfway = torch.linalg.solve_triangular(factor, missed / spread, upper=False)
+    change: Tensor = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+    return change.mul_(_DRIFT_SHARE / spread).T
 
 
-def reach_of(matrix: Tensor) -> float:
-    """Returns the greatest magnitude, and raises an error if it is not finite."""
-    if matrix.is_meta or not matrix.numel():
-        return 0
-    reach = float(torch.stack(matrix.detach().aminmax()).abs().max())
-    if not reach <= torch.finfo(matrix.dtype).max:
-        raise ValueError("torchq: the weights hold a NaN or an infinity")
-    return reach
+def _turns(
+    band: Tensor, columns: int, outputs: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Yields the rows of each turn, and how much they take of each earlier row's error.
+
+    As YAQA (Tseng et al., 2025) shows, one output's error can cancel another's in the model's
+    result, just as one column's can in an output. So rows make up for those rounded before them.
+    """
+    if outputs is None or outputs.max() < _FAINTEST:
+        yield from ((rows, None) for rows in band.split(max(_MOST_IN_A_TURN // columns, 1)))
+        return
+    plan = Elimination.of(damp(outputs / outputs.max(), _OUTPUT_DAMPING))
+    count = -(-len(band) // _TURNS)
+    for first in range(0, len(band), count):
+        part = slice(first, first + count)
+        # The rows of one turn can't make up for each other.
+        shares = torch.linalg.solve_triangular(
+            plan.shares[part, part], plan.shares[:first, part], upper=True, left=False
+        )
+        yield band[plan.order[part]], shares.T
 
 
-def scheme_of(weights: Weights) -> Scheme:
-    size = find_qtype(weights.qtype).block or weights.block_size
-    return Scheme(weights.qtype, *((0, None) if size == -1 else (None, (size,))))
-
-
-def scale_dtype_for(reach: float, weights: Weights) -> torch.dtype | None:
-    """Returns the recipe's scale_dtype, or None if weights of this magnitude don't fit it."""
-    dtype = weights.scale_dtype
-    if dtype and reach and not torch.finfo(dtype).tiny <= reach <= torch.finfo(dtype).max / 2:
-        return None
-    return dtype
-
-
-def choose_parameters(
-    matrix: Tensor, weights: Weights, squares: Sequence[Tensor] = ()
+def _chosen_like(
+    whole: Parameters, rows: Tensor, weights: Weights, squares: Sequence[Tensor]
 ) -> Parameters:
-    """Chooses each block's parameters, by a search if the recipe asks for one."""
-    qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), reach_of(matrix)
-    dtype = scale_dtype_for(reach, weights)
-    # The search works in float32.
-    searches = weights.search and 2.0**-100 < reach < 2.0**100
-    if not matrix.numel() or not (weights.offsets or searches):
-        return encoding.choose(matrix, scheme, symmetric=True, scale_dtype=dtype)
-
-    size = matrix.shape[1] if scheme.axis == 0 else min(weights.block_size, matrix.shape[1])
-    if searches:
-        bands = zip_longest(matrix.chunk(len(squares) or 1), squares)
-        found = [_searched(band, weights, size, own) for band, own in bands]
-        scale, bottom = (torch.cat(each) for each in zip(*found, strict=True))
-    else:
-        scale, bottom = _spanning(matrix, weights, size)
-    if scheme.axis == 0:
-        scale, bottom = scale[:, 0], bottom[:, 0]
-    dtype = dtype or encoding.precision_of(matrix.dtype)
-    scale = scale.clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps).to(dtype)
-    if weights.offsets:
-        return Parameters(scale, offset=(bottom.double() - qtype.qmin * scale.double()).to(dtype))
-    return encoding.choose(matrix[:0], scheme, symmetric=True)._replace(scale=scale)
+    """Chooses the parameters of some rows, in the dtypes that the whole matrix's have."""
+    if whole.tensor_scale is not None:
+        return encoding.choose(rows, scheme_of(weights), True, tensor_scale=whole.tensor_scale)
+    dtype = weights.scale_dtype if whole.scale.dtype == weights.scale_dtype else None
+    return choose_parameters(rows, replace(weights, scale_dtype=dtype), squares, checks_dtype=False)
 
 
-def _spanning(matrix: Tensor, weights: Weights, size: int) -> tuple[Tensor, Tensor]:
-    """Returns the scales and lowest values that put the end codes on each block's extremes."""
-    if matrix.shape[1] % size:
-        matrix = pad(matrix, (0, -matrix.shape[1] % size), "replicate")
-    low, high = (end.double() for end in matrix.unflatten(1, (-1, size)).aminmax(dim=2))
-    return (high - low) / (2 ** find_qtype(weights.qtype).bits - 1), low
-
-
-def _searched(
-    matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Returns the scales and lowest values that give each block the least weighted error."""
-    importance = torch.ones(matrix.shape[1], dtype=torch.float32, device="cpu")
-    if squares is not None and squares.any():
-        squares = squares / squares.max()
-        floor = (_LEAST_IMPORTANCE * squares[squares > 0].median()).clamp(min=1e-12)
-        importance = (squares + floor).to("cpu", torch.float32) / 2
-    scale, bottom = ops._search.default(
-        matrix.to("cpu", torch.float32), importance, weights.qtype, size, weights.offsets
-    )
-    return scale.to(matrix.device), bottom.to(matrix.device)
+def _write_rows(whole: Parameters, rows: Tensor, own: Parameters) -> None:
+    for target, source in zip(whole, own, strict=True):
+        if target is not None and source is not None and target.ndim:
+            target[rows] = source

@@ -17,6 +17,7 @@ from torch.nn import Module, ModuleDict, Parameter
 
 from torchq import nn
 from torchq._models import adapters
+from torchq._models.batches import Batch
 from torchq._models.dequantizing import dequantize_layers, sharing_layers
 from torchq._models.earlier_states import expect_codes, take_stored_copies
 from torchq._models.rewriting import place_parameters, quantized_weights_of
@@ -59,6 +60,15 @@ class PeftListener:
             kind = kind_of(adapters.unwrapped(wrapper))
             if "fan_in_fan_out" in vars(wrapper) and kind and kind.name == "TransposedLinear":
                 wrapper.fan_in_fan_out = True
+
+    def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
+        """Has nowhere to keep the record."""
+
+    def make_batches(
+        self, model: Module, example: Batch | None, random: torch.Generator
+    ) -> list[Batch]:
+        """Has none, since an adapted model takes what its base does."""
+        return []
 
 
 def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:

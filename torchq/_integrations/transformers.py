@@ -4,10 +4,12 @@ import functools
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torchq import nn
+from torchq._models.batches import Batch
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
 from torchq.nn._snapshot import Snapshot
@@ -24,7 +26,7 @@ class TransposedLinearKind(LayerKind):
 
     quantized_class = nn.TransposedLinear
     prepared_class = nn.qat.TransposedLinear
-    rounds_inputs = True
+    rounds_inputs = is_positionwise = True
 
     @functools.cached_property
     def float_class(self) -> type[Module]:  # type: ignore[override]
@@ -42,6 +44,9 @@ class TransposedLinearKind(LayerKind):
 
     def as_weight(self, layer: Any, name: str, matrix: Tensor) -> Tensor:
         return matrix.T
+
+    def channel_dim(self, layer: Any) -> int:
+        return -1
 
     def finish_quantizing(self, layer: Any) -> None:
         layer.out_features, layer.in_features = layer.matrix.rows, layer.matrix.columns
@@ -64,6 +69,21 @@ class TransformersListener:
             from torchq.transformers._marking import update_marks
 
             update_marks(model)
+
+    def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
+        if _involves_transformers(model):
+            from torchq.transformers._marking import keep_record
+
+            keep_record(model, record)
+
+    def make_batches(
+        self, model: Module, example: Batch | None, random: torch.Generator
+    ) -> list[Batch]:
+        if not _involves_transformers(model):
+            return []
+        from torchq.transformers._own_batches import make_batches
+
+        return make_batches(model, example, random)
 
 
 def _involves_transformers(model: Module) -> bool:

@@ -1,5 +1,6 @@
 """Runs a model on batches, and watches its layers."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +15,8 @@ from torchq.nn._kinds.kind import Call
 from torchq.nn._wrappers import wraps_forward
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
-Watcher = Callable[[Call], None]
+# A watcher may return another output, to take the place of the layer's.
+Watcher = Callable[[Call], Any]
 
 
 def listed(batches: Iterable[Batch], argument: str) -> list[Batch]:
@@ -49,6 +51,49 @@ def run(model: Module, batch: Batch) -> Any:
     return model(batch) if isinstance(batch, Tensor) else model(*batch)
 
 
+def kept_positions(model: Module, batch: Batch) -> Tensor | None:
+    """Returns which positions are not padding, if the batch's `attention_mask` leaves any out."""
+    if isinstance(batch, Tensor):
+        return None
+    names = inspect.signature(type(model).forward).parameters
+    given = batch if isinstance(batch, Mapping) else dict(zip(list(names)[1:], batch, strict=False))
+    mask = given.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.all() or (mask < 0).any():
+        return None
+    # A decoder's positions couldn't be told from the encoder's.
+    decoded = given.get("decoder_input_ids", given.get("labels"))
+    has_twin = "decoder_input_ids" in names and getattr(decoded, "shape", None) == mask.shape
+    return None if has_twin else mask != 0
+
+
+def without_padding(layer: Module, call: Call, kept: Tensor | None) -> Call:
+    """Returns the call with a row for each kept position, if its input has just those positions."""
+    kind = kind_of(layer)
+    if kept is None or kind is None or not kind.is_positionwise:
+        return call
+
+    def cut(values: Tensor) -> Tensor:
+        if values.shape[:-1] not in (kept.shape, (kept.numel(),)):
+            return values
+        return values.flatten(0, -2)[kept.flatten().to(values.device)]
+
+    args, kwargs = tree_map_only(Tensor, cut, (call.args, call.kwargs))
+    return Call(args, kwargs, output=None)
+
+
+def calls_made_by(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
+    """Returns what a watcher inside the float layer would be shown, if it were called so."""
+    kind, calls = kind_of(layer), list[Call]()
+    assert kind is not None
+    if wraps_forward(type(layer), kind.base_of(layer)):
+        args, kwargs = _copied((args, kwargs))
+        with watching(layer, {layer: calls.append}, inside=True):
+            layer.forward(*args, **kwargs)
+        return calls
+    needs_output = not (kind.is_positionwise or kind.is_table)
+    return [Call(args, kwargs, layer.forward(*args, **kwargs) if needs_output else None)]
+
+
 @contextmanager
 def watching(
     model: Module, watchers: Mapping[Module, Watcher], *, inside: bool = False
@@ -59,8 +104,8 @@ def watching(
         inside: Whether a thin wrapper's watcher is shown its calls of ``super().forward`` instead.
     """
 
-    def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        watchers[layer](Call(args, kwargs, output))
+    def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        return watchers[layer](Call(args, kwargs, output))
 
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
@@ -68,6 +113,11 @@ def watching(
             if getattr(module, "use_nested_tensor", False):
                 stack.callback(setattr, module, "use_nested_tensor", True)
                 vars(module)["use_nested_tensor"] = False
+            # A transformers model would fill a cache that nothing reads.
+            config: Any = vars(module).get("config")
+            if getattr(config, "use_cache", False) is True:
+                stack.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
         model.eval()
         for layer in watchers:
             kind = kind_of(layer)
@@ -80,12 +130,12 @@ def watching(
         yield
 
 
-def _with_inner_hook(own: type[Module], base: type[Module], hook: Callable[..., None]) -> Any:
+def _with_inner_hook(own: type[Module], base: type[Module], hook: Callable[..., Any]) -> Any:
     """Makes a subclass of `own` in which the hook sees each call of the base's `forward`."""
 
     def forward(layer: Module, *args: Any, **kwargs: Any) -> Any:
         output = base.forward(layer, *args, **kwargs)
-        hook(layer, args, kwargs, output)
-        return output
+        replacement = hook(layer, args, kwargs, output)
+        return output if replacement is None else replacement
 
     return type(own.__name__, (own, type("Watched", (base,), {"forward": forward})), {})

@@ -1,7 +1,7 @@
 """Measures how far a quantized model is from its reference, layer by layer."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn import Module
 
-from torchq._models.batches import Batch, run, watching
+from torchq._models.batches import Batch, kept_positions, run, watching
 from torchq._models.modules import named_layers
 from torchq._models.offloading import Offloading
+from torchq._models.results import first_result, floating_results, logits_of
 from torchq._models.rewriting import fold_weight_norms, is_opened, open_layers
 from torchq._models.slots import quantized_layers, slots_of
 from torchq._torch_internals import tree_map_only
@@ -28,9 +29,11 @@ class RelativeError:
         self.is_known = False
 
     def add(self, actual: Tensor, expected: Tensor) -> "RelativeError":
-        expected = expected.detach().to(actual.device, torch.float64)
-        self.missed += float(vector_norm(actual.detach() - expected)) ** 2
-        self.total += float(vector_norm(expected)) ** 2
+        parts = (each.detach().reshape(-1).split(1 << 22) for each in (actual, expected))
+        for ours, theirs in zip(*parts, strict=True):
+            theirs = theirs.to(actual.device, torch.float64)
+            self.missed += float(vector_norm(ours - theirs)) ** 2
+            self.total += float(vector_norm(theirs)) ** 2
         self.is_known = True
         return self
 
@@ -39,6 +42,27 @@ class RelativeError:
         if not self.is_known:
             return None
         return math.sqrt(self.missed / self.total) if self.total else self.missed and math.inf
+
+
+class Predictions:
+    """Compares the distributions that two models' logits give."""
+
+    def __init__(self) -> None:
+        self._divergence, self._agreed, self._count = 0.0, 0, 0
+
+    def add(self, actual: Tensor, expected: Tensor) -> None:
+        ours, theirs = (x.reshape(-1, x.shape[-1]).split(64) for x in (actual, expected))
+        for q, p in zip(ours, theirs, strict=True):
+            q, p = (x.to(actual.device, torch.float64).log_softmax(1) for x in (q, p))
+            self._divergence += float((p.exp() * (p - q)).where(p != -math.inf, 0).sum())
+            self._agreed += int((p.argmax(1) == q.argmax(1)).sum())
+            self._count += len(p)
+
+    @property
+    def means(self) -> tuple[float, float] | tuple[None, None]:
+        """The KL divergence, and the share of predictions whose likeliest class is the same."""
+        count = self._count
+        return (self._divergence / count, self._agreed / count) if count else (None, None)
 
 
 def counterparts(model: Module, reference: Module, offloading: Offloading) -> dict[str, Any]:
@@ -77,29 +101,51 @@ def weight_error(layer: Module, source: Module) -> float | None:
 
 
 def output_errors(
-    model: Module, reference: Module, sources: dict[str, Any], batches: list[Batch]
-) -> tuple[dict[str, float | None], float | None]:
-    """Returns the error of each layer's output, and that of the model's.
+    model: Module,
+    reference: Module,
+    sources: dict[str, Any],
+    batches: list[Batch],
+    *,
+    are_logits: bool,
+) -> tuple[dict[str, float | None], float | None, Predictions]:
+    """Returns the error of each layer's output and of the model's, and compares predictions.
 
     Each layer is given the reference's input, so that its error is its own.
     """
-    offloading = Offloading(model)
+    offloading, predictions = Offloading(model), Predictions()
     errors, overall = {name: RelativeError() for name in sources}, RelativeError()
 
     def compare(name: str, call: Call) -> None:
         layer = model.get_submodule(name)
         with offloading.reading([layer]):
             output = _repeat(call, layer)
-        for actual, expected in zip(_results(output), _results(call.output), strict=True):
+        for actual, expected in zip(
+            floating_results(output), floating_results(call.output), strict=True
+        ):
             errors[name].add(actual, expected)
 
     watchers = {source: partial(compare, name) for name, source in sources.items()}
     with watching(reference, watchers), watching(model, {}):
         for batch in batches:
-            expected, actual = (_result(run(m, batch)) for m in (reference, model))
-            if expected is not None and actual is not None and actual.shape == expected.shape:
-                overall.add(actual, expected)
-    return {name: error.value for name, error in errors.items()}, overall.value
+            outputs, kept = (
+                [run(m, batch) for m in (model, reference)],
+                kept_positions(model, batch),
+            )
+            if pair := _comparable(map(first_result, outputs), kept):
+                overall.add(*pair)
+            if pair := _comparable(map(first_result if are_logits else logits_of, outputs), kept):
+                predictions.add(*pair)
+    return {name: error.value for name, error in errors.items()}, overall.value, predictions
+
+
+def _comparable(results: Iterable[Tensor | None], kept: Tensor | None) -> tuple[Tensor, ...]:
+    """Returns the two results without their padding, or nothing if they aren't alike in shape."""
+    actual, expected = results
+    if actual is None or expected is None or actual.shape != expected.shape:
+        return ()
+    if kept is None or actual.ndim < 3 or actual.shape[:2] != kept.shape:
+        return actual, expected
+    return actual[kept.to(actual.device)], expected[kept.to(expected.device)]
 
 
 def _repeat(call: Call, layer: Module) -> Any:
@@ -116,16 +162,3 @@ def _repeat(call: Call, layer: Module) -> Any:
         if len(kwargs) == 1 and not args
         else layer.forward(*args, **kwargs)
     )
-
-
-def _result(output: Any) -> Tensor | None:
-    """Picks a model's first floating result that is not a loss, which would come first."""
-    return min(_results(output), key=lambda result: result.ndim == 0, default=None)
-
-
-def _results(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor) and output.is_floating_point():
-        yield output
-    elif isinstance(output, Mapping | tuple | list):
-        for each in output.values() if isinstance(output, Mapping) else output:
-            yield from _results(each)

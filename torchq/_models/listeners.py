@@ -3,9 +3,12 @@
 The core knows none of its listeners. They are in `torchq._integrations`.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from torch.nn import Module
+
+from torchq._models.batches import Batch
 
 
 class Listener(Protocol):
@@ -14,6 +17,14 @@ class Listener(Protocol):
 
     def model_changed(self, model: Module) -> None:
         """Is called once layers have been quantized, loaded or made floating again."""
+
+    def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
+        """Is called after `model_changed` with the caller's choices, as JSON can hold them."""
+
+    def make_batches(
+        self, model: Module, example: Batch | None, random: torch.Generator
+    ) -> list[Batch]:
+        """Returns batches to calibrate the model on, or none if it doesn't know what that takes."""
 
 
 LISTENERS: list[Listener] = []
@@ -27,3 +38,8 @@ def notify_model_will_change(model: Module) -> None:
 def notify_model_changed(model: Module) -> None:
     for listener in LISTENERS:
         listener.model_changed(model)
+
+
+def notify_model_quantized(model: Module, record: dict[str, Any]) -> None:
+    for listener in LISTENERS:
+        listener.model_quantized(model, record)

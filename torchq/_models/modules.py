@@ -10,6 +10,12 @@ from torch.nn import Module
 from torchq._torch_internals import member_tables
 
 Model = TypeVar("Model", bound=Module)
+BATCH_NORMS = (
+    torch.nn.BatchNorm1d,
+    torch.nn.BatchNorm2d,
+    torch.nn.BatchNorm3d,
+    torch.nn.SyncBatchNorm,
+)
 
 
 def check_model(model: object, role: str = "model") -> None:

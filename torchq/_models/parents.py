@@ -11,7 +11,9 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._models.adapters import is_wrapper
+from torchq._models.plan import Job
 from torchq._models.rewriting import is_opened
+from torchq._torch_internals import child_table
 from torchq.nn._layers import PreparedLayer, QuantizedLayer
 
 # For each class, the attribute that enables its fused path, and the value that disables it.
@@ -27,6 +29,15 @@ def adjust_parents(model: Module) -> None:
     for module in model.modules():
         _switch_fused_path(module)
         _lend_parameters(module)
+
+
+def lend_parameters_above(model: Module, job: Job) -> None:
+    """Does the part of `adjust_parents` that a call in progress needs, for one job's layers."""
+    for label in (label for planned in job.matrices for label in planned.slots):
+        module = model
+        for name in label.split("."):
+            _lend_parameters(module)
+            module = child_table(module).get(name, module)
 
 
 def _switch_fused_path(module: Module) -> None:

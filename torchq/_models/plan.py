@@ -23,11 +23,14 @@ class PlannedMatrix:
     Attributes:
         recipe: Its `weights` are the ones that apply, and it has activations only if they do.
         is_table: Whether it belongs to an embedding or a head.
+        asked: The recipe as it was given, or None if an override has settled the matrix.
     """
 
     slots: dict[str, Slot]
     recipe: Recipe
     is_table: bool
+    float_bytes: int
+    asked: Recipe | None
 
     @property
     def label(self) -> str:
@@ -36,6 +39,27 @@ class PlannedMatrix:
     @property
     def slot(self) -> Slot:
         return self.slots[self.label]
+
+    @property
+    def multiplying_slots(self) -> list[Slot]:
+        """The places that multiply it by rows of inputs, unless any does so in another way."""
+        slots = [slot for slot in self.slots.values() if not slot.kind.is_table]
+        return slots if all(slot.kind.has_input_rows(slot.layer) for slot in slots) else []
+
+    def stored_as(self, weights: Weights, *, exactly: bool = False) -> "PlannedMatrix":
+        """Plans it with these weights, or those that its kind prefers, and activations to suit."""
+        first = self.slot
+        assert self.asked is not None
+        if not (exactly or self.is_table):
+            weights = first.kind.choose_weights(weights, columns=first.size[1])
+        own = replace(self.asked, weights=weights)
+        if self.is_table or not first.kind.rounds_inputs:
+            own = replace(own, cpu_activations=None, cuda_activations=None)
+        if not first.kind.takes_static_scales:
+            own = own._without_static()
+        for slot in self.slots.values():
+            own = slot.kind.choose_activations(slot.layer, own)
+        return replace(self, recipe=own)
 
     def input_schemes(self, *, is_static: bool) -> InputSchemes:
         each = self.recipe.cpu_activations, self.recipe.cuda_activations
@@ -119,18 +143,10 @@ def _job(tie: Tie, choices: list[Choice], default: Recipe, heads: list[Any]) -> 
     for slots in tie.weights:
         first = next(iter(slots.values()))
         is_table = any(slot.kind.is_table or slot.layer in heads for slot in slots.values())
+        asked = PlannedMatrix(slots, recipe, is_table, first.weight.nbytes, asked=recipe)
         if isinstance(choice, Weights):
-            weights = choice
-        elif is_table:
-            weights = recipe.embeddings
+            planned = asked.stored_as(choice, exactly=True)
         else:
-            weights = first.kind.choose_weights(recipe.weights, columns=first.size[1])
-        own = replace(recipe, weights=weights)
-        if is_table or not first.kind.rounds_inputs:
-            own = replace(own, cpu_activations=None, cuda_activations=None)
-        if not first.kind.takes_static_scales:
-            own = own._without_static()
-        for slot in slots.values():
-            own = slot.kind.choose_activations(slot.layer, own)
-        matrices.append(PlannedMatrix(slots, own, is_table))
+            planned = asked.stored_as(recipe.embeddings if is_table else recipe.weights)
+        matrices.append(planned if choice is default else replace(planned, asked=None))
     return Job(list(tie.layers.values()), matrices)

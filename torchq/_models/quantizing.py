@@ -1,28 +1,42 @@
 """Quantizes a model's layers in place."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.nn import Module
 from tqdm.auto import tqdm
 
 from torchq import nn
-from torchq._calibration.weights import quantize_weights, reach_of
+from torchq._calibration.parameters import reach_of
+from torchq._calibration.weights import Evidence, quantize_weights
 from torchq._models import torch_ao
-from torchq._models.batches import Batch, listed
+from torchq._models.batches import Batch
+from torchq._models.budget import Budget
+from torchq._models.calibrating import Calibration, Observers
 from torchq._models.earlier_states import expect_codes, mark_if_newly_covered
 from torchq._models.floating import remembered_reasons, warn_of_large_floating_layers
-from torchq._models.listeners import notify_model_changed, notify_model_will_change
+from torchq._models.goal import Goal
+from torchq._models.listeners import (
+    notify_model_changed,
+    notify_model_quantized,
+    notify_model_will_change,
+)
+from torchq._models.means import correct_mean, missing_mean
 from torchq._models.memory import release_freed_memory, release_mapped_pages
 from torchq._models.modules import Model, check_model, rollback_on_error
-from torchq._models.observing import Observer, observe, stages
+from torchq._models.observing import Observer
 from torchq._models.offloading import Offloading
+from torchq._models.own_batches import blaming_own_batches, own_batches, steered_by_norms
 from torchq._models.parents import adjust_parents
 from torchq._models.plan import Job, PlannedMatrix, plan
 from torchq._models.rewriting import QuantizedWeight, adopt_quantized_weights
 from torchq._models.selection import Overrides, Selection, Selector
 from torchq._models.slots import Slot
+from torchq._models.surveying import Survey
 from torchq._recipes import Recipe
 
 
@@ -30,7 +44,9 @@ def quantize_model(
     model: Model,
     recipe: Recipe | str = "int8",
     *,
-    calibration: Iterable[Batch] | None = None,
+    calibration: Iterable[Batch] | Literal["auto"] | None = None,
+    max_bytes: int | None = None,
+    example: Batch | None = None,
     skip: Iterable[Selector] | Selector = (),
     overrides: Overrides | None = None,
     progress: bool = True,
@@ -44,6 +60,11 @@ def quantize_model(
     Args:
         recipe: A preset's name, such as "int8", "int8-static" or "int4", or a :class:`Recipe`.
         calibration: Batches, each a tensor, a tuple of arguments or a dict of keyword arguments.
+            With "auto" it makes its own: text that a language model writes, random tokens for an
+            encoder, or noise that is like `example`.
+        max_bytes: The most that the saved file may take. Each layer then gets the width at which
+            it harms the result least, as measured on the batches, or else on "auto" ones.
+        example: One batch, which shows "auto" what the model takes.
         skip: Modules to leave, with all that they hold. Each is a name, in which ``*`` matches
             anything, or a function of a name and a module.
         overrides: For modules chosen in the same way, another recipe, or :class:`Weights` to store
@@ -56,8 +77,8 @@ def quantize_model(
     """
     selection = Selection(Recipe.of(recipe), skip, overrides)
     check_model(model)
-    batches = [] if calibration is None else listed(calibration, "calibration")
-    if not quantize_layers(model, selection, batches, progress=progress, kept={}):
+    goal = Goal.of(calibration, max_bytes, example)
+    if not quantize_layers(model, selection, goal, progress=progress, kept={}):
         is_torchs = any(map(torch_ao.is_quantized_by_torch, model.modules()))
         advice = torch_ao.CONVERT_FIRST if is_torchs else "torchq.report(model) says why"
         warnings.warn(f"torchq: quantize_model found no layer to quantize; {advice}", stacklevel=2)
@@ -67,45 +88,48 @@ def quantize_model(
 def quantize_layers(
     model: Module,
     selection: Selection,
-    batches: list[Batch],
+    goal: Goal,
     *,
     progress: bool,
     kept: Mapping[Module, str],
+    is_loading: bool = False,
 ) -> int:
     """Does the work of :func:`quantize_model`, and returns how many jobs that took.
 
     Args:
         kept: Layers that stay floating whatever the selection says, each with the reason.
+        is_loading: Whether a loader has just quantized some layers by the same selection.
     """
     notify_model_will_change(model)
     offloading, unreached = Offloading(model), []
-    with tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress) as bar:
+    steering = steered_by_norms(model) if goal.has_batches and not goal.batches else nullcontext()
+    with tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress) as bar, steering:
         # A rollback keeps the float weights alive, so it covers only what is likely to fail.
         with rollback_on_error(model):
             planned = plan(model, selection, offloading, kept)
-            for job in planned.jobs:
-                with offloading.reading(job.layers):
-                    _check_job(job, has_batches=bool(batches))
-            all_stages = stages(planned.jobs) if batches else [planned.jobs]
-            bar.total = len(planned.jobs) + len(batches) * len(all_stages)
-            observers = observe(model, all_stages[0], batches, offloading, bar.update)
+            jobs, calibration = _prepare(model, planned.jobs, goal, offloading, bar)
+        observed = calibration.observed(jobs) if calibration else _unobserved(jobs)
+        survey, modes = (
+            calibration.survey if calibration else None,
+            {m: m.training for m in model.modules()},
+        )
         try:
-            for stage in all_stages:
-                if stage is not all_stages[0]:
-                    adjust_parents(model)
-                    observers = observe(model, stage, batches, offloading, bar.update)
-                if batches:
-                    unreached += [
-                        m.label for m, o in observers.items() if o.is_needed and not o.was_reached
-                    ]
-                for job in stage:
-                    with offloading.editing(job.layers):
-                        _quantize_job(job, observers)
+            with closing(observed):
+                for job, observers in observed:
+                    missed = (m for m in job.matrices if not observers[m].was_reached)
+                    unreached += [m.label for m in missed if survey and observers[m].slots]
+                    _quantize_job(job, observers, survey, offloading)
                     release_freed_memory()
                     bar.update()
         finally:
+            # Calibration was in eval mode when it gave the layers their matrices.
+            for layer in (layer for job in jobs for layer in job.layers):
+                for new in (module for module in layer.modules() if module not in modes):
+                    new.training = layer.training
             adjust_parents(model)
             notify_model_changed(model)
+    if jobs or is_loading:
+        notify_model_quantized(model, selection.record() | goal.record())
     remembered_reasons.update(kept)
     for job in planned.withheld:
         _expect_codes(job)
@@ -117,6 +141,26 @@ def quantize_layers(
             stacklevel=3,
         )
     return len(planned.jobs)
+
+
+def _prepare(
+    model: Module, jobs: list[Job], goal: Goal, offloading: Offloading, bar: Any
+) -> tuple[list[Job], Calibration | None]:
+    """Checks the jobs, and does all the work that comes before the first layer changes."""
+    for job in jobs:
+        with offloading.reading(job.layers):
+            _check_job(job, has_batches=goal.has_batches)
+    bar.total = len(jobs)
+    budget = None if goal.max_bytes is None else Budget(model, jobs, offloading, goal.max_bytes)
+    if not goal.has_batches or not jobs:
+        return jobs, None
+    with nullcontext() if goal.batches else blaming_own_batches(model):
+        batches = goal.batches or own_batches(model, goal.example)
+        bar.total += len(batches) + (len(jobs) if budget else 0)
+        survey = Survey(model, jobs, batches, offloading, bar.update, chooses_widths=bool(budget))
+    release_freed_memory()
+    calibration = Calibration(model, batches, survey, offloading, partial(bar.update, 0))
+    return budget.spend(calibration, bar.update) if budget else jobs, calibration
 
 
 def check_weight(name: str, weight: Tensor) -> None:
@@ -138,19 +182,36 @@ def _check_job(job: Job, *, has_batches: bool) -> None:
             raise ValueError(f"torchq: {name!r} has static activations, which need calibration")
 
 
-def _quantize_job(job: Job, observers: dict[PlannedMatrix, Observer]) -> None:
-    """Takes the job's observers out of the dict, so that their Hessians are freed with it."""
+def _unobserved(jobs: list[Job]) -> Generator[tuple[Job, Observers], None, None]:
+    return ((job, {planned: Observer(planned) for planned in job.matrices}) for job in jobs)
+
+
+def _quantize_job(
+    job: Job, observers: Observers, survey: Survey | None, offloading: Offloading
+) -> None:
+    """Takes what is known of the job out of the dicts, so that its Hessians are freed with it."""
     weights: dict[Slot, QuantizedWeight] = {}
     summaries: dict[Slot, Tensor | None] = {}
-    for planned in job.matrices:
-        summaries |= observers[planned].summaries
-        weights |= quantize_matrix(planned, planned.slot.weight, observers.pop(planned))
-    for layer in job.layers:
-        adopt_quantized_weights(layer, weights)
-    mark_if_newly_covered(job.layers)
-    for slot, summary in summaries.items():
-        if summary is not None:
-            slot.kind.keep_summary(slot.layer, summary)
+    known = survey.sensitivities if survey else {}
+    is_offloaded = any(map(offloading.holds, job.layers))
+    with offloading.editing(job.layers):
+        for planned in job.matrices:
+            observer, slot = observers.pop(planned), planned.slot
+            evidence = observer.take_evidence(known)
+            weights |= quantize_matrix(planned, slot.weight, observer, evidence)
+            summaries |= observer.summaries
+            if survey and (mean_rows := observer.mean_rows) is not None:
+                missing = missing_mean(slot.as_matrix(), weights[slot].matrix, mean_rows)
+                correct_mean(slot, missing, survey, is_offloaded=is_offloaded)
+                release_mapped_pages(slot.weight)
+        for layer in job.layers:
+            adopt_quantized_weights(layer, weights)
+        mark_if_newly_covered(job.layers)
+        for slot, summary in summaries.items():
+            if summary is not None:
+                slot.kind.keep_summary(slot.layer, summary)
+    for slot in weights:
+        known.pop(slot, None)
 
 
 def _expect_codes(job: Job) -> None:
@@ -163,12 +224,14 @@ def _expect_codes(job: Job) -> None:
 
 
 def quantize_matrix(
-    planned: PlannedMatrix, weight: Tensor, observer: Observer | None = None
+    planned: PlannedMatrix,
+    weight: Tensor,
+    observer: Observer | None = None,
+    evidence: Evidence | None = None,
 ) -> dict[Slot, QuantizedWeight]:
     """Quantizes one weight, and returns what each place that holds it is to get."""
     source, static = planned.slot.as_matrix(weight), planned.recipe._static
-    moments = [each.to(source.device) for each in observer.take_moments()] if observer else []
-    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, *moments))
+    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, evidence))
     release_mapped_pages(weight)
     weights = {}
     for slot in planned.slots.values():

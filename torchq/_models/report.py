@@ -44,11 +44,15 @@ class Report:
     """Prints as a table. `rows` has it as data, which ``pandas.DataFrame`` takes.
 
     Errors are norms of differences over the reference's norm. `output_error` is that of the
-    model's first floating result, other than a loss.
+    model's first floating result, other than a loss. If the model gives logits, `divergence` is the
+    mean KL divergence of its predictions from the reference's, and `agreement` is the share of them
+    whose likeliest class is the same.
     """
 
     rows: tuple[Row, ...]
     output_error: float | None = None
+    divergence: float | None = None
+    agreement: float | None = None
 
     @property
     def bytes_before(self) -> int:
@@ -77,6 +81,13 @@ class Report:
         axes.set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
         axes.set_xlabel(f"{field.replace('_', ' ')}, %")
         return axes
+
+    def brief(self, count: int = 5) -> str:
+        """Returns the summary, below a table of just the worst layers if errors are known."""
+        if not self._measured():
+            return self._summary()
+        worst = replace(self, rows=tuple(self.worst(count)))
+        return f"{table.as_text(worst._cells(), 3)}\n{self._summary()}"
 
     def __repr__(self) -> str:
         return f"{table.as_text(self._cells(), 3)}\n{self._summary()}"
@@ -109,17 +120,24 @@ class Report:
         done = sum(row.scheme is not None for row in self.rows)
         sizes = " to ".join(map(table.size_text, (self.bytes_before, self.bytes_after)))
         error = "" if self.output_error is None else f", output error {self.output_error:.2%}"
+        if self.divergence is not None:
+            error += f", KL {self.divergence:.2g}, top-1 agreement {self.agreement:.1%}"
         return f"{done} of {len(self.rows)} layers quantized, {sizes}{error}"
 
 
 def report(
-    model: Module, reference: Module | None = None, inputs: Batch | Iterable[Batch] | None = None
+    model: Module,
+    reference: Module | None = None,
+    inputs: Batch | Iterable[Batch] | None = None,
+    *,
+    logits: bool = False,
 ) -> Report:
     """Lists every layer with weights: its scheme or why it has none, its bytes and its error.
 
     Args:
         reference: The float model, to measure each weight's error against.
         inputs: A batch, or a list or other iterable of them, to measure outputs' errors too.
+        logits: Whether the model's first result is logits, though it has no field of that name.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.PReLU())
     >>> torchq.report(torchq.quantize_model(model, "nf4"))
@@ -140,15 +158,18 @@ def report(
     theirs = Offloading(reference)
     with rollback_on_error(reference, always=True):
         sources, overall = errors.counterparts(model, reference, theirs), None
+        predictions = errors.Predictions()
         for name, source in sources.items():
             layer = model.get_submodule(name)
             with ours.reading([layer]), theirs.reading([source]):
                 rows[name] = replace(rows[name], weight_error=errors.weight_error(layer, source))
         if inputs is not None:
             many: Any = [inputs] if isinstance(inputs, Tensor | tuple | Mapping) else inputs
-            each, overall = errors.output_errors(model, reference, sources, listed(many, "inputs"))
+            each, overall, predictions = errors.output_errors(
+                model, reference, sources, listed(many, "inputs"), are_logits=logits
+            )
             rows |= {name: replace(rows[name], output_error=error) for name, error in each.items()}
-    return Report(tuple(rows.values()), overall)
+    return Report(tuple(rows.values()), overall, *predictions.means)
 
 
 def _rows(model: Module) -> dict[str, Row]:

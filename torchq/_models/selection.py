@@ -1,13 +1,16 @@
 """Works out which recipe the caller's `skip` and `overrides` give each module."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from typing import Any
 
+import torch
 from torch.nn import Module
 
 from torchq._models.modules import named_layers
-from torchq._recipes import Recipe, Weights
+from torchq._recipes import PRESETS, Recipe, Weights
 
 Selector = str | Callable[[str, Module], bool]
 # None leaves a module floating.
@@ -44,6 +47,26 @@ class Selection:
                 )
             chosen = dict.fromkeys(selected, choice) | chosen
         return dict.fromkeys(modules.values(), self.recipe) | chosen
+
+    def record(self) -> dict[str, Any]:
+        """Describes the rules as JSON can hold them. A function is given by its name."""
+        rules = [
+            [selector if isinstance(selector, str) else _name_of(selector), _described(choice)]
+            for _, selector, choice in self._rules
+        ]
+        return {"recipe": _described(self.recipe)} | ({"overrides": rules} if rules else {})
+
+
+def _name_of(function: object) -> str:
+    return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+
+def _described(choice: Choice) -> Any:
+    def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: str(x) if isinstance(x, torch.dtype) else x for name, x in fields}
+
+    name = next((name for name, preset in PRESETS.items() if preset == choice), None)
+    return name if name or choice is None else asdict(choice, dict_factory=plain)
 
 
 def as_selectors(given: Iterable[Selector] | Selector) -> list[Selector]:

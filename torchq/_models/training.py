@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq import nn
-from torchq._calibration.weights import choose_parameters, reach_of, scale_dtype_for, scheme_of
+from torchq._calibration.parameters import choose_parameters, reach_of, scale_dtype_for, scheme_of
 from torchq._models import folding
 from torchq._models.earlier_states import expect_quantizers, mark_if_newly_covered
 from torchq._models.floating import warn_of_large_floating_layers

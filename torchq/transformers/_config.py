@@ -1,16 +1,18 @@
 """The `quantization_config` that asks `from_pretrained` for torchq."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torchq._models.batches import Batch, listed
+from torchq._models.batches import Batch
+from torchq._models.goal import Goal
 from torchq._models.selection import Overrides, Selector, as_selectors
 from torchq._recipes import Recipe
 
 METHOD = "torchq"
+RECORD = "quantized_with"
 
 
 class _Request:
@@ -27,21 +29,29 @@ class _Request:
 class TorchQConfig(QuantizationConfigMixin):
     """A `quantization_config` for ``from_pretrained``, with :func:`quantize_model`'s arguments.
 
-    A saved config has the method's name alone, because the weights' file describes each layer.
+    A saved config records these choices under "quantized_with", for people to read. Loading goes by
+    the weights' file, which describes each layer.
     """
+
+    _record: dict[str, Any] | None = None
 
     def __init__(
         self,
         recipe: Recipe | str = "int8",
         *,
-        calibration: Iterable[Batch] | None = None,
+        calibration: Iterable[Batch] | Literal["auto"] | None = None,
+        max_bytes: int | None = None,
+        example: Batch | None = None,
         skip: Iterable[Selector] | Selector = (),
         overrides: Overrides | None = None,
     ) -> None:
         self.quant_method: Any = METHOD
+        goal = Goal.of(calibration, max_bytes, example)
         self._request = _Request(
             recipe=Recipe.of(recipe),
-            calibration=None if calibration is None else listed(calibration, "calibration"),
+            calibration=goal.batches or calibration,
+            max_bytes=max_bytes,
+            example=example,
             skip=as_selectors(skip),
             overrides=overrides,
         )
@@ -49,10 +59,12 @@ class TorchQConfig(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         arguments = {name: value for name, value in config_dict.items() if name != "quant_method"}
+        record = arguments.pop(RECORD, None)
         config = cls(**arguments)
+        config._record = record
         if not arguments:
             config._request.arguments.clear()
         return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD}
+        return {"quant_method": METHOD} | ({RECORD: self._record} if self._record else {})

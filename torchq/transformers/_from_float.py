@@ -1,14 +1,14 @@
 """Quantizes a float checkpoint while `from_pretrained` reads it."""
 
-import functools
+import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.weights import quantize_weights
+from torchq._calibration.weights import stored_bytes
 from torchq._models.earlier_states import mark_if_newly_covered
+from torchq._models.goal import Goal
 from torchq._models.memory import release_freed_memory
 from torchq._models.modules import joined, rollback_on_error
 from torchq._models.offloading import Offloading
@@ -17,7 +17,6 @@ from torchq._models.quantizing import check_weight, quantize_layers, quantize_ma
 from torchq._models.rewriting import QuantizedWeight, adopt_quantized_weights
 from torchq._models.selection import Selection
 from torchq._models.slots import Slot
-from torchq._recipes import Weights
 from torchq.nn._kinds import any_kind_of
 from torchq.transformers._device_map import DeviceMap, hide_matrix
 from torchq.transformers._internals import ConversionOps
@@ -34,7 +33,9 @@ class FloatLoading(ConversionOps):
 
     def __init__(self, model: Any, request: dict[str, Any]) -> None:
         self._selection = Selection(request["recipe"], request["skip"], request["overrides"])
-        self._batches = request["calibration"] or []
+        self._goal = Goal.of(
+            request["calibration"], request.get("max_bytes"), request.get("example")
+        )
         self._device_map = DeviceMap(None)
         self._offloaded: list[tuple[str, Slot]] = []
         self._shapes = {
@@ -58,16 +59,17 @@ class FloatLoading(ConversionOps):
                 own = {_parameter_name(planned): planned for planned in job.matrices}
                 self._planned |= own
                 is_alone = len(job.layers) == 1 and not own.keys() & tied
-                if is_alone and not (self._batches or job.matrices[0].recipe._static):
+                if is_alone and not (self._goal.has_batches or job.matrices[0].recipe._static):
                     self._early |= dict.fromkeys(own, own)
 
     def element_size(self, name: str, weight: Tensor) -> float:
         """Returns the bytes that each element of a parameter will take once the model is loaded."""
         # Calibration runs the float model, so all of that has to fit.
-        if self._batches or name not in self._planned:
+        if self._goal.has_batches or name not in self._planned:
             return weight.element_size()
         planned = self._planned[name]
-        return _quantized_size(planned.slot.size, weight.dtype, planned.recipe.weights)
+        size = planned.slot.size
+        return stored_bytes(size, weight.dtype, planned.recipe.weights) / max(math.prod(size), 1)
 
     def use_device_map(self, device_map: DeviceMap) -> None:
         self._device_map = device_map
@@ -122,7 +124,9 @@ class FloatLoading(ConversionOps):
                     f"{list(self._shapes[name])} in the model"
                 )
             kept[model.get_submodule(name.rpartition(".")[0])] = _NOT_IN_CHECKPOINT
-        quantize_layers(model, self._selection, self._batches, progress=True, kept=kept)
+        quantize_layers(
+            model, self._selection, self._goal, progress=True, kept=kept, is_loading=True
+        )
 
     def _new_weights(self, model: Module) -> list[str]:
         """Lists the weights that no file gave, under their own name or that of a tied one."""
@@ -134,10 +138,3 @@ class FloatLoading(ConversionOps):
 def _parameter_name(planned: PlannedMatrix) -> str:
     """Undoes `Slot.label`, in which a layer's name stands for its `weight`."""
     return joined(planned.label, "weight") if planned.slot.name == "weight" else planned.label
-
-
-@functools.lru_cache
-def _quantized_size(size: tuple[int, int], dtype: torch.dtype, weights: Weights) -> float:
-    """Returns the bytes for each element of a quantized matrix, counting its parameters."""
-    matrix = quantize_weights(torch.empty(size, dtype=dtype, device="meta"), weights)
-    return matrix.nbytes / max(matrix.numel(), 1)

@@ -14,7 +14,7 @@ from torchq._models.earlier_states import take_stored_copies
 from torchq._models.offloading import Offloading
 from torchq._models.pretrained import ANCHOR, Anchor
 from torchq.transformers import _internals
-from torchq.transformers._config import METHOD, TorchQConfig
+from torchq.transformers._config import METHOD, RECORD, TorchQConfig
 from torchq.transformers._quantizer import _Quantizer
 
 
@@ -45,6 +45,12 @@ def update_marks(model: Module) -> None:
             _internals.update_ties(each)
     for each in ours:
         _mark(each)
+
+
+def keep_record(model: Module, record: dict[str, Any]) -> None:
+    for each in _pretrained_models(model):
+        if _method_of(each) == METHOD:
+            each.config.quantization_config._record = record
 
 
 @functools.cache
@@ -110,7 +116,8 @@ def _mark(model: Any) -> None:
         for module in model.modules():
             if isinstance(vars(module).get("config"), PreTrainedConfig):
                 module.config = deepcopy(module.config, copies)
-    model.config.quantization_config = TorchQConfig.from_dict({})
+    record = getattr(getattr(model.config, "quantization_config", None), "_record", None)
+    model.config.quantization_config = TorchQConfig.from_dict({RECORD: record})
     model.hf_quantizer = _Quantizer(model.config.quantization_config)
     model.is_quantized, model.quantization_method = True, METHOD
     _internals.record_as_quantized(model)

@@ -332,6 +332,9 @@ class ConvolutionKind(LayerKind):
         # With the whole input, layers that share it get the same scale whatever their strides.
         yield call.input
 
+    def channel_dim(self, layer: Any) -> int:
+        return -1 - len(layer.kernel_size)
+
     def has_input_rows(self, layer: Any) -> bool:
         return bool(layer.groups == 1)
 

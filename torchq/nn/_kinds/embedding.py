@@ -101,6 +101,9 @@ class TableKind(LayerKind):
     def obstacle(self, layer: Any) -> str | None:
         return None if layer.max_norm is None else "max_norm rewrites its weight"
 
+    def channel_dim(self, layer: Any) -> int:
+        return -1
+
     def finish_preparing(self, layer: Any) -> None:
         layer._by_rows = not find_qtype(layer.weight_quantizer.qtype).has_tensor_scale
 

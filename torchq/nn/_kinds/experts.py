@@ -143,7 +143,7 @@ class PreparedExperts(PreparedLayer, _Mixture):
 class ExpertsKind(LayerKind):
     quantized_class = Experts
     prepared_class = PreparedExperts
-    rounds_inputs = calibrates_with_weights = True
+    rounds_inputs = calibrates_with_weights = is_positionwise = True
     takes_static_scales = has_onnx_form = False
 
     def covers(self, layer_class: type) -> bool:

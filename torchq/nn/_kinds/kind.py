@@ -77,6 +77,8 @@ class LayerKind(Kind):
     folds_batch_norm = False
     # Whether `input_rows` reads the layer's weights, which may have been offloaded.
     calibrates_with_weights = False
+    # Whether it treats each position of a sequence alone, and `input_rows` needs no output.
+    is_positionwise = False
     # Whether ONNX export translates the layer's ops. If not, it writes the float layer instead.
     has_onnx_form = True
     # The attributes that a checkpoint records, since they may differ from the architecture's.
@@ -136,6 +138,13 @@ class LayerKind(Kind):
     def has_input_rows(self, layer: Any) -> bool:
         """Returns whether all rows of a band meet the same inputs, as calibration assumes."""
         return not self.is_table
+
+    def channel_dim(self, layer: Any) -> int | None:
+        """Returns the output's dimension that the matrix's rows make, or a table's columns.
+
+        It counts from the end. It is None unless the output is just that, plus any `bias`.
+        """
+        return None
 
     def bands(self, layer: Any) -> int:
         """Returns how many equal bands of rows a matrix has, each with inputs of its own."""

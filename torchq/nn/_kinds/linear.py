@@ -1,5 +1,7 @@
 """Linear layers, which multiply their input by the stored codes."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -154,4 +156,7 @@ class LinearKind(LayerKind):
     float_class = torch.nn.Linear
     quantized_class = Linear
     prepared_class = PreparedLinear
-    rounds_inputs = True
+    rounds_inputs = is_positionwise = True
+
+    def channel_dim(self, layer: Any) -> int:
+        return -1

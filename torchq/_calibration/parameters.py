@@ -1,0 +1,91 @@
+"""Chooses the scales and offsets of a layer's weights."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchq._library import ops
+from torchq._qtypes import find_qtype
+from torchq._recipes import Weights
+from torchq._tensor import encoding
+from torchq._tensor.grid import Parameters
+from torchq._tensor.scheme import Scheme
+
+# An input that calibration never saw move still counts for this share of the median input.
+_LEAST_IMPORTANCE = 0.01
+
+
+def reach_of(matrix: Tensor) -> float:
+    """Returns the greatest magnitude, and raises an error if it is not finite."""
+    if matrix.is_meta or not matrix.numel():
+        return 0
+    reach = float(torch.stack(matrix.detach().aminmax()).abs().max())
+    if not reach <= torch.finfo(matrix.dtype).max:
+        raise ValueError("torchq: the weights hold a NaN or an infinity")
+    return reach
+
+
+def scheme_of(weights: Weights) -> Scheme:
+    size = find_qtype(weights.qtype).block or weights.block_size
+    return Scheme(weights.qtype, *((0, None) if size == -1 else (None, (size,))))
+
+
+def scale_dtype_for(reach: float, weights: Weights) -> torch.dtype | None:
+    """Returns the recipe's scale_dtype, or None if weights of this magnitude don't fit it."""
+    dtype = weights.scale_dtype
+    if dtype and reach and not torch.finfo(dtype).tiny <= reach <= torch.finfo(dtype).max / 2:
+        return None
+    return dtype
+
+
+def choose_parameters(
+    matrix: Tensor, weights: Weights, squares: Sequence[Tensor] = (), *, checks_dtype: bool = True
+) -> Parameters:
+    """Chooses each block's parameters, by a search if the recipe asks for one."""
+    qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), reach_of(matrix)
+    dtype = scale_dtype_for(reach, weights) if checks_dtype else weights.scale_dtype
+    # The search works in float32.
+    searches = weights.search and 2.0**-100 < reach < 2.0**100
+    if not matrix.numel() or not (weights.offsets or searches):
+        return encoding.choose(matrix, scheme, symmetric=True, scale_dtype=dtype)
+
+    size = matrix.shape[1] if scheme.axis == 0 else min(weights.block_size, matrix.shape[1])
+    if searches:
+        bands = zip_longest(matrix.chunk(len(squares) or 1), squares)
+        found = [_searched(band, weights, size, own) for band, own in bands]
+        scale, bottom = (torch.cat(each) for each in zip(*found, strict=True))
+    else:
+        scale, bottom = _spanning(matrix, weights, size)
+    if scheme.axis == 0:
+        scale, bottom = scale[:, 0], bottom[:, 0]
+    dtype = dtype or encoding.precision_of(matrix.dtype)
+    scale = scale.clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps).to(dtype)
+    if weights.offsets:
+        return Parameters(scale, offset=(bottom.double() - qtype.qmin * scale.double()).to(dtype))
+    return encoding.choose(matrix[:0], scheme, symmetric=True)._replace(scale=scale)
+
+
+def _spanning(matrix: Tensor, weights: Weights, size: int) -> tuple[Tensor, Tensor]:
+    """Returns the scales and lowest values that put the end codes on each block's extremes."""
+    if matrix.shape[1] % size:
+        matrix = pad(matrix, (0, -matrix.shape[1] % size), "replicate")
+    low, high = (end.double() for end in matrix.unflatten(1, (-1, size)).aminmax(dim=2))
+    return (high - low) / (2 ** find_qtype(weights.qtype).bits - 1), low
+
+
+def _searched(
+    matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the scales and lowest values that give each block the least weighted error."""
+    importance = torch.ones(matrix.shape[1], dtype=torch.float32, device="cpu")
+    if squares is not None and squares.any():
+        squares = squares / squares.max()
+        floor = (_LEAST_IMPORTANCE * squares[squares > 0].median()).clamp(min=1e-12)
+        importance = (squares + floor).to("cpu", torch.float32) / 2
+    scale, bottom = ops._search.default(
+        matrix.to("cpu", torch.float32), importance, weights.qtype, size, weights.offsets
+    )
+    return scale.to(matrix.device), bottom.to(matrix.device)

@@ -1,0 +1,144 @@
+"""Shows each job the inputs that it has once the jobs before it are done.
+
+Where it can, this takes one pass. All batches wait before a layer, it is quantized, and they go on.
+A second copy of each batch gets through the layer first, and so has the float model's values.
+Otherwise the jobs are done in a few stages, and each of those runs the batches from the start.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torchq._models.batches import (
+    Batch,
+    calls_made_by,
+    kept_positions,
+    run,
+    watching,
+    without_padding,
+)
+from torchq._models.lockstep import Runner, side_by_side
+from torchq._models.observing import Observer
+from torchq._models.offloading import Offloading
+from torchq._models.parents import adjust_parents, lend_parameters_above
+from torchq._models.plan import Job, PlannedMatrix
+from torchq._models.surveying import Survey
+from torchq.nn._kinds.kind import Call
+
+Observers = dict[PlannedMatrix, Observer]
+
+# GPTQ needs a square matrix for each layer. A stage's may take this share of the weights' bytes.
+_STAGE_SHARE, _LEAST_STAGE_BYTES = 0.25, 128 << 20
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A model with its batches. `advance` is called now and then, to show that work goes on."""
+
+    model: Module
+    batches: list[Batch]
+    survey: Survey
+    offloading: Offloading
+    advance: Callable[[], object]
+
+    def observed(
+        self, jobs: list[Job], *, will_change: bool = True
+    ) -> Generator[tuple[Job, Observers], None, None]:
+        """Yields each job with what its matrices met. The caller does it before taking the next."""
+        left = {id(job): job for job in jobs}
+        if self.survey.can_interleave:
+            for job, observers in self._in_one_pass(jobs, will_change):
+                yield left.pop(id(job)), observers
+        for stage in _stages(list(left.values()), jobs):
+            adjust_parents(self.model)
+            observers = self._observe_from_the_start(stage)
+            yield from ((job, observers) for job in stage)
+
+    def _in_one_pass(self, jobs: list[Job], will_change: bool) -> Iterator[tuple[Job, Observers]]:
+        """Leaves out the jobs that have more than one call to see in a batch, or none."""
+        places = {layer: place for place, layer in enumerate(self.survey.order)}
+        stops: dict[Module, Job] = {}
+        for job in jobs:
+            needed = {slot.layer for planned in job.matrices for slot in Observer(planned).slots}
+            layer, *others = needed or job.layers[:1]
+            if not others and layer in places and layer not in self.survey.repeated:
+                stops[layer] = job
+        ours = [Runner(self.model, batch) for batch in self.batches]
+        compares = will_change and any(m.recipe.gptq for job in jobs for m in job.matrices)
+        exact = [Runner(self.model, batch) for batch in self.batches] if compares else []
+        kept = [kept_positions(self.model, batch) for batch in self.batches]
+        # Hooks keep torch's encoders from bypassing their layers.
+        hooks = dict.fromkeys(stops, lambda call: None)
+        with watching(self.model, hooks), side_by_side(ours + exact, stops) as gates:
+            while waiting := {runner.pause.layer for runner in ours + exact if runner.pause}:
+                layer = min(waiting, key=places.__getitem__)
+                gates.open(layer)
+                job = stops[layer]
+                observers = {planned: Observer(planned) for planned in job.matrices}
+                for index, runner in enumerate(ours):
+                    twin = exact[index] if exact else None
+                    twins = iter(self._calls(twin, layer, kept[index]))
+                    for call in self._calls(runner, layer, kept[index]):
+                        self._show(observers, layer, call, next(twins, None))
+                    if twin and twin.pause and twin.pause.layer is layer and gates.closed:
+                        twin.resume()
+                yield job, observers
+                if not gates.closed:
+                    return
+                lend_parameters_above(self.model, job)
+                for runner in ours:
+                    if runner.pause and runner.pause.layer is layer:
+                        runner.resume()
+
+    def _calls(self, runner: Runner | None, layer: Module, kept: Tensor | None) -> list[Call]:
+        if runner is None or runner.pause is None or runner.pause.layer is not layer:
+            return []
+        return [without_padding(layer, call, kept) for call in calls_made_by(*runner.pause)]
+
+    def _observe_from_the_start(self, jobs: list[Job]) -> Observers:
+        observers = {planned: Observer(planned) for job in jobs for planned in job.matrices}
+        by_layer: dict[Module, Observers] = {}
+        for planned, observer in observers.items():
+            for slot in observer.slots:
+                by_layer.setdefault(slot.layer, {})[planned] = observer
+        kept = None
+
+        def show(layer: Module, call: Call) -> None:
+            # The model may have turned on inference mode, whose tensors couldn't be added to later.
+            with torch.inference_mode(False), torch.no_grad():
+                self._show(by_layer[layer], layer, without_padding(layer, call, kept), None)
+
+        watchers = {layer: partial(show, layer) for layer in by_layer}
+        with watching(self.model, watchers, inside=True):
+            for batch in self.batches if by_layer.keys() & set(self.survey.order) else ():
+                kept = kept_positions(self.model, batch)
+                run(self.model, batch)
+                self.advance()
+        return observers
+
+    def _show(self, observers: Observers, layer: Module, call: Call, exact: Call | None) -> None:
+        for observer in observers.values():
+            for slot in (slot for slot in observer.slots if slot.layer is layer):
+                with self.offloading.reading([layer] if slot.kind.calibrates_with_weights else []):
+                    observer.watch(slot, call, exact)
+
+
+def _stages(jobs: list[Job], all_jobs: list[Job]) -> list[list[Job]]:
+    """Splits the jobs into groups whose Hessians fit in memory together."""
+    weight_bytes = sum(planned.float_bytes for job in all_jobs for planned in job.matrices)
+    budget = max(_STAGE_SHARE * weight_bytes, _LEAST_STAGE_BYTES)
+    grouped: list[list[Job]] = []
+    held = 0
+    for job in jobs:
+        slots = [planned.slot for planned in job.matrices if Observer(planned).wants_hessian]
+        size = sum(4 * slot.kind.bands(slot.layer) * slot.size[1] ** 2 for slot in slots)
+        if not grouped or (held and held + size > budget):
+            grouped.append([])
+            held = 0
+        grouped[-1].append(job)
+        held += size
+    return grouped
