@@ -5,9 +5,10 @@ A second copy of each batch gets through the layer first, and so has the float m
 Otherwise the jobs are done in a few stages, and each of those runs the batches from the start.
 """
 
+import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -27,12 +28,15 @@ from torchq._models.offloading import Offloading
 from torchq._models.parents import adjust_parents, lend_parameters_above
 from torchq._models.plan import Job, PlannedMatrix
 from torchq._models.surveying import Survey
+from torchq._torch_internals import tree_leaves
 from torchq.nn._kinds.kind import Call
 
 Observers = dict[PlannedMatrix, Observer]
 
 # GPTQ needs a square matrix for each layer. A stage's may take this share of the weights' bytes.
 _STAGE_SHARE, _LEAST_STAGE_BYTES = 0.25, 128 << 20
+# A longer row of real numbers is taken for a recording.
+_LONGEST_ROW = 8192
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,23 @@ class Calibration:
     survey: Survey
     offloading: Offloading
     advance: Callable[[], object]
+
+    @cached_property
+    def _has_signals(self) -> bool:
+        """Whether the batches hold images or sounds, and not tokens or separate rows.
+
+        All parts of an image are off in much the same way. Making up for the drift of a few images
+        would therefore add their errors to every other image's.
+        """
+        tensors = (x for x in tree_leaves(self.batches) if isinstance(x, Tensor))
+        return any(
+            x.is_floating_point() and (x.ndim > 2 or math.prod(x.shape[1:]) > _LONGEST_ROW)
+            for x in tensors
+        )
+
+    def _observers(self, jobs: list[Job]) -> Observers:
+        matrices = (planned for job in jobs for planned in job.matrices)
+        return {planned: Observer(planned, sees_signals=self._has_signals) for planned in matrices}
 
     def observed(
         self, jobs: list[Job], *, will_change: bool = True
@@ -68,7 +89,8 @@ class Calibration:
             if not others and layer in places and layer not in self.survey.repeated:
                 stops[layer] = job
         ours = [Runner(self.model, batch) for batch in self.batches]
-        compares = will_change and any(m.recipe.gptq for job in jobs for m in job.matrices)
+        has_gptq = any(planned.recipe.gptq for job in jobs for planned in job.matrices)
+        compares = will_change and has_gptq and not self._has_signals
         exact = [Runner(self.model, batch) for batch in self.batches] if compares else []
         kept = [kept_positions(self.model, batch) for batch in self.batches]
         # Hooks keep torch's encoders from bypassing their layers.
@@ -78,7 +100,7 @@ class Calibration:
                 layer = min(waiting, key=places.__getitem__)
                 gates.open(layer)
                 job = stops[layer]
-                observers = {planned: Observer(planned) for planned in job.matrices}
+                observers = self._observers([job])
                 for index, runner in enumerate(ours):
                     twin = exact[index] if exact else None
                     twins = iter(self._calls(twin, layer, kept[index]))
@@ -100,7 +122,7 @@ class Calibration:
         return [without_padding(layer, call, kept) for call in calls_made_by(*runner.pause)]
 
     def _observe_from_the_start(self, jobs: list[Job]) -> Observers:
-        observers = {planned: Observer(planned) for job in jobs for planned in job.matrices}
+        observers = self._observers(jobs)
         by_layer: dict[Module, Observers] = {}
         for planned, observer in observers.items():
             for slot in observer.slots:

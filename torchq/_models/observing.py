@@ -14,6 +14,8 @@ from torchq.nn._kinds.kind import Call
 
 # The guess that inputs are unrelated counts for this many rows of data for each column.
 _PRIOR_ROWS = 0.6
+# A few images leave inputs silent that others would rouse. Each gets this share of the mean input.
+_SIGNAL_FLOOR = 0.3
 # Products are taken of at least this many rows, and a Hessian's in strips of this many columns.
 _FEWEST_ROWS, _STRIP = 256, 256
 # A row may differ from the float model's by this share of its norm.
@@ -30,8 +32,8 @@ class Observer:
         summaries: Whatever else each such layer's kind gathers.
     """
 
-    def __init__(self, planned: PlannedMatrix) -> None:
-        self.planned, self.was_reached = planned, False
+    def __init__(self, planned: PlannedMatrix, *, sees_signals: bool = False) -> None:
+        self.planned, self.was_reached, self._sees_signals = planned, False, sees_signals
         self.wants_hessian = planned.recipe.gptq and bool(planned.multiplying_slots)
         self.wants_squares = planned.recipe.weights.search and bool(planned.multiplying_slots)
         self.moments: dict[int, Tensor] = {}
@@ -136,6 +138,8 @@ class Observer:
             if total > 0 and (bands > 1 or self.wants_hessian):
                 # Rows that a router has scaled unequally tell as much as fewer equal ones.
                 _add_prior(seen[band], rows=float(total**2 / of_squares if bands > 1 else count))
+            if self._sees_signals and self.wants_hessian:
+                seen[band].diagonal().add_(_SIGNAL_FLOOR * seen[band].diagonal().mean())
         nothing = torch.zeros_like(next(iter(seen.values())))
         return [seen.get(band, nothing) for band in range(bands)]
 
