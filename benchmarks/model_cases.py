@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+
+from benchmarks import networks
 
 Batch = dict[str, Tensor]
 
@@ -80,6 +83,19 @@ def cosine_distance(actual: Any, expected: Any) -> Tensor:
     return 1 - torch.cosine_similarity(*pooled).mean()
 
 
+class ResNet18(torch.nn.Module):
+    """timm's network, loaded and called as those of transformers are."""
+
+    @staticmethod
+    def from_pretrained(name: str, dtype: torch.dtype) -> "ResNet18":
+        model = ResNet18()
+        model.network = networks.resnet18()
+        return model.to(dtype).eval()
+
+    def forward(self, pixel_values: Tensor) -> Any:
+        return SimpleNamespace(logits=self.network(pixel_values))
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -94,6 +110,9 @@ class Case:
 CASES = {
     "smollm2": Case(
         "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, for_decoder
+    ),
+    "smollm2-360m": Case(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", transformers.AutoModelForCausalLM, for_decoder
     ),
     "gpt2": Case("openai-community/gpt2", transformers.AutoModelForCausalLM, for_decoder),
     "distilbert": Case(
@@ -110,6 +129,7 @@ CASES = {
     "flan-t5": Case(
         "google/flan-t5-small", transformers.AutoModelForSeq2SeqLM, for_encoder_and_decoder
     ),
+    "resnet-18": Case("timm/resnet18.a1_in1k", ResNet18, for_images),
     "resnet-50": Case(
         "microsoft/resnet-50", transformers.AutoModelForImageClassification, for_images
     ),

@@ -5,6 +5,7 @@ import copy
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import transformers
@@ -21,11 +22,18 @@ def measure(case: Case, recipes: list[str]) -> None:
     size = torchq.report(original).bytes_before
     print(f"{case.name}, {size / 1e6:.0f} MB, by {case.distance.__name__.replace('_', ' ')}")
     for recipe in recipes:
-        preset, _, data = recipe.partition("+")
-        text = {"": None, "data": CALIBRATION, "off-topic": data and off_topic()}[data]
-        model, batches = copy.deepcopy(original), text and case.batches(case.name, text, 16)
-        start = time.perf_counter()
-        torchq.quantize_model(model, preset, calibration=batches, progress=False)
+        choices, _, megabytes = recipe.partition("@")
+        preset, _, data = choices.partition("+")
+        options: dict[str, Any] = {"max_bytes": float(megabytes) * 1e6 if megabytes else None}
+        if data == "auto":
+            options["calibration"] = "auto"
+            if "pixel_values" in judged[0]:
+                options["example"] = {"pixel_values": 0 * judged[0]["pixel_values"]}
+        elif data:
+            text = {"data": CALIBRATION, "off-topic": off_topic()}[data]
+            options["calibration"] = case.batches(case.name, text, 16)
+        model, start = copy.deepcopy(original), time.perf_counter()
+        torchq.quantize_model(model, preset, **options, progress=False)
         seconds = time.perf_counter() - start
         with TemporaryDirectory() as folder:
             torchq.save(model, path := Path(folder, "model.safetensors"))
@@ -43,7 +51,7 @@ def main() -> None:
         "--recipes",
         nargs="+",
         default=["int8", "int4", "int4+data"],
-        help="presets, each with +data or +off-topic to calibrate it",
+        help="presets, each with +auto, +data or +off-topic to calibrate it, and @MB to fit a size",
     )
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()

@@ -5,8 +5,9 @@ Most are plain aliases, which cost nothing to call and which torch.compile still
 """
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -106,6 +107,17 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 def is_in_forward_ad() -> bool:
     """Returns whether a `dual_level` is open. The public test works on one tensor at a time."""
     return forward_ad._current_level >= 0
+
+
+def allows_forward_ad() -> bool:
+    """Returns a flag that an autograd Function clears while it runs, and nothing public reads."""
+    return torch._C._is_fwd_grad_enabled()
+
+
+def running_eagerly() -> AbstractContextManager[Any]:
+    """Suspends `torch.compile`. If its slow import has not happened, nothing is compiled."""
+    is_imported = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_imported else nullcontext()
 
 
 def is_in_backward() -> bool:

@@ -1,12 +1,14 @@
 """What calibration does beyond GPTQ: one pass, drift, means, gradients, refitting and padding."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 from tiny_models import relative_error
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchq
 from torchq import Activations, Recipe, Weights
@@ -78,6 +80,13 @@ def test_each_output_keeps_its_mean(build, shape):
     errors = (model(x) - source(x)).transpose(0, 1).flatten(1)
     assert errors.mean(1).abs().max() < 1e-4 * errors.std()
     torch.testing.assert_close(earlier, source.state_dict(), rtol=0, atol=0)
+
+
+def test_a_few_images_are_not_trusted_to_show_the_drift(monkeypatch):
+    source, x = nn.Sequential(*(nn.Conv2d(32, 32, 3) for _ in range(2))), torch.randn(4, 32, 9, 9)
+    expected = calibrated(source, [x]).state_dict()
+    monkeypatch.setattr(weights, "_DRIFT_SHARE", 1)
+    torch.testing.assert_close(calibrated(source, [x]).state_dict(), expected, rtol=0, atol=0)
 
 
 def test_a_bias_that_layers_share_is_left_alone():
@@ -162,7 +171,7 @@ class Awkward(nn.Module):
 
     def __init__(self, manner):
         super().__init__()
-        self.manner, self.layers = manner, stack(3)
+        self.manner, self.layers = manner, stack(3, bias=True)
 
     def forward(self, x):
         first, second, third = self.layers
@@ -175,22 +184,32 @@ class Awkward(nn.Module):
             return third(second(x) + self.saved)
         if self.manner == "writes":
             return third(second(first(x[None]).relu_()).add_(x))[0]
+        if self.manner == "has threads":
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.layers, x).result()
+        if self.manner == "checkpoints":
+            return checkpoint(self.layers, x, use_reentrant=True)
+        if self.manner == "is compiled":
+            return torch.compile(self.layers, backend="eager")(x)
         mode = torch.inference_mode if self.manner == "infers" else torch.no_grad
         with mode():
             return self.layers(x).clone()
 
 
-@pytest.mark.parametrize(
-    "manner", ["repeats", "branches", "keeps a state", "writes", "infers", "has no gradient"]
-)
-@pytest.mark.filterwarnings("error")
+MANNERS = ["repeats", "branches", "keeps a state", "writes", "infers", "has no gradient"]
+MANNERS += ["has threads", "checkpoints", "is compiled"]
+
+
+@pytest.mark.parametrize("manner", MANNERS)
+@pytest.mark.filterwarnings("error:torchq", "ignore:None of the inputs")
 def test_every_manner_of_calling_layers_is_calibrated(manner):
     source, x = Awkward(manner), torch.randn(1001, 6) @ torch.randn(6, 64)
     model = calibrated(source, x[:501].split([200, 301]))
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    assert torch.func.jvp(torch.exp, (torch.zeros(()),), (torch.ones(()),))[1] == 1
     assert not any(x.is_inference() for x in model.buffers())
     assert not any("forward" in vars(module) for module in model.modules())
-    assert all(p.grad is None and p.requires_grad for p in source.parameters())
+    assert all(p.grad is None and p.requires_grad for p in model.parameters())
     blind = calibrated(source, None)
     for unseen in (x[501:], x[502:]):
         errors = [relative_error(each(unseen), source(unseen)) for each in (model, blind)]

@@ -42,6 +42,8 @@ def test_values_and_gradients(device, make, calibrated):
     layer = torchq.quantize_model(copy.deepcopy(source), "int4", calibration=batches)
     assert 0 < relative_error(layer(x), source(x)) < 0.09
     source.weight.data = layer.weight.clone().dequantize()
+    if calibrated:
+        source.bias = layer.bias
     results = [(y := each(x), torch.autograd.grad(y.sum(), x)) for each in (layer, source)]
     torch.testing.assert_close(*results)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._torch_internals import tree_map_only
+from torchq._torch_internals import running_eagerly, tree_map_only
 from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import Call
 from torchq.nn._wrappers import wraps_forward
@@ -107,7 +107,7 @@ def watching(
     def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         return watchers[layer](Call(args, kwargs, output))
 
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, torch.no_grad(), running_eagerly():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             if getattr(module, "use_nested_tensor", False):
@@ -115,7 +115,7 @@ def watching(
                 vars(module)["use_nested_tensor"] = False
             # A transformers model would fill a cache that nothing reads.
             config: Any = vars(module).get("config")
-            if getattr(config, "use_cache", False) is True:
+            if hasattr(config, "to_diff_dict") and getattr(config, "use_cache", False) is True:
                 stack.callback(setattr, config, "use_cache", True)
                 config.use_cache = False
         model.eval()

@@ -25,7 +25,7 @@ from torchq._models.batches import (
 from torchq._models.lockstep import Runner, side_by_side
 from torchq._models.observing import Observer
 from torchq._models.offloading import Offloading
-from torchq._models.parents import adjust_parents, lend_parameters_above
+from torchq._models.parents import adjust_parents, lend_parameters
 from torchq._models.plan import Job, PlannedMatrix
 from torchq._models.surveying import Survey
 from torchq._torch_internals import tree_leaves
@@ -100,24 +100,27 @@ class Calibration:
                 layer = min(waiting, key=places.__getitem__)
                 gates.open(layer)
                 job = stops[layer]
+                parents = _parents_of(self.model, job)
                 observers = self._observers([job])
                 for index, runner in enumerate(ours):
                     twin = exact[index] if exact else None
-                    twins = iter(self._calls(twin, layer, kept[index]))
-                    for call in self._calls(runner, layer, kept[index]):
-                        self._show(observers, layer, call, next(twins, None))
-                    if twin and twin.pause and twin.pause.layer is layer and gates.closed:
-                        twin.resume()
+                    with self.offloading.inside(parents):
+                        twins = iter(self._calls(twin, layer, kept[index]))
+                        for call in self._calls(runner, layer, kept[index]):
+                            self._show(observers, layer, call, next(twins, None))
+                        if twin and twin.waits_at(layer) and gates.closed:
+                            twin.resume()
                 yield job, observers
                 if not gates.closed:
                     return
-                lend_parameters_above(self.model, job)
-                for runner in ours:
-                    if runner.pause and runner.pause.layer is layer:
+                for parent in parents:
+                    lend_parameters(parent)
+                for runner in (runner for runner in ours if runner.waits_at(layer)):
+                    with self.offloading.inside(parents):
                         runner.resume()
 
     def _calls(self, runner: Runner | None, layer: Module, kept: Tensor | None) -> list[Call]:
-        if runner is None or runner.pause is None or runner.pause.layer is not layer:
+        if runner is None or runner.pause is None or not runner.waits_at(layer):
             return []
         return [without_padding(layer, call, kept) for call in calls_made_by(*runner.pause)]
 
@@ -147,6 +150,15 @@ class Calibration:
             for slot in (slot for slot in observer.slots if slot.layer is layer):
                 with self.offloading.reading([layer] if slot.kind.calibrates_with_weights else []):
                     observer.watch(slot, call, exact)
+
+
+def _parents_of(model: Module, job: Job) -> list[Module]:
+    """Lists the modules that hold the job's layers, at any depth."""
+    paths = [label.split(".") for planned in job.matrices for label in planned.slots]
+    names = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
+    return [
+        module for module in map(model.get_submodule, sorted(names)) if module not in job.layers
+    ]
 
 
 def _stages(jobs: list[Job], all_jobs: list[Job]) -> list[list[Job]]:

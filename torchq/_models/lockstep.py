@@ -26,6 +26,9 @@ class Runner:
         self.pause: Pause | None = None
         self._coroutine = greenlet(partial(_run_for_nothing, model, batch))
 
+    def waits_at(self, layer: Module) -> bool:
+        return self.pause is not None and self.pause.layer is layer
+
     def resume(self) -> None:
         """Runs to the next pause, or to the end."""
         self.pause = None

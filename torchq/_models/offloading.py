@@ -1,8 +1,9 @@
 """Lets the code for models read and change layers that accelerate has offloaded."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,16 +52,36 @@ class Offloading:
         """Returns whether a tensor of the layer, or of one of its children, is offloaded."""
         return any(self._offloaded([layer]))
 
-    @contextmanager
-    def reading(self, layers: Iterable[Module], device: str | None = None) -> Iterator[None]:
+    def reading(
+        self, layers: Iterable[Module], device: str | None = None
+    ) -> AbstractContextManager[None]:
         """Loads the layers' tensors for the block, by default onto the device that they run on.
 
         Afterwards it unloads each tensor that is still where it was put.
         """
+        return self._loading(self._offloaded(layers), device)
+
+    def inside(self, callers: list[Module]) -> AbstractContextManager[None]:
+        """Loads what these modules' hooks did, for a paused call that they may have unloaded."""
+        preloaded = (m for m, (owner, _) in self._preloaders.items() if owner in callers)
+        return self._loading(self._own_offloaded([*callers, *preloaded]), device=None)
+
+    def reloaders(self, model: Module) -> Callable[[Tensor], Callable[[], Tensor] | None]:
+        """Returns a function that is given a tensor, and says how to load it if a hook just did."""
+        places = list(self._offloaded([model]))
+
+        def find(tensor: Tensor) -> Callable[[], Tensor] | None:
+            found = (each for each in places if each.table[each.name] is tensor)
+            return next((partial(each.load, device=None) for each in found), None)
+
+        return find
+
+    @contextmanager
+    def _loading(self, tensors: Iterable[_Offloaded], device: str | None) -> Iterator[None]:
         values: dict[int, Tensor] = {}
         swapped = []
         try:
-            for each in self._offloaded(layers):
+            for each in tensors:
                 table, name, empty = each.table, each.name, each.table[each.name]
                 if id(empty) not in values:
                     values[id(empty)] = each.load(device)
@@ -114,7 +135,10 @@ class Offloading:
             hooks.stop_offloading(module)
 
     def _offloaded(self, layers: Iterable[Module]) -> Iterator[_Offloaded]:
-        for module in (m for layer in layers if self.is_in_use for m in layer.modules()):
+        return self._own_offloaded(m for layer in layers for m in layer.modules())
+
+    def _own_offloaded(self, modules: Iterable[Module]) -> Iterator[_Offloaded]:
+        for module in modules if self.is_in_use else ():
             owner, prefix = self._preloaders.get(module, (module, ""))
             if hook := offloading_hook(owner):
                 for table in (parameter_table(module), buffer_table(module)):

@@ -11,9 +11,7 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._models.adapters import is_wrapper
-from torchq._models.plan import Job
 from torchq._models.rewriting import is_opened
-from torchq._torch_internals import child_table
 from torchq.nn._layers import PreparedLayer, QuantizedLayer
 
 # For each class, the attribute that enables its fused path, and the value that disables it.
@@ -28,16 +26,7 @@ def adjust_parents(model: Module) -> None:
     """Suits each module to the layers that it now holds, or undoes that if they are all gone."""
     for module in model.modules():
         _switch_fused_path(module)
-        _lend_parameters(module)
-
-
-def lend_parameters_above(model: Module, job: Job) -> None:
-    """Does the part of `adjust_parents` that a call in progress needs, for one job's layers."""
-    for label in (label for planned in job.matrices for label in planned.slots):
-        module = model
-        for name in label.split("."):
-            _lend_parameters(module)
-            module = child_table(module).get(name, module)
+        lend_parameters(module)
 
 
 def _switch_fused_path(module: Module) -> None:
@@ -58,7 +47,7 @@ def _must_be_called(layer: Module) -> bool:
     return is_ours or is_wrapper(layer)
 
 
-def _lend_parameters(module: Module) -> None:
+def lend_parameters(module: Module) -> None:
     """Gives a module that is left with no parameter something to read its dtype from."""
     is_bare = next(module.named_parameters(), None) is None
     if is_bare and _first_matrix(module) not in (None, module):

@@ -4,7 +4,7 @@ The pass starts from a random direction in the result, drawn so that the squares
 estimate the Fisher information of logits, and the squared error of any other result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchq._models.offloading import Offloading
 from torchq._models.results import first_result, logits_of
-from torchq._torch_internals import tree_map_only
+from torchq._torch_internals import tree_map_only, view_base
 
 # A large vocabulary's probabilities are computed for this many logits at a time.
 _MOST_LOGITS = 1 << 22
@@ -75,25 +76,39 @@ class Sensitivity:
 
 
 @contextmanager
-def recording(model: Module, most_bytes: float) -> Iterator[None]:
-    """Turns on gradients for all but the parameters. What the pass keeps is halved and limited."""
-    held = 0
+def recording(model: Module, offloading: Offloading, most_bytes: float) -> Iterator[None]:
+    """Turns on gradients for all but the parameters.
 
-    def pack(values: Tensor) -> tuple[Tensor, torch.dtype]:
+    The pass keeps its activations in 16 bits, up to a limit, and loads offloaded weights again.
+    """
+    held, find_loader = 0, offloading.reloaders(model)
+
+    def pack(values: Tensor) -> Callable[[], Tensor]:
         nonlocal held
+        base, dtype = view_base(values), values.dtype
+        if load := find_loader(values if base is None else base):
+            view = values.shape, values.stride()
+            shift = 0 if base is None else values.storage_offset() - base.storage_offset()
+            return lambda: (whole := load()).as_strided(*view, whole.storage_offset() + shift)
         kept = values.detach()
         if values.requires_grad:
-            kept = kept.bfloat16() if kept.dtype == torch.float32 else kept
+            kept = kept.bfloat16() if dtype == torch.float32 else kept
             if (held := held + kept.nbytes) > most_bytes:
                 raise NoGradientError("a batch is too large for a backward pass")
-        return kept, values.dtype
+        return lambda: kept.to(dtype)
 
+    # These go by name, since offloading makes new parameters.
+    trainable = [n for n, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
     with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
-        for _, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                stack.callback(parameter.requires_grad_(False).requires_grad_)
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[0].to(kept[1])):
+        for name in trainable:
+            model.get_parameter(name).requires_grad_(False)
+            stack.callback(_thaw, model, name)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
             yield
+
+
+def _thaw(model: Module, name: str) -> None:
+    model.get_parameter(name).requires_grad_()
 
 
 def probe(output: Any, kept: Tensor | None, random: torch.Generator) -> Tensor:

@@ -1,5 +1,6 @@
 """Runs the float model once, before anything changes, to learn how it uses its layers."""
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from torchq._models.plan import Job, PlannedMatrix
 from torchq._models.results import floating_results
 from torchq._models.sensitivity import Sensitivity, probe, recording
 from torchq._models.slots import Slot
-from torchq._torch_internals import buffer_table
+from torchq._torch_internals import allows_forward_ad, buffer_table
 from torchq.nn._kinds.kind import Call
 
 # Activations may take as many bytes as the weights do, within these bounds.
@@ -53,11 +54,13 @@ class Survey:
         self.shared = {p for p, count in holders.items() if count > 1 and p.ndim == 1}
         self._norms: dict[tuple[Module, int], Any] = {}
         self.sensitivities: dict[Slot, Sensitivity] = {}
-        self.no_gradient = "the model is offloaded" if offloading.is_in_use else None
+        self.no_gradient: str | None = None
+        self._offloading = offloading
         matrices = [planned for job in jobs for planned in job.matrices]
         weight_bytes = sum(planned.float_bytes for planned in matrices)
         self._budget = min(max(weight_bytes, _LEAST_BYTES), _MOST_BYTES)
         self._model, self._held, self._has_state = model, Counter[Module](), False
+        self._changes_modes = False
         self._labels = {slot.layer: m.label for m in matrices for slot in Observer(m).slots}
         self._random = torch.Generator().manual_seed(0)
         self._followed: dict[Module, Sensitivity] = {}
@@ -83,7 +86,8 @@ class Survey:
     def can_interleave(self) -> bool:
         """Whether all batches can be held part of the way through the model, two times over."""
         # Beside a layer's input, a batch holds residuals and the like, of about the same size.
-        return not self._has_state and 4 * max(self._held.values(), default=0) <= self._budget
+        fits = 4 * max(self._held.values(), default=0) <= self._budget
+        return fits and not self._has_state and not self._changes_modes
 
     def norm_after(self, layer: Module, channel_dim: int) -> Any:
         """Returns the batch norm that takes the layer's output and no other, if there is one."""
@@ -113,12 +117,12 @@ class Survey:
             self.no_gradient = "the model keeps a state between calls"
         if self._followed and self.no_gradient is None:
             try:
-                with recording(self._model, self._budget):
+                with recording(self._model, self._offloading, self._budget):
                     anchor = torch.zeros((), device="cpu", requires_grad=True)
                     product = probe(self._run(batch, anchor), self._kept, self._random)
                     torch.autograd.grad(product, anchor)
                 return True
-            except RuntimeError as error:
+            except Exception as error:
                 self.no_gradient = str(error).partition("\n")[0]
         self.sensitivities.clear()
         self._followed.clear()
@@ -153,7 +157,7 @@ class Survey:
             check_input(self._labels[layer], given)
         self._sizes[layer] = sum(each.nbytes for each in floating_results(call.input))
         # Paused batches share one thread, so one that had changed its modes would change all.
-        self._has_state |= self._anchor is None and _modes() != self._modes
+        self._changes_modes |= self._anchor is None and _modes() != self._modes
         output = call.output
         if self._anchor is not None:
             output = self._followed[layer].followed(output, self._anchor)
@@ -176,6 +180,7 @@ def _members(module: Module) -> dict[str, Any]:
     return vars(module) | buffer_table(module)
 
 
-def _modes() -> tuple[bool, ...]:
+def _modes() -> tuple[int, ...]:
     autocasts = map(torch.is_autocast_enabled, ("cpu", "cuda"))
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocasts
+    gradients = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), allows_forward_ad()
+    return threading.get_ident(), *gradients, *autocasts
