@@ -15,12 +15,18 @@ from benchmarks.cpu import machine
 from benchmarks.model_cases import CALIBRATION, CASES, JUDGED, Case, off_topic
 
 
+def process_bytes(field: str) -> int:
+    """Reads the process's present size, "VmRSS", or its peak, "VmHWM"."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
+
+
 def measure(case: Case, recipes: list[str]) -> None:
     original = case.load()
     judged = case.batches(case.name, JUDGED, 4)
     expected = [original(**batch) for batch in judged]
-    size = torchq.report(original).bytes_before
-    print(f"{case.name}, {size / 1e6:.0f} MB, by {case.distance.__name__.replace('_', ' ')}")
+    whole = torchq.report(original).bytes_before
+    print(f"{case.name}, {whole / 1e6:.0f} MB, by {case.distance.__name__.replace('_', ' ')}")
     for recipe in recipes:
         choices, _, megabytes = recipe.partition("@")
         preset, _, data = choices.partition("+")
@@ -32,15 +38,20 @@ def measure(case: Case, recipes: list[str]) -> None:
         elif data:
             text = {"data": CALIBRATION, "off-topic": off_topic()}[data]
             options["calibration"] = case.batches(case.name, text, 16)
+        # This makes Linux forget the peak so far.
+        Path("/proc/self/clear_refs").write_text("5")
+        before = process_bytes("VmRSS")
         model, start = copy.deepcopy(original), time.perf_counter()
         torchq.quantize_model(model, preset, **options, progress=False)
-        seconds = time.perf_counter() - start
+        seconds, peak = time.perf_counter() - start, process_bytes("VmHWM") - before
         with TemporaryDirectory() as folder:
             torchq.save(model, path := Path(folder, "model.safetensors"))
             size = path.stat().st_size
         pairs = zip(judged, expected, strict=True)
         distance = sum(case.distance(model(**batch), y) for batch, y in pairs) / len(judged)
-        print(f"  {recipe:<16}{size / 1e6:>7.1f} MB{distance:>11.5f}{seconds:>8.1f} s", flush=True)
+        costs = f"{seconds:>8.1f} s{peak / whole:>6.1f}x memory"
+        print(f"  {recipe:<16}{size / 1e6:>7.1f} MB{distance:>11.5f}{costs}", flush=True)
+        del model
 
 
 @torch.no_grad()
