@@ -52,12 +52,11 @@ def quantize_weights(matrix: Tensor, weights: Weights, evidence: Evidence | None
     matrix = (matrix.dequantize() if isinstance(matrix, QTensor) else matrix).contiguous()
     inputs, drift, outputs = evidence or Evidence()
     if inputs and inputs[0].ndim == 2 and matrix.numel():
-        whole = choose_parameters(matrix, replace(weights, search=False))
+        parameters = choose_parameters(matrix, replace(weights, search=False))
         rows = torch.arange(len(matrix), device=matrix.device).chunk(len(inputs))
         values = matrix.to(encoding.precision_of(matrix.dtype), copy=True)
         for band, hessian in zip(rows, inputs, strict=True):
-            _round_band(values, band, weights, whole, Evidence([hessian], drift, outputs))
-        parameters = whole
+            _round_band(values, band, weights, parameters, Evidence([hessian], drift, outputs))
     else:
         values, parameters = matrix, choose_parameters(matrix, weights, inputs)
     stored = encoding.encode(values, parameters, scheme_of(weights), check=False)
@@ -87,7 +86,7 @@ def _round_band(
         return
     damp(hessian.div_(unit), _DAMPING)
     # With offsets, no code stands for zero. Otherwise a pruned layer stays pruned.
-    zeros = values == 0 if parameters.offset is None and not values[band].all() else None
+    zeros = values[band] == 0 if parameters.offset is None and not values[band].all() else None
     if evidence.drift is not None:
         values += _correction(hessian, evidence.drift.to(values).div_(unit) @ values.T)
     outputs = None if evidence.outputs is None else evidence.outputs.to(values)
@@ -96,7 +95,7 @@ def _round_band(
     turns = _turns(band, values.shape[1], outputs)
     missed = values.new_empty(0, values.shape[1])
     for rows, shares in turns:
-        wanted, pruned = values[rows], None if zeros is None else zeros[rows]
+        wanted, pruned = values[rows], None if zeros is None else zeros[rows - band[0]]
         target = wanted if shares is None else torch.addmm(wanted, shares, missed)
         seen = target if pruned is None else target.masked_fill(pruned, 0)
         if weights.search or evidence.drift is not None:

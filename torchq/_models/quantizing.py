@@ -109,10 +109,8 @@ def quantize_layers(
             planned = plan(model, selection, offloading, kept)
             jobs, calibration = _prepare(model, planned.jobs, goal, offloading, bar)
         observed = calibration.observed(jobs) if calibration else _unobserved(jobs)
-        survey, modes = (
-            calibration.survey if calibration else None,
-            {m: m.training for m in model.modules()},
-        )
+        survey = calibration.survey if calibration else None
+        earlier = set(model.modules())
         try:
             with closing(observed):
                 for job, observers in observed:
@@ -124,7 +122,7 @@ def quantize_layers(
         finally:
             # Calibration was in eval mode when it gave the layers their matrices.
             for layer in (layer for job in jobs for layer in job.layers):
-                for new in (module for module in layer.modules() if module not in modes):
+                for new in (module for module in layer.modules() if module not in earlier):
                     new.training = layer.training
             adjust_parents(model)
             notify_model_changed(model)
