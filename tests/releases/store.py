@@ -9,6 +9,7 @@ from this folder, so that no file records a longer path:
 import copy
 import json
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -16,29 +17,34 @@ import peft
 import public_interface
 import torch
 import transformers
+from packed_layers import PATH as PACKED_LAYERS
 from released_models import (
+    PRESETS,
     PRETRAINED,
     RECIPES,
+    SIZES,
     STATIC,
+    TEXT,
     Assorted,
+    Ops,
     adapted,
     classifier,
+    extended,
     prepared,
     quantized,
     tokens,
 )
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import torchq
 from torchq.distributed import QuantizedGradients, make_shardable
-from torchq.transformers import TorchQConfig
+from torchq.transformers import TorchQConfig, fuse_decoder, load
 
 
-def trained(name):
-    model = prepared(name)
+def trained(model, *, freezes=False):
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     for step in range(6):
-        if name == "static" and step == 3:
+        if freezes and step == 3:
             torchq.freeze_ranges(model)
         optimizer.zero_grad()
         model(tokens()).sin().mean().backward()
@@ -65,9 +71,17 @@ def save_program(program, path):
     torch.export.save(program, path)
 
 
+def save_programs(model, folder, stem):
+    """Saves a program of public ops, and one of the leaves that they stand for."""
+    program = torch.export.export(model, (tokens(),))
+    save_program(program, folder / f"{stem}.program.pt2")
+    save_program(program.run_decompositions(), folder / f"{stem}.leaves.pt2")
+
+
 def store_models(folder, outputs):
     for name in RECIPES:
-        for stage, model in (("quantized", quantized(name)), ("prepared", trained(name))):
+        in_training = trained(prepared(name), freezes=name == "static")
+        for stage, model in (("quantized", quantized(name)), ("prepared", in_training)):
             stem = f"{stage}-{name}"
             torch.save(model.state_dict(), folder / f"{stem}.state.pt")
             torch.save(model, folder / f"{stem}.pickle.pt")
@@ -80,13 +94,29 @@ def store_models(folder, outputs):
                 if name in ("int4", "static"):
                     save_script(torch.jit.script(model), folder / f"{stem}.script.pt")
                 if name == "int4":
-                    program = torch.export.export(model, (tokens(),))
-                    # The second holds the leaves that the public ops stand for.
-                    for form, each in (
-                        ("program", program),
-                        ("leaves", program.run_decompositions({})),
-                    ):
-                        save_program(each, folder / f"{stem}.{form}.pt2")
+                    save_programs(model, folder, stem)
+
+
+def store_extended(folder, outputs):
+    """Stores a checkpoint of each preset, and every other form for a few of them."""
+    for name in PRESETS:
+        model, stem = extended("quantized", name), f"extended_quantized_{name}"
+        outputs[stem] = model(tokens()).detach()
+        torchq.save(model, folder / f"{stem}.safetensors")
+        if name in ("int8-static", "int5", "w4a16"):
+            torch.save(model.state_dict(), folder / f"{stem}.state.pt")
+            torch.save(model, folder / f"{stem}.pickle.pt")
+        if name == "int8-static":
+            with torch.no_grad():
+                save_script(torch.jit.trace(model, tokens()), folder / f"{stem}.script.pt")
+                save_programs(model, folder, stem)
+    model, stem = trained(extended("prepared", "int8-static")), "extended_prepared_int8-static"
+    torch.save(model.state_dict(), folder / f"{stem}.state.pt")
+    torch.save(model, folder / f"{stem}.pickle.pt")
+    outputs[stem] = model(tokens()).detach()
+    outputs[stem.replace("prepared", "converted")] = torchq.convert(model)(tokens()).detach()
+    outputs["ops"] = Ops()(tokens())
+    save_programs(Ops(), folder, "ops")
 
 
 def store_pretrained(folder, outputs):
@@ -95,8 +125,50 @@ def store_pretrained(folder, outputs):
         model = torchq.quantize_model(kind(kind.config_class(**options)).eval(), "int4")
         outputs[name] = model(tokens()).logits.detach()
         model.save_pretrained(folder / name)
-        if name != "mixtral":
-            torch.save(model, folder / f"{name}.pickle.pt")
+        torch.save(model, folder / f"{name}.pickle.pt")
+        if name == "mixtral":
+            with torch.no_grad():
+                save_programs(Logits(model), folder, name)
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(tokens, use_cache=False).logits
+
+
+def llama():
+    sizes = SIZES | {"hidden_size": 64, "intermediate_size": 64}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **TEXT)).eval()
+
+
+@torch.no_grad()
+def store_decoders(folder, outputs):
+    """Stores a fused decoder, a mix of widths, and a model whose inputs GPTQ has reordered."""
+    model = fuse_decoder(torchq.quantize_model(llama(), "int4"), cache="int8")
+    outputs["fused"] = model(tokens()).logits
+    torch.save(model, folder / "fused.pickle.pt")
+
+    model = torchq.quantize_model(llama(), calibration=[tokens()], max_bytes=27_000)
+    outputs["mixed"] = model(tokens()).logits
+    model.save_pretrained(folder / "mixed", max_shard_size=12_000)
+
+    with tempfile.TemporaryDirectory() as theirs:
+        model = llama()
+        model.config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+        model.config.save_pretrained(theirs)
+        tensors, layer = model.state_dict(), "model.layers.0.mlp.down_proj"
+        del tensors[f"{layer}.weight"]
+        for name, tensor in load_file(PACKED_LAYERS).items():
+            if name.startswith("v1-4-scattered."):
+                tensors[name.replace("v1-4-scattered", layer)] = tensor
+        save_file(tensors, f"{theirs}/model.safetensors")
+        model = load(theirs, dtype="float32", architectures=["LlamaForCausalLM"])
+    outputs["reordered"] = model(tokens()).logits
+    model.save_pretrained(folder / "reordered")
 
 
 def store_classifier(folder, outputs):
@@ -121,6 +193,14 @@ def store_adapted(folder, outputs):
         torch.save(model.state_dict(), folder / f"adapted_{case}.pt")
 
 
+def store_adapted_pickles(folder, outputs):
+    """Stores the models that hold hooks and classes of ours among those of other libraries."""
+    for case in ("copy", "quantized", "prepared"):
+        model = adapted(case)
+        outputs[f"adapted_pickle_{case}"] = model(tokens()).detach()
+        torch.save(model, folder / f"adapted_pickle_{case}.pickle.pt")
+
+
 def store_objects(folder, outputs):
     source = Assorted().eval()
     model = torchq.quantize_model(copy.deepcopy(source))
@@ -140,7 +220,10 @@ def main(folder):
     folder.mkdir()
     torch.manual_seed(0)
     outputs = {}
-    for store in (store_models, store_pretrained, store_objects, store_classifier, store_adapted):
+    for store in (
+        *(store_models, store_extended, store_pretrained, store_decoders),
+        *(store_objects, store_classifier, store_adapted, store_adapted_pickles),
+    ):
         store(folder, outputs)
     save_file(outputs, folder / "outputs.safetensors")
     interface = public_interface.describe()

@@ -3,69 +3,88 @@
 Each folder here was written by its release, through store.py, and is never written again.
 """
 
+import functools
 import json
 import re
 import zipfile
 from pathlib import Path
 
+import peft
 import public_interface
 import pytest
 import torch
+import transformers
 from released_models import (
     PRETRAINED,
-    RECIPES,
     STATIC,
     Assorted,
+    Extended,
     adapted,
     classifier,
+    extended,
     prepared,
     quantized,
     tokens,
 )
 from safetensors.torch import load_file
+from tiny_decoders import served
 from tiny_models import relative_error
 from torch import nn
 
 import torchq
+import torchq.transformers
 
-RELEASE = Path(__file__).parent / "0.1.0"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
-OUTPUTS = load_file(RELEASE / "outputs.safetensors")
+FIRST, SECOND = RELEASES = [Path(__file__).parent / version for version in ("0.1.0", "0.2.0")]
 pytestmark = pytest.mark.filterwarnings("ignore:torchq.*stay floating")
 # These took the keyword `input`, although the signatures that they showed were their methods'.
 READERS = ["int_repr", "q_scale", "q_zero_point"]
 READERS += ["q_per_channel_axis", "q_per_channel_scales", "q_per_channel_zero_points"]
 BUILDERS = {"quantized": quantized, "prepared": prepared}
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
-def stored(pattern):
-    paths = sorted(RELEASE.glob(pattern))
-    assert paths
-    return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
+def stored(*patterns):
+    found = [[path for release in RELEASES for path in release.glob(each)] for each in patterns]
+    assert all(found)
+    paths = sorted(path for group in found for path in group)
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}/{p.name}")
 
 
 def stem_of(path):
     return path.name.partition(".")[0]
 
 
-def assert_gives(model, name):
+@functools.cache
+def outputs_of(release):
+    return load_file(release / "outputs.safetensors")
+
+
+def assert_gives(model, release, name, bound=2e-3):
     with torch.no_grad():
         output = model(tokens())
     # A last bit's difference in one layer can move the next layer's input by a step.
-    assert relative_error(getattr(output, "logits", output), OUTPUTS[name]) < 2e-3
+    assert relative_error(getattr(output, "logits", output), outputs_of(release)[name]) < bound
 
 
-def assert_whole(model, stem):
+def architecture_of(stem):
+    return Extended() if stem.startswith("extended") else Assorted()
+
+
+def assert_whole(model, release, stem):
     """Checks that the model runs, and converts or saves, as it did when it was stored."""
-    assert_gives(model.eval(), stem)
-    if stem.startswith("prepared"):
+    assert_gives(model.eval(), release, stem)
+    empty = architecture_of(stem).eval()
+    if "prepared" in stem:
         stem = stem.replace("prepared", "converted")
-        assert_gives(torchq.convert(model), stem)
-    floating = model.bag, model.recurrent, model.widen
-    assert list(map(type, floating)) == [nn.EmbeddingBag, nn.GRU, nn.ConvTranspose1d]
-    assert model.head.matrix is model.embedding.matrix
+        assert_gives(torchq.convert(model), release, stem)
+    if isinstance(model, Assorted):
+        floating = nn.EmbeddingBag, nn.GRU, nn.ConvTranspose1d
+        covered = torchq.nn.EmbeddingBag, torchq.nn.GRU, torchq.nn.ConvTranspose1d
+        classes = tuple(map(type, (model.bag, model.recurrent, model.widen)))
+        assert classes == (floating if release == FIRST else covered)
+        assert model.head.matrix is model.embedding.matrix
     torchq.save(model, "again.safetensors")
-    assert_gives(torchq.load(Assorted().eval(), "again.safetensors"), stem)
+    assert_gives(torchq.load(empty, "again.safetensors"), release, stem)
 
 
 @pytest.fixture(autouse=True)
@@ -74,129 +93,156 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 @stored("*.state.pt")
-def test_a_state_dict_loads_into_todays_model_of_the_same_recipe(path):
-    stage, recipe = stem_of(path).split("-")
-    model = BUILDERS[stage](recipe)
-    model.load_state_dict(torch.load(path))
-    assert_whole(model, stem_of(path))
+@pytest.mark.parametrize("copy", [lambda state: state, dict], ids=["whole", "items"])
+def test_a_state_dict_loads_into_todays_model_of_the_same_recipe(path, copy):
+    if stem_of(path).startswith("extended"):
+        model = extended(*stem_of(path).split("_")[1:])
+    else:
+        stage, recipe = stem_of(path).split("-")
+        model = BUILDERS[stage](recipe)
+    model.load_state_dict(copy(torch.load(path)))
+    assert_whole(model, path.parent, stem_of(path))
 
 
-@stored("*-*.pickle.pt")
+@stored("quantized-*.pickle.pt", "prepared-*.pickle.pt", "extended_*.pickle.pt")
 def test_a_pickled_model(path):
     model = torch.load(path, weights_only=False)
-    if hasattr(torch.jit, "script"):
-        with torch.no_grad():
-            scripted = torch.jit.script(model)(tokens())
-        assert relative_error(scripted, OUTPUTS[stem_of(path)]) < 0.01
-    assert_whole(model, stem_of(path))
+    if hasattr(torch.jit, "script") and isinstance(model, Assorted):
+        assert_gives(torch.jit.script(model), path.parent, stem_of(path), bound=0.01)
+    assert_whole(model, path.parent, stem_of(path))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_checkpoint(recipe):
-    model = torchq.load(Assorted(), RELEASE / f"quantized-{recipe}.safetensors")
-    assert_whole(model, f"quantized-{recipe}")
+@stored("quantized-*.safetensors", "extended_*.safetensors")
+def test_a_checkpoint(path):
+    model = torchq.load(architecture_of(path.name), path)
+    assert_whole(model, path.parent, stem_of(path))
 
 
 @pytest.mark.torchscript
 @stored("*.script.pt")
 def test_a_torchscript_file(path):
-    assert_gives(torch.jit.load(path), stem_of(path))
+    assert_gives(torch.jit.load(path), path.parent, stem_of(path))
 
 
 @stored("*.pt2")
 def test_an_exported_program(path):
-    assert_gives(torch.export.load(path).module(), stem_of(path))
+    assert_gives(torch.export.load(path).module(), path.parent, stem_of(path))
 
 
-@pytest.mark.parametrize("name", PRETRAINED)
-def test_a_folder_of_save_pretrained(name):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("torchq.transformers")
+def test_the_stored_programs_hold_the_leaves():
+    programs = map(torch.export.load, SECOND.glob("*.leaves.pt2"))
+    targets = {str(node.target) for program in programs for node in program.graph.nodes}
+    leaves = ["linear", "convolution", "convolution_nd", "recur", "expert_linear", "requantize"]
+    leaves += ["quantize", "dequantize", "fake_quantize", "quantize_dynamic", "quantize_blocks"]
+    leaves += ["quantize_range", "dequantize_range"]
+    assert [leaf for leaf in leaves if f"torchq._{leaf}.default" not in targets] == []
+
+
+@stored(*PRETRAINED, "mixed", "reordered")
+def test_a_folder_of_save_pretrained(path):
     load = transformers.AutoModelForCausalLM.from_pretrained
-    model, problems = load(RELEASE / name, output_loading_info=True)
+    model, problems = load(path, output_loading_info=True)
     assert not any(problems.values())
-    assert_gives(model, name)
+    assert_gives(model, path.parent, path.name)
+    model.save_pretrained("again")
+    assert_gives(load("again"), path.parent, path.name)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "olmo"])
-def test_a_pickled_model_of_transformers(name):
-    pytest.importorskip("transformers")
-    model = torch.load(RELEASE / f"{name}.pickle.pt", weights_only=False)
-    assert_gives(model, name)
+@stored(*(f"{name}.pickle.pt" for name in PRETRAINED))
+def test_a_pickled_model_of_transformers(path):
+    model, expected = torch.load(path, weights_only=False), (path.parent, stem_of(path))
+    assert_gives(model, *expected)
     assert model.dtype == torch.float32
     model.save_pretrained("again")
-    assert_gives(type(model).from_pretrained("again"), name)
+    assert_gives(type(model).from_pretrained("again"), *expected)
     model.dequantize().save_pretrained("floating")
-    assert (
-        relative_error(type(model).from_pretrained("floating")(tokens())[0], OUTPUTS[name]) < 0.02
-    )
+    assert_gives(type(model).from_pretrained("floating"), *expected, bound=0.02)
 
 
-def test_a_state_dict_whose_new_head_was_quantized():
-    pytest.importorskip("transformers")
-    model = classifier(RELEASE / "gpt2-float")
-    model.load_state_dict(torch.load(RELEASE / "classifier.pt"))
-    assert isinstance(model.score, torchq.nn.Linear)
-    assert_gives(model, "classifier")
+def test_a_pickled_decoder_is_still_fused():
+    model = torch.load(SECOND / "fused.pickle.pt", weights_only=False)
+    with served(True):
+        assert_gives(model, SECOND, "fused")
 
 
+@each_release
+def test_a_state_dict_with_a_new_head(release):
+    model = classifier(release / "gpt2-float")
+    model.load_state_dict(torch.load(release / "classifier.pt"))
+    assert isinstance(model.score, torchq.nn.Linear) == (release == FIRST)
+    assert_gives(model, release, "classifier")
+
+
+@each_release
 @pytest.mark.parametrize("case", ["copy", "quantized", "prepared"])
-def test_a_state_dict_whose_adapters_were_quantized(case):
-    pytest.importorskip("peft")
-    model, state = adapted(case), torch.load(RELEASE / f"adapted_{case}.pt")
+def test_a_state_dict_with_adapters(release, case):
+    model, state = adapted(case), torch.load(release / f"adapted_{case}.pt")
     model.load_state_dict(state)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, check_dtype=False)
     # A prepared layer that takes its scales from the data leaves no trace in a state dict. Such an
-    # adapter gets its weights, but is no longer rounded to int8.
-    bound = 0.01 if case == "prepared" else 2e-3
-    assert relative_error(model(tokens()), OUTPUTS[f"adapted_{case}"]) < bound
+    # adapter of release 1 gets its weights, but is no longer rounded to int8.
+    bound = 0.01 if (release, case) == (FIRST, "prepared") else 2e-3
+    assert_gives(model, release, f"adapted_{case}", bound)
+
+
+@stored("adapted_pickle_*.pt")
+def test_a_pickled_model_with_adapters(path):
+    model = torch.load(path, weights_only=False)
+    assert_gives(model, path.parent, stem_of(path))
+    model.load_state_dict(model.state_dict())
+    torch.save(model, "again.pt")
+    assert_gives(torch.load("again.pt", weights_only=False), path.parent, stem_of(path))
 
 
 def test_an_adapter_whose_head_was_quantized():
-    peft = pytest.importorskip("peft")
-    base = classifier(RELEASE / "gpt2-float")
+    base = classifier(FIRST / "gpt2-float")
     with pytest.warns(UserWarning, match="holds 'base_model.model.score' as codes"):
-        model = peft.PeftModel.from_pretrained(base, RELEASE / "adapter")
-    assert_gives(model, "adapter")
+        model = peft.PeftModel.from_pretrained(base, FIRST / "adapter")
+    assert_gives(model, FIRST, "adapter")
     # Decoding changes only the rounding of the inputs.
-    merged = torchq.dequantize_model(model).merge_and_unload()
-    assert relative_error(merged(tokens()).logits, OUTPUTS["adapter"]) < 0.02
+    assert_gives(torchq.dequantize_model(model).merge_and_unload(), FIRST, "adapter", bound=0.02)
 
 
 def test_the_same_adapter_through_transformers():
-    pytest.importorskip("peft")
-    model = classifier(RELEASE / "gpt2-float")
+    model = classifier(FIRST / "gpt2-float")
     with pytest.warns(UserWarning, match="holds 'score' as codes"):
-        model.load_adapter(str(RELEASE / "adapter"))
-    assert_gives(model, "adapter")
+        model.load_adapter(str(FIRST / "adapter"))
+    assert_gives(model, FIRST, "adapter")
 
 
+def test_an_adapter_with_a_floating_head():
+    model = peft.PeftModel.from_pretrained(classifier(SECOND / "gpt2-float"), SECOND / "adapter")
+    assert_gives(model, SECOND, "adapter")
+
+
+@each_release
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_of_a_prepared_model():
+def test_a_distributed_checkpoint_of_a_prepared_model(release):
     from torch.distributed import checkpoint
 
-    checkpoint.save(torch.load(RELEASE / "prepared-static.state.pt"), checkpoint_id="saved")
+    checkpoint.save(torch.load(release / "prepared-static.state.pt"), checkpoint_id="saved")
     model = prepared("static")
     stored = checkpoint.FileSystemReader("saved").read_metadata().state_dict_metadata
     state = {name: tensor for name, tensor in model.state_dict().items() if name in stored}
     checkpoint.load(state, checkpoint_id="saved")
     model.load_state_dict(state)
-    assert_whole(model, "prepared-static")
+    assert_whole(model, release, "prepared-static")
 
 
-def test_other_pickled_objects():
-    pytest.importorskip("transformers")
-    objects = torch.load(RELEASE / "objects.pickle.pt", weights_only=False)
+@each_release
+def test_other_pickled_objects(release):
+    objects = torch.load(release / "objects.pickle.pt", weights_only=False)
     assert objects["recipe"] == STATIC
     assert objects["config"].to_dict() == {"quant_method": "torchq"}
     assert objects["quantizer"].quantize(torch.tensor([1.0])).int_repr().tolist() == [5]
-    assert "9 of 13 layers quantized" in str(objects["report"])
+    assert f"{9 if release == FIRST else 12} of 13 layers quantized" in str(objects["report"])
     assert objects["gradients"].bytes_sent == 0
-    assert_gives(objects["shardable"], "shardable")
+    assert_gives(objects["shardable"], release, "shardable")
 
 
-def test_no_stored_file_names_a_local_path():
-    for path in (path for path in RELEASE.rglob("*") if path.is_file()):
+@each_release
+def test_no_stored_file_names_a_local_path(release):
+    for path in (path for path in release.rglob("*") if path.is_file()):
         texts = [path.read_bytes()]
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -230,25 +276,29 @@ def test_the_comparison_of_signatures_tells_a_break_from_an_addition():
 
 @pytest.fixture(scope="module")
 def interface():
-    pytest.importorskip("transformers")
     return public_interface.describe()
 
 
-def test_every_released_name_takes_the_same_calls(interface):
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def released(request):
+    return json.loads((request.param / "interface.json").read_text())
+
+
+def test_every_released_name_takes_the_same_calls(interface, released):
     today = interface["names"]
-    assert [name for name in INTERFACE["names"] if name not in today] == []
-    callables = {name: old for name, old in INTERFACE["names"].items() if old is not None}
+    assert [name for name in released["names"] if name not in today] == []
+    callables = {name: old for name, old in released["names"].items() if old is not None}
     callables |= {f"torchq.{name}": [["input", "POSITIONAL_OR_KEYWORD", None]] for name in READERS}
     assert [name for name, old in callables.items() if not takes_every_call(today[name], old)] == []
 
 
-def test_every_released_schema_takes_the_same_calls(interface):
+def test_every_released_schema_takes_the_same_calls(interface, released):
     schemas = list(map(torch._C.parse_schema, interface["schemas"]))
     today = {(schema.name, schema.overload_name): schema for schema in schemas}
-    for old in map(torch._C.parse_schema, INTERFACE["schemas"]):
+    for old in map(torch._C.parse_schema, released["schemas"]):
         assert today[old.name, old.overload_name].is_backward_compatible_with(old), old
 
 
-def test_every_released_flag_is_there(interface):
-    for command, flags in INTERFACE["flags"].items():
+def test_every_released_flag_is_there(interface, released):
+    for command, flags in released["flags"].items():
         assert set(flags) <= set(interface["flags"][command])
