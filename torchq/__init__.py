@@ -41,7 +41,7 @@ from torchq._torch_api import (
     to_torch,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # fmt: off
 __all__ = [  # noqa: RUF022
