@@ -68,9 +68,9 @@ format: $(SETUP)
 	clang-format -i $(NATIVE)
 
 bench: build
-	$(PYTHON) -m benchmarks.cpu --chart docs/cpu.svg
-	$(PYTHON) -m benchmarks.linear
-	$(PYTHON) -m benchmarks.training_speed
+	$(PYTHON) -m benchmarks.ops.cpu --chart docs/cpu.svg
+	$(PYTHON) -m benchmarks.nn.linear
+	$(PYTHON) -m benchmarks.training.speed
 
 demo: build
 	$(PYTHON) -m examples.digits
@@ -81,7 +81,7 @@ sanitize: $(SETUP)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -m pytest -q -n $(WORKERS) --capture=sys \
 	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS) tests/ops/test_convolution.py tests/fusion/test_steps.py \
-	  tests/decoder/test_decoder_blocks.py $(NATIVE_LAYERS:%=tests/nn/test_%.py)
+	  tests/integrations/decoder/test_decoder_blocks.py $(NATIVE_LAYERS:%=tests/nn/test_%.py)
 
 # This leaves clang's library in place, until the next `make build` links the usual one again.
 test-clang:
@@ -118,7 +118,7 @@ build/nvcc/%.o: csrc/cuda/%.cu $(CUDA_HEADERS)
 	  --fmad=false --expt-relaxed-constexpr -Werror all-warnings -Icsrc -c $< -o $@
 
 inspect-cuda: $(CUBINS) $(SETUP)
-	$(PYTHON) -m benchmarks.machine_code $(CUBINS)
+	$(PYTHON) -m benchmarks.ops.machine_code $(CUBINS)
 
 # These are optimized as a real build's are, whatever NVCC_APPEND_FLAGS says.
 define cubins_for

@@ -41,8 +41,8 @@ STEPS = {
     "memcheck-ops": f"{SANITIZER} {PYTEST} {SANITIZED} -k cuda tests/ops --ignore {PRODUCTS}",
     "memcheck-linear": f"{SANITIZER} {PYTEST} -k cuda {PRODUCTS}",
     "racecheck": f"{SANITIZER} --tool racecheck {PYTEST} -k 'cuda and 16_bit' {PRODUCTS}",
-    "time-ops": f"{PYTHON} -m benchmarks.cuda",
-    "time-linear": f"{PYTHON} -m benchmarks.linear_cuda",
+    "time-ops": f"{PYTHON} -m benchmarks.ops.cuda",
+    "time-linear": f"{PYTHON} -m benchmarks.nn.linear_cuda",
 }
 
 

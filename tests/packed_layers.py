@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-PATH = Path(__file__).parent / "formats/packed_layers.safetensors"
+PATH = Path(__file__).parent / "storage/formats/packed_layers.safetensors"
 
 
 def digest(weight):

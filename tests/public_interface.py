@@ -51,7 +51,7 @@ def _parameters(value):
 
 def _flags(command):
     """Gives the options and their choices."""
-    from torchq.__main__ import main
+    from torchq._cli.main import main
 
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main([command, "--help"])

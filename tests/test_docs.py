@@ -1,6 +1,7 @@
 """Every example in the manual and the docstrings runs, and the manual is complete."""
 
 import doctest
+import importlib
 import inspect
 import os
 import re
@@ -23,9 +24,6 @@ WITH_PROGRAMS = [
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)
 def test_examples_print_what_they_show(path, tmp_path, monkeypatch):
-    for mention, package in [("import onnx", "onnxscript"), ("from transformers", "transformers")]:
-        if mention in path.read_text():
-            pytest.importorskip(package)
     if "make_shardable" in path.read_text() and torch.__version__ < "2.12":
         pytest.skip("needs torch 2.12")
     if "torch.ao.quantization." in path.read_text() and not hasattr(torch, "quantize_per_tensor"):
@@ -40,7 +38,8 @@ def test_examples_print_what_they_show(path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", WITH_PROGRAMS, ids=lambda path: path.name)
 def test_programs_run_on_real_models(page, tmp_path, monkeypatch, capsys):
-    hub = pytest.importorskip("huggingface_hub")
+    import huggingface_hub as hub
+
     if page.name != "README.md" and not os.environ.get("TORCHQ_TEST_GUIDES"):
         pytest.skip("`make test-guides` runs the guides")
     program = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
@@ -68,7 +67,7 @@ def test_links_lead_to_files(page):
     "module", ["", ".nn", ".onnx", ".mxnet", ".onnxifi", ".distributed", ".transformers"]
 )
 def test_each_public_name_is_in_the_reference_with_its_arguments_and_an_example(module):
-    package = pytest.importorskip(f"torchq{module}")
+    package = importlib.import_module(f"torchq{module}")
     reference = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
     for name in package.__all__:
         thing = getattr(package, name)

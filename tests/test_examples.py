@@ -52,7 +52,7 @@ def test_a_cpp_program_runs_it_without_python(demo, cpp_program, name):
 
 
 def test_a_tiny_model_is_offloaded_fine_tuned_merged_and_reloaded(tmp_path):
-    hf, _ = map(pytest.importorskip, ("transformers", "peft"))
+    import transformers as hf
     from tiny_transformers import build
     from tokenizers import Tokenizer, models, pre_tokenizers
 

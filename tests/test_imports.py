@@ -1,4 +1,4 @@
-"""What torchq's modules import: one another without a cycle, and torch by its public names."""
+"""What torchq's modules import: only the layers below them, and torch by its public names."""
 
 import ast
 import graphlib
@@ -11,6 +11,23 @@ import pytest
 import torchq
 
 PACKAGE = Path(torchq.__file__).parent
+# From the bottom up, as docs/architecture.md draws them.
+LAYERS = [
+    ["_library", "_torch_internals", "_text"],
+    ["_qtypes", "_linear_op", "_memory"],
+    ["_tensor", "_recipes"],
+    ["_rounding"],
+    ["nn"],
+    ["_models"],
+    ["_calibration", "_migrations"],
+    ["_quantize_model", "_report"],
+    ["_training", "_storage"],
+    ["_fusion", "onnx", "onnxifi", "mxnet", "distributed"],
+    ["_integrations"],
+    ["transformers"],
+    ["_cli"],
+    ["__main__"],
+]
 
 
 def sources(package):
@@ -53,13 +70,50 @@ def test_imports_run_one_way():
     assert find_cycle(PACKAGE) == []
 
 
-def test_the_core_imports_nothing_that_knows_transformers_or_peft():
+def part_of(module):
+    """Returns the folder or the file of the package that a module belongs to."""
+    return module.split(".")[1]
+
+
+def upward_imports(package, layers):
+    """Lists the imports of another part of the package that is not in a lower layer."""
+    modules = sources(package)
+    height = {part: index for index, layer in enumerate(layers) for part in layer}
+    return [
+        f"{name} imports {other}"
+        for name, path in modules.items()
+        for other in imported_modules(name, path, modules)
+        if "." in name and other.startswith(f"{package.name}.") and part_of(other) != part_of(name)
+        if height[part_of(other)] >= height[part_of(name)]
+    ]
+
+
+def test_each_layer_imports_only_those_below_it():
+    parts = {part_of(name) for name in sources(PACKAGE) if "." in name}
+    assert sorted(parts) == sorted(part for layer in LAYERS for part in layer)
+    assert upward_imports(PACKAGE, LAYERS) == []
+
+
+def test_an_import_from_above_or_beside_is_found(tmp_path):
+    (package := tmp_path / "made").mkdir()
+    (package / "a.py").write_text("def late():\n    from made import b")
+    (package / "b.py").write_text("")
+    assert upward_imports(package, [["b"], ["a"]]) == []
+    assert upward_imports(package, [["a"], ["b"]]) == ["made.a imports made.b"]
+    assert upward_imports(package, [["a", "b"]]) == ["made.a imports made.b"]
+
+
+def test_only_the_outer_layers_import_transformers_or_peft():
     modules = sources(PACKAGE)
-    outer = "torchq.transformers", "torchq._integrations", "torchq.__main__"
-    core = {n: path for n, path in modules.items() if n != "torchq" and not n.startswith(outer)}
-    imported = {each for n, path in core.items() for each in imported_modules(n, path, modules)}
-    assert "torchq._models.listeners" in imported
-    assert [each for each in imported if each.startswith((*outer, "transformers", "peft"))] == []
+    importers = {
+        name
+        for name, path in modules.items()
+        for other in imported_modules(name, path, modules)
+        if other.partition(".")[0] in ("transformers", "peft")
+    }
+    outer = "_integrations", "transformers", "_cli", "_storage.formats"
+    assert "torchq._integrations.transformers.config" in importers
+    assert [name for name in importers if not name.removeprefix("torchq.").startswith(outer)] == []
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-import pytest
 import torch
+import transformers as hf
 
 import torchq
-
-hf = pytest.importorskip("transformers")
-
-from torchq.transformers import fuse_decoder  # noqa: E402
-from torchq.transformers._decoder.calls import Runner  # noqa: E402
+from torchq._integrations.transformers.decoder.calls import Runner
+from torchq.transformers import fuse_decoder
 
 # transformers has renamed the argument, and the field of the output.
 CACHE = (

@@ -1,11 +1,9 @@
 """Tiny models of transformers, built from configs."""
 
-import pytest
 import torch
+import transformers as hf
 from support import assert_same_bits
 from tiny_models import quantized_names, tokens
-
-hf = pytest.importorskip("transformers")
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2}

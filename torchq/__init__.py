@@ -4,16 +4,12 @@ Importing the package registers the native ops in ``torch.ops.torchq``.
 """
 
 from torchq import _integrations as _integrations
+from torchq import _migrations as _migrations
 from torchq import mxnet, nn, onnx, onnxifi
-from torchq._functional import dequantize, fake_quantize, from_codes, quantize, quantize_linear
 from torchq._fusion.fused import fuse
+from torchq._integrations.torch_ao import from_torch
 from torchq._library import cpu_isa, library_path
-from torchq._migration import from_torch
-from torchq._models.checkpoint import load, save
-from torchq._models.dequantizing import dequantize_model
-from torchq._models.quantizing import quantize_model
-from torchq._models.report import Report, report
-from torchq._models.training import convert, freeze_ranges, prepare_qat
+from torchq._models.dequantize_model import dequantize_model
 from torchq._qtypes import (
     per_channel_affine,
     per_channel_affine_float_qparams,
@@ -24,11 +20,21 @@ from torchq._qtypes import (
     quint4x2,
     quint8,
 )
+from torchq._quantize_model import quantize_model
 from torchq._recipes import Activations, Recipe, Weights
+from torchq._report.report import Report, report
+from torchq._storage.checkpoint import load, save
+from torchq._tensor.functional import (
+    dequantize,
+    fake_quantize,
+    from_codes,
+    quantize,
+    quantize_linear,
+)
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.qtensor import _rebuild_qtensor as _rebuild_qtensor
 from torchq._tensor.quantizer import Quantizer
-from torchq._torch_api import (
+from torchq._tensor.torch_api import (
     int_repr,
     q_per_channel_axis,
     q_per_channel_scales,
@@ -40,6 +46,7 @@ from torchq._torch_api import (
     quantize_per_tensor_dynamic,
     to_torch,
 )
+from torchq._training.qat import convert, freeze_ranges, prepare_qat
 
 __version__ = "0.3.0"
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from torchq._functional import from_codes
+from torchq._tensor.functional import from_codes
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import WHOLE
 

@@ -83,7 +83,8 @@ def test_state_in_a_plain_attribute_is_not_silent():
 
 
 def test_a_bert_is_one_program_and_keeps_its_interface():
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=50, num_hidden_layers=2, **sizes)
     model = torchq.quantize_model(transformers.BertModel(config, add_pooling_layer=False))
@@ -118,7 +119,8 @@ def test_what_it_does_not_recognise_runs_as_before(recipe):
 
 
 def test_lora_adapters_stay_beside_their_layers():
-    peft = pytest.importorskip("peft")
+    import peft
+
     base = torchq.quantize_model(nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)))
     model = peft.get_peft_model(
         base, peft.LoraConfig(target_modules=["0"], init_lora_weights=False)

@@ -16,7 +16,7 @@ from tiny_models import RECIPES, relative_error
 from torch import nn
 
 import torchq
-from torchq.__main__ import main
+from torchq._cli.main import main
 from torchq.nn._kinds import KINDS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()

@@ -170,7 +170,8 @@ def test_a_table_that_is_tied_to_a_skipped_head_is_named():
 
 
 def test_a_layer_that_another_library_quantized_is_refused_unless_it_is_skipped():
-    quantization = pytest.importorskip("torchao.quantization")
+    from torchao import quantization
+
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
     quantization.quantize_(model[1], quantization.Int8WeightOnlyConfig())
     with pytest.raises(ValueError, match="torchao has already quantized '1'"):

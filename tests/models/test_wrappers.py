@@ -185,7 +185,8 @@ def test_whatever_could_bypass_the_quantized_layer_stays_floating(layer, reason)
 
 @pytest.mark.parametrize("name", ["Gemma3ForCausalLM", "BartForCausalLM", "FalconForCausalLM"])
 def test_the_wrappers_of_transformers_and_their_tied_heads(name, tmp_path):
-    hf = pytest.importorskip("transformers")
+    import transformers as hf
+
     from torchq.transformers import TorchQConfig
 
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}

@@ -11,7 +11,8 @@ import torchq
 
 
 def mixture():
-    hf = pytest.importorskip("transformers")
+    import transformers as hf
+
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 99}
     # Every expert is chosen, so that rounding can't change the choice.
     config = hf.MixtralConfig(**sizes, num_local_experts=2, num_attention_heads=8)

@@ -287,7 +287,9 @@ def test_training_keeps_gradients_sparse():
 
 
 def test_onnx_stores_the_codes(tmp_path):
-    onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
+    import onnx
+    import onnxruntime
+
     overrides = {"means": FOUR_BITS, "maxima": torchq.Weights("uint8", offsets=True)}
     model, path = torchq.quantize_model(Model(), overrides=overrides).eval(), tmp_path / "bags.onnx"
     torchq.onnx.export(model, example(), path, dynamic_shapes=ANY_SIZES)

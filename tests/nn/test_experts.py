@@ -108,7 +108,8 @@ def test_export_and_compile_take_any_routing():
 
 
 def test_onnx_holds_the_decoded_experts():
-    runtime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
+    import onnxruntime as runtime
+
     layer, call = pair(experts_of(floating("mixtral")))[0], routed(5)
     implementation = layer.config._experts_implementation
     with pytest.warns(UserWarning, match="no quantized form of"):
@@ -176,20 +177,21 @@ def test_a_model_is_quantized_as_it_is_read_and_then_saved(family, tmp_path):
 
 def test_the_float_stacks_are_never_all_in_memory(tmp_path, monkeypatch):
     floating("mixtral").save_pretrained(tmp_path)
-    finish, waiting = torchq.transformers._from_float.FloatLoading.finish, []
+    finish, waiting = torchq._integrations.transformers.from_float.FloatLoading.finish, []
 
     def spy(loading, model):
         waiting.extend(name for name, p in model.named_parameters() if p.ndim == 3)
         finish(loading, model)
         waiting.append("finished")
 
-    monkeypatch.setattr(torchq.transformers._from_float.FloatLoading, "finish", spy)
+    monkeypatch.setattr(torchq._integrations.transformers.from_float.FloatLoading, "finish", spy)
     hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=TorchQConfig("int4"))
     assert waiting == ["finished"]
 
 
 def test_offloaded_experts_are_calibrated_alike():
-    accelerate = pytest.importorskip("accelerate")
+    import accelerate
+
     source, tokens = floating("gpt_oss"), text(2, 9)
     expected = pair(source, "int4", calibration=[tokens])[0](tokens).logits
     model = torchq.quantize_model(
@@ -207,7 +209,8 @@ def test_training_rounds_as_the_converted_layer_does():
 
 
 def test_lora_trains_beside_the_experts_or_decodes_those_that_it_targets():
-    peft = pytest.importorskip("peft")
+    import peft
+
     model, tokens = pair(floating("qwen3_moe"), "int4")[0], text(2, 9)
     beside = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj"]))
     assert isinstance(experts_of(beside.model), torchq.nn.Experts)

@@ -168,7 +168,9 @@ def test_inductor_compiles_a_model(device):
 
 @pytest.mark.parametrize("recipe", ["int8", "int4"])
 def test_onnx_keeps_the_weights_quantized(recipe, tmp_path):
-    onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
+    import onnx
+    import onnxruntime
+
     model = nn.Sequential(nn.Embedding(11, 256), nn.Linear(256, 300), nn.Linear(300, 128)).eval()
     torchq.quantize_model(model, recipe)
     path = tmp_path / "model.onnx"

@@ -74,7 +74,8 @@ def test_only_its_own_values_can_be_assigned_to_a_weight(name):
 
 
 def test_an_adapter_on_a_convolution_can_not_be_merged_into_the_codes():
-    peft = pytest.importorskip("peft")
+    import peft
+
     model = torchq.quantize_model(nn.Sequential(nn.Conv2d(16, 8, 3)), "int4")
     config = peft.IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False)
     adapted, x = peft.get_peft_model(model, config), torch.randn(1, 16, 5, 5)

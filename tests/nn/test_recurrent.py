@@ -255,7 +255,8 @@ def test_compile_with_gradients():
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
 def test_onnx_holds_the_decoded_layer_and_says_so():
-    runtime = pytest.importorskip("onnxruntime")
+    import onnxruntime as runtime
+
     layer, reference = pair(LAYERS["lstm"]().eval(), "int4")
     x = torch.randn(4, 2, 20)
     with pytest.warns(UserWarning, match="no quantized form of LSTM"):
@@ -266,7 +267,6 @@ def test_onnx_holds_the_decoded_layer_and_says_so():
 
 
 def test_onnx_refuses_a_projection():
-    pytest.importorskip("onnxscript")
     layer = torchq.quantize_model(torch.nn.LSTM(8, 16, proj_size=4))
     with pytest.warns(UserWarning), pytest.raises(NotImplementedError, match="proj_size"):
         torchq.onnx.export(layer, torch.randn(4, 2, 8), None)

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import torchq
 from torchq import QTensor
 
-pytest.importorskip("expecttest")  # torch's samples import it
 op_db = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
 SAMPLES = int(os.environ.get("TORCHQ_TEST_SAMPLES", "12"))
 # Their results are uninitialized, or depend on memory around a tensor's elements.

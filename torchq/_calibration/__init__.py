@@ -1,1 +1,1 @@
-"""Chooses weights' codes and inputs' scales, from data where there is some."""
+"""Runs batches through a model, and gathers the statistics that rounding needs."""

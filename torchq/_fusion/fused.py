@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchq._calibration.batches import Batch, listed
 from torchq._fusion.capture import PLAIN_VALUES, CaptureError, capture
 from torchq._fusion.lowering import Lowered
 from torchq._fusion.steps import Kind
 from torchq._fusion.weights import PackedWeights
-from torchq._models.batches import Batch, listed
+from torchq._models import offloading
 from torchq._models.modules import check_model
-from torchq._models.offloading import Offloading
 from torchq._torch_internals import TreeSpec, is_any_autocast_enabled, tree_flatten, tree_unflatten
 
 _MOST_REMEMBERED_CALLS = 4096
@@ -65,7 +65,7 @@ def fuse(model: Module, example: Batch) -> Module:
 
 def _copy_of_structure(model: Module) -> Module:
     """Copies the modules but not their tensors, so that the user's model is never changed."""
-    with Offloading(model).suspended(model):
+    with offloading.suspended(model):
         shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         if any(tensor.is_meta for tensor in shared.values()):
             raise ValueError("torchq: fuse needs the weights, but some are on the meta device")

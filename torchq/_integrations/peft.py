@@ -16,12 +16,11 @@ import torch
 from torch.nn import Module, ModuleDict, Parameter
 
 from torchq import nn
+from torchq._migrations.state_dicts import expect_codes, take_stored_copies
 from torchq._models import adapters
-from torchq._models.batches import Batch
-from torchq._models.dequantizing import dequantize_layers, sharing_layers
-from torchq._models.earlier_states import expect_codes, take_stored_copies
-from torchq._models.rewriting import place_parameters, quantized_weights_of
+from torchq._models.dequantize_model import dequantize_layers, sharing_layers
 from torchq._models.slots import quantized_layers, slots_of
+from torchq._models.swapping import place_parameters, quantized_weights_of
 from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import kind_of
 from torchq.nn._layers import QuantizedLayer
@@ -63,12 +62,6 @@ class PeftListener:
 
     def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
         """Has nowhere to keep the record."""
-
-    def make_batches(
-        self, model: Module, example: Batch | None, random: torch.Generator
-    ) -> list[Batch]:
-        """Has none, since an adapted model takes what its base does."""
-        return []
 
 
 def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:

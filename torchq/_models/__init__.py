@@ -1,1 +1,1 @@
-"""Whole models: quantizing them in place, reporting on them, saving and loading."""
+"""Selects a model's layers, plans how each is stored, and swaps them in place."""

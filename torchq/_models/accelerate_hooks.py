@@ -25,13 +25,13 @@ class Place(NamedTuple):
     folder: str | os.PathLike[str] | None
 
 
-class Weights(Mapping[str, Tensor]):
+class WeightsMap(Mapping[str, Tensor]):
     """A hook's mapping after a change: the tensors that are new, in front of those that it had."""
 
     def __init__(self, place: Place, new: dict[str, Tensor], old: Any = None) -> None:
         self.place = place
-        self.new: dict[str, Tensor] = old.new | new if isinstance(old, Weights) else new
-        self.old: Any = old.old if isinstance(old, Weights) else old or {}
+        self.new: dict[str, Tensor] = old.new | new if isinstance(old, WeightsMap) else new
+        self.old: Any = old.old if isinstance(old, WeightsMap) else old or {}
 
     def __getitem__(self, name: str) -> Tensor:
         return self.new[name] if name in self.new else self.old[name]
@@ -59,7 +59,7 @@ def offloading_hook(module: Module) -> Any:
     return next((hook for hook in _hooks_of(module) if getattr(hook, "offload", False)), None)
 
 
-def start_offloading(module: Module, weights: Weights, *, takes_buffers: bool) -> None:
+def start_offloading(module: Module, weights: WeightsMap, *, takes_buffers: bool) -> None:
     """Gives the module a hook that loads these weights, in the place of any that it has."""
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
@@ -110,7 +110,7 @@ def is_on_disk(hook: Any) -> bool:
 def source_of(hook: Any, key: str) -> object:
     """Identifies where a tensor's values are, without reading them from the disk."""
     weights = hook.weights_map
-    if isinstance(weights, Weights):
+    if isinstance(weights, WeightsMap):
         weights = weights.new if key in weights.new else weights.old
     if entry := _disk_entry(weights, key):
         return entry.get("safetensors_file"), entry.get("weight_name", weights.prefix + key)

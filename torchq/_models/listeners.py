@@ -5,10 +5,7 @@ The core knows none of its listeners. They are in `torchq._integrations`.
 
 from typing import Any, Protocol
 
-import torch
 from torch.nn import Module
-
-from torchq._models.batches import Batch
 
 
 class Listener(Protocol):
@@ -20,11 +17,6 @@ class Listener(Protocol):
 
     def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
         """Is called after `model_changed` with the caller's choices, as JSON can hold them."""
-
-    def make_batches(
-        self, model: Module, example: Batch | None, random: torch.Generator
-    ) -> list[Batch]:
-        """Returns batches to calibrate the model on, or none if it doesn't know what that takes."""
 
 
 LISTENERS: list[Listener] = []

@@ -8,10 +8,9 @@ from torch.nn import Module
 
 from torchq._models import adapters
 from torchq._models.obstacles import other_quantizer_of
-from torchq._models.offloading import Offloading
-from torchq._models.rewriting import InputSchemes, fold_weight_norms, open_layers
 from torchq._models.selection import Choice, Selection
 from torchq._models.slots import Slot
+from torchq._models.swapping import InputSchemes, fold_weight_norms, open_layers
 from torchq._models.ties import Tie, find_ties
 from torchq._recipes import Recipe, Weights
 
@@ -103,7 +102,6 @@ class Plan:
 def plan(
     model: Module,
     selection: Selection,
-    offloading: Offloading,
     kept: Mapping[Module, str],
     *,
     is_training: bool = False,
@@ -118,9 +116,9 @@ def plan(
     choices = selection.choices(model, strict=False)
     _check_no_other_quantizer(model, choices)
     selected = [m for m, choice in choices.items() if choice and m not in kept]
-    open_layers(selected, offloading)
+    open_layers(selected)
     if not is_training:
-        fold_weight_norms(selected, offloading)
+        fold_weight_norms(selected)
     # A name may refer to a child that only opening has made.
     choices, heads = selection.choices(model, strict=True), _heads(model)
     result = Plan([], [], skipped={module for module, choice in choices.items() if not choice})

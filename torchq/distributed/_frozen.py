@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torchq import nn
-from torchq._models.layout import PARTS
+from torchq._models import offloading
 from torchq._models.modules import check_model
-from torchq._models.offloading import Offloading
+from torchq._storage.manifest import PARTS
 
 Model = TypeVar("Model", bound=Module)
 
@@ -48,7 +48,7 @@ def make_shardable(model: Model) -> Model:
         raise ValueError(
             "torchq: make_shardable takes a quantized model, but this has no such layer"
         )
-    if Offloading(model).is_in_use:
+    if offloading.is_in_use(model):
         raise ValueError("torchq: can't shard a model that accelerate has offloaded")
     for matrix in matrices:
         matrix.__class__ = ShardableMatrix

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torchq._models.dequantizing import dequantize_together, sharing_layers
+from torchq._models import offloading
+from torchq._models.dequantize_model import dequantize_together, sharing_layers
 from torchq._models.modules import rollback_on_error
-from torchq._models.offloading import Offloading
 from torchq._models.slots import slots_of
 from torchq._tensor.qtensor import QTensor
 
@@ -131,7 +131,7 @@ def _as_exported(model: torch.nn.Module) -> Iterator[None]:
             stacklevel=4,
         )
     undoing = rollback_on_error(model, always=True) if decoded else nullcontext()
-    with Offloading(model).suspended(model), undoing:
+    with offloading.suspended(model), undoing:
         for layers in decoded:
             dequantize_together(layers, adapted=set(), requires_grad=False)
             for layer in layers:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchq._calibration.weights import quantize_weights
 from torchq._qtypes import find_qtype
 from torchq._recipes import Recipe
+from torchq._rounding.weights import quantize_weights
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
 from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchq._calibration.weights import quantize_weights
 from torchq._linear_op import InputScheme, describe_blocks, linear
 from torchq._recipes import Activations, Recipe, input_scheme_of
+from torchq._rounding.weights import quantize_weights
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
 from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as, rounded_input

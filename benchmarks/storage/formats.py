@@ -1,0 +1,75 @@
+"""SmolLM2 on its way to llama.cpp, and back: fidelity there, and memory and speed here.
+
+It needs llama.cpp's programs on the PATH, and `python -m pip install llama-cpp-python gguf`.
+"""
+
+import argparse
+import re
+import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import transformers
+
+import torchq
+from benchmarks.calibration.fidelity import process_bytes
+from benchmarks.llama_cpp_peer import Peer, program, with_importance
+from benchmarks.model_cases import CALIBRATION, CASES, JUDGED, off_topic
+from benchmarks.ops.cpu import machine
+from benchmarks.token_rates import rates, token_times
+from torchq._cli.main import main as command_line
+from torchq._memory import release_freed_memory
+from torchq.transformers import fuse_decoder, load
+
+CASE = CASES["smollm2"]
+
+
+def compare_fidelity(source: Path, files: dict[str, Path]) -> None:
+    text, logits = source.with_name("judged"), source.with_name("logits")
+    for subject, prose in {"Python's manual": JUDGED, "data sets": off_topic()}.items():
+        text.write_text(prose)
+        common = "-f", text, "--chunks", 8, "--kl-divergence-base", logits
+        program("perplexity", "-m", source, *common)
+        for name, path in files.items():
+            printed = program("perplexity", "-m", path, *common, "--kl-divergence")
+            divergence = re.findall(r"Mean\s+KLD:\s+(\S+)", printed)[0]
+            print(f"{name}, {path.stat().st_size / 1e6:.1f} MB: KL {divergence} on {subject}")
+
+
+def compare_speed(name: str, path: Path) -> None:
+    release_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start = process_bytes("VmRSS"), time.perf_counter()
+    model = load(path)
+    seconds, peak = time.perf_counter() - start, process_bytes("VmHWM") - before
+    size = torchq.report(model).bytes_after
+    print(f"{name}: {size / 1e6:.0f} MB in {seconds:.1f} s, with a peak of {peak / size:.2f}x")
+    runs = {"ours": partial(token_times, fuse_decoder(model)), "theirs": Peer(path, 2).token_times}
+    for stage, found in zip(("prefill", "decoding"), rates(runs, 256, rounds=5), strict=True):
+        print(f"  {stage}: {found['ours']:.0f} a second, {found['ours'] / found['theirs']:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ours", type=Path, help="a file that `quantize --format gguf` has made")
+    ours = parser.parse_args().ours
+    torch.set_num_threads(2)
+    transformers.logging.disable_progress_bar()
+    print(machine())
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(CASE.name)
+        source, quantize = with_importance(CASE.load(), tokenizer, CALIBRATION, folder)
+        theirs = {name: quantize(name) for name in ("Q4_K_M", "Q4_0", "Q4_1", "Q6_K")}
+        for name, path in theirs.items():
+            compare_speed(name, path)
+        if ours is None:
+            ours = folder / "ours.gguf"
+            command_line(["quantize", CASE.name, "--format", "gguf", "--out", str(ours)])
+        compare_fidelity(source, {"torchq": ours} | {n: theirs[n] for n in ("Q4_1", "Q4_K_M")})
+
+
+if __name__ == "__main__":
+    main()

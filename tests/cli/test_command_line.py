@@ -1,0 +1,193 @@
+"""python -m torchq, on a tiny model in a folder."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from tiny_models import quantized_mixed, relative_error, tokens
+
+import torchq
+from torchq._cli.main import main
+
+pytestmark = pytest.mark.xdist_group("transformers")
+
+TEXT = "the café sells tea\nand the tea sells the café\n" * 20
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    monkeypatch.chdir(tmp_path)
+    words = ["?", "the", "café", "sells", "tea", "and", "\n"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("float")
+    sizes = {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 32, "vocab_size": 10}
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+    model.save_pretrained("float")
+    return model
+
+
+def quantize(out, *options, text=None):
+    if text is not None:
+        Path("text.txt").write_bytes(text)
+        options += "--calibration", "text.txt"
+    main(["quantize", "float", "--recipe", "int4", "--out", out, *options])
+    return Path(out, "model.safetensors")
+
+
+def test_it_writes_a_folder_that_loads_and_can_be_inspected(source, capsys):
+    quantize("deep/out", "--skip", "*.wpe", "--device", "cpu")
+    assert "6 of 10 layers quantized" in capsys.readouterr().out
+    model = hf.AutoModelForCausalLM.from_pretrained("deep/out")
+    assert 0 < relative_error(model(tokens())[0], source(tokens())[0]) < 0.1
+    assert hf.AutoTokenizer.from_pretrained("deep/out").encode("the tea") == [1, 4]
+    main(["inspect", "deep/out"])
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[-2] == "lm_head Linear int8 in blocks of 32; tied to transformer.wte 10x64 0 B"
+
+
+def test_it_calibrates_itself_below_8_bits_and_shows_the_error(source, capsys):
+    quantize("narrow")
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 9 and "inputs made for the test" in lines[1]
+    assert re.search(r"KL \S+, top-1 agreement \S+%", lines[-1])
+    quantize("wide", "--recipe", "int8", "--test-windows", "0")
+    assert "KL" not in capsys.readouterr().out
+    narrow, wide = (
+        hf.AutoConfig.from_pretrained(n).quantization_config for n in ("narrow", "wide")
+    )
+    assert narrow["quantized_with"] == {"recipe": "int4", "calibration": "auto"}
+    assert wide["quantized_with"] == {"recipe": "int8"}
+
+
+def test_it_fits_a_size_and_tests_on_other_windows(source, capsys):
+    path = quantize("out", "--max-size", "45kB", "--windows", "2", text=TEXT.encode())
+    assert 35_000 < path.stat().st_size <= 45_000
+    assert "other windows of the text" in capsys.readouterr().out
+
+
+def test_a_model_that_is_too_large_for_memory_gives_the_same_result(source, capsys, monkeypatch):
+    from safetensors.torch import load_file
+
+    from torchq import _memory, _quantize_model
+
+    # A change of dtype makes each weight a copy, and no longer a view of its file.
+    options = "--dtype", "bfloat16"
+    expected, printed = load_file(quantize("a", *options)), capsys.readouterr().out
+    Path("limit").write_text("180000\n")
+    monkeypatch.setattr(_memory, "_CONTAINER_LIMIT", Path("limit"))
+    mapped = []
+    monkeypatch.setattr(
+        _quantize_model, "check_weight", lambda _, w: mapped.append(_memory.is_mapped(w))
+    )
+    torch.testing.assert_close(load_file(quantize("b", *options)), expected, rtol=0, atol=0)
+    assert mapped and all(mapped)
+    assert capsys.readouterr().out.splitlines()[1:] == printed.splitlines()[1:]
+    monkeypatch.setattr("tempfile.tempdir", "absent")
+    with pytest.warns(UserWarning, match="set TMPDIR"):
+        quantize("c", *options, "--test-windows", "0")
+
+
+def test_a_model_that_takes_something_else_is_quantized_without_data(source, capsys):
+    sizes = {"embedding_size": 32, "hidden_sizes": [32], "depths": [1], "layer_type": "basic"}
+    hf.ResNetModel(hf.ResNetConfig(**sizes)).save_pretrained("float")
+    assert quantize("out").exists()
+    printed = capsys.readouterr()
+    assert "calibrated, since auto can't tell what a ResNetModel takes" in printed.err
+    assert "can't be tested" in printed.out and "weight error" in printed.out
+
+
+def test_text_calibrates_alike_however_it_was_saved(source):
+    from safetensors.torch import load_file
+
+    plain, blind = (
+        load_file(p)
+        for p in (quantize("a", text=TEXT.encode()), quantize("b", "--calibration", "none"))
+    )
+    codes = "transformer.h.0.mlp.c_fc.matrix.codes"
+    assert not torch.equal(plain[codes], blind[codes])
+    from_windows = quantize("c", text=TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    torch.testing.assert_close(load_file(from_windows), plain, rtol=0, atol=0)
+    as_json = quantize("d", text=json.dumps({"text": TEXT}).encode())
+    assert as_json.read_bytes() == from_windows.read_bytes()
+
+
+def test_a_flag_keeps_inputs_floating(source, capsys):
+    for out, flags in [("rounded", []), ("floating", ["--float-inputs"])]:
+        quantize(out, "--calibration", "none", "--test-windows", "0", *flags)
+        capsys.readouterr()
+        main(["inspect", out])
+        assert ("input int8" in capsys.readouterr().out) == (out == "rounded")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_the_command_runs_again_after_a_signal(source, number):
+    Path("out").mkdir()
+    program = (
+        "import signal, sys, time; sys.path.insert(0, sys.argv.pop(1));"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "from torchq._cli import commands as _commands; from torchq._cli.main import run;"
+        "_commands._quantized = lambda *_: (print(file=sys.stderr), print('busy', flush=True),"
+        "time.sleep(60)); run()"
+    )
+    arguments = [Path(torchq.__file__).parents[1], "quantize", "float", "--out", "out"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program, *arguments], **pipes) as process:
+        assert process.stdout.readline() == "busy\n"
+        process.send_signal(number)
+        printed = process.stderr.read()
+    assert process.returncode == -number
+    if number != signal.SIGKILL:
+        assert f"\n{printed}".endswith("\n\ntorchq: interrupted\n")
+        assert not any(Path("out").iterdir())
+    assert quantize("out", "--calibration", "none", "--test-windows", "0").exists()
+
+
+@pytest.mark.parametrize(
+    ("out", "options", "text", "message"),
+    [
+        ("out", [], TEXT.encode("cp1252"), "not UTF-8"),
+        ("out", [], TEXT.encode("utf-16"), "not UTF-8"),
+        ("out", [], b" \n", "has no text"),
+        ("out", ["--calibration", "absent.txt"], None, "No such file.*absent.txt"),
+        ("out", ["--skip", "haed"], None, "'haed', which matches no"),
+        ("out", ["--max-size", "1kB"], None, "is 1,000, but the least possible size is"),
+        ("out", ["--max-size", "1MiB", "--calibration", "none"], None, "needs calibration"),
+        ("out", ["--device", "abacus"], None, "abacus"),
+        ("float", [], None, "already exists"),
+    ],
+)
+def test_a_failure_is_one_line_and_leaves_nothing(source, out, options, text, message):
+    with pytest.raises(SystemExit, match=f"^torchq: .*{message}"):
+        quantize(out, *options, text=text)
+    assert {path.name for path in Path().iterdir()} <= {"float", "text.txt"}
+
+
+def test_an_empty_folder_is_filled_in_place_with_files_of_one_mode(source, tmp_path, monkeypatch):
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    main(["quantize", "../float", "--out", "."])
+    assert Path("model.safetensors").exists()
+    assert len({path.stat().st_mode for path in Path().iterdir()}) == 1
+
+
+def test_a_bad_source_is_one_line(source):
+    Path("float/model.safetensors").write_bytes(b"half")
+    for name, message in [("float", "header"), ("./flaot", "is not a folder")]:
+        with pytest.raises(SystemExit, match=message):
+            main(["quantize", name, "--out", "out"])
+
+
+def test_the_module_runs_as_a_program(tmp_path):
+    torchq.save(quantized_mixed("static"), path := tmp_path / "model.safetensors")
+    command = [sys.executable, "-m", "torchq", "inspect", path]
+    printed = subprocess.check_output(command, text=True, cwd=Path(torchq.__file__).parents[1])
+    assert "uint8 per channel, input int8 static" in printed and "9 quantized layers" in printed

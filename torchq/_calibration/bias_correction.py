@@ -1,0 +1,36 @@
+"""Corrects the mean of a quantized layer's output, in its bias or in the batch norm after it."""
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from torchq import nn
+from torchq._calibration.survey import Survey
+from torchq._models.slots import Slot
+
+
+def missing_mean(source: Tensor, matrix: nn.Matrix, mean_rows: Tensor) -> Tensor:
+    """Returns what each output lacks on average, given the mean input and the float model's."""
+    ours, exact = mean_rows.to(source.device)
+    rows = torch.arange(len(source), device=source.device).split(1024)
+    with torch.autocast(source.device.type, enabled=False):
+        return torch.cat(
+            [source[r].float() @ exact - matrix.look_up(r).float() @ ours for r in rows]
+        )
+
+
+def correct_mean(slot: Slot, missing: Tensor, survey: Survey, *, is_offloaded: bool) -> None:
+    """The new values get new memory, so that a state dict that was taken earlier keeps the old."""
+    layer, dim = slot.layer, slot.kind.channel_dim(slot.layer)
+    bias = dict(layer.named_parameters(recurse=False)).get("bias")
+    if dim is None:
+        return
+    if bias is not None and bias not in survey.shared:
+        corrected = (bias.detach() + missing).to(bias.dtype)
+        if is_offloaded:
+            layer.bias = Parameter(corrected, bias.requires_grad)
+        else:
+            bias.data = corrected
+    elif (norm := survey.norm_after(layer, dim)) is not None:
+        mean = norm.running_mean
+        norm.running_mean = (mean - missing.to(mean.device)).to(mean.dtype)

@@ -1,0 +1,247 @@
+"""Chooses each matrix's width, so that the saved model fits a size and loses the least by it."""
+
+import heapq
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torchq._calibration.calibrator import Calibration
+from torchq._calibration.observers import Observer
+from torchq._calibration.options import Container
+from torchq._calibration.sensitivity import Sensitivity
+from torchq._models import offloading
+from torchq._models.plan import Job, PlannedMatrix
+from torchq._models.slots import Slot, quantized_layers, slots_of
+from torchq._recipes import Weights
+from torchq._rounding.scale_search import reach_of, scale_dtype_for
+from torchq._rounding.weights import Evidence, column_costs, quantize_weights, stored_bytes
+
+# Each width's error is measured on this many rows.
+_SAMPLED_ROWS = 128
+# A convolution's input stays floating if rounding it would do this share of all harm, and if that
+# is this many times its share of all work.
+_LEAST_HARM, _HARM_FOR_WORK = 0.02, 5
+# Beside their names, a file's header has at most this for a tensor, and for a matrix's scheme.
+_TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 90, 300, 256
+
+
+class Option(NamedTuple):
+    size: int
+    planned: PlannedMatrix
+
+
+class Prices(NamedTuple):
+    """What a matrix would add to the error of the model's result.
+
+    Attributes:
+        options: The harm of each way to store it.
+        whole: The harm of losing all of it, or None if the result's gradient never reached it.
+            The options' harms are then shares of that.
+        inputs: The harm of rounding its input, if that is an image.
+        work: How many products it took part in.
+    """
+
+    options: list[float]
+    whole: float | None = 0
+    inputs: float = 0
+    work: int = 0
+
+
+class Budget:
+    """The ways to store each matrix. It raises an error if even the smallest won't fit."""
+
+    def __init__(
+        self,
+        model: Module,
+        jobs: list[Job],
+        most: int,
+        container: Container,
+    ) -> None:
+        self._jobs = jobs
+        self._options: dict[PlannedMatrix, list[Option]] = {}
+        for job in jobs:
+            with offloading.reading(job.layers):
+                self._options |= {
+                    planned: _options_of(planned, container) for planned in job.matrices
+                }
+        least = _other_bytes(model, list(self._options), container)
+        least += sum(options[0].size for options in self._options.values())
+        if least > most:
+            raise ValueError(
+                f"torchq: max_bytes is {most:,}, but the least possible size is {least:,} bytes"
+            )
+        self._spare = most - least
+
+    def spend(self, calibration: Calibration, advance: Callable[[], object]) -> list[Job]:
+        """Returns the jobs with the widths that are best for these batches."""
+        if reason := calibration.survey.no_gradient:
+            warnings.warn(
+                f"torchq: max_bytes goes by each layer's own error, and not by its effect on the "
+                f"model's result, because {reason}",
+                stacklevel=5,
+            )
+        prices = {}
+        with closing(calibration.observed(self._jobs, will_change=False)) as observed:
+            for job, observers in observed:
+                with offloading.reading(job.layers):
+                    for planned in job.matrices:
+                        known, options = calibration.survey.sensitivities, self._options[planned]
+                        prices[planned] = _prices(observers.pop(planned), known, options)
+                advance()
+        chosen = self._choose(prices)
+        return [replace(job, matrices=[chosen[m] for m in job.matrices]) for job in self._jobs]
+
+    def _choose(self, prices: dict[PlannedMatrix, Prices]) -> dict[PlannedMatrix, PlannedMatrix]:
+        sizes = [[option.size for option in self._options[planned]] for planned in prices]
+        # A matrix that could not be measured is taken to matter as much as is usual for its size.
+        usual = median([p.whole / m.float_bytes for m, p in prices.items() if p.whole] or [1])
+        harms = [
+            [harm * (usual * m.float_bytes if p.whole is None else 1) for harm in p.options]
+            for m, p in prices.items()
+        ]
+        picks = dict(zip(prices, choose(sizes, harms, self._spare), strict=True))
+        harm = sum(own[pick] for own, pick in zip(harms, picks.values(), strict=True))
+        harm += sum(each.inputs for each in prices.values())
+        work, chosen = max(sum(each.work for each in prices.values()), 1), {}
+        for planned, own in prices.items():
+            chosen[planned] = best = self._options[planned][picks[planned]].planned
+            bearable = harm * max(_LEAST_HARM, _HARM_FOR_WORK * own.work / work)
+            if planned.asked is not None and own.inputs > bearable:
+                chosen[planned] = replace(best, recipe=replace(best.recipe, cpu_activations=None))
+        return chosen
+
+
+def choose(sizes: list[list[int]], harms: list[list[float]], spare: int) -> list[int]:
+    """Starts each matrix at its first option, and spends the spare bytes where each gains most."""
+    picks = [0] * len(sizes)
+    offers: list[tuple[float, int, int]] = []
+
+    def make_offer(matrix: int) -> None:
+        size, harm = sizes[matrix][picks[matrix]], harms[matrix][picks[matrix]]
+        possible = [
+            ((harms[matrix][option] - harm) / max(larger - size, 1), matrix, option)
+            for option, larger in enumerate(sizes[matrix])
+            if option > picks[matrix] and larger - size <= spare and harms[matrix][option] <= harm
+        ]
+        if possible:
+            heapq.heappush(offers, min(possible))
+
+    for matrix in range(len(sizes)):
+        make_offer(matrix)
+    while offers:
+        _, matrix, option = heapq.heappop(offers)
+        if (price := sizes[matrix][option] - sizes[matrix][picks[matrix]]) <= spare:
+            picks[matrix], spare = option, spare - price
+        make_offer(matrix)
+    return picks
+
+
+def _options_of(planned: PlannedMatrix, container: Container) -> list[Option]:
+    """Lists the ways to store a matrix, smallest first. None costs it an integer kernel."""
+    weight, (rows, columns) = planned.slot.weight, planned.slot.size
+    reach, candidates = reach_of(weight), [planned]
+    if planned.asked is not None:
+        widest = planned.stored_as(
+            planned.asked.embeddings if planned.is_table else container.widest
+        )
+        fitting = [
+            each
+            for each in container.narrow
+            if each.block_size == 32 or not columns % each.block_size
+        ]
+        narrow = [planned.stored_as(weights) for weights in fitting]
+        inputs = widest.recipe.cpu_activations
+        candidates = [*(m for m in narrow if m.recipe.cpu_activations == inputs), widest]
+
+    def size_of(weights: Weights) -> int:
+        stored = replace(weights, scale_dtype=scale_dtype_for(reach, weights))
+        return stored_bytes((rows, columns), weight.dtype, stored)
+
+    unique = {each.recipe.weights: each for each in candidates}
+    options = (Option(size_of(weights), each) for weights, each in unique.items())
+    return sorted(options, key=lambda option: option.size)
+
+
+def _other_bytes(model: Module, matrices: list[PlannedMatrix], container: Container) -> int:
+    """Returns a bound on all that a checkpoint holds beside these matrices."""
+    buffers = dict(model.named_buffers(remove_duplicate=False)) if container.has_all_buffers else {}
+    tensors = buffers | model.state_dict(keep_vars=True)
+    total = sum({id(x): x.nbytes for x in tensors.values() if isinstance(x, Tensor)}.values())
+    total += _FILE_HEADER + container.extra_bytes - sum(m.float_bytes for m in matrices)
+    total += sum(_name_bytes(name) + _TENSOR_HEADER for name in tensors)
+    for name, layer in quantized_layers(model).items():
+        total += len(slots_of(layer)) * (2 * _name_bytes(name) + _MATRIX_HEADER)
+    for planned in matrices:
+        is_static = planned.recipe._static is not None
+        for label, slot in planned.slots.items():
+            # A static convolution also has a zero point, and two numbers for each channel.
+            has_range = is_static and slot.kind.has_input_zero_point
+            total += 2 * _name_bytes(label) + _MATRIX_HEADER + has_range * 8 * (slot.size[0] + 2)
+            count = 3 + is_static + 2 * has_range
+            total += count * (_name_bytes(f"{label}_matrix.scale") + _TENSOR_HEADER)
+    return total
+
+
+def _name_bytes(name: str) -> int:
+    """A name may be escaped twice, as JSON within JSON."""
+    return len(name) if name.isascii() else 14 * len(name)
+
+
+def _prices(observer: Observer, known: dict[Slot, Sensitivity], options: list[Option]) -> Prices:
+    matrix = observer.planned.slot.as_matrix()
+    if not matrix.numel():
+        return Prices([0.0] * len(options))
+    slots = observer.planned.slots.values()
+    is_unmeasured = bool(known) and not any(known[slot].total for slot in slots)
+    row_costs, costs = _costs(observer, {} if is_unmeasured else known, matrix)
+    # Rows are drawn in proportion to the harm of losing them whole, and share in that harm.
+    losses = (_weighted_squares(matrix, costs) * row_costs).double().cumsum(0)
+    harms = _harms(matrix, losses, costs, options)
+    prices = Prices(harms, None if is_unmeasured else float(losses[-1]))
+    if observer.noise is not None and not is_unmeasured:
+        losses = _weighted_squares(matrix, observer.noise.to(matrix.device)) * row_costs
+        prices = prices._replace(inputs=float(losses.sum()))
+    return prices._replace(work=observer.row_count * matrix.numel())
+
+
+def _harms(matrix: Tensor, losses: Tensor, costs: Tensor, options: list[Option]) -> list[float]:
+    if not losses[-1] > 0:
+        return [0.0] * len(options)
+    marks = (torch.arange(_SAMPLED_ROWS, device=losses.device) + 0.5) / _SAMPLED_ROWS
+    sample = matrix[torch.searchsorted(losses, marks * losses[-1])]
+    harms = []
+    for option in options:
+        rounded = quantize_weights(sample, option.planned.recipe.weights, Evidence([costs]))
+        errors = _weighted_squares(rounded.dequantize() - sample, costs)
+        harms.append(float(losses[-1] * (errors / _weighted_squares(sample, costs)).mean()))
+    return harms
+
+
+def _costs(
+    observer: Observer, known: dict[Slot, Sensitivity], matrix: Tensor
+) -> tuple[Tensor | float, Tensor]:
+    """Returns a factor for each row and each column, whose product weights an error's square."""
+    planned, own = observer.planned, known.get(observer.planned.slot)
+    moments = [each.to(matrix.device) for each in observer.take_evidence(known).inputs]
+    ones = matrix.new_ones(matrix.shape[1], dtype=torch.float32)
+    diagonals = (m.diagonal() if m.ndim == 2 else m for m in moments)
+    squares = sum(diagonals, 0 * ones) if moments else ones
+    costs = sum(map(column_costs, moments), 0 * ones) if moments else ones
+    if own is not None and moments and any(slot.kind.is_table for slot in planned.slots.values()):
+        return 1 / len(matrix), costs
+    if own is not None and moments and own.squares is not None:
+        return own.squares.to(matrix.device) / observer.row_count, costs
+    # For any other kind of layer, its output is taken to be as far off as its products are.
+    strength = 1 if own is None else own.total * own.energy / max(own.elements, 1)
+    return strength / _weighted_squares(matrix, squares).sum().clamp(min=1e-30), costs
+
+
+def _weighted_squares(matrix: Tensor, costs: Tensor) -> Tensor:
+    return torch.cat([(rows.float().square() * costs).sum(1) for rows in matrix.split(1024)])

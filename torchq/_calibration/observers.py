@@ -1,0 +1,210 @@
+"""Gathers what calibration needs to know of each layer's inputs."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from torchq._calibration.sensitivity import Sensitivity
+from torchq._models.plan import PlannedMatrix
+from torchq._models.slots import Slot
+from torchq._rounding.static_ranges import Histogram
+from torchq._rounding.weights import Evidence
+from torchq.nn._kinds.kind import Call
+
+# The guess that inputs are unrelated counts for this many rows of data for each column.
+_PRIOR_ROWS = 0.6
+# A few images leave inputs silent that others would rouse. Each gets this share of the mean input.
+_SIGNAL_FLOOR = 0.3
+# Products are taken of at least this many rows, and a Hessian's in strips of this many columns.
+_FEWEST_ROWS, _STRIP = 256, 256
+# A row may differ from the float model's by this share of its norm.
+_FURTHEST = 0.7
+
+
+class Observer:
+    """Sums up the input rows that one matrix meets, in every layer that holds it.
+
+    Attributes:
+        moments: For each band of the matrix's rows, the Hessian if GPTQ needs it. That is the sum
+            of products of each pair of inputs. Otherwise its diagonal, if a search needs that.
+        histograms: The magnitudes of each layer's inputs, if they are to have a static scale.
+        summaries: Whatever else each such layer's kind gathers.
+        noise: For each input, the sum of the squared errors that rounding would give it, if a
+            whole image shares a scale.
+    """
+
+    def __init__(self, planned: PlannedMatrix, *, sees_signals: bool = False) -> None:
+        self.planned, self.was_reached, self._sees_signals = planned, False, sees_signals
+        self.wants_hessian = planned.wants_hessian
+        self.wants_squares = planned.recipe.weights.search and bool(planned.multiplying_slots)
+        self.moments: dict[int, Tensor] = {}
+        # For each band, its count of rows, the sum of their squared norms and of those squared.
+        self._counts: dict[int, Tensor] = {}
+        self._drift: Tensor | None = None
+        self._waiting: dict[int, list[tuple[Tensor, Tensor | None]]] = {}
+        # The sum of the rows, and that of the float model's.
+        self._sums: Tensor | None = None
+        static = planned.slots.values() if planned.recipe._static else ()
+        self.histograms = {slot: Histogram() for slot in static}
+        self.summaries: dict[Slot, Tensor | None] = {}
+        self.noise: Tensor | None = None
+
+    def watch(self, slot: Slot, call: Call, exact: Call | None = None) -> None:
+        """Adds a call. `exact` is the same one in the float model, if that is known."""
+        if self.histograms:
+            for values in self._checked(slot.kind.rounded_values(slot.layer, slot.name, call)):
+                self.histograms[slot].add(values)
+                self.summaries[slot] = slot.kind.summarize_call(
+                    slot.layer, call, self.summaries.get(slot)
+                )
+        if not (self.wants_hessian or self.wants_squares):
+            return
+        has_twins = exact is not None and self._is_alone and _shape_of(exact) == _shape_of(call)
+        twins = slot.kind.input_rows(slot.layer, slot.name, exact) if exact and has_twins else None
+        for band, given in slot.kind.rows_by_band(slot.layer, slot.name, call):
+            twin = None if twins is None else next(twins)
+            for rows in self._checked([given]):
+                self._add(band, rows, twin)
+                if slot.kind.has_input_zero_point and self.planned.recipe.cpu_activations:
+                    self.noise = _rounding_noise(rows) + (0 if self.noise is None else self.noise)
+
+    @property
+    def _is_alone(self) -> bool:
+        """Whether the matrix has one set of inputs, so that it can be moved to suit them."""
+        slot = self.planned.slot
+        is_single = len(self.planned.slots) == 1 and slot.kind.bands(slot.layer) == 1
+        return is_single and self.wants_hessian
+
+    def _checked(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+        for values in filter(Tensor.numel, inputs):
+            check_input(self.planned.label, values)
+            self.was_reached = True
+            yield values.float()
+
+    def _add(self, band: int, rows: Tensor, twin: Tensor | None) -> None:
+        norms = torch.linalg.vector_norm(rows, dim=1)
+        counts = torch.stack([norms.cpu().double().pow(power).sum() for power in (0, 2, 4)])
+        self._counts[band] = counts + self._counts.get(band, 0)
+        sums = self.moments.get(band)
+        if not self.wants_hessian:
+            self.moments[band] = rows.square().sum(0) + (0 if sums is None else sums)
+            return
+        totals, gaps = rows.sum(0).repeat(2, 1), None
+        if twin is not None:
+            gaps = twin.float() - rows
+            # A row that is so far off is another token's, in a model that chooses among them.
+            gaps[torch.linalg.vector_norm(gaps, dim=1) > _FURTHEST * norms] = 0
+            totals[1] += gaps.sum(0)
+        self._sums = totals + (0 if self._sums is None else self._sums)
+        self._waiting.setdefault(band, []).append((rows.clone(), gaps))
+        if sum(len(each) for each, _ in self._waiting[band]) >= _FEWEST_ROWS:
+            self._multiply_waiting(band)
+
+    def _multiply_waiting(self, band: int) -> None:
+        """Adds many rows' products at once, since each addition reads the whole Hessian."""
+        waiting = self._waiting.pop(band)
+        rows = torch.cat([each for each, _ in waiting])
+        with torch.autocast(rows.device.type, enabled=False):
+            self.moments[band] = _add_products(self.moments.get(band), rows, rows, is_half=True)
+            if any(gaps is not None for _, gaps in waiting):
+                gaps = torch.cat([0 * each if gaps is None else gaps for each, gaps in waiting])
+                self._drift = _add_products(self._drift, rows, gaps, is_half=False)
+
+    @property
+    def row_count(self) -> int:
+        return int(sum(counts[0] for counts in self._counts.values()))
+
+    @property
+    def mean_rows(self) -> Tensor | None:
+        """The mean input and the float model's, as two rows, if the output can be corrected."""
+        return self._sums / self.row_count if self._is_alone and self._sums is not None else None
+
+    def take_moments(self) -> list[Tensor]:
+        """Returns the moments of every band, or none if calibration gathered none.
+
+        Bands share the rows out, so some get few. One that got none has zeros, which mean no data.
+        """
+        for band in list(self._waiting):
+            self._multiply_waiting(band)
+        seen, self.moments = self.moments, {}
+        for each in seen.values() if self.wants_hessian else ():
+            _mirror(each)
+        if not seen:
+            return []
+        bands = self.planned.slot.kind.bands(self.planned.slot.layer)
+        for band, (count, total, of_squares) in self._counts.items():
+            if total > 0 and (bands > 1 or self.wants_hessian):
+                # Rows that a router has scaled unequally tell as much as fewer equal ones.
+                _add_prior(seen[band], rows=float(total**2 / of_squares if bands > 1 else count))
+            if self._sees_signals and self.wants_hessian:
+                seen[band].diagonal().add_(_SIGNAL_FLOOR * seen[band].diagonal().mean())
+        nothing = torch.zeros_like(next(iter(seen.values())))
+        return [seen.get(band, nothing) for band in range(bands)]
+
+    def take_evidence(self, sensitivities: dict[Slot, Sensitivity]) -> Evidence:
+        """Returns all that is known of the matrix, given how the model's result depends on it."""
+        planned, moments, drift = self.planned, self.take_moments(), self._drift
+        self._drift = None
+        if not planned.is_table:
+            own = sensitivities.get(planned.slot) if self._is_alone else None
+            return Evidence(moments, drift, own.pairs if own else None)
+        looking_up = [slot for slot in planned.slots.values() if slot.kind.is_table]
+        if not looking_up:
+            return Evidence(moments, drift)
+        # A row's error reaches the result once as a looked-up row, and once more through a head.
+        parts = [sensitivities.get(slot) for slot in looking_up]
+        costs = [each.pairs.clone() for each in parts if each and each.pairs is not None]
+        if not costs:
+            return Evidence()
+        _add_prior(total := sum(costs[1:], costs[0]), sum(each.rows for each in parts if each))
+        heads = [sensitivities.get(slot) for slot in planned.multiplying_slots]
+        if moments and moments[0].ndim == 2:
+            weight = sum(each.total for each in heads if each) / self.row_count
+            total.add_(moments[0].to(total.device), alpha=weight)
+        return Evidence([total])
+
+
+def check_input(label: str, values: Tensor) -> None:
+    if values.numel() and not torch.stack(values.detach().aminmax()).abs().max() < 2.0**48:
+        raise ValueError(
+            f"torchq: during calibration, {label!r} got an input that is not finite, or too large "
+            "to square"
+        )
+
+
+def _rounding_noise(rows: Tensor) -> Tensor:
+    """An error is spread evenly over one of the 255 steps, but zeros are exact."""
+    low, high = rows.aminmax()
+    step = (high.clamp(min=0) - low.clamp(max=0)) / 255
+    return rows.count_nonzero(0) * step.square() / 12
+
+
+def _shape_of(call: Call) -> torch.Size:
+    """A packed sequence has its rows as `data`, and so has a tensor."""
+    return call.input.data.shape  # type: ignore[no-any-return]
+
+
+def _add_products(sums: Tensor | None, left: Tensor, right: Tensor, *, is_half: bool) -> Tensor:
+    """With `is_half`, it leaves out most of what lies above the diagonal."""
+    size = left.shape[1]
+    sums = left.new_zeros(size, size) if sums is None else sums
+    step = _STRIP if is_half else size
+    for first in range(0, size, step):
+        part, before = slice(first, first + step), slice(first + step)
+        sums[part, before].addmm_(left[:, part].T, right[:, before])
+    return sums
+
+
+def _mirror(sums: Tensor) -> None:
+    for first in range(0, len(sums), _STRIP):
+        sums[:first, first : first + _STRIP] = sums[first : first + _STRIP, :first].T
+
+
+def _add_prior(moments: Tensor, rows: float) -> None:
+    """Makes moments that come from few rows trust them less, in place.
+
+    GPTQ would otherwise fit those rows alone, and do worse on others than with no data at all.
+    """
+    squares = moments.diagonal() if moments.ndim == 2 else moments
+    squares += _PRIOR_ROWS * len(squares) / rows * (squares + squares.median()) / 2

@@ -1,0 +1,150 @@
+"""Measures how much the model's result depends on each layer's output, by a backward pass.
+
+The pass starts from a random direction in the result, drawn so that the squares of the gradients
+estimate the Fisher information of logits, and the squared error of any other result.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torchq._calibration.outputs import first_result, logits_of
+from torchq._models import offloading
+from torchq._torch_internals import tree_map_only, view_base
+
+# A large vocabulary's probabilities are computed for this many logits at a time.
+_MOST_LOGITS = 1 << 22
+
+
+class NoGradientError(RuntimeError):
+    """Says why the backward pass can't be made."""
+
+
+class Sensitivity:
+    """Sums over the gradients of one layer's outputs.
+
+    Attributes:
+        total, energy, elements: The sum of the gradients' squares, that of the outputs' own, and
+            how many there were.
+        squares: The sum of squares for each channel, if the layer has a dimension for those.
+        pairs: The sum of products for each pair of channels, if that was asked for.
+    """
+
+    def __init__(self, channel_dim: int | None, *, wants_pairs: bool) -> None:
+        self._channel_dim, self._wants_pairs = channel_dim, wants_pairs
+        self.total = self.energy = 0.0
+        self.elements = self.rows = 0
+        self.squares: Tensor | None = None
+        self.pairs: Tensor | None = None
+
+    def followed(self, output: Any, anchor: Tensor) -> Any:
+        """Returns a layer's output as new tensors, whose gradients will be added here."""
+
+        def follow(values: Tensor) -> Tensor:
+            if not values.is_floating_point():
+                return values
+            self.energy += float(torch.linalg.vector_norm(values.detach().float())) ** 2
+            self.elements += values.numel()
+            # A view would lose its hook if the model wrote to it.
+            values = values + anchor
+            if values.requires_grad:
+                values.register_hook(self._add)
+            return values
+
+        return tree_map_only(Tensor, follow, output)
+
+    def _add(self, gradient: Tensor | None) -> None:
+        if gradient is None or not gradient.numel():
+            return
+        rows = gradient.float().movedim(self._channel_dim or -1, -1)
+        rows = rows.reshape(-1, rows.shape[-1])
+        squares = torch.linalg.vector_norm(rows, dim=0).square()
+        self.total, self.rows = self.total + float(squares.sum()), self.rows + len(rows)
+        if not self.total < torch.inf:
+            raise NoGradientError("the model's gradients are not finite")
+        if self._channel_dim is not None:
+            self.squares = squares + (0 if self.squares is None else self.squares)
+        if self._wants_pairs:
+            with torch.autocast(rows.device.type, enabled=False):
+                self.pairs = (
+                    rows.T @ rows if self.pairs is None else self.pairs.addmm_(rows.T, rows)
+                )
+
+
+@contextmanager
+def recording(model: Module, most_bytes: float) -> Iterator[None]:
+    """Turns on gradients for all but the parameters.
+
+    The pass keeps its activations in 16 bits, up to a limit, and loads offloaded weights again.
+    """
+    held, find_loader = 0, offloading.reloaders(model)
+
+    def pack(values: Tensor) -> Callable[[], Tensor]:
+        nonlocal held
+        base, dtype = view_base(values), values.dtype
+        if load := find_loader(values if base is None else base):
+            view = values.shape, values.stride()
+            shift = 0 if base is None else values.storage_offset() - base.storage_offset()
+            return lambda: (whole := load()).as_strided(*view, whole.storage_offset() + shift)
+        kept = values.detach()
+        if values.requires_grad:
+            kept = kept.bfloat16() if dtype == torch.float32 else kept
+            if (held := held + kept.nbytes) > most_bytes:
+                raise NoGradientError("a batch is too large for a backward pass")
+        return lambda: kept.to(dtype)
+
+    # These go by name, since offloading makes new parameters.
+    trainable = [n for n, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
+    with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+        for name in trainable:
+            model.get_parameter(name).requires_grad_(False)
+            stack.callback(_thaw, model, name)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+            yield
+
+
+def _thaw(model: Module, name: str) -> None:
+    model.get_parameter(name).requires_grad_()
+
+
+def probe(output: Any, kept: Tensor | None, random: torch.Generator) -> Tensor:
+    """Returns the product of the model's result with a random direction, to be differentiated.
+
+    Args:
+        kept: Which positions of the batch are not padding.
+    """
+    logits = logits_of(output)
+    result = first_result(output) if logits is None else logits
+    if result is None or not result.requires_grad:
+        raise NoGradientError("the model's result has no gradient")
+    direction = torch.empty(result.shape, dtype=result.dtype, device=result.device)
+    width = result.shape[-1] if result.ndim else 1
+    step = max(_MOST_LOGITS // max(width, 1), 1)
+    rows = result.detach().reshape(-1, width)
+    for values, part in zip(rows.split(step), direction.view(-1, width).split(step), strict=True):
+        signs = torch.randint(2, part.shape, generator=random, dtype=torch.int8, device="cpu")
+        part.copy_(signs).mul_(2).sub_(1)
+        if logits is not None:
+            shares = values.float().softmax(1)
+            spread = shares.sqrt().mul_(part)
+            part.copy_(spread.addcmul_(shares, spread.sum(1, keepdim=True), value=-1))
+    if kept is not None and result.shape[:2] == kept.shape:
+        direction[~kept.to(direction.device)] = 0
+    return _Along.apply(result, direction)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Along(torch.autograd.Function):
+    """Stands for a dot product, whose value nobody reads, without keeping or copying the logits."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, direction: Tensor) -> Tensor:
+        context.directions = [direction]
+        return result.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor, None]:
+        return context.directions.pop(), None

@@ -1,0 +1,158 @@
+"""The command line: quantizes or converts a Hugging Face model, or describes a checkpoint."""
+
+import argparse
+import re
+import signal
+import sys
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from torchq import __version__, _text
+from torchq._recipes import PRESETS
+from torchq._report.report import scheme_text
+from torchq._storage.files import open_safetensors, opened
+from torchq._storage.manifest import KEY
+
+
+def with_transformers(module: str, command: str, argument: Any) -> Any:
+    """Imports transformers only for a command that needs it. Its absence is a clear error."""
+    import_module("torchq.transformers")
+    return getattr(import_module(f"torchq._cli.{module}"), command)(argument)
+
+
+def inspect(options: argparse.Namespace) -> None:
+    path: Path = options.checkpoint
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if path.exists() and not _is_ours(path, files):
+        return print(with_transformers("listing", "listing", path))
+    with opened(*files) as checkpoint:
+        tensors: dict[str, Any] = {name: checkpoint.get(name) for name in checkpoint.stored_names}
+        cells = [["layer", "kind", "scheme", "shape", "bytes"]]
+        for name, entry in checkpoint.layout.entries.items():
+            is_static, is_tied = "input_scale" in entry.parts, entry.matrix != name
+            scheme = scheme_text(entry.scheme, entry.inputs.cpu, is_static=is_static)
+            scheme += f"; tied to {entry.matrix}" * is_tied
+            keys = () if is_tied else checkpoint.layout.matrix_keys(entry).values()
+            held = _text.size_text(sum(tensors.pop(key).nbytes for key in keys if key in tensors))
+            shape = "x".join(map(str, entry.shape))
+            cells.append([name or "(model)", entry.kind, scheme, shape, held])
+        print(_text.as_text(cells, 3))
+        rest = _text.size_text(sum(tensor.nbytes for tensor in tensors.values()))
+        total = _text.size_text(sum(file.stat().st_size for file in files))
+        others = f"{len(tensors)} other tensors of {rest}"
+        print(f"{len(cells) - 1} quantized layers, {others}, {total} in all")
+
+
+def _is_ours(path: Path, files: list[Path]) -> bool:
+    """A lone safetensors file is read as ours, for the sake of the error if it is not."""
+    if not files or path.suffix == ".gguf":
+        return False
+    if not (files[0].parent / "config.json").exists():
+        return True
+    with open_safetensors(files[0]) as file:
+        return KEY in (file.metadata() or {})
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, but got {text!r}")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else _positive(text)
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmg])(i?))?b?", text.lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"must be like 88MB or 1.5GiB, but got {text!r}")
+    number, prefix, is_binary = found.groups()
+    return round(float(number) * int((1024 if is_binary else 1000) ** " kmg".index(prefix or " ")))
+
+
+def _add_output(command: argparse.ArgumentParser) -> None:
+    add, formats = command.add_argument, ["torchq", "gguf", "compressed-tensors"]
+    add("--out", required=True, type=Path, help="a new or empty folder, or a new .gguf file")
+    add("--format", default="torchq", choices=formats, help="default: %(default)s")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("torchq", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("quantize", help="quantize a Hugging Face model")
+    command.set_defaults(run=partial(with_transformers, "commands", "quantize"))
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    _add_output(command)
+    add("--recipe", choices=PRESETS, help="default: int8, or int4 for GGUF")
+    add(
+        "--calibration",
+        metavar="FILE",
+        help="text or JSON Lines like the inputs, auto or none (default: auto below 8 bits)",
+    )
+    add("--float-inputs", action="store_true", help="round only the weights, which is slower")
+    add("--max-size", type=_size, metavar="SIZE", help="the most for the weights, such as 88MB")
+    add(
+        "--test-windows",
+        type=_count,
+        default=4,
+        help="to measure the error on (default: %(default)s)",
+    )
+    add("--windows", type=_positive, default=16, help="of that text (default: %(default)s)")
+    add("--window-size", type=_positive, default=512, help="in tokens (default: %(default)s)")
+    add(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a module to leave; * matches anything",
+    )
+    add(
+        "--dtype",
+        default="auto",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        help="of what stays floating (default: the model's own)",
+    )
+    add("--device", help="where to work, such as cuda (default: the CPU)")
+
+    command = commands.add_parser("convert", help="give a quantized model another format")
+    command.set_defaults(run=partial(with_transformers, "commands", "convert"))
+    command.add_argument(
+        "model", metavar="MODEL", help="a name on the Hub, a folder or a GGUF file"
+    )
+    _add_output(command)
+
+    command = commands.add_parser("inspect", help="list a checkpoint's layers")
+    command.set_defaults(run=inspect)
+    command.add_argument("checkpoint", type=Path, help="a file, or a folder that holds a model")
+
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        sys.exit(f"torchq: {str(error).removeprefix('torchq: ')}")
+
+
+def run() -> None:
+    """Runs `main` as a program. SIGTERM acts as Ctrl-C does, so that drafts are removed."""
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        main()
+    except KeyboardInterrupt as interruption:
+        print("torchq: interrupted", file=sys.stderr)
+        # A shell stops its script only if the program died of the signal.
+        number = interruption.args[0] if interruption.args else signal.SIGINT
+        signal.signal(number, signal.SIG_DFL)
+        sys.stdout.flush()
+        signal.raise_signal(number)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(number)

@@ -1,0 +1,1 @@
+"""Loads, saves and fuses transformers' models. Only `listener` imports without transformers."""

@@ -1,0 +1,91 @@
+"""The `quantization_config` that asks `from_pretrained` for torchq."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from torchq._calibration.batches import Batch
+from torchq._calibration.options import Goal
+from torchq._models.selection import Overrides, Selector, as_selectors
+from torchq._recipes import Recipe
+from torchq.nn._layers import published_as
+
+METHOD = "torchq"
+RECORD = "quantized_with"
+
+
+@published_as("torchq.transformers._Request")
+class _Request:
+    """Holds the arguments, whose batches and functions a config's deep copies must share."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __deepcopy__(self, memo: object) -> "_Request":
+        return self
+
+
+@register_quantization_config(METHOD)
+@published_as("torchq.transformers.TorchQConfig")
+class TorchQConfig(QuantizationConfigMixin):
+    """A `quantization_config` that has ``from_pretrained`` quantize a model as it loads it.
+
+    A saved config records these choices under "quantized_with", for people to read. Loading goes by
+    the weights' file, which describes each layer.
+
+    Args:
+        recipe: A preset's name, such as "int8" or "int4", or a `Recipe`.
+        calibration: As for `torchq.quantize_model`.
+        max_bytes: As for `torchq.quantize_model`.
+        example: As for `torchq.quantize_model`.
+        skip: As for `torchq.quantize_model`.
+        overrides: As for `torchq.quantize_model`.
+
+    Examples:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from torchq.transformers import TorchQConfig
+        >>> config = LlamaConfig(vocab_size=99, hidden_size=128, num_hidden_layers=1)
+        >>> LlamaForCausalLM(config).save_pretrained("float")
+        >>> wanted = TorchQConfig("nf4")
+        >>> model = LlamaForCausalLM.from_pretrained("float", quantization_config=wanted)
+        >>> model.model.layers[0].mlp.up_proj.weight.qtype
+        'nf4'
+    """
+
+    _record: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        recipe: Recipe | str = "int8",
+        *,
+        calibration: Iterable[Batch] | Literal["auto"] | None = None,
+        max_bytes: int | None = None,
+        example: Batch | None = None,
+        skip: Iterable[Selector] | Selector = (),
+        overrides: Overrides | None = None,
+    ) -> None:
+        self.quant_method: Any = METHOD
+        goal = Goal.of(calibration, max_bytes, example)
+        self._request = _Request(
+            recipe=Recipe.of(recipe),
+            calibration=goal.batches or calibration,
+            max_bytes=max_bytes,
+            example=example,
+            skip=as_selectors(skip),
+            overrides=overrides,
+        )
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        arguments = {name: value for name, value in config_dict.items() if name != "quant_method"}
+        record = arguments.pop(RECORD, None)
+        config = cls(**arguments)
+        config._record = record
+        if not arguments:
+            config._request.arguments.clear()
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD} | ({RECORD: self._record} if self._record else {})

@@ -1,0 +1,80 @@
+"""Writes a quantized model in another tool's format."""
+
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedModel
+
+from torchq._integrations.transformers.foreign_files import gguf_module
+from torchq._integrations.transformers.load import tokenizer_of
+from torchq._integrations.transformers.quantization_state import refuse_other_methods
+from torchq._models import adapters, offloading
+from torchq._storage.atomic import PathLike
+from torchq._storage.formats import compressed_writing
+from torchq._storage.formats.notes import Notes
+from torchq.nn._layers import PreparedLayer
+
+
+def export(
+    model: Any,
+    path: PathLike,
+    format: Literal["gguf", "compressed-tensors"],
+    *,
+    tokenizer: Any = None,
+) -> None:
+    """Writes a GGUF file for llama.cpp, or a compressed-tensors folder for vLLM and transformers.
+
+    The codes go unchanged. If the format can't hold them, the error names a recipe that fits. A
+    warning tells of anything else that changes, such as a table that is decoded.
+
+    Args:
+        model: A quantized transformers model with no adapters.
+        path: The GGUF file, or the folder.
+        format: "gguf" or "compressed-tensors".
+        tokenizer: By default, the one that is beside the files that the model was loaded from.
+
+    Examples:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from torchq.transformers import export
+        >>> config = LlamaConfig(vocab_size=99, hidden_size=128, num_hidden_layers=1)
+        >>> floating = ["*.embed_tokens", "lm_head"]
+        >>> model = torchq.quantize_model(LlamaForCausalLM(config), "w4a16", skip=floating)
+        >>> export(model, "served", "compressed-tensors")
+    """
+    for line in exported(model, Path(path), format, tokenizer):
+        warnings.warn(f"torchq: in this export, {line}", stacklevel=2)
+
+
+def writer_of(format: str) -> Any:
+    if format not in ("gguf", "compressed-tensors"):
+        raise ValueError(f"torchq: format must be 'gguf' or 'compressed-tensors', not {format!r}")
+    return gguf_module("writing") if format == "gguf" else compressed_writing
+
+
+@torch.no_grad()
+def exported(model: Any, path: Path, format: str, tokenizer: Any) -> list[str]:
+    """Does the work of `export`, and returns its remarks."""
+    writer, notes = writer_of(format), Notes()
+    if isinstance(model, torch.nn.Module) and any(adapters.wrappers(model)):
+        raise ValueError(
+            "torchq: can't export a model with adapters; call torchq.dequantize_model, merge them, "
+            "and quantize again"
+        )
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"torchq: export takes a transformers model, not a {type(model).__name__}")
+    if any(isinstance(layer, PreparedLayer) for layer in model.modules()):
+        raise ValueError("torchq: can't export a model that is in training; call convert first")
+    refuse_other_methods(model)
+    origin = model.name_or_path or ""
+    if tokenizer is None and format == "gguf" and Path(origin).is_file():
+        tokenizer = Path(origin)
+    if tokenizer is None and origin:
+        try:
+            tokenizer = tokenizer_of(origin)
+        except (OSError, ValueError, TypeError):
+            notes.add("there is no tokenizer, since none loads from {}", origin)
+    with offloading.reading_whole(model, "cpu"), torch.device("cpu"):
+        writer.write(model, path, getattr(tokenizer, "tokenizer", tokenizer), notes)
+    return notes.lines()

@@ -1,0 +1,160 @@
+"""Keeps a model's own record of how it is quantized in step with its layers."""
+
+import functools
+import inspect
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from torch.nn import Module
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torchq import nn
+from torchq._integrations.transformers import internals
+from torchq._integrations.transformers.config import METHOD, RECORD, TorchQConfig
+from torchq._integrations.transformers.quantizer import _Quantizer
+from torchq._migrations.state_dicts import take_stored_copies
+from torchq._models import adapters, offloading
+from torchq._models.dtype_anchor import ANCHOR, Anchor
+from torchq._storage.atomic import PathLike
+from torchq._storage.files import sort_metadata
+
+
+def refuse_other_methods(model: Module) -> None:
+    """Raises if another library has quantized the model, since a config can name only one."""
+    for each in _pretrained_models(model):
+        if (method := _method_of(each)) not in (None, METHOD):
+            raise ValueError(
+                f"torchq: {method} has already quantized this {type(each).__name__}; load the "
+                "float model, or call its dequantize() first"
+            )
+
+
+def update_marks(model: Module) -> None:
+    """Marks each of the models in this one as quantized by torchq, or as floating, as it now is."""
+    models = [each for each in _pretrained_models(model) if _method_of(each) in (None, METHOD)]
+    for each in models:
+        if hasattr(each, ANCHOR):
+            delattr(each, ANCHOR)
+    # Only a torchq checkpoint can describe these.
+    ours = [m for m in models if any(isinstance(x, nn.Matrix | nn.Folded) for x in m.modules())]
+    # An inner model may share its config with the outer one, whose mark must be the one to last.
+    for each in models:
+        if each not in ours and _method_of(each) == METHOD:
+            _unmark(each)
+        elif each not in ours and internals.was_quantized(each):
+            # PEFT's wrappers may have hidden a tie when the model became floating.
+            internals.update_ties(each)
+    for each in ours:
+        _mark(each)
+
+
+def keep_record(model: Module, record: dict[str, Any]) -> None:
+    for each in _pretrained_models(model):
+        if _method_of(each) == METHOD:
+            each.config.quantization_config._record = record
+
+
+@functools.cache
+def watch_saving() -> None:
+    """Updates a model's marks before it is saved, in case only a part of it was changed.
+
+    A part can't reach the model that holds it, and transformers has no hook that runs early enough.
+    """
+    save = PreTrainedModel.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(self: Any, save_directory: PathLike, *args: Any, **kwargs: Any) -> Any:
+        update_marks(self)
+        if internals.was_quantized(self):
+            # This ties offloaded weights again, or transformers would save one tensor twice.
+            offloading.index(self)
+        written_before = _weight_files(save_directory)
+        result = save(self, save_directory, *args, **kwargs)
+        if _method_of(self) == METHOD:
+            for path, _ in _weight_files(save_directory) - written_before:
+                sort_metadata(path)
+        return result
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+def _weight_files(folder: PathLike) -> set[tuple[Path, int]]:
+    """Returns the folder's files of weights, each with the time at which it was written."""
+    paths = Path(folder).glob("model*.safetensors")
+    return {(path, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+
+
+@functools.cache
+def watch_adapter_loading() -> None:
+    """Loads a head that an adapter of release 1 holds as codes, which transformers skips."""
+    load = PreTrainedModel.load_adapter
+
+    @functools.wraps(load)
+    def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load(self, *args, **kwargs)
+        # Such a head is missing by its float name. Older releases of transformers don't say.
+        if _method_of(self) != METHOD or not getattr(result, "missing_keys", True):
+            return result
+        given = inspect.signature(load).bind(self, *args, **kwargs).arguments
+        state, source = given.get("adapter_state_dict"), given.get("peft_model_id")
+        if state is None and source is not None:
+            from peft import load_peft_weights
+
+            state = load_peft_weights(
+                str(source), device="cpu", **given.get("adapter_kwargs") or {}
+            )
+        state = {name.removeprefix("base_model.model."): t for name, t in (state or {}).items()}
+        take_stored_copies(self, state, given.get("adapter_name") or "default")
+        return result
+
+    PreTrainedModel.load_adapter = load_adapter  # type: ignore[method-assign]
+
+
+def _pretrained_models(model: Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _method_of(model: Any) -> str | None:
+    method = vars(model).get("quantization_method")
+    return None if method is None else str(getattr(method, "value", method))
+
+
+def _mark(model: Any) -> None:
+    """Leaves the model as ``from_pretrained`` leaves one that it has quantized."""
+    watch_adapter_loading()
+    if not isinstance(getattr(model.config, "quantization_config", None), TorchQConfig):
+        # Other models may have been built from the same config.
+        copies: dict[int, Any] = {}
+        for module in model.modules():
+            if isinstance(vars(module).get("config"), PreTrainedConfig):
+                module.config = deepcopy(module.config, copies)
+    record = getattr(getattr(model.config, "quantization_config", None), "_record", None)
+    model.config.quantization_config = TorchQConfig.from_dict({RECORD: record})
+    model.hf_quantizer = _Quantizer(model.config.quantization_config)
+    model.is_quantized, model.quantization_method = True, METHOD
+    internals.record_as_quantized(model)
+    for each in _pretrained_models(model):
+        internals.update_ties(each)
+    # PEFT's prepare_model_for_kbit_training turns checkpointing on only for a model with this
+    # flag. accelerate would refuse an offloaded model that had it.
+    is_offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
+    if not is_offloaded and not any(adapters.wrappers(model)):
+        model.is_loaded_in_8bit = True
+    # transformers loops over the parameters for the dtype. Release 1's optimizers counted this one.
+    matrix = next((inner for inner in model.modules() if isinstance(inner, nn.Matrix)), None)
+    if matrix is not None and next(model.named_parameters(), None) is None:
+        model.add_module(ANCHOR, Anchor(matrix.dtype_marker.clone()))
+
+
+def _unmark(model: Any) -> None:
+    for name in ("hf_quantizer", "quantization_method", "is_loaded_in_8bit"):
+        vars(model).pop(name, None)
+    vars(model.config).pop("quantization_config", None)
+    model.is_quantized = False
+    internals.record_as_floating(model)
+    internals.update_ties(model)
+
+
+watch_saving()
+internals.warn_if_outdated()

@@ -1,0 +1,248 @@
+"""Quantizes a model's layers in place."""
+
+import warnings
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from tqdm.auto import tqdm
+
+from torchq import nn
+from torchq._calibration.batches import Batch
+from torchq._calibration.bias_correction import correct_mean, missing_mean
+from torchq._calibration.bit_allocation import Budget
+from torchq._calibration.calibrator import Calibration, Observers
+from torchq._calibration.observers import Observer
+from torchq._calibration.options import Goal
+from torchq._calibration.survey import Survey
+from torchq._calibration.synthetic_batches import blaming_own_batches, own_batches, steered_by_norms
+from torchq._memory import release_freed_memory, release_mapped_pages
+from torchq._migrations.state_dicts import expect_codes, mark_if_newly_covered
+from torchq._models import offloading, torch_ao_layers
+from torchq._models.float_layers import remembered_reasons, warn_of_large_floating_layers
+from torchq._models.listeners import (
+    notify_model_changed,
+    notify_model_quantized,
+    notify_model_will_change,
+)
+from torchq._models.modules import Model, check_model, rollback_on_error
+from torchq._models.parent_modules import adjust_parents
+from torchq._models.plan import Job, PlannedMatrix, plan
+from torchq._models.selection import Overrides, Selection, Selector
+from torchq._models.slots import Slot
+from torchq._models.swapping import QuantizedWeight, adopt_quantized_weights
+from torchq._recipes import Recipe
+from torchq._rounding.scale_search import reach_of
+from torchq._rounding.weights import Evidence, quantize_weights
+
+
+def quantize_model(
+    model: Model,
+    recipe: Recipe | str = "int8",
+    *,
+    calibration: Iterable[Batch] | Literal["auto"] | None = None,
+    max_bytes: int | None = None,
+    example: Batch | None = None,
+    skip: Iterable[Selector] | Selector = (),
+    overrides: Overrides | None = None,
+    progress: bool = True,
+) -> Model:
+    """Replaces the weights of a model's layers with codes, in place, and returns the model.
+
+    It covers linear layers, embeddings, convolutions, attention, recurrent layers and experts. Tied
+    layers stay tied. A head, which is a layer tied to an embedding or the one that
+    ``get_output_embeddings()`` gives, is stored as an embedding is and keeps its input floating.
+    PEFT's adapters stay floating and trainable.
+
+    Args:
+        model: Any float module, with its trained weights loaded.
+        recipe: A preset's name, such as "int8", "int8-static" or "int4", or a `Recipe`.
+        calibration: Batches, each a tensor, a tuple of arguments or a dict of keyword arguments.
+            With "auto" it makes its own: text that a language model writes, random tokens for an
+            encoder, or noise that is like `example`.
+        max_bytes: The most that the saved file may take. Each layer then gets the width at which it
+            harms the result least, as measured on the batches, or else on "auto" ones.
+        example: One batch, which shows "auto" what the model takes.
+        skip: Modules to leave, with all that they hold. Each is a name, in which ``*`` matches
+            anything, or a function of a name and a module.
+        overrides: For modules chosen in the same way, another recipe, or `Weights` to store them
+            with whatever their kind. The first that matches applies.
+        progress: Whether work that takes more than two seconds shows a bar.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.Linear(8, 2))
+        >>> torchq.quantize_model(model, "int4", overrides={"1": "int8"})[1].weight.qtype
+        'int8'
+    """
+    selection = Selection(Recipe.of(recipe), skip, overrides)
+    check_model(model)
+    goal = Goal.of(calibration, max_bytes, example)
+    if not quantize_layers(model, selection, goal, progress=progress, kept={}):
+        is_torchs = any(map(torch_ao_layers.is_quantized_by_torch, model.modules()))
+        advice = torch_ao_layers.CONVERT_FIRST if is_torchs else "torchq.report(model) says why"
+        warnings.warn(f"torchq: quantize_model found no layer to quantize; {advice}", stacklevel=2)
+    return model
+
+
+def quantize_layers(
+    model: Module,
+    selection: Selection,
+    goal: Goal,
+    *,
+    progress: bool,
+    kept: Mapping[Module, str],
+    is_loading: bool = False,
+) -> int:
+    """Does the work of `quantize_model`, and returns how many jobs that took.
+
+    Args:
+        kept: Layers that stay floating whatever the selection says, each with the reason.
+        is_loading: Whether a loader has just quantized some layers by the same selection.
+    """
+    notify_model_will_change(model)
+    offloading.index(model)
+    unreached = []
+    steering = steered_by_norms(model) if goal.has_batches and not goal.batches else nullcontext()
+    bar = tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress)
+    # A model may draw random numbers even in eval mode.
+    with bar, steering, torch.random.fork_rng(devices=[], enabled=goal.has_batches):
+        # A rollback keeps the float weights alive, so it covers only what is likely to fail.
+        with rollback_on_error(model):
+            planned = plan(model, selection, kept)
+            jobs, calibration = _prepare(model, planned.jobs, goal, bar)
+        observed = calibration.observed(jobs) if calibration else _unobserved(jobs)
+        survey = calibration.survey if calibration else None
+        earlier = set(model.modules())
+        try:
+            with closing(observed):
+                for job, observers in observed:
+                    missed = (m for m in job.matrices if not observers[m].was_reached)
+                    unreached += [m.label for m in missed if survey and m.watched_slots]
+                    _quantize_job(job, observers, survey)
+                    release_freed_memory()
+                    bar.update()
+        finally:
+            # Calibration was in eval mode when it gave the layers their matrices.
+            for layer in (layer for job in jobs for layer in job.layers):
+                for new in (module for module in layer.modules() if module not in earlier):
+                    new.training = layer.training
+            adjust_parents(model)
+            notify_model_changed(model)
+    if jobs or is_loading:
+        notify_model_quantized(model, selection.record() | goal.record())
+    remembered_reasons.update(kept)
+    for job in planned.withheld:
+        _expect_codes(job)
+    warn_of_large_floating_layers(model, planned.skipped, stacklevel=3)
+    if unreached:
+        warnings.warn(
+            f"torchq: calibration never called {len(unreached)} of the layers, such as "
+            f"{unreached[0]!r}; they were quantized without data, and have no static scale",
+            stacklevel=3,
+        )
+    return len(planned.jobs)
+
+
+def _prepare(
+    model: Module, jobs: list[Job], goal: Goal, bar: Any
+) -> tuple[list[Job], Calibration | None]:
+    """Checks the jobs, and does all the work that comes before the first layer changes."""
+    for job in jobs:
+        with offloading.reading(job.layers):
+            _check_job(job, has_batches=goal.has_batches)
+    bar.total = len(jobs)
+    most = goal.max_bytes
+    budget = None if most is None else Budget(model, jobs, most, goal.container)
+    if not goal.has_batches or not jobs:
+        return jobs, None
+    with nullcontext() if goal.batches else blaming_own_batches(model):
+        batches = goal.batches or own_batches(model, goal.example)
+        bar.total += len(batches) + (len(jobs) if budget else 0)
+        survey = Survey(model, jobs, batches, bar.update, chooses_widths=bool(budget))
+    release_freed_memory()
+    calibration = Calibration(model, batches, survey)
+    return budget.spend(calibration, bar.update) if budget else jobs, calibration
+
+
+def check_weight(name: str, weight: Tensor) -> None:
+    try:
+        reach_of(weight)
+    except ValueError:
+        raise ValueError(
+            f"torchq: can't quantize {name!r}: it holds a NaN or an infinity"
+        ) from None
+
+
+def _check_job(job: Job, *, has_batches: bool) -> None:
+    for planned in job.matrices:
+        name, weight = planned.label, planned.slot.weight
+        check_weight(name, weight)
+        if weight.is_meta and has_batches:
+            raise ValueError(f"torchq: can't calibrate {name!r}, which is on the meta device")
+        if planned.recipe._static and not has_batches and not weight.is_meta:
+            raise ValueError(f"torchq: {name!r} has static activations, which need calibration")
+
+
+def _unobserved(jobs: list[Job]) -> Generator[tuple[Job, Observers], None, None]:
+    return ((job, {planned: Observer(planned) for planned in job.matrices}) for job in jobs)
+
+
+def _quantize_job(job: Job, observers: Observers, survey: Survey | None) -> None:
+    """Takes what is known of the job out of the dicts, so that its Hessians are freed with it."""
+    weights: dict[Slot, QuantizedWeight] = {}
+    summaries: dict[Slot, Tensor | None] = {}
+    known = survey.sensitivities if survey else {}
+    is_offloaded = any(map(offloading.holds, job.layers))
+    with offloading.editing(job.layers):
+        for planned in job.matrices:
+            observer, slot = observers.pop(planned), planned.slot
+            evidence = observer.take_evidence(known)
+            weights |= quantize_matrix(planned, slot.weight, observer, evidence)
+            summaries |= observer.summaries
+            if survey and (mean_rows := observer.mean_rows) is not None:
+                missing = missing_mean(slot.as_matrix(), weights[slot].matrix, mean_rows)
+                correct_mean(slot, missing, survey, is_offloaded=is_offloaded)
+                release_mapped_pages(slot.weight)
+        for layer in job.layers:
+            adopt_quantized_weights(layer, weights)
+        mark_if_newly_covered(job.layers)
+        for slot, summary in summaries.items():
+            if summary is not None:
+                slot.kind.keep_summary(slot.layer, summary)
+    for slot in weights:
+        known.pop(slot, None)
+
+
+def _expect_codes(job: Job) -> None:
+    """Lets the layers of a job that was withheld take a state dict in which it was done."""
+    weights: dict[Slot, QuantizedWeight] = {}
+    for planned in job.matrices:
+        weights |= quantize_matrix(planned, planned.slot.weight.to("meta"), Observer(planned))
+    for layer in job.layers:
+        expect_codes(layer, weights)
+
+
+def quantize_matrix(
+    planned: PlannedMatrix,
+    weight: Tensor,
+    observer: Observer | None = None,
+    evidence: Evidence | None = None,
+) -> dict[Slot, QuantizedWeight]:
+    """Quantizes one weight, and returns what each place that holds it is to get."""
+    source, static = planned.slot.as_matrix(weight), planned.recipe._static
+    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, evidence))
+    release_mapped_pages(weight)
+    weights = {}
+    for slot in planned.slots.values():
+        scale, zero_point = None, None
+        if static and observer and (observer.was_reached or source.is_meta):
+            if slot.kind.has_input_zero_point:
+                scale, zero_point = observer.histograms[slot].scale_and_zero_point(static)
+            else:
+                scale = observer.histograms[slot].scale(static)
+        inputs = planned.input_schemes(is_static=scale is not None)
+        weights[slot] = QuantizedWeight(matrix, inputs, scale, zero_point)
+    return weights

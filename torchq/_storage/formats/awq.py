@@ -1,0 +1,46 @@
+"""Reads AWQ's checkpoints, whose 4-bit codes are shuffled along the outputs."""
+
+import torch
+from torch import Tensor
+
+from torchq._storage.formats.codes import Codes, unpacked
+from torchq._storage.formats.source import (
+    FLOATS,
+    Encoded,
+    Settings,
+    Source,
+    block_size_of,
+    reading_layer,
+    require,
+)
+
+
+def read(source: Source, settings: Settings) -> None:
+    require(settings, "bits", 4)
+    for name in ("version", "format"):
+        require(settings, name, "gemm")
+    # AWQ divides these activations by their scales, in a module that transformers' model lacks.
+    if scaled := [
+        name for name in source.layers_with("scales") if name.endswith((".act", ".gelu"))
+    ]:
+        raise ValueError(f"torchq: can't load {scaled[0]!r}: AWQ has scaled this activation")
+    for layer in source.layers_with("qweight"):
+        with reading_layer(layer):
+            source.matrices[f"{layer}.weight"] = _matrix(source, layer, settings)
+
+
+def _matrix(source: Source, layer: str, settings: Settings) -> Encoded:
+    words = source.take(layer, "qweight", [torch.int32], None, None)
+    scales = source.take(layer, "scales", FLOATS, None, 8 * words.shape[1])
+    zeros = source.take(layer, "qzeros", [torch.int32], len(scales), words.shape[1])
+    size = block_size_of(len(words), len(scales), [settings.get("group_size")])
+    return Encoded(
+        [words, scales, zeros],
+        lambda: Codes.integers(_by_output(words), 4, scales.T, size, _by_output(zeros)),
+    )
+
+
+def _by_output(words: Tensor) -> Tensor:
+    """A word holds the four even outputs, and then the four odd ones."""
+    fields = unpacked(words, 4, 8 * words.shape[1]).view(len(words), -1, 2, 4)
+    return fields.permute(1, 3, 2, 0).reshape(-1, len(words))

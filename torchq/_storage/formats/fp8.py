@@ -1,0 +1,50 @@
+"""Reads float8 checkpoints that have a scale for each tile, as DeepSeek's and Qwen's do."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchq._recipes import Recipe
+from torchq._storage.formats.codes import Codes
+from torchq._storage.formats.source import FLOATS, Encoded, Settings, Source, reading_layer
+
+
+def read(source: Source, settings: Settings) -> None:
+    # Despite its name, the first of these multiplies, as the second does.
+    for role in ("weight_scale_inv", "weight_scale"):
+        for layer in source.layers_with(role):
+            with reading_layer(layer):
+                tiles = [settings.get("weight_block_size", (128, 128))]
+                source.matrices[f"{layer}.weight"] = matrix(source, layer, role, tiles)
+
+
+def matrix(source: Source, layer: str, role: str, tiles: Sequence[object]) -> Encoded:
+    codes = source.take(layer, "weight", [torch.float8_e4m3fn], None, None)
+    scale = source.take(layer, role, [*FLOATS, torch.float8_e8m0fnu])
+    height, width = tile_of(codes.shape, scale, tiles)
+
+    def decode() -> Codes:
+        by_row = for_each_row(scale, height, len(codes))
+        return Codes("float8_e4m3fn", codes.view(torch.uint8), by_row, width)
+
+    return Encoded([codes, scale], decode, Recipe.of("fp8"))
+
+
+def tile_of(shape: Sequence[int], scale: Tensor, stated: Sequence[object]) -> tuple[int, int]:
+    """Returns the extents that share a scale: all, a row, or one of the config's tiles."""
+    rows, columns = shape
+    counts = (1, 1) if scale.numel() == 1 else (*scale.shape, 1)[: max(scale.ndim, 2)]
+    for tile in (*stated, (1, columns), (rows, columns)):
+        match tile:
+            case [int(height), int(width)] if height > 0 and width > 0:
+                if (-(-rows // height), -(-columns // width)) == counts:
+                    return height, min(width, columns)
+    raise ValueError(f"its scales of shape {list(scale.shape)} fit no tiles of {list(shape)}")
+
+
+def for_each_row(parameter: Tensor, height: int, rows: int) -> Tensor:
+    """The kernels take no tiles, so each row gets its own copy of its tiles' parameters."""
+    if parameter.dtype == torch.float8_e8m0fnu:
+        parameter = parameter.float()
+    return parameter.reshape(-(-rows // height), -1)[torch.arange(rows) // height]

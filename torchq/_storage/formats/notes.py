@@ -1,0 +1,34 @@
+"""Tells the caller what an export changes, and what it can't hold."""
+
+from torchq._models.slots import Slot
+from torchq._qtypes import find_qtype
+from torchq._storage.formats.codes import Codes
+
+
+class Notes:
+    """Gathers remarks, so that each is made once for all the layers that it applies to."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, None]] = {}
+
+    def add(self, remark: str, name: str = "") -> None:
+        """The names will take the place of ``{}`` in the remark."""
+        self._names.setdefault(remark, {})[name] = None
+
+    def lines(self) -> list[str]:
+        return [
+            remark.replace("{}", repr(first) + (f" and {len(others)} more" if others else ""))
+            for remark, (first, *others) in self._names.items()
+        ]
+
+
+def refusal(name: str, form: str, cause: str, advice: str) -> ValueError:
+    return ValueError(f"torchq: {form} can't hold {name!r}, since {cause}; {advice}")
+
+
+def codes_to_export(slot: Slot, name: str, form: str, advice: str) -> Codes:
+    if slot.input_order is not None:
+        raise refusal(name, form, "GPTQ has reordered its inputs", advice)
+    if find_qtype(slot.matrix.qtype).bits > 8:
+        raise refusal(name, form, f"it is {slot.matrix.qtype}", advice)
+    return Codes.of(slot.matrix)
