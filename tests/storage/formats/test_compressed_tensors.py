@@ -105,17 +105,10 @@ def test_float8_tiles_go_out_as_they_came_even_from_an_older_file(tmp_path):
 
 
 def test_it_says_what_changes_and_refuses_what_it_cannot_hold(tmp_path):
-    for recipe, remarks in {
-        "int8": [
-            "embed_tokens.weight' and 1 more went as floats",
-            "each token",
-            "round the scales",
-        ],
-        "nvfp4": ["vLLM would give wrong results"],
-    }.items():
-        with pytest.warns(UserWarning) as caught:
-            export(torchq.quantize_model(floating(**SIZES).half(), recipe), tmp_path, FORMAT)
-        assert all(any(remark in str(each.message) for each in caught) for remark in remarks)
+    with pytest.warns(UserWarning) as caught:
+        export(torchq.quantize_model(floating(**SIZES).half(), "int8"), tmp_path, FORMAT)
+    for remark in ("embed_tokens.weight' and 1 more went as floats", "each token", "the scales"):
+        assert any(remark in str(each.message) for each in caught)
     for recipe, cause in {"int4": "it has offsets", "nf4": "it is nf4"}.items():
         with pytest.raises(ValueError, match=f"since {cause}; .*'w4a16'"):
             export(torchq.quantize_model(floating(**SIZES), recipe), tmp_path / "new", FORMAT)
@@ -208,8 +201,12 @@ def test_what_the_library_wrote_loads_as_it_reads_it(scheme, tmp_path):
     rounds = scheme.get("inputs") == TOKENS
     assert ("input int8" in torchq.report(model).rows[1].scheme) == rounds
     assert_is_ordinary(model, tmp_path / "ours", 0.03 if rounds else 1e-3)
-    export(model, tmp_path / "back", FORMAT, tokenizer=byte_tokenizer())
-    assert_same_weights(by_transformers(tmp_path / "back"), model)
+    if "block_structure" in scheme:
+        with pytest.raises(ValueError, match="only for rows, or for tiles of 128"):
+            export(model, tmp_path / "back", FORMAT)
+    else:
+        export(model, tmp_path / "back", FORMAT, tokenizer=byte_tokenizer())
+        assert_same_weights(by_transformers(tmp_path / "back"), model)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Writes a quantized model in another tool's format."""
 
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any, Literal
@@ -7,14 +8,27 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedModel
 
-from torchq._integrations.transformers.foreign_files import gguf_module
+from torchq._integrations.transformers import to_compressed_tensors
+from torchq._integrations.transformers.foreign_files import gguf_module, optional_file
 from torchq._integrations.transformers.load import tokenizer_of
 from torchq._integrations.transformers.quantization_state import refuse_other_methods
 from torchq._models import adapters, offloading
-from torchq._storage.atomic import PathLike
-from torchq._storage.formats import compressed_writing
+from torchq._storage.atomic import PathLike, replacing_in
 from torchq._storage.formats.notes import Notes
 from torchq.nn._layers import PreparedLayer
+
+# A tokenizer names its own vocabulary's files. These are the others, and a processor's.
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def export(
@@ -50,7 +64,7 @@ def export(
 def writer_of(format: str) -> Any:
     if format not in ("gguf", "compressed-tensors"):
         raise ValueError(f"torchq: format must be 'gguf' or 'compressed-tensors', not {format!r}")
-    return gguf_module("writing") if format == "gguf" else compressed_writing
+    return gguf_module("writing") if format == "gguf" else to_compressed_tensors
 
 
 @torch.no_grad()
@@ -67,8 +81,8 @@ def exported(model: Any, path: Path, format: str, tokenizer: Any) -> list[str]:
     if any(isinstance(layer, PreparedLayer) for layer in model.modules()):
         raise ValueError("torchq: can't export a model that is in training; call convert first")
     refuse_other_methods(model)
-    origin = model.name_or_path or ""
-    if tokenizer is None and format == "gguf" and Path(origin).is_file():
+    origin, is_given = model.name_or_path or "", tokenizer is not None
+    if not is_given and format == "gguf" and Path(origin).is_file():
         tokenizer = Path(origin)
     if tokenizer is None and origin:
         try:
@@ -76,5 +90,22 @@ def exported(model: Any, path: Path, format: str, tokenizer: Any) -> list[str]:
         except (OSError, ValueError, TypeError):
             notes.add("there is no tokenizer, since none loads from {}", origin)
     with offloading.reading_whole(model, "cpu"), torch.device("cpu"):
-        writer.write(model, path, getattr(tokenizer, "tokenizer", tokenizer), notes)
+        if format == "gguf":
+            writer.write(model, path, getattr(tokenizer, "tokenizer", tokenizer), notes)
+            return notes.lines()
+        if (path / "model.safetensors.index.json").exists():
+            raise FileExistsError(f"torchq: {path} holds another model's shards; name a new folder")
+        with replacing_in(path) as drafts:
+            writer.write(model, drafts, notes)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(drafts)
+            if tokenizer is not None and not is_given and not Path(origin).is_file():
+                _copy_tokenizer_files(origin, tokenizer, drafts)
     return notes.lines()
+
+
+def _copy_tokenizer_files(origin: str, tokenizer: Any, drafts: Path) -> None:
+    """Saving rewrites a tokenizer by its class's defaults, and other tools read the files."""
+    for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}:
+        if found := optional_file(origin, name, {}):
+            shutil.copyfile(found, drafts / name)

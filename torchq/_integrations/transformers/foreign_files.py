@@ -1,20 +1,21 @@
 """Finds a model's files, on the Hub or in a folder, and gives them to their format's reader."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils.hub import cached_file
+from torch import Tensor
+from transformers.utils.hub import cached_file, cached_files
 
 from torchq._integrations.transformers import internals
 from torchq._integrations.transformers.config import METHOD
+from torchq._storage.atomic import PathLike
 from torchq._storage.files import open_safetensors
-from torchq._storage.formats import awq, bitsandbytes, compressed_reading, fp8, gptq
-from torchq._storage.formats.source import Settings, Source
+from torchq._storage.formats import awq, bitsandbytes, compressed_reading, fp8, gptq, limits
+from torchq._storage.formats.source import Settings, Source, is_wide_float
 
 _READERS: dict[str, Callable[[Source, Settings], None]] = {
     "gptq": gptq.read,
@@ -22,7 +23,13 @@ _READERS: dict[str, Callable[[Source, Settings], None]] = {
     "compressed-tensors": compressed_reading.read,
     "bitsandbytes": bitsandbytes.read,
     "fp8": fp8.read,
+    "modelopt": fp8.read_modelopt,
 }
+# What the tools call their codes and scales, beside a weight that is not a wide float.
+_QUANTIZED_PART = re.compile(
+    r"(\.qweight|\.qzeros|\.W_q|\.codes|\.SCB|\.absmax|\.weight_packed|proj_blocks|weight_scale\w*"
+    r"|_scale_inv|\.scale_weight)$"
+)
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -57,20 +64,20 @@ def found(name: str, gguf_file: str | None, hub: Mapping[str, Any]) -> tuple[Any
     """Returns the model's config, and its tensors if another tool has quantized it."""
     if paths := gguf_files(name, gguf_file, hub):
         return gguf_module("reading").read(paths)  # type: ignore[no-any-return]
-    config = transformers.AutoConfig.from_pretrained(name, **hub)
-    settings = _settings(name, config, hub)
+    settings = _settings(name, hub)
+    config = transformers.AutoConfig.from_pretrained(name, **hub, trust_remote_code=False)
     if not settings or (method := settings["quant_method"]) == METHOD:
         return config, None
-    if method not in _READERS:
+    if not isinstance(method, str) or method not in _READERS:
         raise ValueError(
-            f"torchq: {name} was quantized by {method!r}, and torchq reads {', '.join(_READERS)} "
-            "and GGUF"
+            f"torchq: {name} was quantized by {method!r:.200}, and torchq reads "
+            f"{', '.join(_READERS)} and GGUF"
         )
     internals.forget_quantization(config)
-    source = Source(method, name)
-    for path in _weight_files(name, hub):
-        with open_safetensors(path) as file:
-            source.tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    # AutoGPTQ names the file for its settings.
+    local = list(Path(name, hub.get("subfolder") or "").glob("*.safetensors"))
+    paths = weight_files(name, hub) or (local if len(local) == 1 else [])
+    source = Source(method, name, tensors_in(paths or [_file(name, "model.safetensors", hub)]))
     try:
         _READERS[method](source, settings)
     except (AttributeError, TypeError) as error:
@@ -82,37 +89,94 @@ def found(name: str, gguf_file: str | None, hub: Mapping[str, Any]) -> tuple[Any
     return config, source
 
 
-def _settings(name: str, config: Any, hub: Mapping[str, Any]) -> dict[str, Any]:
-    """Older checkpoints don't name their method, and AutoGPTQ's keep a file of their own."""
-    holders = config, config.get_text_config()
-    settings = next(filter(None, (getattr(c, "quantization_config", None) for c in holders)), None)
-    if settings is None:
-        own = _optional_file(name, "quantize_config.json", hub)
-        return {"quant_method": "gptq", **_json(own)} if own else {}
-    return {"quant_method": "bitsandbytes" if "load_in_4bit" in settings else None, **settings}
+def is_quantized(name: str) -> bool:
+    """Returns whether a model's settings or its tensors show that any tool has quantized it."""
+    return bool(
+        gguf_files(name, None, {})
+        or _settings(name, {})
+        or _quantized_part(tensors_in(weight_files(name, {})))
+    )
 
 
-def _weight_files(name: str, hub: Mapping[str, Any]) -> list[Path]:
-    if index := _optional_file(name, "model.safetensors.index.json", hub):
-        shards = _json(index).get("weight_map", {}).values()
-        return [_file(name, shard, hub) for shard in sorted(set(shards))]
-    local = list(Path(name, hub.get("subfolder") or "").glob("*.safetensors"))
-    return local if len(local) == 1 else [_file(name, "model.safetensors", hub)]
+def refuse_codes(paths: Iterable[PathLike]) -> None:
+    """Raises if files that are to be read as a float model's hold codes or their scales."""
+    paths = [path for path in map(Path, paths) if path.suffix == ".safetensors"]
+    if part := _quantized_part(tensors_in(paths)):
+        raise ValueError(
+            f"torchq: {paths[0].parent} is already quantized, as {part!r} shows, so it can't be "
+            "read as a float model; torchq.transformers.load needs its quantization_config"
+        )
 
 
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"torchq: {path} is damaged: {error}") from None
+def _quantized_part(tensors: Mapping[str, Tensor]) -> str | None:
+    for name, tensor in tensors.items():
+        is_weight = name.endswith(".weight") or tensor.is_floating_point()
+        if _QUANTIZED_PART.search(name) or (is_weight and not is_wide_float(tensor)):
+            return name
+    return None
+
+
+def _settings(name: str, hub: Mapping[str, Any]) -> dict[str, Any]:
+    """Gathers the settings from each place where tools keep them. The first counts most."""
+
+    def read(file: str) -> dict[str, Any]:
+        return limits.read_config(path) if (path := optional_file(name, file, hub)) else {}
+
+    config, modelopt = read("config.json"), read("hf_quant_config.json")
+    read("generation_config.json")
+    holders = [config, *(each for each in config.values() if isinstance(each, dict))]
+    # Older checkpoints don't name their method.
+    places = [
+        *((None, each.get("quantization_config")) for each in holders),
+        *(("compressed-tensors", each.get("compression_config")) for each in holders),
+        ("gptq", read("quantize_config.json")),
+        ("modelopt", modelopt.get("quantization", modelopt)),
+    ]
+    settings: dict[str, Any] = {}
+    for method, stated in (place for place in places if place[1]):
+        if not isinstance(stated, dict):
+            raise ValueError(f"torchq: the quantization_config of {name} is {stated!r:.200}")
+        method = stated.get("quant_method") or (
+            "bitsandbytes" if "load_in_4bit" in stated else method
+        )
+        if settings.get("quant_method") in (None, method):
+            settings = stated | settings | {"quant_method": method}
+    return settings
+
+
+def weight_files(name: str, hub: Mapping[str, Any]) -> list[Path]:
+    """Returns the model's safetensors files, if it has them under transformers' names."""
+    if not (index := optional_file(name, "model.safetensors.index.json", hub)):
+        return list(filter(None, [optional_file(name, "model.safetensors", hub)]))
+    places = limits.read_json(index, limits.INDEX_BYTES).get("weight_map")
+    shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    limits.check_count(len(shards), limits.SHARDS, f"the number of shards in {index}")
+    if not shards or any(Path(each).is_absolute() or ".." in Path(each).parts for each in shards):
+        raise ValueError(f"torchq: {index} is damaged: it must name files in its own folder")
+    return [Path(path) for path in cached_files(name, shards, **hub) or ()]
+
+
+def tensors_in(paths: Iterable[Path]) -> dict[str, Tensor]:
+    """Returns views of the files, of which nothing is read yet."""
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        with open_safetensors(path) as file:
+            names = file.keys()
+            limits.check_count(len(tensors) + len(names), limits.TENSORS, "the number of tensors")
+            for name in names:
+                if name in tensors or not name.isprintable():
+                    fault = "is in another shard too" if name in tensors else "is not printable"
+                    raise ValueError(f"torchq: {path} is damaged: {name!r:.200} {fault}")
+                tensors[name] = file.get_tensor(name)
+    return tensors
 
 
 def _file(name: str, file: str, hub: Mapping[str, Any]) -> Path:
-    if (path := _optional_file(name, file, hub)) is None:
+    if (path := optional_file(name, file, hub)) is None:
         raise FileNotFoundError(f"torchq: {name} has no {file}")
     return path
 
 
-def _optional_file(name: str, file: str, hub: Mapping[str, Any]) -> Path | None:
+def optional_file(name: str, file: str, hub: Mapping[str, Any]) -> Path | None:
     path = cached_file(name, file, **hub, **internals.NONE_IF_MISSING)
     return None if path is None else Path(path)

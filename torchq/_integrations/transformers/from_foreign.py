@@ -1,10 +1,11 @@
 """Gives a model the layers that any format's reader has found, while `from_pretrained` runs."""
 
+import re
 import warnings
+from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from torchq import nn
@@ -18,7 +19,12 @@ from torchq._models.swapping import InputSchemes, QuantizedWeight, adopt_quantiz
 from torchq._qtypes import find_qtype
 from torchq._recipes import Recipe, input_scheme_of
 from torchq._storage.formats.codes import Codes, stacked
-from torchq._storage.formats.source import Encoded, Source, reading_layer
+from torchq._storage.formats.source import Encoded, Source, is_wide_float, reading_layer
+
+# These round an input, an output or the cache. The weights mean the same without them.
+_STATIC_SCALE = re.compile(
+    r"\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"
+)
 
 
 class ForeignLoading(RebuiltLoading):
@@ -47,20 +53,30 @@ class ForeignLoading(RebuiltLoading):
 
     def _checked_floats(self) -> set[str]:
         """Returns the parameters that the source has as floats."""
-        targets = set()
+        targets, static_scales, known = set(), [], self._model.state_dict()
         for name, tensor in list(self._source.tensors.items()):
             target, position = self._place_of(name)
+            # AutoGPTQ gives every layer a bias, and older files give symmetric ones a zero point.
+            is_nothing = name.endswith((".bias", ".weight_zero_point")) and target not in known
+            if target not in known and _STATIC_SCALE.search(name):
+                static_scales.append(name)
+                del self._source.tensors[name]
+            elif is_nothing and not tensor.float().any():
+                del self._source.tensors[name]
             if (parameter := self._parameters.get(target)) is None:
-                # AutoGPTQ gives every layer a bias.
-                if target.endswith(".bias") and not tensor.any():
-                    del self._source.tensors[name]
                 continue
             with reading_layer(name):
-                if parameter.is_floating_point() and not _is_wide_float(tensor):
+                if parameter.is_floating_point() and not is_wide_float(tensor):
                     raise ValueError(f"it is {tensor.dtype}, but has no scales that torchq knows")
                 if position == () and tensor.shape != parameter.shape:
                     raise ValueError(_mismatch(tensor.shape, parameter.shape))
             targets.add(target)
+        if static_scales:
+            warnings.warn(
+                f"torchq: {len(static_scales)} static scales, such as {static_scales[0]!r}, are "
+                "not used; the inputs and the cache will be floating, or scaled in each call",
+                stacklevel=1,
+            )
         return targets
 
     def _pieces_by_parameter(self) -> dict[str, list[Encoded]]:
@@ -71,12 +87,21 @@ class ForeignLoading(RebuiltLoading):
             # A classifier has no use for a language model's head.
             if name == "lm_head.weight" and self._model.get_output_embeddings() is None:
                 continue
+            if target not in self._parameters and internals.is_known_to_be_unused(
+                self._model, name
+            ):
+                continue
             with reading_layer(name):
                 if target not in self._parameters:
                     raise ValueError(f"a {type(self._model).__name__} has no such weight")
                 if position is None:
                     raise ValueError("transformers rearranges it in a way that codes can't follow")
-            found.setdefault(target, {})[position] = encoded
+                if found.setdefault(target, {}).setdefault(position, encoded) is not encoded:
+                    raise ValueError("it is stored twice, under different names")
+        for target, own in found.items():
+            experts = Counter(position[0] for position in own if position)
+            if experts and (max(experts) >= len(experts) or len(set(experts.values())) > 1):
+                raise ValueError(f"torchq: can't load {target!r}: some of its experts are missing")
         return {target: [own[key] for key in sorted(own)] for target, own in found.items()}
 
     def _install(self, name: str, own: dict[str, list[Encoded]]) -> None:
@@ -125,10 +150,6 @@ def _read(pieces: list[Encoded], size: tuple[int, ...]) -> Codes:
 
 def _mismatch(stored: tuple[int, ...], expected: tuple[int, ...]) -> str:
     return f"it is {list(stored)} in the file, but the config makes it {list(expected)}"
-
-
-def _is_wide_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def _input_schemes(recipe: Recipe, codes: Codes) -> InputSchemes:

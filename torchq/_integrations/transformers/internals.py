@@ -1,7 +1,7 @@
 """Every private name of transformers that this package uses, each with the reason for it.
 
 transformers may change these in any release, so this is the file to check when one comes out. A
-quantizer must also override two private methods, which `_quantizer.py` does.
+quantizer must also override two private methods, which `quantizer.py` does.
 """
 
 import inspect
@@ -15,16 +15,14 @@ import transformers
 from packaging.version import Version
 from torch.nn import Module
 from transformers import conversion_mapping, core_model_loading
-from transformers.cache_utils import DynamicLayer
 
 # The only way to see each weight as it is read. No public module exports it.
 from transformers.core_model_loading import ConversionOps
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 __all__ = ["ConversionOps"]
 
-# transformers joins its own patterns to these, with + before this version and with | since.
-_PATTERNS = list if Version(transformers.__version__) < Version("5.9") else set
-_CROP_TAKES_A_LENGTH = "max_length" in inspect.signature(DynamicLayer.crop).parameters
+_FLOOR = "5.23"
 # This makes `cached_file` return None for a file that is not there.
 NONE_IF_MISSING: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
 _FLOAT_TIES = "_torchq_float_ties"
@@ -32,10 +30,10 @@ _FLOAT_TIES = "_torchq_float_ties"
 
 def warn_if_outdated() -> None:
     """An installer checks the version only if it is given the extra, so this does too."""
-    if Version(transformers.__version__).release < (5, 23):
+    if Version(transformers.__version__).release < Version(_FLOOR).release:
         warnings.warn(
-            f"torchq: transformers {transformers.__version__} is older than 5.23. With it, "
-            "offloading to disk may fail, and exported experts may be wrong; please upgrade it",
+            f"torchq: transformers {transformers.__version__} is older than {_FLOOR}, and "
+            "torchq may fail or give wrong results with it; please upgrade it",
             stacklevel=2,
         )
 
@@ -43,7 +41,12 @@ def warn_if_outdated() -> None:
 def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
     """Keeps the tensors that we read ourselves out of the report on loading."""
     known = model._keys_to_ignore_on_load_unexpected or ()
-    model._keys_to_ignore_on_load_unexpected = _PATTERNS([*known, *patterns])
+    model._keys_to_ignore_on_load_unexpected = {*known, *patterns}
+
+
+def is_known_to_be_unused(model: Any, name: str) -> bool:
+    """Returns whether the model's checkpoints may have this, as for a block that only drafts."""
+    return any(re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def dtype_of_layer(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
@@ -78,7 +81,7 @@ def record_as_floating(model: Any) -> None:
 
 def forget_quantization(config: Any) -> None:
     for each in (config, config.get_text_config()):
-        for name in ("quantization_config", "_is_quantized"):
+        for name in ("quantization_config", "compression_config", "_is_quantized"):
             vars(each).pop(name, None)
 
 
@@ -116,6 +119,12 @@ def as_checkpoints_have_them(model: Any, tensors: dict[str, torch.Tensor]) -> di
     return dict(core_model_loading.revert_weight_conversion(model, tensors))
 
 
+def is_replaced_for(method: str, module: Module) -> bool:
+    """Returns whether transformers builds another module here, if it reads this method's files."""
+    patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
+    return method in patch.get("quantization_methods", ())
+
+
 def was_quantized(model: Any) -> bool:
     return _FLOAT_TIES in vars(model)
 
@@ -140,8 +149,8 @@ def cache_argument(decoder: Module) -> str:
 
 
 def change_of_crop(count: int, length: int) -> int:
-    """Returns how `crop(count)` changes a cache's length. Earlier versions take the new length."""
-    return min(count - length, 0) if _CROP_TAKES_A_LENGTH and count >= 0 else count
+    """Returns how `crop(count)` changes a cache's length."""
+    return count
 
 
 def update_ties(model: Any) -> None:

@@ -1,18 +1,32 @@
 """Opens a quantized model, whichever tool made it."""
 
+import copy
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 
 from torchq._integrations.transformers.config import TorchQConfig
-from torchq._integrations.transformers.foreign_files import found
+from torchq._integrations.transformers.foreign_files import (
+    found,
+    refuse_codes,
+    tensors_in,
+    weight_files,
+)
 from torchq._integrations.transformers.quantization_state import keep_record
 from torchq._memory import release_freed_memory
 from torchq._recipes import Activations
 from torchq._storage.atomic import PathLike
-from torchq._storage.formats.source import Source
+from torchq._storage.formats import limits
+from torchq._storage.formats.source import Source, is_wide_float
+from torchq._text import printable
 
 # These arguments of `from_pretrained` say where the files are.
 _HUB = (
@@ -24,6 +38,8 @@ _HUB = (
     "subfolder",
     "proxies",
 )
+# Older versions of transformers saved these constants.
+_OLD_BUFFER = re.compile(r"\.(inv_freq|position_ids|masked_bias|causal_mask|att(n|ention)\.bias)$")
 
 
 def load(
@@ -49,36 +65,120 @@ def load(
         >>> load("small").model.layers[0].mlp.up_proj.weight.qtype
         'nf4'
     """
-    name, options = str(name_or_path), from_pretrained
+    with _printable_errors():
+        return _loaded(str(name_or_path), cpu_activations, from_pretrained)
+
+
+@contextmanager
+def _printable_errors() -> Iterator[None]:
+    """Other libraries quote a file's text as it is, and it must not steer the terminal."""
+    try:
+        yield
+    except Exception as error:
+        if "".join(traceback.format_exception(error)).replace("\n", "").isprintable():
+            raise
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind("\n".join(map(printable, str(error).split("\n")))) from None
+
+
+def _loaded(name: str, cpu_activations: Activations | None, options: dict[str, Any]) -> Any:
     hub = {key: options[key] for key in _HUB if key in options}
     config, source = found(name, options.pop("gguf_file", None), hub)
-    config.architectures = options.pop("architectures", None) or config.architectures
-    if source is None and cpu_activations is None:
-        return class_of(config, name).from_pretrained(name, **options)
-    if source is None:
+    stated, wants_report = config.architectures, options.pop("output_loading_info", False)
+    config.architectures = options.pop("architectures", None) or stated
+    is_quantized = bool(source or getattr(config, "quantization_config", None))
+    if source is not None:
+        _use_activations(source, cpu_activations)
+        model, report = _converted(name, config, source, hub, options)
+    elif cpu_activations is not None:
         raise ValueError(f"torchq: cpu_activations is for other tools' models, which {name} is not")
-    if "quantization_config" in options:
-        raise ValueError(f"torchq: {name} is already quantized, so it takes no quantization_config")
-    if cpu_activations is not None:
-        if getattr(cpu_activations, "static", None):
-            raise ValueError("torchq: static activations need calibration, which load doesn't do")
-        for key, each in source.matrices.items():
-            recipe = replace(each.recipe, cpu_activations=cpu_activations)
-            source.matrices[key] = each._replace(recipe=recipe)
-    return _converted(name, config, source, hub, options)
+    else:
+        paths = [] if options.get("variant") else weight_files(name, hub)
+        if paths:
+            _check_size(name, config, list(tensors_in(paths).values()), [])
+        if not is_quantized:
+            refuse_codes(paths)
+        model, report = class_of(config, name).from_pretrained(
+            name, output_loading_info=True, **options
+        )
+    _check_report(name, model, report, is_exact=is_quantized and stated == [type(model).__name__])
+    return (model, report) if wants_report else model
 
 
 def class_of(config: Any, name: str) -> Any:
     wanted = (config.architectures or ["AutoModel"])[0]
-    if not hasattr(transformers, wanted):
-        raise ValueError(f"torchq: transformers has no class {wanted}, which {name} needs")
-    return getattr(transformers, wanted)
+    if not hasattr(kind := getattr(transformers, str(wanted), None), "from_pretrained"):
+        raise ValueError(f"torchq: transformers has no class {wanted!r:.200}, which {name} needs")
+    return kind
+
+
+def _check_size(name: str, config: Any, tensors: list[Tensor], codes: list[Tensor]) -> None:
+    """Refuses a config whose model is far larger than its files, before any of it takes memory.
+
+    The bound is twice the most that the files can hold, which leaves room for a new head.
+    """
+    most = sum(2 * x.numel() if is_wide_float(x) else 8 * x.nbytes for x in tensors)
+    most += sum(8 * x.nbytes for x in codes)
+    kind = class_of(config, name)
+    with torch.device("meta"):
+        empty = getattr(kind, "from_config", kind)(copy.deepcopy(config))
+    if (count := sum(x.numel() for x in empty.parameters())) > most:
+        raise ValueError(
+            f"torchq: the config of {name} has {count:,} weights, far more than its files hold"
+        )
+    count = sum(x.numel() for x in empty.buffers())
+    limits.check_count(count, limits.BUFFER_ELEMENTS, f"the size of the buffers of {name}")
+
+
+def _check_report(name: str, model: Any, report: dict[str, Any], *, is_exact: bool) -> None:
+    """Refuses the tensors that transformers would leave out, or fill with random values.
+
+    Args:
+        is_exact: Whether the files are this very class's. If not, the heads may differ.
+    """
+    prefix, is_whole = (
+        f"{model.base_model_prefix}.",
+        model.can_generate() or model.base_model is model,
+    )
+    if missing := sorted(
+        key
+        for key in report["missing_keys"]
+        if is_exact or ((is_whole or key.startswith(prefix)) and "pooler." not in key)
+    ):
+        raise ValueError(
+            f"torchq: {name} lacks {len(missing)} of its weights, such as {missing[0]!r}"
+        )
+    blocks = tuple(
+        f"{path.removeprefix(prefix)}."
+        for path, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+    )
+    if unused := sorted(
+        key
+        for key in report["unexpected_keys"]
+        if (is_exact or key.removeprefix(prefix).startswith(blocks)) and not _OLD_BUFFER.search(key)
+    ):
+        raise ValueError(
+            f"torchq: {name} has {len(unused)} tensors that a {type(model).__name__} has no use "
+            f"for, such as {unused[0]!r}, and its results may be wrong without them"
+        )
+
+
+def _use_activations(source: Source, cpu_activations: Activations | None) -> None:
+    if getattr(cpu_activations, "static", None):
+        raise ValueError("torchq: static activations need calibration, which load doesn't do")
+    for key, each in source.matrices.items() if cpu_activations else ():
+        recipe = replace(each.recipe, cpu_activations=cpu_activations)
+        source.matrices[key] = each._replace(recipe=recipe)
 
 
 def _converted(
     name: str, config: Any, source: Source, hub: dict[str, Any], options: dict[str, Any]
-) -> Any:
-    wants_report = options.pop("output_loading_info", False)
+) -> tuple[Any, dict[str, Any]]:
+    if "quantization_config" in options:
+        raise ValueError(f"torchq: {name} is already quantized, so it takes no quantization_config")
+    codes = [part for matrix in source.matrices.values() for part in matrix.parts]
+    _check_size(name, config, list(source.tensors.values()), codes)
     config = options.pop("config", config)
     for key in [key for key in options if "dtype" not in key and hasattr(config, key)]:
         setattr(config, key, options.pop(key))
@@ -97,18 +197,10 @@ def _converted(
         output_loading_info=True,
         **options,
     )
-    # transformers would go on with random weights. Only a new head has a reason to be missing.
-    prefix, is_generating = f"{model.base_model_prefix}.", model_class.can_generate()
-    if missing := sorted(
-        k for k in report["missing_keys"] if is_generating or k.startswith(prefix)
-    ):
-        raise ValueError(
-            f"torchq: {name} lacks {len(missing)} of its weights, such as {missing[0]!r}"
-        )
     model.name_or_path = model.config.name_or_path = source.location
     keep_record(model, {"converted_from": source.method})
     release_freed_memory()
-    return (model, report) if wants_report else model
+    return model, report
 
 
 def _generation_config(name: str, config: Any, source: Source, hub: dict[str, Any]) -> Any:

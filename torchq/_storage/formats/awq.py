@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchq._storage.formats import gptq
 from torchq._storage.formats.codes import Codes, unpacked
 from torchq._storage.formats.source import (
     FLOATS,
@@ -10,20 +11,16 @@ from torchq._storage.formats.source import (
     Settings,
     Source,
     block_size_of,
+    check_settings,
     reading_layer,
-    require,
 )
 
 
 def read(source: Source, settings: Settings) -> None:
-    require(settings, "bits", 4)
-    for name in ("version", "format"):
-        require(settings, name, "gemm")
-    # AWQ divides these activations by their scales, in a module that transformers' model lacks.
-    if scaled := [
-        name for name in source.layers_with("scales") if name.endswith((".act", ".gelu"))
-    ]:
-        raise ValueError(f"torchq: can't load {scaled[0]!r}: AWQ has scaled this activation")
+    # GPTQ's tools write this format too, with their settings. Zero points are always stored.
+    known = f"{gptq.KNOWN} zero_point do_fuse fuse_max_seq_len modules_to_fuse"
+    layouts = dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",))
+    check_settings(settings, known, **gptq.CHOICES, **layouts, bits=[4], desc_act=[False])
     for layer in source.layers_with("qweight"):
         with reading_layer(layer):
             source.matrices[f"{layer}.weight"] = _matrix(source, layer, settings)

@@ -13,16 +13,22 @@ from torchq._storage.formats.source import (
     Encoded,
     Settings,
     Source,
+    check_settings,
     reading_layer,
-    require,
 )
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
+# Each layer's own state says how it is stored.
+_KNOWN = """load_in_4bit _load_in_4bit _load_in_8bit bnb_4bit_use_double_quant
+    bnb_4bit_quant_storage bnb_4bit_compute_dtype llm_int8_threshold llm_int8_skip_modules
+    llm_int8_has_fp16_weight llm_int8_enable_fp32_cpu_offload"""
+_KNOWN_IN_STATE = "shape dtype blocksize nested_blocksize nested_dtype nested_offset"
 
 
 def read(source: Source, settings: Settings) -> None:
-    require(settings, "load_in_8bit", False)
-    require(settings, "bnb_4bit_quant_type", "nf4")
+    # Eight bits come first, since such a model also has the default type for four.
+    settings = {"load_in_8bit": False, **settings}
+    check_settings(settings, _KNOWN, load_in_8bit=[False], bnb_4bit_quant_type=["nf4"])
     for layer in source.layers_with(_STATE):
         with reading_layer(layer):
             source.matrices[f"{layer}.weight"] = _matrix(source, layer)
@@ -38,6 +44,7 @@ def _matrix(source: Source, layer: str) -> Encoded:
         nested_offset = float(state.get("nested_offset", 0))
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"its quant_state is damaged ({error!r})") from None
+    check_settings(state, _KNOWN_IN_STATE, quant_type=["nf4"])
     data = source.take(layer, "weight", [torch.uint8, *FLOATS]).flatten().view(torch.uint8)
     if min(rows, columns, size, nested_size) < 1 or len(data) != -(-rows * columns // 2):
         raise ValueError(f"its {len(data)} bytes don't fit its quant_state, {state}")

@@ -5,15 +5,15 @@ from dataclasses import replace
 import torch
 
 from torchq._recipes import Recipe
-from torchq._storage.formats import fp8, gptq
+from torchq._storage.formats import fp8, gptq, limits
 from torchq._storage.formats.codes import Codes, unpacked
 from torchq._storage.formats.source import (
     FLOATS,
     Encoded,
     Settings,
     Source,
+    check_settings,
     reading_layer,
-    require,
 )
 
 _FORMATS = (
@@ -24,18 +24,27 @@ _FORMATS = (
     "nvfp4-pack-quantized",
     "mixed-precision",
 )
+# A transform is not among these. It rotates a layer's input, so the weights are wrong without it.
+_KNOWN = """version config_groups ignore kv_cache_scheme sparsity_config global_compression_ratio
+    run_compressed dequantize use_optimized_inference registry_requires_subclass"""
+_KNOWN_IN_GROUP = "targets weights input_activations output_activations"
+_KNOWN_IN_WEIGHTS = """num_bits symmetric group_size block_structure actorder scale_dtype zp_dtype
+    observer observer_kwargs"""
+_STRATEGIES = "tensor", "channel", "group", "tensor_group", "block"
 
 
 def read(source: Source, settings: Settings) -> None:
     # Older files say "frozen" for the same thing.
-    require(settings, "quantization_status", "compressed", "frozen")
-    # A transform rotates a layer's input, so its weights would be wrong without it.
-    require(settings, "transform_config", {})
+    check_settings(settings, _KNOWN, format=_FORMATS, quantization_status=["compressed", "frozen"])
+    # Of dense storage, the rest only says where the zeros are.
     sparsity = (settings.get("sparsity_config") or {}).get("format")
-    require({**settings, "sparsity": sparsity}, "sparsity", "dense")
+    check_settings({"sparsity": sparsity}, "", sparsity=["dense"])
     groups = [g for g in (settings.get("config_groups") or {}).values() if g.get("weights")]
-    for each in (settings, *groups):
-        require({**settings, "format": each.get("format")}, "format", *_FORMATS)
+    limits.check_count(len(groups), limits.GROUPS, "the number of config_groups")
+    for group in groups:
+        check_settings(group, _KNOWN_IN_GROUP, format=_FORMATS)
+        choices = {"type": ["int", "float"], "strategy": _STRATEGIES, "dynamic": [False]}
+        check_settings(group["weights"], _KNOWN_IN_WEIGHTS, **choices)
     for layer in source.layers_with("weight_scale"):
         with reading_layer(layer):
             source.matrices[f"{layer}.weight"] = _matrix(source, layer, groups)
@@ -87,6 +96,8 @@ def _integers(source: Source, layer: str, groups: list[Settings], *, is_packed: 
     if f"{layer}.weight_g_idx" in source.tensors:
         parts.append(source.take(layer, "weight_g_idx", [torch.int32], columns))
         order = gptq.order_of(parts[-1], size)
+    elif all(group["weights"].get("actorder") in (True, "group", "dynamic") for group in groups):
+        raise ValueError("actorder has scattered its groups, but it has no weight_g_idx")
 
     def decode() -> Codes:
         middle = 1 << bits - 1

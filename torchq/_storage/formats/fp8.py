@@ -1,4 +1,4 @@
-"""Reads float8 checkpoints that have a scale for each tile, as DeepSeek's and Qwen's do."""
+"""Reads float8 checkpoints with a scale for each tile, as DeepSeek's have, or row or matrix."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,39 @@ from torch import Tensor
 
 from torchq._recipes import Recipe
 from torchq._storage.formats.codes import Codes
-from torchq._storage.formats.source import FLOATS, Encoded, Settings, Source, reading_layer
+from torchq._storage.formats.source import (
+    FLOATS,
+    Encoded,
+    Settings,
+    Source,
+    check_settings,
+    reading_layer,
+)
+
+# A layer's tensors show whether it has codes, and what shares a scale.
+_KNOWN = """weight_block_size activation_scheme kv_cache_scheme modules_to_not_convert
+    modules_to_convert ignored_layers dequantize weight_per_tensor act_per_tensor"""
+_KNOWN_TO_MODELOPT = """producer exclude_modules ignore config_groups group_size kv_cache_quant_algo
+    kv_cache_scheme"""
 
 
 def read(source: Source, settings: Settings) -> None:
+    check_settings(
+        settings, _KNOWN, fmt=["e4m3"], scale_fmt=["float", "ue8m0"], expert_dtype=["fp8"]
+    )
+    _read_layers(source, [settings.get("weight_block_size", (128, 128))])
+
+
+def read_modelopt(source: Source, settings: Settings) -> None:
+    check_settings(settings, _KNOWN_TO_MODELOPT, quant_algo=["fp8", "fp8_per_channel_per_token"])
+    _read_layers(source, [])
+
+
+def _read_layers(source: Source, tiles: Sequence[object]) -> None:
     # Despite its name, the first of these multiplies, as the second does.
     for role in ("weight_scale_inv", "weight_scale"):
         for layer in source.layers_with(role):
             with reading_layer(layer):
-                tiles = [settings.get("weight_block_size", (128, 128))]
                 source.matrices[f"{layer}.weight"] = matrix(source, layer, role, tiles)
 
 

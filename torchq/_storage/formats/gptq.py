@@ -1,11 +1,14 @@
 """Reads GPTQ's checkpoints, whose codes are streams of bits along the inputs."""
 
+import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from torchq._storage.formats import limits
 from torchq._storage.formats.codes import Codes, unpacked
 from torchq._storage.formats.source import (
     FLOATS,
@@ -13,30 +16,56 @@ from torchq._storage.formats.source import (
     Settings,
     Source,
     block_size_of,
+    check_settings,
     reading_layer,
-    require,
 )
+
+# The settings of AutoGPTQ, GPTQModel, Optimum and auto-round that say nothing of the layout, or
+# that the reader uses.
+KNOWN = """group_size sym static_groups meta method lm_head modules_to_not_convert
+    modules_in_block_to_quantize block_name_to_quantize module_name_preceding_first_block
+    model_name_or_path model_file_base_name model_seqlen tokenizer dataset batch_size pad_token_id
+    cache_block_outputs damp_percent damp_auto_increment true_sequential act_group_aware hyb_act mse
+    backend use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length provider
+    autoround_version iters lr minmax_lr nsamples n_samples seqlen train_bs amp scale_dtype
+    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input
+    gradient_accumulate_steps low_gpu_mem_usage to_quant_block_names quant_block_list
+    enable_alg_ext packing_format"""
+CHOICES: dict[str, Sequence[object]] = {
+    "pack_dtype": ["int32"],
+    "data_type": ["int", "float", "fp"],
+    "act_bits": [16, 32],
+    "is_marlin_format": [False],
+}
+# GPTQModel's version 1 subtracts these from whole words, by the width of the codes. So a zero point
+# of 0 borrows from the next. Those for 3 bits are not even ones, and release 7 gave them up.
+_SUBTRACTED = {
+    2: [0x55555555],
+    3: [0x24924924, 0x92492492, 0x49249249],
+    4: [0x11111111],
+    8: [0x01010101],
+}
 
 
 def read(source: Source, settings: Settings) -> None:
-    for name in ("checkpoint_format", "format"):
-        require(settings, name, "gptq", "gptq_v2")
-    require(settings, "is_marlin_format", False)
-    require(settings, "rotation", None)
-    version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    versions = dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2"))
+    check_settings(settings, f"{KNOWN} bits desc_act dynamic extra_config", **CHOICES, **versions)
     # Some layers may have settings of their own. Their sizes tell which.
-    overrides = [each for name in ("dynamic", "extra_config") for each in _rules(settings, name)]
+    rules = [settings, *_rules(settings, "dynamic"), *_rules(settings, "extra_config")]
+    limits.check_count(len(rules), limits.GROUPS, "the number of different rules for layers")
+    for rule in rules[1:]:
+        check_settings(rule, f"{KNOWN} bits desc_act", **CHOICES)
     for layer in source.layers_with("qweight"):
         with reading_layer(layer):
-            matrix = _matrix(source, layer, [settings, *overrides], version.lower() == "gptq")
-            source.matrices[f"{layer}.weight"] = matrix
+            source.matrices[f"{layer}.weight"] = _matrix(source, layer, rules)
 
 
 def _rules(settings: Settings, name: str) -> list[Settings]:
-    return [rule for rule in dict(settings.get(name) or {}).values() if isinstance(rule, dict)]
+    rules = dict(settings.get(name) or {}).values()
+    return list({repr(rule): rule for rule in rules if isinstance(rule, dict)}.values())
 
 
-def _matrix(source: Source, layer: str, rules: list[Settings], is_version_1: bool) -> Encoded:
+def _matrix(source: Source, layer: str, rules: list[Settings]) -> Encoded:
     scales = source.take(layer, "scales", FLOATS, None, None)
     groups, rows = scales.shape
     words = source.take(layer, "qweight", [torch.int32], None, rows)
@@ -44,30 +73,52 @@ def _matrix(source: Source, layer: str, rules: list[Settings], is_version_1: boo
     stated = [rule["bits"] for rule in rules if rule.get("bits") in range(2, 9)]
     bits = next((b for b in stated if zeros.shape[1] == -(-rows * b // 32)), None)
     if bits is None or len(words) * 32 % bits:
-        raise ValueError(f"its sizes don't fit codes of {rules[0].get('bits')} bits, from 2 to 8")
+        raise ValueError(f"its sizes don't fit codes of {rules[0].get('bits')!r} bits, from 2 to 8")
     columns, parts = len(words) * 32 // bits, [scales, words, zeros]
     size, order = block_size_of(columns, groups, [rule.get("group_size") for rule in rules]), None
     if f"{layer}.g_idx" in source.tensors:
         parts.append(source.take(layer, "g_idx", [torch.int32, torch.int64], columns))
         order = order_of(parts[-1], size)
+    elif groups > 1 and any(r.get("desc_act") for r in rules) and not rules[0].get("static_groups"):
+        raise ValueError("desc_act has scattered its groups, but it has no g_idx to say where")
 
     def decode() -> Codes:
-        zero = unpacked(zeros, bits, rows).T
-        if is_version_1:
-            zero = _with_one_added(zero, bits)
+        zero = _zero_points(zeros, bits, rows, rules[0]).T
+        # This is how a file looks if it names the wrong version.
+        if all(rules[0].get("sym") and rule.get("sym", True) for rule in rules) and (
+            len(seen := zero.unique()) == 1 and seen != 1 << bits - 1
+        ):
+            raise ValueError(
+                f"sym puts its zero points at {1 << bits - 1}, but they are {int(seen)}; "
+                "checkpoint_format may be wrong"
+            )
         codes = Codes.integers(unpacked(words.T, bits, columns), bits, scales.T, size, zero)
         return reordered(codes, order)
 
     return Encoded(parts, decode)
 
 
-def _with_one_added(stored: Tensor, bits: int) -> Tensor:
-    """Version 1 stores each zero point less one, so that 0 wraps around."""
-    top = (1 << bits) - 1
-    if (stored == top).any():
+def _zero_points(words: Tensor, bits: int, rows: int, settings: Settings) -> Tensor:
+    """Version 1 stores each less one, and its writers differ in what they make of a 0."""
+    version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    gptqmodel = re.search(r"gptqmodel:(\d{1,4})", str(settings.get("meta")))
+    if gptqmodel and bits not in _SUBTRACTED:
+        raise ValueError(f"GPTQModel stores {bits} bits in planes, which torchq doesn't read")
+    stored, top = unpacked(words, bits, rows), (1 << bits) - 1
+    if str(version).lower() == "gptq_v2":
+        return stored
+    if gptqmodel and (bits != 3 or int(gptqmodel[1]) < 7):
+        added = torch.tensor(_SUBTRACTED[bits]).repeat(words.shape[1])[: words.shape[1]]
+        return unpacked((words + added).int(), bits, rows)
+    if not gptqmodel and (words >> 32 - 2 * bits == -1).any():
+        raise ValueError(
+            "it has a zero point of 0, over whose neighbours version 1's writer has put ones; "
+            "quantize it again as gptq_v2, or with sym"
+        )
+    if not gptqmodel and (stored == top).any():
         warnings.warn(
-            "torchq: this GPTQ file has zero points of 0, which its version can't store, and on "
-            "which its readers disagree; they are read as 0",
+            "torchq: this GPTQ file has zero points of 0, which its version can't store; they are "
+            "read as 0, as AutoGPTQ reads them",
             stacklevel=1,
         )
     return (stored + 1) & top

@@ -26,9 +26,13 @@ def refusal(name: str, form: str, cause: str, advice: str) -> ValueError:
     return ValueError(f"torchq: {form} can't hold {name!r}, since {cause}; {advice}")
 
 
-def codes_to_export(slot: Slot, name: str, form: str, advice: str) -> Codes:
+def check_exportable(slot: Slot, name: str, form: str, advice: str) -> None:
     if slot.input_order is not None:
         raise refusal(name, form, "GPTQ has reordered its inputs", advice)
     if find_qtype(slot.matrix.qtype).bits > 8:
         raise refusal(name, form, f"it is {slot.matrix.qtype}", advice)
+
+
+def codes_to_export(slot: Slot, name: str, form: str, advice: str) -> Codes:
+    check_exportable(slot, name, form, advice)
     return Codes.of(slot.matrix)

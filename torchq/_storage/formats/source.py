@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchq._recipes import Recipe
 from torchq._storage.formats.codes import Codes
+from torchq._text import printable
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32
 Settings = Mapping[str, Any]
@@ -61,15 +62,30 @@ class Source:
         return tensor
 
 
-def require(settings: Settings, name: str, *allowed: object) -> None:
-    """Refuses a variant of a format. A setting that is left out has the first of the values."""
-    value = settings.get(name)
-    if value is not None and (value.lower() if isinstance(value, str) else value) not in allowed:
-        choices = " or ".join(map(repr, allowed))
-        raise ValueError(
-            f"torchq: can't read a {settings['quant_method']} model whose {name} is {value!r:.200}"
-            f"; it must be {choices}"
-        )
+def check_settings(settings: Settings, known: str, **choices: Sequence[object]) -> None:
+    """Refuses, by its name, any setting that the caller has not accounted for.
+
+    A setting that is null or empty counts as left out.
+
+    Args:
+        known: The names, between spaces, of those that may have any value: the reader uses them,
+            or they only say how the codes were chosen or which kernel is to run them.
+        **choices: The values that each of the others may have.
+    """
+    if not isinstance(settings, Mapping):
+        raise TypeError(f"{settings!r:.200} is not an object")
+    for name, value in settings.items():
+        if value in (None, {}, []) or name in ("quant_method", *known.split()):
+            continue
+        if (value.lower() if isinstance(value, str) else value) not in choices.get(name, ()):
+            found = f"{printable(name[:200])} is {value!r:.200}"
+            allowed = " or ".join(map(repr, choices.get(name, ())))
+            cause = f"it must be {allowed}" if allowed else "torchq doesn't apply that setting"
+            raise ValueError(f"torchq: can't read a model whose {found}; {cause}")
+
+
+def is_wide_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def block_size_of(columns: int, blocks: int, stated: Sequence[object]) -> int:
