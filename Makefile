@@ -17,8 +17,9 @@ KERNEL_TOPICS := values shapes properties offsets range requantize levels block_
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
 NATIVE_LAYERS := recurrent experts embedding_bag other_convolutions
 NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-CUDA_HEADERS := $(wildcard csrc/core/*.h csrc/cuda/*h csrc/cuda/*/*h)
-CUDA_SOURCES := $(patsubst csrc/cuda/%.cu,%,$(wildcard csrc/cuda/*/*.cu csrc/cuda/*.cu))
+CUDA := csrc/kernels/cuda
+CUDA_HEADERS := $(wildcard csrc/core/*.h $(CUDA)/*h $(CUDA)/*/*h)
+CUDA_SOURCES := $(patsubst $(CUDA)/%.cu,%,$(wildcard $(CUDA)/*/*.cu $(CUDA)/*.cu))
 CUDA_OBJECTS := $(CUDA_SOURCES:%=build/nvcc/%.o)
 ARCHITECTURES ?= sm_80 sm_89 sm_90 sm_120
 INSPECTED ?= $(CUDA_SOURCES)
@@ -89,12 +90,12 @@ test-clang:
 
 # Parses every source with clang's warnings as errors, in a fraction of the time of a build.
 check-clang: $(SETUP)
-	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/cpu/*/*.cpp)
-	printf '#include "%s"\n' $(filter-out csrc/cuda/backend.cpp,$(wildcard csrc/*/*.cpp)) | \
-	  $(CLANG) $(CLANG_CHECK) -DTORCHQ_HAS_CUDA=false -I. -isystem csrc/compat -isystem $(TORCH_HEADERS) \
+	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/kernels/*.cpp csrc/kernels/cpu/*.cpp csrc/kernels/cpu/*/*.cpp csrc/engine/*.cpp)
+	printf '#include "%s"\n' $(filter-out %/cuda/backend.cpp,$(wildcard csrc/platform/*.cpp csrc/torch/*/*.cpp)) | \
+	  $(CLANG) $(CLANG_CHECK) -DTORCHQ_HAS_CUDA=false -I. -isystem csrc/torch/compat -isystem $(TORCH_HEADERS) \
 	  -isystem $(TORCH_HEADERS)/torch/csrc/api/include -isystem $(PYTHON_HEADERS) -x c++ -
 
-gpu: $(SETUP)
+gpu:
 	$(PYTHON) build_support/gpu_check.py $(STEPS)
 
 # Parameters on a GPU are not checked, so the tests of those checks are left out.
@@ -106,12 +107,12 @@ cuda-on-cpu: build
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: cuda-objects $(SETUP)
 	nvcc -std=c++20 -Xcompiler=-fsyntax-only,-Wall,-Wextra,-Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
-	  -isystem $(TORCH_HEADERS) -c csrc/cuda/backend.cpp -o /dev/null
+	  -isystem $(TORCH_HEADERS) -c csrc/torch/cuda/backend.cpp -o /dev/null
 
 cuda-objects: $(CUDA_OBJECTS)
 
 # Each of the two architectures compiles code that the other leaves out.
-build/nvcc/%.o: csrc/cuda/%.cu $(CUDA_HEADERS)
+build/nvcc/%.o: $(CUDA)/%.cu $(CUDA_HEADERS)
 	@mkdir -p $(@D)
 	@echo Compiling $<
 	@nvcc -std=c++17 -gencode arch=compute_75,code=compute_75 -gencode arch=compute_90,code=sm_90 \
@@ -122,7 +123,7 @@ inspect-cuda: $(CUBINS) $(SETUP)
 
 # These are optimized as a real build's are, whatever NVCC_APPEND_FLAGS says.
 define cubins_for
-build/cubins/$(1)/%.cubin: csrc/cuda/%.cu $$(CUDA_HEADERS)
+build/cubins/$(1)/%.cubin: $(CUDA)/%.cu $$(CUDA_HEADERS)
 	@mkdir -p $$(@D)
 	@echo Compiling $$< for $(1)
 	@NVCC_APPEND_FLAGS= nvcc -std=c++20 -O3 -arch=$(1) --fmad=false --expt-relaxed-constexpr -Icsrc -cubin $$< -o $$@

@@ -20,8 +20,9 @@ sys.path.insert(0, str(Path(__file__).parent / "build_support"))
 from units import Unit, compile_units
 
 OLDEST_TORCH = "2.11"
-DEPENDENCIES = ["greenlet>=3.0", "numpy>=1.26", "safetensors>=0.8", "tqdm>=4.66"]
+DEPENDENCIES = ["greenlet>=3.0", "numpy>=1.26", "safetensors>=0.8", "tqdm>=4.66", "xxhash>=3.0"]
 LIBRARY, MODULE = "torchq.libtorchq", "torchq._C"
+BINDINGS = "bindings"  # the one unit that goes into the module
 
 # The same bits everywhere: no fused multiply-add unless it is written out. Ignoring floating-point
 # traps changes no value, and lets loops with conditions vectorize.
@@ -128,9 +129,9 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
         return [Unit(str(path.with_suffix("")), [path], compiler) for path in sources]
 
     # As system headers, torch's are exempt from our warnings.
-    headers = [*include_paths("cuda" if cuda else "cpu"), Path("csrc/compat").resolve()]
+    headers = [*include_paths("cuda" if cuda else "cpu"), Path("csrc/torch/compat").resolve()]
     torch_flags = [f"-isystem{path}" for path in headers]
-    # These have no loops that -O3 would vectorize, so it would only lengthen the build.
+    # The ops and the engine have no loops that -O3 would vectorize, so it would only take longer.
     for_ops = cxx_command(python_flags, *torch_flags, "-O2")
     with_python = [*for_ops, *(f"-isystem{path}" for path in python_headers)]
     # Without this, torch's Python headers would declare every one of ATen's ops.
@@ -142,22 +143,20 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
         for_large_kernels = cxx_command(python_flags, "-fno-exceptions", *GCC_LOOP_FLAGS)
 
     # The backends are apart from the ops so that the CUDA emulation can replace them.
-    backends = files("cpu/backend.cpp", "cuda/backend.cpp" if cuda else "cuda/absent.cpp")
-    without_torch = files("cpu/isa.cpp", "cpu/tiling.cpp")
-    without_tensors = files("engine/*.cpp", "cpu/recycling.cpp")
-    ops = files("ops/*.cpp", "autograd/*.cpp", "cpu/*.cpp")
-    ops = [path for path in ops if path not in backends + without_torch + without_tensors]
-    large_kernels = files("cpu/kernels/*.cpp")
-    other_kernels = [path for path in files("cpu/*/*.cpp") if path not in large_kernels]
+    backends = files("torch/cpu/backend.cpp", f"torch/cuda/{'backend' if cuda else 'absent'}.cpp")
+    ops = files("torch/ops/*.cpp", "torch/autograd/*.cpp", "torch/cpu/*.cpp")
+    cuda_kernels = files("kernels/cuda/*/*.cu", "kernels/cuda/*.cu")
     return [
-        *(each_alone(files("cuda/*/*.cu", "cuda/*.cu"), nvcc_command()) if cuda else []),
-        Unit("ops", ops, for_ops),
-        *each_alone(large_kernels, for_large_kernels),
-        Unit("python/module", files("python/*.cpp"), with_python),
+        *(each_alone(cuda_kernels, nvcc_command()) if cuda else []),
+        Unit("ops", [path for path in ops if path not in backends], for_ops),
+        *each_alone(files("kernels/cpu/elementwise/*.cpp"), for_large_kernels),
+        Unit(BINDINGS, files("torch/bindings/*.cpp"), with_python),
         Unit("backends", backends, cxx_command(python_flags, *torch_flags)),
-        *each_alone(other_kernels, for_kernels),
-        Unit("engine", without_tensors, for_ops),
-        *each_alone(without_torch, cxx_command(python_flags)),
+        *each_alone(files("kernels/cpu/matmul/*.cpp"), for_kernels),
+        Unit("engine", files("engine/*.cpp"), cxx_command(python_flags, "-O2")),
+        # cpuinfo.h lies among torch's headers.
+        *each_alone(files("platform/*.cpp"), for_ops),
+        *each_alone(files("kernels/*.cpp", "kernels/cpu/*.cpp"), cxx_command(python_flags)),
     ]
 
 
@@ -220,7 +219,7 @@ def build_arguments() -> dict[str, Any]:
             compile_units(everything, folder)
             library, module = self.extensions
             for unit in everything:
-                owner = module if unit.name.startswith("python/") else library
+                owner = module if unit.name == BINDINGS else library
                 owner.extra_objects.append(str(unit.object_in(folder)))
             module.library_dirs.append(str(Path(self.get_ext_fullpath(LIBRARY)).parent))
             self.build_extension(library)

@@ -2,8 +2,8 @@
 // windows of images, its weights are stored or packed, and its totals go through an epilogue.
 #pragma once
 
-#include "cpu/linear.h"
 #include "engine/value.h"
+#include "kernels/cpu/matmul.h"
 
 namespace torchq::cpu {
 

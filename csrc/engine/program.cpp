@@ -1,27 +1,43 @@
 #include "engine/program.h"
 
-#include <c10/util/ArrayRef.h>
-#include <c10/util/accumulate.h>
-
 #include <algorithm>
+#include <numeric>
+#include <sstream>
+#include <stdexcept>
+#include <utility>
 
 #include "engine/layers.h"
 
 namespace torchq::cpu {
 namespace {
 
+std::ostream& operator<<(std::ostream& text, const std::vector<int64_t>& sizes) {
+  text << '[';
+  for (size_t d = 0; d < sizes.size(); ++d) text << (d == 0 ? "" : ", ") << sizes[d];
+  return text << ']';
+}
+
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (condition) [[likely]]
+    return;
+  std::ostringstream text;
+  (text << ... << message);
+  throw std::runtime_error(text.str());
+}
+
 int64_t places_for(const Sweep& sweep, int64_t inputs) {
-  TORCH_CHECK(inputs > 0 && inputs + 2 * sweep.padding >= sweep.reach(),
-              "torchq: an input of size ", inputs, " with padding of ", sweep.padding,
-              " is smaller than a window of ", sweep.reach());
+  require(inputs > 0 && inputs + 2 * sweep.padding >= sweep.reach(), "torchq: an input of size ",
+          inputs, " with padding of ", sweep.padding, " is smaller than a window of ",
+          sweep.reach());
   return (inputs + 2 * sweep.padding - sweep.reach()) / sweep.stride + 1;
 }
 
 // The step's result, with its shape but not yet any memory.
 Operand shaped_result(const Step& step, const Operand& x) {
-  TORCH_CHECK(step.channels == 0 || x.value.channels == step.channels,
-              "torchq: a fused layer expected ", step.channels, " channels or features, but got ",
-              x.value.channels);
+  require(step.channels == 0 || x.value.channels == step.channels,
+          "torchq: a fused layer expected ", step.channels, " channels or features, but got ",
+          x.value.channels);
   Operand result{{static_cast<const Shape&>(x.value)}, x.sizes, x.is_image};
   if (step.outputs != 0) result.sizes.back() = result.value.channels = step.outputs;
   if (x.is_image) {
@@ -35,12 +51,11 @@ Operand shaped_result(const Step& step, const Operand& x) {
 Attention attention_of(const Step& step, const std::vector<Operand>& values, float* output) {
   const Operand &query = values[step.inputs[0]], &key = values[step.inputs[1]],
                 &value = values[step.inputs[2]];
-  TORCH_CHECK(query.sizes.size() == 3 && key.sizes.size() == 3 && key.sizes == value.sizes &&
-                  query.sizes[0] == key.sizes[0] && query.sizes[2] == key.sizes[2] &&
-                  query.sizes[2] % step.heads == 0,
-              "torchq: attention can't take a query of shape ", c10::IntArrayRef(query.sizes),
-              ", keys of shape ", c10::IntArrayRef(key.sizes), " and values of shape ",
-              c10::IntArrayRef(value.sizes));
+  require(query.sizes.size() == 3 && key.sizes.size() == 3 && key.sizes == value.sizes &&
+              query.sizes[0] == key.sizes[0] && query.sizes[2] == key.sizes[2] &&
+              query.sizes[2] % step.heads == 0,
+          "torchq: attention can't take a query of shape ", query.sizes, ", keys of shape ",
+          key.sizes, " and values of shape ", value.sizes);
   Attention attention{query.value.floats(),
                       key.value.floats(),
                       value.value.floats(),
@@ -59,10 +74,10 @@ Attention attention_of(const Step& step, const std::vector<Operand>& values, flo
   const int64_t wanted[] = {attention.sequences, attention.heads, attention.queries};
   int64_t stride = attention.keys;
   for (int d = 2; d >= 0; --d) {
-    TORCH_CHECK(mask.sizes.size() == 4 && mask.sizes[3] == attention.keys &&
-                    (mask.sizes[d] == 1 || mask.sizes[d] == wanted[d]),
-                "torchq: an attention mask of shape ", c10::IntArrayRef(mask.sizes),
-                " doesn't fit ", attention.queries, " queries and ", attention.keys, " keys");
+    require(mask.sizes.size() == 4 && mask.sizes[3] == attention.keys &&
+                (mask.sizes[d] == 1 || mask.sizes[d] == wanted[d]),
+            "torchq: an attention mask of shape ", mask.sizes, " doesn't fit ", attention.queries,
+            " queries and ", attention.keys, " keys");
     attention.mask_strides[d] = mask.sizes[d] == 1 ? 0 : stride;
     stride *= mask.sizes[d];
   }
@@ -115,8 +130,8 @@ void Program::run(const std::vector<Operand>& inputs, const MakeOutput& make_out
     add_steps(schedule, std::move(parts), [&](size_t position, Operand whole) {
       if (share < batch) whole.sizes[0] = batch;
       if (first == 0) outputs[position] = make_output(position, whole);
-      return outputs[position] +
-             first * c10::multiply_integers(whole.sizes.begin() + 1, whole.sizes.end());
+      return outputs[position] + first * std::accumulate(whole.sizes.begin() + 1, whole.sizes.end(),
+                                                         int64_t{1}, std::multiplies{});
     });
   } while ((first += share) < batch);
   schedule.run();
@@ -152,9 +167,9 @@ void Program::add_steps(Schedule& schedule, std::vector<Operand> values,
     Finishing finishing = step.finishing;
     if (step.residual) {
       const Operand& residual = values[*step.residual];
-      TORCH_CHECK(residual.sizes == result.sizes, "torchq: can't add a residual of shape ",
-                  c10::IntArrayRef(residual.sizes), " to a result of shape ",
-                  c10::IntArrayRef(result.sizes), ", both with their channels last");
+      require(residual.sizes == result.sizes, "torchq: can't add a residual of shape ",
+              residual.sizes, " to a result of shape ", result.sizes,
+              ", both with their channels last");
       finishing.residual = residual.value;
     }
 

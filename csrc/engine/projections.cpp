@@ -1,9 +1,8 @@
 #include "engine/projections.h"
 
-#include <c10/util/SmallVector.h>
-
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "engine/product.h"
 
@@ -20,6 +19,7 @@ class Projections {
   Projections(int64_t rows, std::span<const Projection> layers, float* output, bool adds_to_output)
       : columns_(layers[0].weights.columns) {
     const int64_t stride = outputs_of(layers);
+    products_.reserve(layers.size());
     for (const Projection& layer : layers) {
       const int64_t block = rows < layer.min_rows ? 0 : layer.input_block;
       Product product{{{layer.weights,
@@ -140,7 +140,7 @@ class Projections {
 
   const LayerKernels& kernels_ = layer_kernels();
   const int64_t columns_;
-  c10::SmallVector<Product, 3> products_;
+  std::vector<Product> products_;
 };
 
 }  // namespace
@@ -204,11 +204,12 @@ void add_grouped_projections(Schedule& schedule, std::span<const RowGroup> group
     Projection layer = stack;
     layer.weights = some_rows(stack.weights, group.layer * outputs, outputs);
     if (layer.bias.data) layer.bias = layer.bias + group.layer * outputs;
-    const Projections products(group.rows, {&layer, 1}, output + group.first_row * outputs, false);
-    all->push_back({group, products, tasks += products.tasks});
+    Projections products(group.rows, {&layer, 1}, output + group.first_row * outputs, false);
+    tasks += products.tasks;
     work += work_of(group.rows, outputs, stack.weights.columns);
     staging_bytes = greater(staging_bytes, products.staging_bytes);
     scratch_bytes = greater(scratch_bytes, products.scratch_bytes);
+    all->push_back({group, std::move(products), tasks});
   }
   const auto run = [=](int64_t begin, int64_t end, Worker& worker) {
     uint8_t* const scratch = worker.scratch + staging_bytes;

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <span>
 
-#include "cpu/linear.h"
 #include "engine/schedule.h"
+#include "kernels/cpu/matmul.h"
 
 namespace torchq::cpu {
 

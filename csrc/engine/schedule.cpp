@@ -2,11 +2,11 @@
 
 #include <sched.h>
 
+#include <atomic>
 #include <span>
 
-#include "cpu/layers.h"
-#include "cpu/recycling.h"
-#include "cpu/threads.h"
+#include "kernels/cpu/layers.h"
+#include "platform/threads.h"
 
 namespace torchq::cpu {
 namespace {
@@ -105,14 +105,13 @@ void* Schedule::take(int64_t bytes, bool reuses) {
     if (fits && (!best || buffer.bytes < best->bytes)) best = &buffer;
   }
   if (!best)
-    best =
-        &buffers_.emplace_back(Buffer{output_allocator().allocate(bytes + kSlack), bytes, false});
+    best = &buffers_.emplace_back(Buffer{allocate_workspace(bytes + kSlack), bytes, false});
   best->is_free = false;
-  return best->memory.get();
+  return best->memory.data;
 }
 
 void Schedule::release(const void* data) {
-  for (Buffer& buffer : buffers_) buffer.is_free |= buffer.memory.get() == data;
+  for (Buffer& buffer : buffers_) buffer.is_free |= buffer.memory.data == data;
 }
 
 void Schedule::run() {
@@ -120,8 +119,8 @@ void Schedule::run() {
   for (const Stage& stage : stages_) threads = std::max(threads, stage.threads);
   threads = std::clamp<int64_t>(work_ / kElementsPerThread, 1, threads);
   if (const int64_t bytes = threads * scratch_bytes_; bytes > scratch_.bytes)
-    scratch_ = {output_allocator().allocate(bytes), bytes, false};
-  run_stages(threads, static_cast<uint8_t*>(scratch_.memory.get()));
+    scratch_ = {allocate_workspace(bytes), bytes, false};
+  run_stages(threads, static_cast<uint8_t*>(scratch_.memory.data));
   stages_.clear();
   work_ = 0;
 }

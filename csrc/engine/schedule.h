@@ -1,12 +1,12 @@
 // Runs the stages of one or many layers in a single parallel region, on memory that they share.
 #pragma once
 
-#include <c10/core/Allocator.h>
-
 #include <functional>
+#include <utility>
 #include <vector>
 
-#include "cpu/isa.h"
+#include "kernels/registry.h"
+#include "platform/host.h"
 
 namespace torchq::cpu {
 
@@ -53,7 +53,7 @@ class TORCHQ_EXPORT Schedule {
   };
 
   struct Buffer {
-    c10::DataPtr memory;
+    Allocation memory;
     int64_t bytes;
     bool is_free;
   };

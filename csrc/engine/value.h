@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "cpu/layers.h"
 #include "engine/schedule.h"
+#include "kernels/cpu/layers.h"
 
 namespace torchq::cpu {
 

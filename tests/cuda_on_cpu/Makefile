@@ -4,10 +4,10 @@ HERE := tests/cuda_on_cpu
 OUT := build/cuda_on_cpu
 TORCH := $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
 TOOLKIT := $(shell nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
-OBJECTS := $(patsubst %,$(OUT)/%.o,$(wildcard csrc/cuda/*.cu csrc/cuda/*/*.cu $(HERE)/*.cpp))
+OBJECTS := $(patsubst %,$(OUT)/%.o,$(wildcard csrc/kernels/cuda/*.cu csrc/kernels/cuda/*/*.cu $(HERE)/*.cpp))
 # Everything else comes from the main build.
 REUSED := $(filter-out %/backends.o,$(shell cat build/objects.txt))
-FLAGS := -std=c++20 -O1 -fPIC -MMD -MP -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/compat \
+FLAGS := -std=c++20 -O1 -fPIC -MMD -MP -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/torch/compat \
   -isystem $(TORCH)/include -isystem $(TOOLKIT)/include
 # A fortified _longjmp refuses to jump to another stack.
 FLAGS += -U_FORTIFY_SOURCE

@@ -4,8 +4,8 @@
 
 #include <bit>
 
-#include "cuda/kernels.h"
-#include "ops/leaves/all.h"
+#include "kernels/cuda/kernels.h"
+#include "torch/ops/leaves/all.h"
 
 namespace torchq::cuda {
 namespace {

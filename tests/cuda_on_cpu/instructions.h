@@ -1,4 +1,4 @@
-// The host's version of csrc/cuda/tensor_cores/instructions.cuh, which includes it.
+// The host's version of csrc/kernels/cuda/tensor_cores/instructions.cuh, which includes it.
 #pragma once
 
 namespace torchq::cuda {

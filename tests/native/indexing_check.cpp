@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "check.h"
-#include "cuda/indexing.h"
+#include "kernels/cuda/indexing.h"
 
 using namespace torchq;
 using namespace torchq::cuda;

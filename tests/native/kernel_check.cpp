@@ -5,8 +5,8 @@
 
 #include "check.h"
 #include "core/half.h"
-#include "cpu/isa.h"
-#include "cpu/kernels.h"
+#include "kernels/cpu/elementwise.h"
+#include "kernels/registry.h"
 
 using namespace torchq;
 using namespace torchq::cpu;

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "check.h"
-#include "cpu/isa.h"
-#include "cpu/linear.h"
+#include "kernels/cpu/matmul.h"
+#include "kernels/registry.h"
 
 using namespace torchq;
 using namespace torchq::cpu;

@@ -7,9 +7,9 @@
 
 #include "check.h"
 #include "core/half.h"
-#include "cpu/isa.h"
-#include "cpu/kernels.h"
-#include "cpu/linear.h"
+#include "kernels/cpu/elementwise.h"
+#include "kernels/cpu/matmul.h"
+#include "kernels/registry.h"
 
 using namespace torchq;
 using namespace torchq::cpu;

@@ -6,11 +6,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CSRC = ROOT / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
+TORCH = Path(torch.__file__).parent
+# torch keeps this library inside libc10.
+CPUINFO = [f"-isystem{TORCH}/include", f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10"]
 
 
 def needs(*programs):
@@ -19,8 +23,9 @@ def needs(*programs):
 
 
 def kernel_sources():
-    cpu = CSRC / "cpu"
-    return [cpu / "isa.cpp", cpu / "tiling.cpp", *sorted(cpu.glob("*/*.cpp"))]
+    cpu = CSRC / "kernels/cpu"
+    registry = [CSRC / "kernels/registry.cpp", CSRC / "platform/cpu_features.cpp"]
+    return [*registry, *sorted(cpu.rglob("*.cpp"))]
 
 
 def kernel_objects():
@@ -28,7 +33,8 @@ def kernel_objects():
     listing = ROOT / "build" / "objects.txt"
     if not listing.exists():
         return kernel_sources()
-    return [ROOT / path for path in listing.read_text().splitlines() if "/csrc/cpu/" in path]
+    names = tuple(str(source.relative_to(ROOT).with_suffix(".o")) for source in kernel_sources())
+    return [ROOT / path for path in listing.read_text().splitlines() if path.endswith(names)]
 
 
 def build(folder, name, *more, compiler="c++"):
@@ -68,4 +74,4 @@ def test_kernels_on_aarch64(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
 def test_older_processors_get_kernels_that_they_can_run(tmp_path):
     expected = {"core2duo": ["portable"], "Haswell": ["avx2", "portable"]}
-    check_kernels(tmp_path, kernel_objects(), "qemu-x86_64", expected)
+    check_kernels(tmp_path, kernel_objects(), "qemu-x86_64", expected, *CPUINFO)

@@ -1,0 +1,144 @@
+// What each instruction set provides for the layers around the products. Images are dense, with
+// their channels last. Like the other kernels, these allocate nothing, start no thread and throw
+// nothing. Any buffer of codes or scratch has kSlack spare bytes, which they may read and write.
+#pragma once
+
+#include "kernels/cpu/epilogue.h"
+#include "kernels/cpu/kv_cache.h"
+
+namespace torchq::cpu {
+
+constexpr int kSlack = 128;
+
+// How a window moves along an image's height or width.
+struct Sweep {
+  int64_t size = 1, stride = 1, padding = 0, dilation = 1;
+  int64_t inputs = 1, outputs = 1;
+
+  TORCHQ_INLINE int64_t start(int64_t output) const { return output * stride - padding; }
+  TORCHQ_INLINE int64_t reach() const { return (size - 1) * dilation + 1; }
+  TORCHQ_INLINE bool is_identity() const { return size == 1 && stride == 1 && padding == 0; }
+};
+
+// One image, as float32 or uint8 codes, and the windows over it. A *tap* is a place in a window.
+struct Windows {
+  Array image;
+  Sweep down, across;
+  int64_t channels;
+  int32_t zero_point = 0;
+  const int64_t* lines = nullptr;  // for `gather` alone; engine/value.h's Window describes it
+
+  TORCHQ_INLINE int64_t taps() const { return down.size * across.size; }
+  TORCHQ_INLINE int64_t count() const { return down.outputs * across.outputs; }
+};
+
+// Quantizes rows to int8, with a scale for each block. `scales` is [rows][blocks]. Only x86's
+// products need each row's sum, so elsewhere it is left arbitrary.
+struct BlockJob {
+  const float* input;
+  int64_t columns, block;
+  int8_t* codes;
+  float *scales, *row_sums;
+};
+
+struct NormJob {
+  const float *input, *weight, *bias;  // the last two may be null
+  float* output;
+  int64_t columns;
+  float epsilon;
+};
+
+// One head of one sequence. Rows are `stride` floats apart in all four arrays.
+struct AttentionJob {
+  const float *query, *key, *value;
+  float* output;
+  int64_t keys, width, stride;
+  float scale;
+  bool is_causal;
+  const float* mask;  // added to the scores, or null
+  int64_t mask_stride;
+};
+
+enum class CellKind : uint8_t { Tanh, Relu, Gru, Lstm };
+
+// One row of one step. The gates come in two shares. The new state takes the place of the old.
+struct CellJob {
+  CellKind kind;
+  const float *from_input, *from_hidden;
+  float *cell, *hidden;  // only an LSTM has the first, and only a GRU reads the second
+  int64_t size;
+};
+
+constexpr int kQueriesInTask = 48;
+
+// Rows of keys and values are padded to whole blocks of 64 floats.
+TORCHQ_INLINE int64_t attention_scratch_floats(int64_t keys, int64_t width) {
+  return (2 * (width + 64) + kQueriesInTask) * (keys + 64) + kQueriesInTask * (width + 64);
+}
+
+constexpr int kMostParts = 24;
+
+TORCHQ_INLINE int64_t cache_scratch_floats(const PageLayout& layout) {
+  return (2 * kQueriesInTask + kPageTokens) * layout.padded_width() +
+         kQueriesInTask * (kPageTokens + 16);
+}
+
+struct LayerKernels {
+  Extremes (*extremes)(const float* values, int64_t count);
+  // Both return whether they met a NaN. The second takes a plane for each channel.
+  bool (*round)(const float* values, int64_t count, Affine, uint8_t* codes);
+  bool (*round_planes)(const float* values, int64_t plane_stride, int64_t channels, int64_t pixels,
+                       Affine, uint8_t* codes);
+  void (*round_blocks)(const BlockJob&, int64_t first_row, int64_t end_row);
+
+  // Copies some channels of `count` windows, each as [taps][channels], with zero points as padding.
+  void (*gather)(const Windows&, int64_t first_channel, int64_t channels, int64_t first_window,
+                 int count, uint8_t* patches);
+  // Turns such patches into [channels][taps], which is the order of a stored filter.
+  void (*to_stored_order)(const uint8_t* patches, int count, int64_t taps, int64_t channels,
+                          uint8_t* reordered);
+  // Subtracts 128, which turns uint8 codes into int8.
+  void (*recentre)(const uint8_t* codes, int64_t count, uint8_t* recentred);
+
+  // `filters` is [taps][channels], with a vector's worth of readable floats after it.
+  void (*depthwise)(const Windows&, const float* filters, const Epilogue&, int64_t first_window,
+                    int64_t end_window);
+  void (*max_pool)(const Windows&, Array output, int64_t first_window, int64_t end_window);
+  void (*layer_norm)(const NormJob&, int64_t first_row, int64_t end_row);
+  // The first arranges the keys and values in the scratch, for any number of calls to the second.
+  void (*prepare_attention)(const AttentionJob&, float* scratch);
+  void (*attend)(const AttentionJob&, int64_t first_query, int queries, float* scratch);
+  void (*update_cell)(const CellJob&);
+
+  // The rest are for decoders. Each of the first five takes one row.
+  void (*rms_norm)(const RmsNorm&, const float* input, int64_t count, float* output);
+  // activation(gates) * values, for SiLU and both kinds of GELU.
+  void (*gate)(Activation, const float* gates, const float* values, int64_t count, float* output);
+  // gate * sigmoid(sharpness * gate) * (value + 1), for gates and values that alternate. Gates are
+  // first held below the limit, and values within it.
+  void (*clamp_and_gate)(float limit, float sharpness, const float* pairs, int64_t count,
+                         float* output);
+  // The product of the input with each row of a floating matrix.
+  void (*multiply_floats)(Array weights, int64_t rows, const float* input, int64_t columns,
+                          float* output);
+  void (*add_scaled)(Array values, float factor, int64_t count, float* totals);
+  void (*write_cache)(const Pages&, const Entries&, const Positioning&, int64_t first_token,
+                      int64_t end_token, float* scratch);
+  void (*read_cache)(const Pages&, const Entries&, int64_t tokens, float* scratch);
+  // Writes one part for each of at most kQueriesInTask queries.
+  void (*attend_to_cache)(const Pages&, const Queries&, const AttentionTile&, float* scratch);
+  // Turns one token's parts, as [heads][count], into its attention. The count is at most
+  // kMostParts. Each head may have a *sink*, which is a score that takes weight but has no value.
+  void (*join_parts)(const float* parts, int64_t heads, int64_t count, int64_t width, Array sinks,
+                     float* output);
+};
+
+extern const LayerKernels kPortableLayers;
+#ifdef __x86_64__
+extern const LayerKernels kAvx2Layers, kAvx512Layers;
+#endif
+#ifdef __aarch64__
+extern const LayerKernels kNeonLayers;
+#endif
+
+}  // namespace torchq::cpu

@@ -1,0 +1,71 @@
+// The exponential, and the activations that are built on it. Each is within a few parts in ten
+// million of its argument's size.
+#pragma once
+
+#include "kernels/cpu/elementwise/load_store.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+// Gives 0 below about -87, and stays finite above 88. NaN passes through.
+TORCHQ_INLINE F exponential(F x) {
+  x = bound(x, splat(-88.0f), splat(88.0f));
+  // x = n ln 2 + r. The sum's last place is 1, so its low bits are n's biased exponent.
+  const F shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f + 127));
+  const F n = shifted - (0x1.8p23f + 127);
+  const F r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+  F series = splat(1.0f / 720);
+  series = multiply_add(series, r, splat(1.0f / 120));
+  series = multiply_add(series, r, splat(1.0f / 24));
+  series = multiply_add(series, r, splat(1.0f / 6));
+  series = multiply_add(series, r, splat(0.5f));
+  series = multiply_add(series, r, splat(1.0f));
+  return multiply_add(series, r, splat(1.0f)) * F(U(shifted) << 23);
+}
+
+TORCHQ_INLINE F sigmoid(F x) { return 1 / (1 + exponential(-x)); }
+
+// Near zero the quotient would lose its precision, so a series takes over.
+TORCHQ_INLINE F hyperbolic_tangent(F x) {
+  const F square = x * x, far = 1 - 2 / (1 + exponential(x + x));
+  const F series = multiply_add(square, splat(2.0f / 15), splat(-1.0f / 3));
+  return square < 1.0f / 64 ? multiply_add(x * square, series, x) : far;
+}
+
+// The exponential of a score's distance below the greatest. Smaller weights change nothing, and
+// their products would be subnormal, which is slow.
+TORCHQ_INLINE F softmax_weight(F distance) { return distance < -60 ? F{} : exponential(distance); }
+
+// The normal distribution's tail comes from formula 26.2.19 of Abramowitz and Stegun, which is a
+// polynomial to the power -16.
+TORCHQ_INLINE F gelu(F x) {
+  const F size = F(U(x) & 0x7fffffff);
+  F base = splat(0.0000053830f);
+  base = multiply_add(base, size, splat(0.0000488906f));
+  base = multiply_add(base, size, splat(0.0000380036f));
+  base = multiply_add(base, size, splat(0.0032776263f));
+  base = multiply_add(base, size, splat(0.0211410061f));
+  base = multiply_add(base, size, splat(0.0498673470f));
+  base = multiply_add(base, size, splat(1.0f));
+  // A large power overflows to infinity, which gives the right tail of 0. A small one would
+  // underflow, which is slow.
+  base *= base, base *= base, base *= base, base *= base;
+  return multiply_add(size / base, splat(-0.5f), x > 0 ? x : F{});
+}
+
+template <Activation activation>
+TORCHQ_INLINE F activate(F x) {
+  if constexpr (activation == Activation::Gelu) {
+    return gelu(x);
+  } else if constexpr (activation == Activation::GeluTanh) {
+    return x /
+           (1 + exponential(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+  } else if constexpr (activation == Activation::Silu) {
+    return x / (1 + exponential(-x));
+  } else {
+    return x * bound(multiply_add(x, splat(1.0f / 6), splat(0.5f)), F{}, splat(1.0f));
+  }
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

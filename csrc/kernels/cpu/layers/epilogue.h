@@ -1,0 +1,221 @@
+// Applies an Epilogue to a block of totals that is still in the first cache.
+#pragma once
+
+#include "kernels/cpu/layers/activations.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+constexpr int kPanelOutputs = kPanelVectors * kWidth;
+constexpr int kMaxBlockVectors = kPanelVectors > kTileVectors ? kPanelVectors : kTileVectors;
+
+// Totals as [rows][stride], of which each row's first `outputs` lanes count. They are overwritten.
+struct Block {
+  F* totals;
+  int stride, rows, outputs;
+
+  TORCHQ_INLINE int vectors() const { return (outputs + kWidth - 1) / kWidth; }
+};
+
+// Keeps the extremes of some floats. As integers, positive floats are in their own order, and as
+// unsigned ones, negative floats are in reverse order above them.
+struct ExtremeLanes {
+  TORCHQ_INLINE void add(F values) {
+    greatest = Greater{}(greatest, I(values));
+    least = Greater{}(least, U(values));
+  }
+
+  TORCHQ_INLINE Extremes total() const {
+    const uint32_t bits = across_lanes(least, Greater{})[0];
+    return {across_lanes(greatest, Greater{})[0], bits >> 31 ? bits : 0};
+  }
+
+  I greatest{};
+  U least{};
+};
+
+template <class T>
+TORCHQ_INLINE void raise_to(T* shared, T value) {
+  T seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(shared, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
+// One pass over a block: clamp(total * gain + bias + residual * residual_gain).
+struct Pass {
+  F gain[kMaxBlockVectors], bias[kMaxBlockVectors];
+  float residual_gain, low, high;
+  Array residual, output;
+  int64_t residual_stride, output_stride;
+};
+
+// Returns the extremes of the floats that it writes, or of the positions of the codes.
+template <class Residual, class Output>
+TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
+  constexpr bool kWritesCodes = std::is_same_v<Output, uint8_t>;
+  const F low = splat(pass.low), high = splat(pass.high), residual_gain = splat(pass.residual_gain);
+  const int64_t residual_stride = pass.residual_stride, output_stride = pass.output_stride;
+  const auto* const residual = static_cast<const Residual*>(pass.residual.data);
+  auto* const output = static_cast<Output*>(pass.output.data);
+  const auto value = [&](int r, int v, F gain, F bias, auto lanes) TORCHQ_INLINE_LAMBDA {
+    F total = multiply_add(block.totals[r * block.stride + v], gain, bias);
+    if constexpr (!std::is_void_v<Residual>) {
+      total = multiply_add(load(residual + r * residual_stride + v * kWidth, lanes), residual_gain,
+                           total);
+    }
+    return bound(total, low, high);
+  };
+
+  ExtremeLanes seen;
+  if (kUnrollsRareCases && block.outputs == kPanelOutputs) {
+    F gain[kPanelVectors], bias[kPanelVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelVectors; ++v) gain[v] = pass.gain[v], bias[v] = pass.bias[v];
+    for (int r = 0; r < block.rows; ++r) {
+      F values[4] = {};
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelVectors; ++v) {
+        values[v] = value(r, v, gain[v], bias[v], Whole{});
+        if constexpr (!kWritesCodes) {
+          store(output + r * output_stride + v * kWidth, values[v]);
+          seen.add(values[v]);
+        }
+      }
+      if constexpr (kWritesCodes) {
+        // Only NaN matters here, and a sum keeps it.
+        seen.add((values[0] + values[1]) + (values[2] + values[3]));
+        const I codes = low_bytes(nearest_int(values[0]), nearest_int(values[1]),
+                                  nearest_int(values[2]), nearest_int(values[3]));
+        memcpy(output + r * output_stride, &codes, kPanelOutputs);
+      }
+    }
+    return seen.total();
+  }
+  for_each_vector(0, block.outputs, [&](int first, auto lanes) TORCHQ_INLINE_LAMBDA {
+    const int v = first / kWidth;
+    const F gain = pass.gain[v], bias = pass.bias[v];
+    for (int r = 0; r < block.rows; ++r) {
+      const F result = value(r, v, gain, bias, lanes);
+      seen.add(first_lanes(result, lanes));
+      store_raw(output + r * output_stride + first, kWritesCodes ? nearest_int(result) : I(result),
+                lanes);
+    }
+  });
+  return seen.total();
+}
+
+template <class Output>
+TORCHQ_INLINE Extremes run_pass_to(const Pass& pass, const Block& block) {
+  if (!pass.residual.data) return run_pass<void, Output>(pass, block);
+  return pass.residual.dtype == Dtype::U8 ? run_pass<uint8_t, Output>(pass, block)
+                                          : run_pass<float, Output>(pass, block);
+}
+
+template <Activation activation>
+TORCHQ_NOINLINE void activate_block(const Block block) {
+  const int vectors = block.vectors();
+  for (int r = 0; r < block.rows; ++r) {
+    F* row = block.totals + r * block.stride;
+    for (int v = 0; v < vectors; ++v) row[v] = activate<activation>(row[v]);
+  }
+}
+
+TORCHQ_NOINLINE void write_planes(const Block block, float* output, int64_t plane_stride) {
+  for_each_vector(0, block.rows, [&](int r, auto lanes) TORCHQ_INLINE_LAMBDA {
+    const F* rows = block.totals + r * block.stride;
+    F padded[kWidth * kMaxBlockVectors];
+    if constexpr (!std::is_same_v<decltype(lanes), Whole>) {
+      rows = static_cast<F*>(memcpy(padded, rows, lanes * block.stride * sizeof(F)));
+    }
+    for (int first = 0; first < block.outputs; first += 4) {
+      F planes[4];
+      load_transposed(reinterpret_cast<const float*>(rows) + first, block.stride * sizeof(F),
+                      planes);
+#pragma GCC unroll 4
+      for (int c = 0; c < 4; ++c) {
+        if (first + c < block.outputs)
+          store(output + (first + c) * plane_stride + r, planes[c], lanes);
+      }
+    }
+  });
+}
+
+// Makes the pass end at the positions of the output's codes, at no further cost.
+TORCHQ_INLINE void aim_at_codes(Pass& pass, int vectors, Affine affine) {
+  const float inverse = 1 / affine.scale, zero_point = affine.zero_point;
+  for (int v = 0; v < vectors; ++v) {
+    pass.gain[v] *= inverse;
+    pass.bias[v] = pass.bias[v] * inverse + zero_point;
+  }
+  pass.residual_gain *= inverse;
+  pass.low = lesser(greater(pass.low * inverse + zero_point, 0.0f), 255.0f);
+  pass.high = lesser(greater(pass.high * inverse + zero_point, 0.0f), 255.0f);
+}
+
+// Rows of the output are far apart, so each misses the cache. The products can hide that.
+TORCHQ_NOINLINE void prefetch_rows(const Epilogue& e, int64_t first_row, int rows, int outputs) {
+  if (e.column_stride != 1) return;
+  for (const Array& array : {e.output, e.residual}) {
+    if (!array.data) continue;
+    const int size = array.dtype == Dtype::U8 ? 1 : 4;
+    for (int r = 0; r < rows; ++r) {
+      for (int i = 0; i < outputs * size; i += 64)
+        prefetch<64>(array.data, (first_row + r) * e.row_stride * size + i);
+    }
+  }
+}
+
+TORCHQ_NOINLINE void finish(const Epilogue& e, const Block& block, int64_t first_row,
+                            int64_t first_output) {
+  Pass pass;
+  const int vectors = block.vectors();
+  const Affine residual = e.residual.dtype == Dtype::U8 ? e.residual_affine : Affine{};
+  for_each_vector(0, block.outputs, [&](int first, auto lanes) TORCHQ_INLINE_LAMBDA {
+    const auto of = [&](const float* values, float absent) TORCHQ_INLINE_LAMBDA {
+      return values ? load(values + first_output + first, lanes) : splat(absent);
+    };
+    const F gain = pass.gain[first / kWidth] = of(e.gain, 1) * e.factor;
+    F bias = of(e.bias, 0) - residual.zero_point * residual.scale;
+    if (e.weight_sums) bias = multiply_add(of(e.weight_sums, 0) * e.shift, gain, bias);
+    pass.bias[first / kWidth] = bias;
+  });
+  pass.residual_gain = residual.scale, pass.low = e.low, pass.high = e.high;
+  pass.residual =
+      e.residual.data ? e.residual + (first_row * e.row_stride + first_output) : Array{};
+  pass.residual_stride = e.row_stride;
+
+  const bool has_planes = e.column_stride != 1;
+  if (has_planes || e.activation != Activation::None) {
+    pass.output = {block.totals}, pass.output_stride = block.stride * kWidth;
+    run_pass_to<float>(pass, block);
+    if (e.activation == Activation::Gelu) activate_block<Activation::Gelu>(block);
+    if (e.activation == Activation::GeluTanh) activate_block<Activation::GeluTanh>(block);
+    if (e.activation == Activation::Silu) activate_block<Activation::Silu>(block);
+    if (e.activation == Activation::Hardswish) activate_block<Activation::Hardswish>(block);
+    if (has_planes) {
+      float* planes = static_cast<float*>(e.output.data) + first_output * e.column_stride;
+      return write_planes(block, planes + first_row, e.column_stride);
+    }
+    for (int v = 0; v < vectors; ++v) pass.gain[v] = splat(1.0f), pass.bias[v] = F{};
+    pass.residual = {}, pass.low = -__builtin_inff(), pass.high = __builtin_inff();
+  }
+  pass.output = e.output + (first_row * e.row_stride + first_output);
+  pass.output_stride = e.row_stride;
+  if (e.output.dtype == Dtype::F32) {
+    const Extremes written = run_pass_to<float>(pass, block);
+    if (!e.extremes) return;
+    raise_to(&e.extremes->greatest, written.greatest);
+    return raise_to(&e.extremes->least, written.least);
+  }
+  aim_at_codes(pass, vectors, e.output_affine);
+  const Extremes written = run_pass_to<uint8_t>(pass, block);
+  const float span = bit_cast<float>(written.greatest) - bit_cast<float>(written.least);
+  if (span != span && e.spoiled_scale) {
+    float nan = __builtin_nanf("");
+    __atomic_store(e.spoiled_scale, &nan, __ATOMIC_RELAXED);
+  }
+}
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA

@@ -1,0 +1,72 @@
+// Chooses a linear kernel, for the instruction set whose simd/ header was included before this one.
+#pragma once
+
+#include "kernels/cpu/matmul.h"
+#include "kernels/cpu/simd/dot_products.h"
+#include "kernels/cpu/simd/reductions.h"
+#include "kernels/cpu/tiling.h"
+
+#include "kernels/cpu/matmul/gemm.h"
+#include "kernels/cpu/matmul/gemm_packed.h"
+#include "kernels/cpu/matmul/gemv.h"
+#include "kernels/cpu/matmul/gemv_int8.h"
+
+namespace torchq::cpu::TORCHQ_ISA {
+namespace {
+
+template <class ForFew, class ForMany = ForFew>
+LinearPlan plan_for(const LinearArgs& args) {
+  return args.rows <= kFewRows ? FewRows<ForFew>::plan(args) : ManyRows<ForMany>::plan(args);
+}
+
+template <int bits, bool integer_input>
+LinearPlan plan_for_width(const LinearArgs& args) {
+  const bool long_runs = args.weights.has_groups_of_multiple(kRun);
+  // Narrower vectors have no quick way to widen bytes, and full bytes need no widening.
+  if constexpr (bits == 8 && kWidth >= 8 && !(integer_input && kFullBytes)) {
+    using Plain = PlainBytes<std::conditional_t<integer_input, int16_t, float>>;
+    if (long_runs && Plain::serves(args)) return Plain::plan(args);
+  }
+  if constexpr (integer_input) {
+    using Short = IntegerFields<bits, kShortRun>;
+    using Long = IntegerFields<bits, kRun>;
+    // If even a short run's sums must be centred, a long run's don't fit.
+    using LongIfFits = std::conditional_t<Short::kOverflows, Short, Long>;
+    return long_runs ? plan_for<Long, LongIfFits>(args) : plan_for<Short>(args);
+  } else {
+    using Short = StepFields<bits, kShortRun>;
+    using Long = StepFields<bits, kRun>;
+    // Many rows meet weights that are already scaled, so long runs would gain nothing.
+    return long_runs ? plan_for<Long, Short>(args) : plan_for<Short>(args);
+  }
+}
+
+template <bool integer_input>
+LinearPlan plan_for_integers(const LinearArgs& args) {
+  const int bits = args.weights.parameters.qtype.bits;
+  return bits == 8   ? plan_for_width<8, integer_input>(args)
+         : bits == 6 ? plan_for_width<6, integer_input>(args)
+         : bits == 5 ? plan_for_width<5, integer_input>(args)
+         : bits == 4 ? plan_for_width<4, integer_input>(args)
+         : bits == 3 ? plan_for_width<3, integer_input>(args)
+                     : plan_for_width<2, integer_input>(args);
+}
+
+LinearPlan plan_linear(const LinearArgs& args) {
+  if (args.has_integer_input()) return plan_for_integers<true>(args);
+#ifdef TORCHQ_AVXVNNI
+  return kAvx2Products.plan_linear(args);
+#else
+  const QType& qtype = args.weights.parameters.qtype;
+  if (qtype.is_integer()) return plan_for_integers<false>(args);
+  if (qtype.bits == 4) return plan_for<TableFields>(args);
+  return qtype.float8 == Float8Dtype::E5M2 ? plan_for<Float8Fields<5>>(args)
+                                           : plan_for<Float8Fields<4>>(args);
+#endif
+}
+
+constexpr ProductKernels kProducts = {plan_linear, kWidth, kPanelOutputs, kPanelRows,
+                                      adapt,       pack,   multiply_panel};
+
+}  // namespace
+}  // namespace torchq::cpu::TORCHQ_ISA
