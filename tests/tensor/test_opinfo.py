@@ -4,6 +4,7 @@ import importlib
 import itertools
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -21,11 +22,13 @@ UNDEFINED = ("empty", "new_empty", "as_strided.partial_views")
 WRITING = ("resize_", "resize_as_", "uniform", "cauchy", "exponential", "geometric", "log_normal")
 WRITING += ("normal.in_place", "zero_", "_batch_norm_with_update", "_native_batch_norm_legit")
 WRITING += ("nn.functional.instance_norm",)
+# These claim to run on the CPU, but need a GPU.
+ELSEWHERE = ("jiterator",)
 OPS = [
     op
     for op in op_db
     if op.supports_dtype(torch.float32, "cpu")
-    and not op.full_name.startswith(UNDEFINED)
+    and not op.full_name.startswith(UNDEFINED + ELSEWHERE)
     and op.full_name not in WRITING
 ]
 
@@ -64,14 +67,18 @@ def test_an_operator_sees_the_dequantized_values(op):
     def plain(tensor):
         return tensor.detach().dequantize().requires_grad_(tensor.requires_grad)
 
+    compared = 0
     for sample in itertools.islice(samples, SAMPLES):
         operands = tree_map_only(torch.Tensor, leaf, (sample.input, sample.args, sample.kwargs))
+        decoded = tree_map_only(QTensor, plain, operands)
         try:
-            expected = outcome(op, tree_map_only(QTensor, plain, operands), differentiate)
+            expected = outcome(op, decoded, differentiate)
         except Exception as error:  # rounding took the sample out of the domain
-            with pytest.raises(type(error)):
+            with pytest.raises(type(error), match=re.escape(str(error)[:40])):
                 outcome(op, operands, differentiate)
         else:
+            compared += 1
             torch.testing.assert_close(
                 outcome(op, operands, differentiate), expected, equal_nan=True
             )
+    assert compared, "every sample raised, so nothing was compared"
