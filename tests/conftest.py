@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 # Before torch loads. One worker's idle threads would spin on the cores that the other needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -13,6 +14,44 @@ from support import DEVICES, ISAS, reseed
 import torchq
 
 native = torchq._library.native
+
+
+# With TORCHQ_TEST_STRICT=1, as in CI, a test may be skipped only for what can't be installed.
+CANT_BE_INSTALLED = re.compile(r"GPU|CUDA|CPU|x86|aarch64|AVX|VNNI|torch|Torch|root|test-guides")
+PROGRAMS = re.compile(r"qemu|valgrind|llama|clang|nvcc|g\+\+|PATH")
+
+
+def needs_a_gpu(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    reasons = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")]
+    on_cuda = any(parameters.get(name) == "cuda" for name in ("device", "kernels"))
+    return on_cuda or any("GPU" in reason for reason in reasons)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in filter(needs_a_gpu, items):
+        item.add_marker(pytest.mark.cuda)
+
+
+def refuse_needless_skip(report):
+    is_strict = os.environ.get("TORCHQ_TEST_STRICT") == "1"
+    if is_strict and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if PROGRAMS.search(reason) or not CANT_BE_INSTALLED.search(reason):
+            report.outcome = "failed"
+            report.longrepr = f"TORCHQ_TEST_STRICT=1 refuses to skip this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return refuse_needless_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return refuse_needless_skip((yield))
 
 
 def pytest_collection_finish():

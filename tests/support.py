@@ -15,7 +15,10 @@ import torchq
 
 ops = torch.ops.torchq
 ISAS = torchq._library.native.supported_isas()
-ON_CUDA = torch.cuda.is_available() and torchq._library.native.has_cuda()
+# `make gpu` insists on the CUDA tests, so that they fail where they would have been left out.
+ON_CUDA = os.environ.get("TORCHQ_TEST_CUDA") == "1" or (
+    torch.cuda.is_available() and torchq._library.native.has_cuda()
+)
 # `make cuda-on-cpu` serves CPU tensors with the CUDA kernels.
 EMULATES_CUDA = "cuda_on_cpu" in torchq.__file__
 DEVICES = ["cpu", *["cuda"] * ON_CUDA]
