@@ -82,9 +82,14 @@ def relative_error(actual, expected):
 
 
 def rewrite_checkpoint(path, change):
-    """Lets `change` edit the file's tensors and the fields of its metadata."""
+    """Lets `change` edit the file's tensors and the fields of its metadata.
+
+    It is written without checksums, as format 2 was, so that other checks must find the change.
+    """
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     with safe_open(path, "pt") as file:
         fields = json.loads(file.metadata()["torchq"])
+    fields["format"] = 2
+    del fields["checksum"], fields["checksums"]
     change(tensors, fields)
     save_file(tensors, path, {"torchq": json.dumps(fields)})

@@ -31,9 +31,8 @@ from torchq._tensor.functional import (
     quantize,
     quantize_linear,
 )
-from torchq._tensor.qtensor import QTensor
+from torchq._tensor.qtensor import QTensor, Quantizer
 from torchq._tensor.qtensor import _rebuild_qtensor as _rebuild_qtensor
-from torchq._tensor.quantizer import Quantizer
 from torchq._tensor.torch_api import (
     int_repr,
     q_per_channel_axis,

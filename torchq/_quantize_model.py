@@ -20,7 +20,7 @@ from torchq._calibration.options import Goal
 from torchq._calibration.survey import Survey
 from torchq._calibration.synthetic_batches import blaming_own_batches, own_batches, steered_by_norms
 from torchq._memory import release_freed_memory, release_mapped_pages
-from torchq._migrations.state_dicts import expect_codes, mark_if_newly_covered
+from torchq._migrations.trainable_layers import expect_codes
 from torchq._models import offloading, torch_ao_layers
 from torchq._models.float_layers import remembered_reasons, warn_of_large_floating_layers
 from torchq._models.listeners import (
@@ -134,8 +134,7 @@ def quantize_layers(
     if jobs or is_loading:
         notify_model_quantized(model, selection.record() | goal.record())
     remembered_reasons.update(kept)
-    for job in planned.withheld:
-        _expect_codes(job)
+    expect_codes(planned.withheld)
     warn_of_large_floating_layers(model, planned.skipped, stacklevel=3)
     if unreached:
         warnings.warn(
@@ -208,21 +207,11 @@ def _quantize_job(job: Job, observers: Observers, survey: Survey | None) -> None
                 release_mapped_pages(slot.weight)
         for layer in job.layers:
             adopt_quantized_weights(layer, weights)
-        mark_if_newly_covered(job.layers)
         for slot, summary in summaries.items():
             if summary is not None:
                 slot.kind.keep_summary(slot.layer, summary)
     for slot in weights:
         known.pop(slot, None)
-
-
-def _expect_codes(job: Job) -> None:
-    """Lets the layers of a job that was withheld take a state dict in which it was done."""
-    weights: dict[Slot, QuantizedWeight] = {}
-    for planned in job.matrices:
-        weights |= quantize_matrix(planned, planned.slot.weight.to("meta"), Observer(planned))
-    for layer in job.layers:
-        expect_codes(layer, weights)
 
 
 def quantize_matrix(

@@ -292,15 +292,23 @@ def test_a_model_that_bitsandbytes_quantized_is_refused(change, part, tmp_path):
     assert snapshot(model) == before and model.config.quantization_config.load_in_4bit
 
 
-def test_transformers_is_touched_only_once_one_of_its_models_is_involved(tmp_path):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "torchq.quantize_model(model.lm_head)",
+        "model.lm_head = torchq.nn.Linear(torchq.quantize(model.lm_head.weight.detach(), axis=0))",
+    ],
+)
+def test_transformers_is_touched_only_once_one_of_its_models_is_involved(change, tmp_path):
     program = f"""
 import sys, torch, torchq
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 model = LlamaForCausalLM(LlamaConfig(**{MODELS["untied"][1]}))
 save = PreTrainedModel.save_pretrained
+assert not torch.nn.modules.module._global_module_registration_hooks
 torchq.save(torchq.quantize_model(torch.nn.Linear(8, 8)), "plain")
 assert PreTrainedModel.save_pretrained is save and "torchq.transformers" not in sys.modules
-torchq.quantize_model(model.lm_head)
+{change}
 model.save_pretrained("folder")
 """
     path = os.pathsep.join([str(Path(torchq.__file__).parents[1]), *sys.path])

@@ -5,6 +5,7 @@ Each folder here was written by its release, through store.py, and is never writ
 
 import functools
 import json
+import pickle
 import re
 import zipfile
 from pathlib import Path
@@ -19,6 +20,7 @@ from released_models import (
     STATIC,
     Assorted,
     Extended,
+    Scaled,
     adapted,
     classifier,
     extended,
@@ -30,6 +32,7 @@ from safetensors.torch import load_file
 from tiny_decoders import served
 from tiny_models import relative_error
 from torch import nn
+from torch.testing import assert_close
 
 import torchq
 import torchq.transformers
@@ -178,7 +181,8 @@ def test_a_state_dict_with_a_new_head(release):
 def test_a_state_dict_with_adapters(release, case):
     model, state = adapted(case), torch.load(release / f"adapted_{case}.pt")
     model.load_state_dict(state)
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, check_dtype=False)
+    loaded = {k: v for k, v in model.state_dict().items() if not k.endswith("._extra_state")}
+    torch.testing.assert_close(loaded, state, rtol=0, atol=0, check_dtype=False)
     # A prepared layer that takes its scales from the data leaves no trace in a state dict. Such an
     # adapter of release 1 gets its weights, but is no longer rounded to int8.
     bound = 0.01 if (release, case) == (FIRST, "prepared") else 2e-3
@@ -227,6 +231,47 @@ def test_a_distributed_checkpoint_of_a_prepared_model(release):
     checkpoint.load(state, checkpoint_id="saved")
     model.load_state_dict(state)
     assert_whole(model, release, "prepared-static")
+
+
+@each_release
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_a_quantized_model(release):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    checkpoint.save(torch.load(release / "quantized-int4.state.pt"), checkpoint_id="saved")
+    dcp_to_torch_save("saved", "state.pt")
+    model = quantized("int4")
+    model.load_state_dict(torch.load("state.pt"))
+    assert_whole(model, release, "quantized-int4")
+
+
+@each_release
+def test_a_state_dict_of_another_recipe_is_refused(release):
+    with pytest.raises(RuntimeError, match="qtype is 'uint4' there, and 'int8' here"):
+        quantized("int8").load_state_dict(torch.load(release / "quantized-int4.state.pt"))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_layers_that_are_tied_to_one_that_release_1_left_floating(order):
+    def build():
+        table, head = Scaled(10, 32), nn.Linear(32, 10)
+        head.weight = table.weight
+        return nn.ModuleDict([("table", table), ("head", head)][::order])
+
+    stored, model = build(), torchq.quantize_model(build())
+    with pytest.warns(UserWarning, match="floating again"):
+        model.load_state_dict(stored.state_dict())
+    assert model.head.weight is model.table.weight
+    torch.testing.assert_close(model.state_dict(), stored.state_dict(), rtol=0, atol=0)
+
+
+def test_todays_pickles_name_no_migration():
+    models = [extended("quantized", "int4"), *map(adapted, ["copy", "quantized", "prepared"])]
+    for model in models:
+        pickled = pickle.dumps(model)
+        assert b"_migrations" not in pickled and b"newly_covered" not in pickled
+        assert_close(pickle.loads(pickled)(tokens()), model(tokens()), rtol=0, atol=0)
 
 
 @each_release

@@ -1,11 +1,12 @@
-"""save, load and state_dict."""
+"""save and load."""
 
-import copy
+import json
 import random
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits
 from tiny_models import (
@@ -19,6 +20,7 @@ from tiny_models import (
     snapshot,
     tokens,
 )
+from tiny_transformers import build
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -142,8 +144,8 @@ def test_a_file_that_is_cut_short(path, kept):
 
 
 def test_files_of_other_kinds(path):
-    rewrite_checkpoint(path, lambda tensors, fields: fields.update(format=3, layers="changed"))
-    assert_refused(Mixed(), path, "newer format 3.*upgrade")
+    rewrite_checkpoint(path, lambda tensors, fields: fields.update(format=4, layers="changed"))
+    assert_refused(Mixed(), path, "newer format 4.*upgrade")
     save_file({"weight": torch.ones(1)}, path)
     assert_refused(Mixed(), path, "not a torchq checkpoint")
     torch.save(Mixed().state_dict(), path)
@@ -202,30 +204,58 @@ def test_damage_is_refused_or_harmless(recipe, path):
     assert refused > 70
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("assign", [False, True])
-def test_a_state_dict_round_trips(recipe, assign, tmp_path):
-    model, path = quantized_mixed(recipe), tmp_path / "state.pt"
-    torch.save(model.state_dict(), path)
-    target = torchq.quantize_model(on_meta(), RECIPES[recipe])
-    target = target if assign else target.to_empty(device="cpu")
-    target.load_state_dict(torch.load(path), assign=assign)
-    target.gain = model.gain
-    assert_same_bits(target.cpu()(tokens()), model(tokens()))
+def test_every_changed_bit_is_found(path):
+    torchq.save(torchq.quantize_model(nn.Sequential(nn.Linear(32, 2)), "int4"), path)
+    whole = path.read_bytes()
+    for position in range(len(whole)):
+        changed = bytearray(whole)
+        changed[position] ^= 1 << position % 8
+        path.write_bytes(changed)
+        with pytest.raises(ValueError, match=r"damaged|cut short|newer format|not a torchq"):
+            torchq.load(on_meta(lambda: nn.Sequential(nn.Linear(32, 2))), path)
 
 
-def test_a_state_dict_of_another_recipe_is_refused():
-    source = nn.Linear(64, 8)
-    nf4, int4 = (
-        torchq.quantize_model(copy.deepcopy(source), torchq.Recipe(torchq.Weights(qtype, 32)))
-        for qtype in ("nf4", "int4")
-    )
-    with pytest.raises(RuntimeError, match=r"codes are \['nf4'"):
-        int4.load_state_dict(nf4.state_dict())
+def flip_a_bit(path, name):
+    data = bytearray(path.read_bytes())
+    size = int.from_bytes(data[:8], "little")
+    data[8 + size + json.loads(data[8 : 8 + size])[name]["data_offsets"][0]] ^= 4
+    path.write_bytes(data)
 
 
-def test_a_state_dict_brings_scales_that_did_not_fit_16_bits():
-    source, target = nn.Linear(64, 8), torchq.quantize_model(nn.Linear(64, 8), "int4")
-    source.weight.data *= 1e-9
-    target.load_state_dict(torchq.quantize_model(source, "int4").state_dict())
-    assert_same_bits(target.weight.dequantize(), source.weight.dequantize())
+@pytest.mark.parametrize("name", ["narrow.matrix.scale", "narrow.matrix.codes", "norm.weight"])
+def test_a_changed_tensor_is_named(path, name):
+    flip_a_bit(path, name)
+    assert_refused(Mixed(), path, f"{name}' is damaged")
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj.matrix.scale", "model.norm.weight"])
+def test_transformers_finds_a_changed_or_lost_tensor_in_any_shard(name, tmp_path):
+    model = torchq.quantize_model(build("llama"), "int4")
+    model.save_pretrained(tmp_path, max_shard_size=10_000)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 1
+    flip_a_bit(shard := tmp_path / index[name], name)
+    with pytest.raises(ValueError, match=f"{name}' is damaged"):
+        type(model).from_pretrained(tmp_path)
+    with safe_open(shard, "pt") as file:
+        metadata = file.metadata()
+    save_file({n: x.clone() for n, x in load_file(shard).items() if n != name}, shard, metadata)
+    with pytest.raises(ValueError, match="is damaged"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_a_file_with_another_grouping(path):
+    torchq.save(torchq.quantize_model(nn.ConvTranspose1d(32, 16, 3, groups=2)), path)
+    assert_refused(nn.ConvTranspose1d(16, 16, 3), path, "groups=2 there, and 1 here")
+
+
+def test_saving_leaves_the_tensors_resizable(path):
+    torchq.save(model := nn.Linear(4, 4), path)
+    assert model.weight.untyped_storage().resizable()
+
+
+def test_a_model_that_was_loaded_in_inference_mode_trains(path):
+    with torch.inference_mode():
+        model = torchq.load(on_meta(), path)
+    model(tokens()).sum().backward()
+    assert model.norm.weight.grad.abs().sum() > 0

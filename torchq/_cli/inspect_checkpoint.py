@@ -20,11 +20,11 @@ def inspect(options: argparse.Namespace) -> None:
     with opened(*files) as checkpoint:
         tensors: dict[str, Any] = {name: checkpoint.get(name) for name in checkpoint.stored_names}
         cells = [["layer", "kind", "scheme", "shape", "bytes"]]
-        for name, entry in checkpoint.layout.entries.items():
+        for name, entry in checkpoint.manifest.entries.items():
             is_static, is_tied = "input_scale" in entry.parts, entry.matrix != name
             scheme = scheme_text(entry.scheme, entry.inputs.cpu, is_static=is_static)
             scheme += f"; tied to {entry.matrix}" * is_tied
-            keys = () if is_tied else checkpoint.layout.matrix_keys(entry).values()
+            keys = () if is_tied else checkpoint.manifest.matrix_keys(entry).values()
             held = _text.size_text(sum(tensors.pop(key).nbytes for key in keys if key in tensors))
             shape = "x".join(map(str, entry.shape))
             cells.append([name or "(model)", entry.kind, scheme, shape, held])

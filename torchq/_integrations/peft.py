@@ -16,7 +16,7 @@ import torch
 from torch.nn import Module, ModuleDict, Parameter
 
 from torchq import nn
-from torchq._migrations.state_dicts import expect_codes, take_stored_copies
+from torchq._migrations import trainable_layers
 from torchq._models import adapters
 from torchq._models.dequantize_model import dequantize_layers, sharing_layers
 from torchq._models.slots import quantized_layers, slots_of
@@ -36,10 +36,9 @@ class FloatingCopies(ModuleDict):
 
     def add_module(self, name: str, module: Module | None) -> None:
         if module is not None and (layers := quantized_layers(module).values()):
-            stored = {layer: quantized_weights_of(layer) for layer in layers}
+            stored = {s: w for layer in layers for s, w in quantized_weights_of(layer).items()}
             dequantize_layers(module, requires_grad=False)
-            for layer, weights in stored.items():
-                expect_codes(layer, weights)
+            trainable_layers.expect_codes_like(stored)
         super().add_module(name, module)
 
 
@@ -49,8 +48,8 @@ class PeftListener:
 
     def model_changed(self, model: Module) -> None:
         """Brings the adapters that are already there up to date with their layers."""
-        for tuner in filter(_is_tuner, model.modules()):
-            _watch_peft(tuner)
+        if any(map(_is_pefts, model.modules())):
+            _wrap_peft()
         for wrapper in adapters.wrappers(model):
             for name, child in wrapper.named_children():
                 if name in _HOLDERS_OF_COPIES:
@@ -66,12 +65,14 @@ class PeftListener:
 
 def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
     """Is called by torch just before any module is given a submodule, and may return another."""
+    if not _is_pefts(parent):
+        return None
+    if not _wrap_peft.cache_info().currsize and child is not None and quantized_layers(child):
+        _wrap_peft()
     if name in _HOLDERS_OF_COPIES and adapters.is_wrapper(parent):
         _watch_copies(parent, child)
     elif name == "base_layer" and _needs_a_float_layer(parent, child):
         _make_floating(child, [child], f"PEFT's {type(parent).__name__} adapter")
-    elif name == "model" and _is_tuner(parent) and quantized_layers(child):
-        _watch_peft(parent)
     elif name == "base_model" and _learns_prompts(parent) and quantized_layers(child):
         _finish_preparing(child)
         # This makes torch call us when PEFT assigns the table, even if it assigns None.
@@ -84,13 +85,15 @@ def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
     return None
 
 
-def _is_tuner(module: Module) -> bool:
-    return hasattr(type(module), "inject_adapter")
+def _is_pefts(module: Module) -> bool:
+    if "peft" not in sys.modules:
+        return False
+    return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
 
 
 def _learns_prompts(module: Module) -> bool:
     """Reads a private name of PEFT, since its configs are not in place yet when this is asked."""
-    return bool(vars(module).get("_is_prompt_learning"))
+    return isinstance(module, sys.modules["peft"].PeftModel) and bool(module._is_prompt_learning)
 
 
 def _watch_copies(wrapper: Module, holder: Module) -> None:
@@ -99,14 +102,10 @@ def _watch_copies(wrapper: Module, holder: Module) -> None:
         holder.__class__ = FloatingCopies if quantized_layers(wrapper) else ModuleDict
 
 
-def _watch_peft(tuner: Module) -> None:
-    _wrap_injection([base for base in type(tuner).__mro__ if "inject_adapter" in vars(base)][-1])
-    _wrap_loading(sys.modules["peft.peft_model"])
-
-
 @functools.cache
-def _wrap_injection(base: Any) -> None:
-    """Shows us each adapter's config before PEFT acts on it, which no submodule does."""
+def _wrap_peft() -> None:
+    """Shows us each adapter's config before PEFT acts on it. PEFT can't register a quantizer."""
+    base = sys.modules["peft.tuners.tuners_utils"].BaseTuner
     inject = base.inject_adapter
 
     @functools.wraps(inject)
@@ -117,9 +116,25 @@ def _wrap_injection(base: Any) -> None:
             if any(getattr(config, option, None) for option in _OPTIONS_FOR_TIES):
                 _make_tied_table_floating(model)
         with _showing_weights(model):
-            return inject(self, model, adapter_name, *args, **kwargs)
+            result = inject(self, model, adapter_name, *args, **kwargs)
+        _check_can_train(model, adapter_name)
+        return result
 
     base.inject_adapter = inject_adapter
+    loader: Any = sys.modules["peft.peft_model"]
+    loader.set_peft_model_state_dict = trainable_layers.for_peft(loader.set_peft_model_state_dict)
+
+
+def _check_can_train(model: Module, adapter_name: str) -> None:
+    """Raises if PEFT has kept a quantized copy to train, in a place that we don't know of."""
+    for wrapper in adapters.wrappers(model):
+        for name in wrapper.adapter_layer_names:
+            own = getattr(getattr(wrapper, name, None), adapter_name, None)
+            if isinstance(own, Module) and quantized_layers(own):
+                raise RuntimeError(
+                    f"torchq: PEFT's {type(wrapper).__name__} would train a quantized layer in "
+                    f"{name!r}; `skip` that layer when you quantize"
+                )
 
 
 @contextmanager
@@ -138,21 +153,6 @@ def _showing_weights(model: Module) -> Iterator[None]:
     finally:
         for slot in (slot for slot in slots if isinstance(slot.layer, QuantizedLayer)):
             del parameter_table(slot.layer)[slot.name]
-
-
-@functools.cache
-def _wrap_loading(module: Any) -> None:
-    """Shows us each adapter's tensors before PEFT looks for a head's `weight` among them."""
-    load = module.set_peft_model_state_dict
-
-    @functools.wraps(load)
-    def set_peft_model_state_dict(
-        model: Module, state: Any, adapter_name: str = "default", **kwargs: Any
-    ) -> Any:
-        take_stored_copies(model, state, adapter_name)
-        return load(model, state, adapter_name, **kwargs)
-
-    module.set_peft_model_state_dict = set_peft_model_state_dict
 
 
 def _finish_preparing(model: Module) -> None:

@@ -1,154 +1,156 @@
-"""Lets the state dicts of release 1 load as they were stored, where recipes have changed since.
+"""Loads the state dicts of earlier releases as they were stored, where recipes have changed since.
 
-Adapters, and heads that are still to be trained, now stay floating. Each gets a hook, which makes
-the change after all if a state dict has the tensors for it. Pickles name these hooks.
-
-Other layers were floating then, and are covered now. Each is marked, and is made floating again if
-a state dict has it so.
+0.1   left several kinds of layer floating, and its convolutions didn't round their inputs
+0.2   described a matrix's scheme in the dict's `_metadata`, and not among its items
 """
 
 import warnings
-from collections.abc import Container, Mapping
-from copy import deepcopy
-from functools import partial
+from collections.abc import Container
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 from torch.nn import Module, Parameter
 
+from torchq import nn
 from torchq._models import weight_norms
 from torchq._models.slots import Slot, slots_of
-from torchq._models.swapping import (
-    NEWLY_COVERED,
-    PREPARED_MARKER,
-    QuantizedWeight,
-    Quantizers,
-    adopt_quantized_weights,
-    attach_quantizers,
-    restore_float_weights,
-)
+from torchq._models.swapping import ROUNDS_WEIGHTS, restore_float_weights
 from torchq.nn._combining import own_class_of
-from torchq.nn._layers import PreparedLayer, QuantizedLayer, before_loading
+from torchq.nn._layers import PreparedLayer, QuantizedLayer
+from torchq.nn._state import DESCRIPTION, Loading, describe
 
-_KINDS_OF_RELEASE_1 = "Linear", "TransposedLinear", "Embedding", "Conv1d", "Conv2d"
-# Tied layers are loaded one by one. The first leaves its new weight here for the others.
-_floating_ties: WeakKeyDictionary[Module, Parameter] = WeakKeyDictionary()
+PLANAR_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.qat.Conv1d, nn.qat.Conv2d
+_KINDS_OF_0_1 = "Linear", "TransposedLinear", "Embedding", "Conv1d", "Conv2d"
+# Tied layers are loaded one by one, and all were floating if any one had to be. Until that one
+# comes, the others wait here with their prefixes. Then it leaves its weight for the rest.
+_waiting: WeakKeyDictionary[Module, WeakKeyDictionary[Module, str]] = WeakKeyDictionary()
+_float_weights: WeakKeyDictionary[Module, Parameter] = WeakKeyDictionary()
 
 
-def is_beyond_release_1(layer: Module) -> bool:
-    """Returns whether release 1 could not have made this quantized or prepared layer."""
-    is_new_kind = slots_of(layer)[0].kind.name not in _KINDS_OF_RELEASE_1
+def upgrade_state(module: Any, loading: Loading) -> None:
+    """Brings a state up to date, or else the module that is about to load it back in time."""
+    if isinstance(module, nn.Matrix):
+        _describe_from_metadata(loading)
+    elif isinstance(module, nn.Range):
+        _add_range_flags(module, loading)
+    else:
+        for prefix in float_if_stored_so(module, loading.state, loading.prefix):
+            for keys in (loading.missing_keys, loading.unexpected_keys):
+                keys[:] = [key for key in keys if not key.startswith(prefix)]
+        if isinstance(module, PLANAR_CONVOLUTIONS):
+            _keep_input_as_stored(module, loading)
+
+
+def was_floating_in_0_1(layer: Module) -> bool:
+    """Returns whether 0.1 could not have made this quantized or prepared layer."""
+    is_new_kind = slots_of(layer)[0].kind.name not in _KINDS_OF_0_1
     return is_new_kind or bool(own_class_of(layer) or weight_norms.folded_norms_of(layer))
 
 
-def mark_if_newly_covered(layers: list[Any]) -> None:
-    """Takes layers that have just changed together, and marks them if release 1 left them all."""
-    for layer in layers if any(map(is_beyond_release_1, layers)) else ():
-        setattr(layer, NEWLY_COVERED, True)
-        if isinstance(layer, PreparedLayer):
-            marker = slots_of(layer)[0].weight.new_ones((), dtype=torch.int64)
-            layer.register_buffer(PREPARED_MARKER, marker)
+def mark_prepared(layers: list[Any]) -> None:
+    """Gives layers that were just prepared together a buffer, if 0.1 would have left them.
+
+    Their state would otherwise be that of float layers, which is what 0.1 stored for them.
+    """
+    for layer in layers if any(map(was_floating_in_0_1, layers)) else ():
+        marker = slots_of(layer)[0].weight.new_ones((), dtype=torch.int64)
+        layer.register_buffer(ROUNDS_WEIGHTS, marker)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def float_if_stored_so(layer: Module, state: Container[str], prefix: str) -> None:
-    slots = slots_of(layer) if NEWLY_COVERED in vars(layer) else []
-    is_floating = [weight_norms.holds_float_weight(state, prefix, slot.name) for slot in slots]
-    if not slots or not all(is_floating) or prefix + PREPARED_MARKER in state:
-        return
-    # An empty weight beside codes is only a guard against readers that don't know them.
-    if f"{prefix}{slots[0].attributes.matrix}.codes" in state:
-        return
-    restore_float_weights(layer, {slot: _float_weight(slot) for slot in slots})
-    weight_norms.unfold(layer)
+def float_if_stored_so(layer: Module, state: Container[str], prefix: str) -> list[str]:
+    """Makes the layer floating if 0.1 stored it so.
+
+    Returns:
+        The prefixes of the layers before it that are tied to it, and have now become floating too.
+    """
+    if not _is_stored_floating(layer, state, prefix):
+        return []
+    waiting: dict[Module, str] = {}
+    if isinstance(layer, QuantizedLayer):
+        matrix = slots_of(layer)[0].matrix
+        if not (was_floating_in_0_1(layer) or matrix in _float_weights):
+            _waiting.setdefault(matrix, WeakKeyDictionary())[layer] = prefix
+            return []
+        waiting = dict(_waiting.pop(matrix, {}))
+    with torch.inference_mode(False), torch.no_grad():
+        for each in (*waiting, layer):
+            restore_float_weights(each, {slot: _float_weight(slot) for slot in slots_of(each)})
+            weight_norms.unfold(each)
     warnings.warn(
         f"torchq: this state has a {type(layer).__name__} in floating point, as torchq 0.1 left "
         "it, so that layer is floating again. If the state is a float model's, load it before "
         "quantizing instead",
         stacklevel=1,
     )
+    return list(waiting.values())
 
 
-before_loading.append(float_if_stored_so)
+def _is_stored_floating(layer: Any, state: Container[str], prefix: str) -> bool:
+    if isinstance(layer, QuantizedLayer):
+        # An empty weight beside codes is only a guard against readers that don't know them.
+        sign = f"{slots_of(layer)[0].attributes.matrix}.codes"
+    elif isinstance(layer, PreparedLayer) and hasattr(layer, ROUNDS_WEIGHTS):
+        sign = ROUNDS_WEIGHTS
+    else:
+        return False
+    return prefix + sign not in state and all(
+        weight_norms.holds_float_weight(state, prefix, slot.name) for slot in slots_of(layer)
+    )
 
 
 def _float_weight(slot: Slot) -> Any:
     if isinstance(slot.layer, PreparedLayer):
         return slot.weight
-    if slot.matrix not in _floating_ties:
-        values = slot.decoded_weight()
+    if slot.matrix not in _float_weights:
         trains = all(bias.requires_grad for bias in slot.layer.parameters(recurse=False))
-        _floating_ties[slot.matrix] = Parameter(values.contiguous(), trains)
-    return _floating_ties[slot.matrix]
+        _float_weights[slot.matrix] = Parameter(slot.decoded_weight().contiguous(), trains)
+    return _float_weights[slot.matrix]
 
 
-def expect_codes(layer: Module, weights: Mapping[Slot, QuantizedWeight]) -> None:
-    """Has the layer quantized as `weights` are, if it is ever given codes. It keeps no values."""
-    empty = {
-        slot.name: QuantizedWeight(
-            deepcopy(weights[slot].matrix, _as_meta(weights[slot].matrix)),
-            weights[slot].inputs,
-            None if weights[slot].input_scale is None else 1.0,
-            None if weights[slot].input_zero_point is None else 0,
+def _keep_input_as_stored(layer: Any, loading: Loading) -> None:
+    state, prefix = loading.state, loading.prefix
+    if layer._cpu_input is None or f"{prefix}rounds_input" in state:
+        return
+    if isinstance(layer, QuantizedLayer):
+        if f"{prefix}matrix.codes" in state:
+            keep_input_floating(layer)
+        return
+    own = ["weight", *(f"weight_quantizer.{name}" for name in layer.weight_quantizer.state_dict())]
+    if all(prefix + name in state for name in own):
+        keep_input_floating(layer)
+        warnings.warn(
+            "torchq: this state dict is from a model whose convolutions did not round their "
+            "inputs, so these no longer do. If it is a float model's, load it before "
+            "prepare_qat instead",
+            stacklevel=1,
         )
-        for slot in slots_of(layer)
-    }
-    layer.register_load_state_dict_pre_hook(partial(quantize_if_given_codes, empty))
 
 
-def expect_quantizers(layer: Module, quantizers: Mapping[Slot, Quantizers]) -> None:
-    """Has the layer prepared with these quantizers, if it is ever given a state for them."""
-    by_name = {slot.name: quantizers[slot] for slot in slots_of(layer)}
-    layer.register_load_state_dict_pre_hook(partial(prepare_if_given_ranges, by_name))
+def keep_input_floating(convolution: Any) -> None:
+    convolution._cpu_input = convolution._cuda_input = None
+    buffers = ["rounds_input", "output_range"]
+    if isinstance(convolution, QuantizedLayer):
+        buffers += ["input_scale", "input_zero_point"]
+    else:
+        convolution.input_quantizer = None
+    for name in buffers:
+        convolution.register_buffer(name, None)
 
 
-def quantize_if_given_codes(
-    empty: dict[str, QuantizedWeight], layer: Module, state: dict[str, Any], prefix: str, *rest: Any
-) -> None:
-    slots = slots_of(layer)
-    if _is_floating(layer) and f"{prefix}{slots[0].attributes.matrix}.codes" in state:
-        weights = {}
-        for slot in slots:
-            matrix = deepcopy(empty[slot.name].matrix).to_empty(device=slot.weight.device)
-            weights[slot] = empty[slot.name]._replace(matrix=matrix.to(slot.weight.dtype))
-        adopt_quantized_weights(layer, weights)
-        slots[0].kind.follow_state(layer, state, prefix)
+def _describe_from_metadata(loading: Loading) -> None:
+    if "scheme" in loading.metadata:
+        qtype, axis, block_size, *size = loading.metadata["scheme"]
+        fields = {"qtype": qtype, "axis": axis, "block_size": block_size, "size": size}
+        describe(loading.state, loading.prefix + DESCRIPTION, fields)
 
 
-def prepare_if_given_ranges(
-    by_name: dict[str, Quantizers], layer: Module, state: dict[str, Any], prefix: str, *rest: Any
-) -> None:
-    slots = slots_of(layer)
-    names = slots[0].attributes.weight_quantizer, slots[0].attributes.input_quantizer
-    if _is_floating(layer) and any(f"{prefix}{name}.range.low" in state for name in names):
-        attach_quantizers(layer, {slot: deepcopy(by_name[slot.name]) for slot in slots})
-        layer.to(slots[0].weight.device)
-        slots[0].kind.follow_state(layer, state, prefix)
-
-
-def take_stored_copies(model: Module, state: dict[str, Any], adapter_name: str) -> None:
-    """Quantizes the copies that an adapter holds as codes, as those of release 1 may."""
-    for name, wrapper in model.named_modules():
-        copies: Any = dict(wrapper.named_children()).get("modules_to_save", {})
-        if adapter_name not in copies:
-            continue
-        own = {k.removeprefix(f"{name}."): v for k, v in state.items() if k.startswith(f"{name}.")}
-        if any(key.endswith("matrix.codes") for key in own):
-            copies[adapter_name].load_state_dict(own, strict=False)
-            warnings.warn(
-                f"torchq: this adapter holds {name!r} as codes, so that layer won't train "
-                "further unless you call torchq.dequantize_model on it",
-                stacklevel=4,
-            )
-
-
-def _is_floating(layer: Module) -> bool:
-    return not isinstance(layer, QuantizedLayer | PreparedLayer)
-
-
-def _as_meta(module: Module) -> dict[int, Tensor]:
-    """Returns a memo that makes `deepcopy` put a module's buffers on the meta device."""
-    return {id(buffer): torch.empty_like(buffer, device="meta") for buffer in module.buffers()}
+def _add_range_flags(range_: nn.Range, loading: Loading) -> None:
+    """0.1 had a bool `frozen`, and no `started`."""
+    state, prefix = loading.state, loading.prefix
+    low, high, frozen = (state.get(prefix + name) for name in ("low", "high", "frozen"))
+    if frozen is not None and not frozen.is_floating_point():
+        state[prefix + "frozen"] = frozen.to(range_.frozen.dtype)
+    is_missing = range_.started is not None and prefix + "started" not in state
+    if is_missing and low is not None and high is not None:
+        state[prefix + "started"] = (high > low).any().to(range_.frozen.dtype)

@@ -17,9 +17,8 @@ from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import compound_kind_of, kind_of
 from torchq.nn._layers import PreparedLayer, change_class
 
-# This attribute marks a layer that release 1 left floating. In a prepared one, so does this buffer,
-# since its state dict could not otherwise be told from a float layer's.
-NEWLY_COVERED, PREPARED_MARKER = "_is_newly_covered", "rounds_weights"
+# A buffer by which a prepared layer's state can be told from a float layer's.
+ROUNDS_WEIGHTS = "rounds_weights"
 
 
 class InputSchemes(NamedTuple):
@@ -115,7 +114,7 @@ def restore_float_weights(layer: Module, weights: Mapping[Slot, Parameter]) -> N
     if isinstance(layer, PreparedLayer):
         _remove_quantizers(slots)
     change_class(layer, kind.float_class_of(layer))
-    _remove(layer, ["_cpu_input", "_cuda_input", NEWLY_COVERED, *kind.quantized_attributes])
+    _remove(layer, ["_cpu_input", "_cuda_input", *kind.quantized_attributes])
     for slot in slots:
         _remove(layer, slot.attributes.of_a_quantized_layer)
     place_parameters(layer, {slot.name: weights[slot] for slot in slots})
@@ -169,7 +168,7 @@ def close_layers(layers: Iterable[Module]) -> None:
 
 
 def _remove_quantizers(slots: list[Slot]) -> None:
-    _remove(slots[0].layer, [PREPARED_MARKER, *slots[0].kind.training_attributes])
+    _remove(slots[0].layer, [ROUNDS_WEIGHTS, *slots[0].kind.training_attributes])
     for slot in slots:
         _remove(slot.layer, [slot.attributes.weight_quantizer, slot.attributes.input_quantizer])
 

@@ -20,6 +20,7 @@ from torchq._storage.files import Checkpoint
 from torchq._storage.manifest import contents
 from torchq._storage.rebuilding import MismatchError, Placer, rebuild
 from torchq._torch_internals import buffer_table, copy_state_metadata, unsaved_buffer_names
+from torchq.nn._state import DESCRIPTION
 
 
 def save(model: Module, path: PathLike) -> None:
@@ -53,6 +54,8 @@ def _unsaved_buffers(model: Module) -> dict[str, Tensor]:
     }
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def load(model: Model, path: PathLike, *, device: torch.device | str | None = None) -> Model:
     """Quantizes the model in place as the file says, and gives it the file's tensors.
 
@@ -87,6 +90,7 @@ def load(model: Model, path: PathLike, *, device: torch.device | str | None = No
         for name, layer in named_layers(model).items():
             float_if_stored_so(layer, checkpoint, name and f"{name}.")
         rebuild(model, checkpoint, find, place)
+        checkpoint.verify()
         _load_other_tensors(model, checkpoint, place, device)
     release_freed_memory()
     notify_model_changed(model)
@@ -98,6 +102,9 @@ def _load_other_tensors(
 ) -> None:
     """Loads all that `rebuild` has not, into new tensors, so that a failure can be rolled back."""
     present, unsaved = model.state_dict(keep_vars=True), _unsaved_buffers(model)
+    # A layer's entry takes the place of its description.
+    for name in [n for n in present if n.endswith(f"matrix.{DESCRIPTION}") and n not in checkpoint]:
+        del present[name]
     # A buffer of another size is a cache, which the model can keep.
     needed = present | {
         name: buffer
@@ -105,7 +112,7 @@ def _load_other_tensors(
         if buffer.is_meta or getattr(checkpoint.get(name), "shape", None) == buffer.shape
     }
     _check_names(checkpoint, needed, unsaved)
-    entries = checkpoint.layout.entries.values()
+    entries = checkpoint.manifest.entries.values()
     rebuilt = {joined(entry.layer, entry.attributes.matrix) for entry in entries}
     # Tensors that are stored under one name are tied, and share one copy.
     copies: dict[object, Tensor] = {}

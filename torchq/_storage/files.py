@@ -1,6 +1,5 @@
 """Opens and writes the safetensors files of a checkpoint."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,8 +12,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torchq._models.modules import joined
+from torchq._storage import checksums
 from torchq._storage.atomic import PathLike, check_is_file, replacing, reserve
-from torchq._storage.manifest import KEY, Layout
+from torchq._storage.manifest import Manifest
 
 
 class Checkpoint:
@@ -22,15 +22,15 @@ class Checkpoint:
 
     def __init__(self, files: dict[Path, Any]) -> None:
         path, first = next(iter(files.items()))
-        self.layout = Layout.parse(first.metadata(), path)
+        self.manifest = Manifest.parse(first.metadata(), path)
         self._files = {name: file for file in files.values() for name in file.keys()}  # noqa: SIM118
-        for alias, name in self.layout.aliases.items():
-            if alias in self._files or name in self.layout.aliases:
+        for alias, name in self.manifest.aliases.items():
+            if alias in self._files or name in self.manifest.aliases:
                 raise ValueError(
                     f"torchq: {path} is damaged: {alias!r} is given as another name for {name!r}, "
                     "but one of them is also stored in another way"
                 )
-        weights = (joined(entry.layer, entry.weight) for entry in self.layout.entries.values())
+        weights = (joined(entry.layer, entry.weight) for entry in self.manifest.entries.values())
         # Empty tensors, which stop a reader that would take the file for a float model's.
         self.guards = [name for name in weights if self._files.pop(name, None)]
 
@@ -42,13 +42,25 @@ class Checkpoint:
         return self.stored_name(str(name)) is not None
 
     def stored_name(self, name: str) -> str | None:
-        name = self.layout.aliases.get(name, name)
+        name = self.manifest.aliases.get(name, name)
         return name if name in self._files else None
 
     def get(self, name: str) -> Tensor | None:
         """Returns a view of the file, which must be copied to outlast it, or None."""
         stored = self.stored_name(name)
         return None if stored is None else self._files[stored].get_tensor(stored)
+
+    def verify(self) -> None:
+        """Raises unless the files have just the tensors that were saved, to the bit."""
+        if (expected := self.manifest.checksums) is None:
+            return
+        for name, file in self._files.items():
+            if checksums.of_tensor(name, file.get_tensor(name)) not in expected:
+                raise ValueError(
+                    f"torchq: the checkpoint's {name!r} is damaged: its checksum is wrong"
+                )
+        if lost := len(expected) - len(self._files):
+            raise ValueError(f"torchq: the checkpoint is damaged: it has lost {lost} tensors")
 
     def check_dtype(self, name: str, present: Tensor) -> None:
         """Raises if a floating parameter is stored as integers, which a cast would hide."""
@@ -86,19 +98,6 @@ def write(path: PathLike, tensors: dict[str, Tensor], metadata: dict[str, str]) 
     with replacing(path) as draft:
         reserve(draft, sum(tensor.nbytes for tensor in tensors.values()))
         save_file({name: _compact(tensor) for name, tensor in tensors.items()}, draft, metadata)
-
-
-def sort_metadata(path: Path) -> None:
-    """Puts a file's metadata in order, in place, since safetensors writes it in a random one."""
-    with path.open("r+b") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-        if KEY in header.get("__metadata__", {}):
-            header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-            text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
-            if len(text) <= size:
-                file.seek(8)
-                file.write(text.ljust(size))
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def rebuild(
     _open_layers(checkpoint, find)
     _fold_norms(model, checkpoint, find)
     by_layer: dict[str, dict[str, Entry]] = {}
-    for label, entry in checkpoint.layout.entries.items():
+    for label, entry in checkpoint.manifest.entries.items():
         by_layer.setdefault(entry.layer, {})[label] = entry
     matrices: dict[str, nn.Matrix] = {}
     labels = {}
@@ -74,6 +74,9 @@ def rebuild(
                 )
             _take_settings(label, slots[label], entry.settings)
         adopt_quantized_weights(layer, weights)
+        for field, here in layer._structure().items():
+            if (there := entry.structure.get(field, here)) != here:
+                raise MismatchError(f"{name!r} has {field}={there!r} there, and {here!r} here")
     adjust_parents(model)
     return labels
 
@@ -93,7 +96,7 @@ def read_matrix(
     checkpoint: Checkpoint, label: str, device: torch.device, dtype: torch.dtype
 ) -> nn.Matrix:
     """Copies a matrix out of the file. For the meta device it reads nothing but the shapes."""
-    entry = checkpoint.layout.entries[label]
+    entry = checkpoint.manifest.entries[label]
     parts = {name: part for name, part in _parts(checkpoint, entry).items() if name in PARTS}
     if device.type == "meta":
         parts = {name: part.to("meta") for name, part in parts.items()}
@@ -102,7 +105,7 @@ def read_matrix(
 
 
 def _open_layers(checkpoint: Checkpoint, find: Finder) -> None:
-    for name in checkpoint.layout.opened:
+    for name in checkpoint.manifest.opened:
         if (layer := find(name)) is not None and not is_opened(layer):
             if not can_open(layer):
                 raise MismatchError(f"{name!r} is not an nn.MultiheadAttention here")
@@ -111,12 +114,12 @@ def _open_layers(checkpoint: Checkpoint, find: Finder) -> None:
 
 def _fold_norms(model: Module, checkpoint: Checkpoint, find: Finder) -> None:
     """Removes the norms that were folded, and makes room for the biases that this gave."""
-    for name in checkpoint.layout.folded:
+    for name in checkpoint.manifest.folded:
         if (norm := find(name)) is not None and not isinstance(norm, nn.Folded):
             if not isinstance(norm, batch_norms.NORMS) or norm is model:
                 raise MismatchError(f"{name!r} is not a batch norm here")
             batch_norms.remove_norm(model, norm)
-    for key in checkpoint.stored_names if checkpoint.layout.folded else ():
+    for key in checkpoint.stored_names if checkpoint.manifest.folded else ():
         name, _, role = key.rpartition(".")
         if role == "bias" and batch_norms.takes_a_norm(layer := find(name)) and layer.bias is None:
             slot = slots_of(layer)[0]
@@ -158,7 +161,7 @@ def _reporting_damage(label: str) -> Iterator[None]:
 
 def _parts(checkpoint: Checkpoint, entry: Entry) -> dict[str, Tensor]:
     """Returns views of the entry's tensors, which must be just those that it lists."""
-    keys = checkpoint.layout.matrix_keys(entry)
+    keys = checkpoint.manifest.matrix_keys(entry)
     keys |= {part: joined(entry.layer, getattr(entry.attributes, part)) for part in INPUT_PARTS}
     parts = {part: view for part, key in keys.items() if (view := checkpoint.get(key)) is not None}
     if parts.keys() != set(entry.parts):

@@ -315,8 +315,7 @@ def _rebuild_qtensor(state: dict[str, Any], requires_grad: bool, attributes: Any
 
 
 # Saved files name these by module, so their modules must stay the same wherever the code moves.
-QTensor.__module__ = _rebuild_qtensor.__module__ = "torchq"
-Quantizer.__module__ = "torchq._tensor.quantizer"
+QTensor.__module__ = Quantizer.__module__ = _rebuild_qtensor.__module__ = "torchq"
 torch.serialization.add_safe_globals([_rebuild_qtensor])
 
 creation.define_operator(QTensor)

@@ -10,7 +10,8 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._memory import release_freed_memory
-from torchq._migrations.state_dicts import expect_quantizers, mark_if_newly_covered
+from torchq._migrations.state_dicts import mark_prepared
+from torchq._migrations.trainable_layers import expect_quantizers
 from torchq._models import batch_norms, offloading
 from torchq._models.float_layers import warn_of_large_floating_layers
 from torchq._models.listeners import notify_model_changed, notify_model_will_change
@@ -112,7 +113,7 @@ def prepare_qat(
                 quantizers = quantizers_for(job)
                 for layer in job.layers:
                     attach_quantizers(layer, quantizers)
-                mark_if_newly_covered(job.layers)
+                mark_prepared(job.layers)
             if len(job.layers) == 1 and job.layers[0] in norms:
                 batch_norms.pair(job.layers[0], norms[job.layers[0]])
                 offloading.bring_back(batch_norms.with_norm(job.layers[0])[1])

@@ -9,14 +9,10 @@ from torch.nn import Module, Parameter
 
 from torchq._linear_op import InputScheme
 from torchq._tensor.base import FOR_A_MODEL
-from torchq.nn._matrix import keeping_dtype
+from torchq.nn._matrix import Matrix, keeping_dtype
+from torchq.nn._state import DESCRIPTION, Loading, Migrating, describe, matches_description
 
 Class = TypeVar("Class", bound=type)
-
-
-# Each is shown a layer, and the state dict and prefix that it is about to load. It may change the
-# layer's class.
-before_loading: list[Callable[[Module, dict[str, Any], str], None]] = []
 
 
 class Attributes(NamedTuple):
@@ -47,26 +43,34 @@ class Attributes(NamedTuple):
         )
 
 
-class _Layer(Module):
-    """A layer of a kind that rounds its inputs has the schemes `_cpu_input` and `_cuda_input`."""
+class QuantizedLayer(Migrating):
+    """The base of the layers that hold a `Matrix` in the place of each float weight.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also reads the pickles of release 1, which held the schemes as plain tuples."""
-        for old, new in (("_on_cpu", "_cpu_input"), ("_on_cuda", "_cuda_input")):
-            if old in state:
-                fields = state.pop(old)
-                state[new] = InputScheme(*fields) if fields[0] else None
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+    One of a kind that rounds its inputs has the schemes `_cpu_input` and `_cuda_input`.
+    """
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for follow in before_loading:
-            follow(self, state, prefix)
-        loader: Any = super() if isinstance(self, _Layer) else self
-        loader._load_from_state_dict(state, prefix, *rest)
+    def _structure(self) -> dict[str, Any]:
+        """Returns what, besides a matrix's size, decides which inputs and outputs it joins."""
+        return {}
 
+    def _descriptions(self, prefix: str) -> dict[str, dict[str, Any]]:
+        """Returns what the layer adds to the description of each of its matrices."""
+        # Even a layer with no filters says so, to be told from one with them.
+        fields = {"kernel_size": None} | self._structure()
+        for scheme in vars(self).get("_cpu_input"), vars(self).get("_cuda_input"):
+            if scheme and getattr(self, "input_scale", None) is not None:
+                fields["input_qtype"] = scheme.qtype
+        names = (name for name, child in self.named_children() if isinstance(child, Matrix))
+        return {f"{prefix}{name}.{DESCRIPTION}": fields for name in names}
 
-class QuantizedLayer(_Layer):
-    """The base of the layers that hold a `Matrix` in the place of each float weight."""
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, fields in self._descriptions(prefix).items():
+            describe(destination, key, fields)
+
+    def _accept_state(self, loading: Loading) -> bool:
+        descriptions = self._descriptions(loading.prefix).items()
+        return all(matches_description(loading, key, fields) for key, fields in descriptions)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses a new value for a quantized weight, since the layer would never use it."""
@@ -87,7 +91,7 @@ class QuantizedLayer(_Layer):
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
 
-class PreparedLayer(_Layer):
+class PreparedLayer(Migrating):
     """The base of the layers that keep their float weights, and round them in each call."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

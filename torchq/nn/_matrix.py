@@ -14,8 +14,11 @@ from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
 from torchq._tensor.stored import Stored
+from torchq.nn._state import DESCRIPTION, Loading, Migrating, describe, matches_description
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Each is called whenever a matrix is made. Until then, other libraries need nothing from us.
+ON_NEW_MATRIX: list[Callable[[], object]] = []
 
 
 class Operands(NamedTuple):
@@ -45,7 +48,7 @@ def multiply(
     return linear(input, parts, weights.qtype, weights.axis, weights.block_size, bias, scheme)
 
 
-class Matrix(torch.nn.Module):
+class Matrix(Migrating):
     """Holds a copy of a matrix QTensor's codes and parameters, as plain buffers.
 
     Tied layers share one. Casting the module changes the dtype that the codes decode to, and
@@ -83,6 +86,7 @@ class Matrix(torch.nn.Module):
             self.register_buffer(name, part)
         marker = stored.codes.new_empty(0, dtype=stored.dtype)
         self.register_buffer("dtype_marker", marker, persistent=False)
+        _announce()
 
     def forward(self) -> Tensor:
         """Returns the weights as a read-only QTensor, or as plain values in a recorded graph."""
@@ -176,37 +180,32 @@ class Matrix(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["scheme"] = self._identity()
+        describe(destination, prefix + DESCRIPTION, self._description())
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
+    def _accept_state(self, loading: Loading) -> bool:
         """Refuses codes of another scheme, which torch would load if they had the right shape."""
-        errors, codes = rest[-1], state.get(f"{prefix}codes", self.codes)
-        theirs = metadata.get("scheme", self._identity())
-        if theirs != self._identity() or codes.dtype != self.codes.dtype:
-            found = codes.dtype if theirs == self._identity() else theirs
-            errors.append(
-                f"torchq: {prefix}codes are {found}, but the layer has {self._identity()}"
-            )
-            return
+        state, prefix = loading.state, loading.prefix
+        is_same = matches_description(loading, prefix + DESCRIPTION, self._description())
+        state.pop(prefix + DESCRIPTION, None)
+        if is_same and (dtype := state.get(f"{prefix}codes", self.codes).dtype) != self.codes.dtype:
+            loading.errors.append(f"torchq: {prefix}codes are {dtype}, and not {self.qtype}")
+            return False
         # Whether parameters fit 16 bits depends on the weights.
-        for name in ("scale", "offset"):
+        for name in ("scale", "offset") if is_same else ():
             mine, given = self._buffers[name], state.get(prefix + name)
             if mine is not None and given is not None and given.dtype != mine.dtype:
                 self._buffers[name] = mine.to(given.dtype)
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        return is_same
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
         if self.dtype_marker.device != self.codes.device:
             self.dtype_marker = self.codes.new_empty(0, dtype=self.dtype_marker.dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also reads the pickles of release 1, which had another name for the dtype's marker."""
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "decoded" in self._buffers:
-            self._non_persistent_buffers_set.discard("decoded")
-            self.register_buffer("dtype_marker", self._buffers.pop("decoded"), persistent=False)
+        super().__setstate__(state)
         self._check_unpickled()
+        _announce()
 
     def _check_unpickled(self) -> None:
         """Checks the parts as a saved QTensor's are, unless a tracer or FSDP has replaced them."""
@@ -218,8 +217,9 @@ class Matrix(torch.nn.Module):
                 parts | scheme, (self.rows, self.columns), self.dtype_marker.dtype
             )
 
-    def _identity(self) -> list[Any]:
-        return [self.qtype, self.axis, self.block_size, self.rows, self.columns]
+    def _description(self) -> dict[str, Any]:
+        scheme = {name: getattr(self, name) for name in Scheme._fields}
+        return scheme | {"size": [self.rows, self.columns]}
 
     def _stored(self) -> Stored:
         parameters = Parameters(self.scale, self.zero_point, self.offset, self.tensor_scale)
@@ -255,6 +255,11 @@ def keeping_dtype(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor
 
 def as_matrix(weight: QTensor | Matrix) -> Matrix:
     return weight if isinstance(weight, Matrix) else Matrix(weight)
+
+
+def _announce() -> None:
+    for callback in ON_NEW_MATRIX:
+        callback()
 
 
 def _resident_copy(part: Tensor) -> Tensor:

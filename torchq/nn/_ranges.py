@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchq._torch_internals import is_in_backward, is_in_func_transform
 from torchq.nn._matrix import keeping_dtype
+from torchq.nn._state import Migrating
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -44,7 +45,7 @@ class _Peers:
             dist.all_reduce(values, dist.ReduceOp.MAX, None if self.group is True else self.group)
 
 
-class Range(torch.nn.Module):
+class Range(Migrating):
     """Keeps a FakeQuantize's range. With no momentum, it keeps the first one that it sees.
 
     SWA and EMA average a model's buffers, or copy into them, without telling the module. So the
@@ -214,26 +215,16 @@ class Range(torch.nn.Module):
             self._read_flags()
         return super().train(mode)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Also takes the state of torchq 0.1, which has a bool `frozen` and no `started`."""
-        low, high, frozen = (state.get(prefix + name) for name in ("low", "high", "frozen"))
-        if frozen is not None and not frozen.is_floating_point():
-            state[prefix + "frozen"] = frozen.to(self.frozen.dtype)
-        if self.started is not None and low is not None and high is not None:
-            state.setdefault(prefix + "started", (high > low).any().to(self.started.dtype))
-        super()._load_from_state_dict(state, prefix, *rest)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
         self._has_started = not self.low.is_meta and bool(self.is_set())
         if not self.frozen.is_meta:
             self._read_flags()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Notes that a copy may become an average, and brings a pickle of torchq 0.1 up to date."""
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        """Notes that a copy may become an average."""
+        super().__setstate__(state)
         self._may_be_average = True
-        if "started" not in self._buffers:
-            self.frozen = self.low.new_full((), self.is_frozen)
-            started = (self.is_set() | self._has_started).to(self.low.dtype)
-            self.register_buffer("started", started if self.low.numel() == 1 else None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Keeps the buffers' dtype through a cast, since 16 bits would lose an average's steps."""

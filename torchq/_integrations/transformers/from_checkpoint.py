@@ -42,6 +42,7 @@ class SavedLoading(RebuiltLoading):
 
     def finish(self, model: Module) -> None:
         with opened(*self._files) as self._checkpoint:
+            self._checkpoint.verify()
             super().finish(model)
 
     def _matrix_for(self, stand_in: nn.Matrix, *, is_only: bool) -> nn.Matrix:
@@ -58,7 +59,7 @@ class SavedLoading(RebuiltLoading):
 
     def _claim_matrices(self, checkpoint: Checkpoint) -> None:
         """Has transformers report, of our tensors, only those that this model has no layer for."""
-        entries, unused = checkpoint.layout.entries, []
+        entries, unused = checkpoint.manifest.entries, []
         for label, entry in entries.items():
             owner = entries[entry.matrix].layer if entry.matrix in entries else entry.matrix
             if self._find(entry.layer) is None:
@@ -77,6 +78,6 @@ class SavedLoading(RebuiltLoading):
         model, ties = self._model, self._model.all_tied_weights_keys
         floating = dict(model.named_parameters(remove_duplicate=False))
         tie_absent_heads(model, lambda name: checkpoint.stored_name(name) is None)
-        for alias, name in checkpoint.layout.aliases.items():
+        for alias, name in checkpoint.manifest.aliases.items():
             if alias in floating and name in floating and not {alias, name} & ties.keys():
                 ties[alias] = name

@@ -12,7 +12,6 @@ from torchq._calibration.options import PRETRAINED, Goal
 from torchq._integrations.transformers.device_map import DeviceMap, hide_matrix
 from torchq._integrations.transformers.internals import ConversionOps
 from torchq._memory import is_mapped, on_disk, release_freed_memory, room_for_weights
-from torchq._migrations.state_dicts import mark_if_newly_covered
 from torchq._models import offloading
 from torchq._models.modules import joined, rollback_on_error
 from torchq._models.plan import PlannedMatrix, plan
@@ -124,7 +123,6 @@ class FloatLoading(ConversionOps):
             check_weight(planned.label, weights[name])
             matrices |= quantize_matrix(planned, weights[name])
         adopt_quantized_weights(planned.slot.layer, matrices)
-        mark_if_newly_covered([planned.slot.layer])
         for planned in own.values():
             if self._device_map.is_offloaded(planned.label):
                 hide_matrix(planned.slot)

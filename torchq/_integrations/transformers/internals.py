@@ -67,6 +67,15 @@ def skip_initializing(module: Module) -> None:
     vars(module)["_is_hf_initialized"] = True
 
 
+def unsaved_keys(model: Any) -> Iterable[str]:
+    """Lists what `save_pretrained` drops after the quantizer has described the tensors."""
+    return model._keys_to_ignore_on_save or ()
+
+
+def saves_only_adapters(model: Any) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
 def record_as_quantized(model: Any) -> None:
     """Sets the flag that attention reads, and stops saving from renaming what we describe."""
     model.config._is_quantized = True

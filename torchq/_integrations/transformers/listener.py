@@ -1,6 +1,7 @@
 """Notices when a transformers model is involved, and only then turns to torchq.transformers."""
 
 import functools
+import importlib
 import sys
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._calibration.batches import Batch
+from torchq._models.slots import quantized_layers
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
 from torchq.nn._snapshot import Snapshot
@@ -19,6 +21,7 @@ from torchq.nn._snapshot import Snapshot
 _IS_INITIALIZED = "_is_hf_initialized"
 setattr(QTensor, _IS_INITIALIZED, True)
 setattr(Snapshot, _IS_INITIALIZED, True)
+_STATE = "torchq._integrations.transformers.quantization_state"
 
 
 class TransposedLinearKind(LayerKind):
@@ -75,6 +78,18 @@ class TransformersListener:
             from torchq._integrations.transformers.quantization_state import keep_record
 
             keep_record(model, record)
+
+
+def on_submodule_added(parent: Module, name: str, child: Module | None) -> None:
+    """Makes sure that a model saves a quantized layer that was put into it by hand."""
+    is_pending = "transformers.modeling_utils" in sys.modules and _STATE not in sys.modules
+    if (
+        is_pending
+        and child is not None
+        and quantized_layers(child)
+        and _involves_transformers(parent)
+    ):
+        importlib.import_module(_STATE)
 
 
 def make_batches(model: Module, example: Batch | None, random: torch.Generator) -> list[Batch]:

@@ -1,9 +1,8 @@
 """Keeps a model's own record of how it is quantized in step with its layers."""
 
 import functools
-import inspect
+import importlib
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
@@ -13,11 +12,9 @@ from torchq import nn
 from torchq._integrations.transformers import internals
 from torchq._integrations.transformers.config import METHOD, RECORD, TorchQConfig
 from torchq._integrations.transformers.quantizer import _Quantizer
-from torchq._migrations.state_dicts import take_stored_copies
+from torchq._migrations import trainable_layers
 from torchq._models import adapters, offloading
 from torchq._models.dtype_anchor import ANCHOR, Anchor
-from torchq._storage.atomic import PathLike
-from torchq._storage.files import sort_metadata
 
 
 def refuse_other_methods(model: Module) -> None:
@@ -55,60 +52,28 @@ def keep_record(model: Module, record: dict[str, Any]) -> None:
             each.config.quantization_config._record = record
 
 
-@functools.cache
-def watch_saving() -> None:
-    """Updates a model's marks before it is saved, in case only a part of it was changed.
+def _wrap_methods() -> None:
+    """Wraps the two methods of every model for which transformers' quantizers have no hook.
 
-    A part can't reach the model that holds it, and transformers has no hook that runs early enough.
+    A part of a model can't reach the whole, so if only a part was changed, the whole finds that
+    out as it is saved. That must come before its config is written.
     """
-    save = PreTrainedModel.save_pretrained
+    methods: Any = PreTrainedModel
+    save = methods.save_pretrained
 
     @functools.wraps(save)
-    def save_pretrained(self: Any, save_directory: PathLike, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         update_marks(self)
         if internals.was_quantized(self):
             # This ties offloaded weights again, or transformers would save one tensor twice.
             offloading.index(self)
-        written_before = _weight_files(save_directory)
-        result = save(self, save_directory, *args, **kwargs)
-        if _method_of(self) == METHOD:
-            for path, _ in _weight_files(save_directory) - written_before:
-                sort_metadata(path)
-        return result
+        return save(self, *args, **kwargs)
 
-    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    def read_adapter(*args: Any, **kwargs: Any) -> Any:
+        return importlib.import_module("peft").load_peft_weights(*args, **kwargs)
 
-
-def _weight_files(folder: PathLike) -> set[tuple[Path, int]]:
-    """Returns the folder's files of weights, each with the time at which it was written."""
-    paths = Path(folder).glob("model*.safetensors")
-    return {(path, path.stat().st_mtime_ns) for path in paths if path.is_file()}
-
-
-@functools.cache
-def watch_adapter_loading() -> None:
-    """Loads a head that an adapter of release 1 holds as codes, which transformers skips."""
-    load = PreTrainedModel.load_adapter
-
-    @functools.wraps(load)
-    def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = load(self, *args, **kwargs)
-        # Such a head is missing by its float name. Older releases of transformers don't say.
-        if _method_of(self) != METHOD or not getattr(result, "missing_keys", True):
-            return result
-        given = inspect.signature(load).bind(self, *args, **kwargs).arguments
-        state, source = given.get("adapter_state_dict"), given.get("peft_model_id")
-        if state is None and source is not None:
-            from peft import load_peft_weights
-
-            state = load_peft_weights(
-                str(source), device="cpu", **given.get("adapter_kwargs") or {}
-            )
-        state = {name.removeprefix("base_model.model."): t for name, t in (state or {}).items()}
-        take_stored_copies(self, state, given.get("adapter_name") or "default")
-        return result
-
-    PreTrainedModel.load_adapter = load_adapter  # type: ignore[method-assign]
+    methods.save_pretrained = save_pretrained
+    methods.load_adapter = trainable_layers.for_transformers(methods.load_adapter, read_adapter)
 
 
 def _pretrained_models(model: Module) -> list[Any]:
@@ -122,7 +87,6 @@ def _method_of(model: Any) -> str | None:
 
 def _mark(model: Any) -> None:
     """Leaves the model as ``from_pretrained`` leaves one that it has quantized."""
-    watch_adapter_loading()
     if not isinstance(getattr(model.config, "quantization_config", None), TorchQConfig):
         # Other models may have been built from the same config.
         copies: dict[int, Any] = {}
@@ -141,7 +105,7 @@ def _mark(model: Any) -> None:
     is_offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
     if not is_offloaded and not any(adapters.wrappers(model)):
         model.is_loaded_in_8bit = True
-    # transformers loops over the parameters for the dtype. Release 1's optimizers counted this one.
+    # transformers loops over the parameters for the dtype.
     matrix = next((inner for inner in model.modules() if isinstance(inner, nn.Matrix)), None)
     if matrix is not None and next(model.named_parameters(), None) is None:
         model.add_module(ANCHOR, Anchor(matrix.dtype_marker.clone()))
@@ -156,5 +120,5 @@ def _unmark(model: Any) -> None:
     internals.update_ties(model)
 
 
-watch_saving()
+_wrap_methods()
 internals.warn_if_outdated()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantizer
 
+from torchq._integrations.transformers import internals
 from torchq._integrations.transformers.config import METHOD, TorchQConfig
 from torchq._integrations.transformers.device_map import DeviceMap
 from torchq._integrations.transformers.from_checkpoint import SavedLoading
@@ -22,6 +23,13 @@ from torchq._models.parent_modules import adjust_parents
 from torchq._models.slots import quantized_layers, slots_of
 from torchq._storage.manifest import contents
 from torchq.nn._layers import published_as
+
+
+class _SingleKey(dict[str, str]):
+    """Metadata that takes no more keys, since safetensors would write them in a random order."""
+
+    def __setitem__(self, key: str, value: str) -> None:
+        """Drops transformers' "format", which only the readers of float checkpoints look for."""
 
 
 @register_quantizer(METHOD)
@@ -82,8 +90,14 @@ class _Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> Any:
+        if internals.saves_only_adapters(model):
+            return None, {}
         with offloading.reading_whole(model, "cpu"):
-            tensors, metadata = contents(model, model.state_dict())
+            state = model.state_dict()
+            for name in internals.unsaved_keys(model):
+                state.pop(name, None)
+            tensors, fields = contents(model, state)
+        metadata = _SingleKey(fields)
         # Where this package was not imported, transformers would go on with random weights. It
         # does stop at a weight of the wrong shape.
         for name, layer in quantized_layers(model).items():

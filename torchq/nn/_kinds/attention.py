@@ -173,6 +173,8 @@ class AttentionKind(CompoundKind):
 
 def _thirds(whole: Tensor, *, copies: bool) -> list[Any]:
     parts = whole.detach().chunk(3)
+    # A view of an inference tensor could not require a gradient.
+    copies = copies or whole.is_inference()
     return [Parameter(part.clone() if copies else part, whole.requires_grad) for part in parts]
 
 

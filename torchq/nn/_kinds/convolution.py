@@ -4,7 +4,6 @@ This file has the 1-D and 2-D ones, and what they share with those of `convoluti
 """
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -28,7 +27,7 @@ _SHORTEST_NARROW_FILTER = 64
 FEWEST_INTEGER_FILTERS = 8
 # Calibration copies windows in pieces of about this size, since a volume's may not fit in memory.
 _MOST_WINDOW_ELEMENTS = 1 << 24
-# The buffer by which a state dict shows that a convolution rounds its input. Release 1's did not.
+# The buffer by which a state dict shows that a convolution rounds its input.
 _MARKER = "rounds_input"
 # With a static input, the least and the greatest result of each channel, as two rows. torchq's own
 # kernels don't need it, but other runtimes' integer convolutions must round their results.
@@ -67,6 +66,10 @@ class QuantizedFilters(QuantizedLayer):
     @property
     def weight(self) -> Tensor:
         return read_only(self.matrix.forward().reshape(self._filter_shape()))
+
+    def _structure(self) -> dict[str, Any]:
+        kernel_size, is_transposed = list(self.kernel_size), self.transposed
+        return {"kernel_size": kernel_size, "groups": self.groups, "transposed": is_transposed}
 
     def _filter_shape(self) -> list[int]:
         return [self.out_channels, -1] + list(self.kernel_size)  # noqa: RUF005  for TorchScript
@@ -110,7 +113,7 @@ class PreparedFilters(PreparedLayer):
 
 
 class _Convolution(torch.nn.Module):
-    """Keeps a convolution's input floating if that is how its pickle or state dict was stored."""
+    """The buffers of a 1-D or 2-D convolution that say how its input and its result are rounded."""
 
     _cpu_input: InputScheme | None
     _cuda_input: InputScheme | None
@@ -122,21 +125,6 @@ class _Convolution(torch.nn.Module):
         if extremes is None:
             extremes = like.new_zeros((2, self.out_channels), dtype=torch.float32)  # type: ignore[arg-type]
         self.register_buffer(_OUTPUT_RANGE, extremes if is_static else None)
-
-    def _keep_input_floating(self) -> None:
-        raise NotImplementedError
-
-    def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
-        raise NotImplementedError
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        self._follow_state(state, prefix)
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_cpu_input" not in state:
-            self._keep_input_floating()
 
 
 class _QuantizedConvolution(_Convolution, QuantizedFilters):
@@ -169,15 +157,6 @@ class _QuantizedConvolution(_Convolution, QuantizedFilters):
             input_zero_point=self.input_zero_point,
         )
         return output
-
-    def _keep_input_floating(self) -> None:
-        self._cpu_input = self._cuda_input = None
-        for name in (_MARKER, _OUTPUT_RANGE, "input_scale", "input_zero_point"):
-            self.register_buffer(name, None)
-
-    def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
-        if f"{prefix}matrix.codes" in state and prefix + _MARKER not in state:
-            self._keep_input_floating()
 
 
 @published_as("torchq.nn.Conv1d")
@@ -244,22 +223,6 @@ class _PreparedConvolution(_Convolution, PreparedFilters):
             mean = torch.where(extremes == 0, seen, extremes.lerp(seen, 0.1))
             extremes.copy_(torch.where(seen.isfinite(), mean, extremes))
         return output
-
-    def _keep_input_floating(self) -> None:
-        self._cpu_input = self._cuda_input = self.input_quantizer = None
-        self._add_buffers(self.weight, is_static=False)
-
-    def _follow_state(self, state: dict[str, Any], prefix: str) -> None:
-        own = ["weight", *(f"weight_quantizer.{n}" for n in self.weight_quantizer.state_dict())]
-        is_whole = all(prefix + name in state for name in own)
-        if is_whole and self._cpu_input is not None and prefix + _MARKER not in state:
-            self._keep_input_floating()
-            warnings.warn(
-                "torchq: this state dict is from a model whose convolutions did not round their "
-                "inputs, so these no longer do. If it is a float model's, load it before "
-                "prepare_qat instead",
-                stacklevel=1,
-            )
 
     def __prepare_scriptable__(self) -> "_PreparedConvolution":
         """Keeps the norm's tensors, since TorchScript can't refer to another module's child."""
@@ -397,9 +360,6 @@ class _FoldingKind(ConvolutionKind):
     def finish_preparing(self, layer: Any) -> None:
         layer._folds = False
         layer._add_buffers(layer.weight, is_static=layer.input_quantizer is not None)
-
-    def follow_state(self, layer: Any, state: dict[str, Any], prefix: str) -> None:
-        layer._follow_state(state, prefix)
 
     def finish_quantizing(self, layer: Any) -> None:
         layer._add_buffers(layer.matrix.codes, is_static=layer.input_scale is not None)

@@ -114,6 +114,9 @@ class Experts(QuantizedLayer, _Mixture):
         True
     """
 
+    def _structure(self) -> dict[str, Any]:
+        return {"experts": self.num_experts}
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise made_in_place(self)
 

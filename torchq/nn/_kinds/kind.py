@@ -177,9 +177,6 @@ class LayerKind(Kind):
     def finish_preparing(self, layer: Any) -> None:
         """Sets anything else that the prepared class needs, once the layer has its quantizers."""
 
-    def follow_state(self, layer: Any, state: dict[str, Any], prefix: str) -> None:
-        """Fits a layer that has just changed its class to the state dict that it is loading."""
-
     def finish_restoring(self, layer: Any) -> None:
         """Sets anything else that the float class needs, once the layer has its weights back."""
 
