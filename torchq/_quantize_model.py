@@ -14,10 +14,9 @@ from torchq import nn
 from torchq._calibration.batches import Batch
 from torchq._calibration.bias_correction import correct_mean, missing_mean
 from torchq._calibration.bit_allocation import Budget
-from torchq._calibration.calibrator import Calibration, Observers
+from torchq._calibration.calibrator import Calibrator, Observers
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import Goal
-from torchq._calibration.survey import Survey
 from torchq._calibration.synthetic_batches import blaming_own_batches, own_batches, steered_by_norms
 from torchq._memory import release_freed_memory, release_mapped_pages
 from torchq._migrations.trainable_layers import expect_codes
@@ -112,16 +111,15 @@ def quantize_layers(
         # A rollback keeps the float weights alive, so it covers only what is likely to fail.
         with rollback_on_error(model):
             planned = plan(model, selection, kept)
-            jobs, calibration = _prepare(model, planned.jobs, goal, bar)
-        observed = calibration.observed(jobs) if calibration else _unobserved(jobs)
-        survey = calibration.survey if calibration else None
+            jobs, calibrator = _prepare(model, planned.jobs, goal, bar)
+        observed = calibrator.observed(jobs) if calibrator else _unobserved(jobs)
         earlier = set(model.modules())
         try:
             with closing(observed):
                 for job, observers in observed:
                     missed = (m for m in job.matrices if not observers[m].was_reached)
-                    unreached += [m.label for m in missed if survey and m.watched_slots]
-                    _quantize_job(job, observers, survey)
+                    unreached += [m.label for m in missed if calibrator and m.watched_slots]
+                    _quantize_job(job, observers, calibrator)
                     release_freed_memory()
                     bar.update()
         finally:
@@ -147,7 +145,7 @@ def quantize_layers(
 
 def _prepare(
     model: Module, jobs: list[Job], goal: Goal, bar: Any
-) -> tuple[list[Job], Calibration | None]:
+) -> tuple[list[Job], Calibrator | None]:
     """Checks the jobs, and does all the work that comes before the first layer changes."""
     for job in jobs:
         with offloading.reading(job.layers):
@@ -159,11 +157,10 @@ def _prepare(
         return jobs, None
     with nullcontext() if goal.batches else blaming_own_batches(model):
         batches = goal.batches or own_batches(model, goal.example)
-        bar.total += len(batches) + (len(jobs) if budget else 0)
-        survey = Survey(model, jobs, batches, bar.update, chooses_widths=bool(budget))
+        bar.total += 2 * len(batches) + (len(jobs) if budget else 0)
+        calibrator = Calibrator(model, jobs, batches, bar.update, chooses_widths=bool(budget))
     release_freed_memory()
-    calibration = Calibration(model, batches, survey)
-    return budget.spend(calibration, bar.update) if budget else jobs, calibration
+    return budget.spend(calibrator, bar.update) if budget else jobs, calibrator
 
 
 def check_weight(name: str, weight: Tensor) -> None:
@@ -189,11 +186,11 @@ def _unobserved(jobs: list[Job]) -> Generator[tuple[Job, Observers], None, None]
     return ((job, {planned: Observer(planned) for planned in job.matrices}) for job in jobs)
 
 
-def _quantize_job(job: Job, observers: Observers, survey: Survey | None) -> None:
+def _quantize_job(job: Job, observers: Observers, calibrator: Calibrator | None) -> None:
     """Takes what is known of the job out of the dicts, so that its Hessians are freed with it."""
     weights: dict[Slot, QuantizedWeight] = {}
     summaries: dict[Slot, Tensor | None] = {}
-    known = survey.sensitivities if survey else {}
+    known = calibrator.sensitivities if calibrator else {}
     is_offloaded = any(map(offloading.holds, job.layers))
     with offloading.editing(job.layers):
         for planned in job.matrices:
@@ -201,9 +198,9 @@ def _quantize_job(job: Job, observers: Observers, survey: Survey | None) -> None
             evidence = observer.take_evidence(known)
             weights |= quantize_matrix(planned, slot.weight, observer, evidence)
             summaries |= observer.summaries
-            if survey and (mean_rows := observer.mean_rows) is not None:
+            if calibrator and (mean_rows := observer.mean_rows) is not None:
                 missing = missing_mean(slot.as_matrix(), weights[slot].matrix, mean_rows)
-                correct_mean(slot, missing, survey, is_offloaded=is_offloaded)
+                correct_mean(slot, missing, calibrator.usage, is_offloaded=is_offloaded)
                 release_mapped_pages(slot.weight)
         for layer in job.layers:
             adopt_quantized_weights(layer, weights)

@@ -11,7 +11,7 @@ from torch import nn
 
 import torchq
 from torchq import Activations, Recipe, Weights
-from torchq._calibration import calibrator, observers, survey
+from torchq._calibration import observers
 from torchq._rounding import gptq
 from torchq._rounding.weights import _DAMPING
 
@@ -235,22 +235,6 @@ def test_batches_are_safe_from_a_loader_that_refills_and_a_model_that_writes():
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4))
     torchq.quantize_model(model, recipe, calibration=(buffer.fill_(x) for x in (127, -1)))
     assert model[1].input_scale == 1 and buffer.tolist() == [-1] * 4
-
-
-def test_a_large_model_is_calibrated_in_stages(monkeypatch):
-    # With fewer rows than a layer has inputs, GPTQ would hold back some of its corrections.
-    source, x, calls = LanguageModel(), torch.arange(50).repeat(8), []
-    source.register_forward_hook(lambda *arguments: calls.append(1))
-    monkeypatch.setattr(calibrator, "_LEAST_STAGE_BYTES", 0)
-    monkeypatch.setattr(survey, "_MOST_BYTES", 0)
-    models = [
-        torchq.quantize_model(copy.deepcopy(source), "int4", calibration=batches)
-        for batches in (None, [x])
-    ]
-    # The survey runs once, and then each of the stages.
-    assert len(calls) == 4
-    blind, calibrated = (relative_error(model(x), source(x)) for model in models)
-    assert calibrated < 0.75 * blind
 
 
 def test_a_layer_that_is_never_called_is_named():

@@ -1,6 +1,5 @@
-"""What calibration does beyond GPTQ: one pass, drift, means, gradients, refitting and padding."""
+"""What calibration does beyond GPTQ: drift, means, gradients, refitting and padding."""
 
-import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -35,16 +34,6 @@ def error_of(source, x, recipe=INT4):
     """Calibrates on one half of the rows, and judges on the other."""
     seen, unseen = x.chunk(2)
     return relative_error(calibrated(source, seen.chunk(4), recipe)(unseen), source(unseen))
-
-
-def test_a_layer_runs_as_often_at_any_depth():
-    counts = []
-    for depth in (2, 12):
-        source, calls = stack(depth), []
-        source[0].register_forward_hook(lambda *_, calls=calls: calls.append(1))
-        calibrated(source, torch.randn(3, 16, 64).unbind())
-        counts.append(len(calls))
-    assert counts[0] == counts[1] > 0
 
 
 def test_a_layer_makes_up_for_the_errors_of_those_before_it(monkeypatch):
@@ -198,7 +187,7 @@ def test_tables_and_heads_are_calibrated_for_tokens_that_were_not_seen(is_tied):
 
 
 class Awkward(nn.Module):
-    """Each manner is one that a single pass with many paused batches must cope with."""
+    """Each manner is one that a replay must cope with."""
 
     def __init__(self, manner):
         super().__init__()
@@ -245,34 +234,6 @@ def test_every_manner_of_calling_layers_is_calibrated(manner):
     for unseen in (x[501:], x[502:]):
         errors = [relative_error(each(unseen), source(unseen)) for each in (model, blind)]
         assert errors[0] < 0.6 * errors[1]
-
-
-class Failing(nn.Module):
-    """It makes an error in torch's C++, which records a backtrace."""
-
-    def __init__(self, catches):
-        super().__init__()
-        self.catches, self.is_armed = catches, lambda: True
-
-    def forward(self, x):
-        if self.is_armed():
-            with contextlib.suppress(*[RuntimeError] * self.catches):
-                x.view(7, 7, 7)
-        return x
-
-
-def test_a_model_may_catch_torchs_errors_in_a_batch_that_was_paused():
-    source, x = stack(3, bias=True), torch.randn(64, 64)
-    model = nn.Sequential(*(m for layer in copy.deepcopy(source) for m in (layer, Failing(True))))
-    torchq.quantize_model(model, INT4, calibration=x.chunk(3))
-    assert torch.equal(model(x), torchq.quantize_model(source, INT4, calibration=x.chunk(3))(x))
-
-
-def test_an_error_of_torchs_in_a_batch_that_was_paused_reaches_the_caller():
-    model = stack(3, bias=True).insert(2, Failing(False))
-    model[2].is_armed = lambda: isinstance(model[0], torchq.nn.Linear)
-    with pytest.raises(RuntimeError, match="7, 7, 7"):
-        torchq.quantize_model(model, INT4, calibration=torch.randn(64, 64).chunk(3))
 
 
 def test_after_an_interruption_the_model_runs_and_a_second_call_finishes(monkeypatch):

@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchq._models import offloading
 from torchq._torch_internals import running_eagerly, tree_map_only
 from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import Call
+from torchq.nn._layers import QuantizedLayer
 from torchq.nn._wrappers import wraps_forward
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 # A watcher may return another output, to take the place of the layer's.
 Watcher = Callable[[Call], Any]
+# torch's losses leave out the positions that have this label.
+_IGNORED_LABEL = -100
 
 
 def listed(batches: Iterable[Batch], argument: str) -> list[Batch]:
@@ -51,66 +55,88 @@ def run(model: Module, batch: Batch) -> Any:
     return model(batch) if isinstance(batch, Tensor) else model(*batch)
 
 
+def run_seeded(model: Module, batch: Batch, seed: int) -> Any:
+    """Gives a batch the same random numbers in each run. A model may draw even in eval mode."""
+    torch.default_generator.manual_seed(seed)
+    return run(model, batch)
+
+
+def named_arguments(model: Module, batch: Batch) -> dict[str, Any]:
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    return dict(
+        zip(_parameter_names(model), [batch] if isinstance(batch, Tensor) else batch, strict=False)
+    )
+
+
+def _parameter_names(model: Module) -> list[str]:
+    return list(inspect.signature(type(model).forward).parameters)[1:]
+
+
+def position_masks(model: Module, batch: Batch) -> list[Tensor]:
+    """Marks the positions that are not padding, in a batch's tokens and then in a decoder's."""
+    given = named_arguments(model, batch)
+    masks = [_mask_of(given, "")]
+    if "decoder_input_ids" in (*_parameter_names(model), *given):
+        labels = given.get("labels")
+        if isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point():
+            is_needed = (labels != _IGNORED_LABEL).flip(1).cumsum(1).flip(1)
+            given["decoder_attention_mask"] = _first_tensor(
+                given.get("decoder_attention_mask"), is_needed
+            )
+        masks.append(_mask_of(given, "decoder_"))
+    return [mask for mask in masks if mask is not None]
+
+
+def _mask_of(given: dict[str, Any], prefix: str) -> Tensor | None:
+    mask = given.get(f"{prefix}attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2 and not (mask < 0).any():
+        return mask != 0
+    tokens = _first_tensor(given.get(f"{prefix}input_ids"), given.get(f"{prefix}inputs_embeds"))
+    return None if tokens is None else tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+
+
+def _first_tensor(*values: Any) -> Tensor | None:
+    return next((each for each in values if isinstance(each, Tensor)), None)
+
+
 def kept_positions(model: Module, batch: Batch) -> Tensor | None:
-    """Returns which positions are not padding, if the batch's `attention_mask` leaves any out."""
-    if isinstance(batch, Tensor):
-        return None
-    names = inspect.signature(type(model).forward).parameters
-    given = batch if isinstance(batch, Mapping) else dict(zip(list(names)[1:], batch, strict=False))
-    mask = given.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.all() or (mask < 0).any():
-        return None
-    # A decoder's positions couldn't be told from the encoder's.
-    decoded = given.get("decoder_input_ids", given.get("labels"))
-    has_twin = "decoder_input_ids" in names and getattr(decoded, "shape", None) == mask.shape
-    return None if has_twin else mask != 0
+    """Returns which positions of the model's result are not padding, if any are."""
+    masks = position_masks(model, batch)
+    return masks[-1] if masks and not masks[-1].all() else None
 
 
-def without_padding(layer: Module, call: Call, kept: Tensor | None) -> Call:
-    """Returns the call with a row for each kept position, if its input has just those positions."""
-    kind = kind_of(layer)
-    if kept is None or kind is None or not kind.is_positionwise:
-        return call
-
-    def cut(values: Tensor) -> Tensor:
-        if values.shape[:-1] not in (kept.shape, (kept.numel(),)):
-            return values
-        return values.flatten(0, -2)[kept.flatten().to(values.device)]
-
-    args, kwargs = tree_map_only(Tensor, cut, (call.args, call.kwargs))
-    return Call(args, kwargs, output=None)
-
-
-def calls_made_by(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
-    """Returns what a watcher inside the float layer would be shown, if it were called so."""
-    kind, calls = kind_of(layer), list[Call]()
-    assert kind is not None
-    if wraps_forward(type(layer), kind.base_of(layer)):
-        args, kwargs = _copied((args, kwargs))
-        with watching(layer, {layer: calls.append}, inside=True):
-            layer.forward(*args, **kwargs)
-        return calls
-    needs_output = not (kind.is_positionwise or kind.is_table)
-    return [Call(args, kwargs, layer.forward(*args, **kwargs) if needs_output else None)]
+@contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """Puts the model in eval mode for the block, without gradients or `torch.compile`."""
+    with ExitStack() as stack, torch.no_grad(), running_eagerly():
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
 
 
 @contextmanager
 def watching(
-    model: Module, watchers: Mapping[Module, Watcher], *, inside: bool = False
+    model: Module,
+    watchers: Mapping[Module, Watcher],
+    *,
+    inside: bool = False,
+    before: Callable[[Module], None] = lambda layer: None,
 ) -> Iterator[None]:
     """Shows each call of a layer to its watcher, in eval mode and without gradients.
 
     Args:
         inside: Whether a thin wrapper's watcher is shown its calls of ``super().forward`` instead.
+        before: Is told of each such call before it is made.
     """
 
-    def hook(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    def after(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         return watchers[layer](Call(args, kwargs, output))
 
-    with ExitStack() as stack, torch.no_grad(), running_eagerly():
+    with evaluating(model), ExitStack() as stack:
         for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            if getattr(module, "use_nested_tensor", False):
+            if vars(module).get("use_nested_tensor"):
                 stack.callback(setattr, module, "use_nested_tensor", True)
                 vars(module)["use_nested_tensor"] = False
             # A transformers model would fill a cache that nothing reads.
@@ -118,24 +144,42 @@ def watching(
             if hasattr(config, "to_diff_dict") and getattr(config, "use_cache", False) is True:
                 stack.callback(setattr, config, "use_cache", True)
                 config.use_cache = False
-        model.eval()
         for layer in watchers:
-            kind = kind_of(layer)
-            if inside and kind and wraps_forward(type(layer), base := kind.base_of(layer)):
+            if inside and (base := _wrapped_class(layer)):
                 stack.callback(setattr, layer, "__class__", type(layer))
-                layer.__class__ = _with_inner_hook(type(layer), base, hook)
+                layer.__class__ = _with_inner_hooks(type(layer), base, before, after)
             else:
-                handle = layer.register_forward_hook(hook, with_kwargs=True, prepend=True)
-                stack.enter_context(handle)
+                stack.enter_context(layer.register_forward_pre_hook(lambda m, _: before(m)))
+                stack.enter_context(
+                    layer.register_forward_hook(after, with_kwargs=True, prepend=True)
+                )
         yield
 
 
-def _with_inner_hook(own: type[Module], base: type[Module], hook: Callable[..., Any]) -> Any:
-    """Makes a subclass of `own` in which the hook sees each call of the base's `forward`."""
+def call_layer(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Repeats a call that `watching` showed from inside, so without hooks or a thin wrapper."""
+    base = _wrapped_class(layer)
+    with offloading.reading([layer] if base or offloading.is_preloaded(layer) else []):
+        return base.forward(layer, *args, **kwargs) if base else layer.forward(*args, **kwargs)
+
+
+def _wrapped_class(layer: Module) -> type[Module] | None:
+    """Returns the class whose `forward` a thin wrapper calls, or None for any other module."""
+    if (kind := kind_of(layer)) is None:
+        return None
+    base = kind.quantized_class if isinstance(layer, QuantizedLayer) else kind.base_of(layer)
+    return base if wraps_forward(type(layer), base) else None
+
+
+def _with_inner_hooks(
+    own: type[Module], base: type[Module], before: Callable[..., Any], after: Callable[..., Any]
+) -> Any:
+    """Makes a subclass of `own` in which the hooks see each call of the base's `forward`."""
 
     def forward(layer: Module, *args: Any, **kwargs: Any) -> Any:
+        before(layer)
         output = base.forward(layer, *args, **kwargs)
-        replacement = hook(layer, args, kwargs, output)
+        replacement = after(layer, args, kwargs, output)
         return output if replacement is None else replacement
 
     return type(own.__name__, (own, type("Watched", (base,), {"forward": forward})), {})

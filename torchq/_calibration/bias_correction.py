@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torchq import nn
-from torchq._calibration.survey import Survey
+from torchq._calibration.layer_usage import LayerUsage
 from torchq._models.slots import Slot
 
 
@@ -19,18 +19,18 @@ def missing_mean(source: Tensor, matrix: nn.Matrix, mean_rows: Tensor) -> Tensor
         )
 
 
-def correct_mean(slot: Slot, missing: Tensor, survey: Survey, *, is_offloaded: bool) -> None:
+def correct_mean(slot: Slot, missing: Tensor, usage: LayerUsage, *, is_offloaded: bool) -> None:
     """The new values get new memory, so that a state dict that was taken earlier keeps the old."""
     layer, dim = slot.layer, slot.kind.channel_dim(slot.layer)
     bias = dict(layer.named_parameters(recurse=False)).get("bias")
     if dim is None:
         return
-    if bias is not None and bias not in survey.shared:
+    if bias is not None and bias not in usage.shared:
         corrected = (bias.detach() + missing).to(bias.dtype)
         if is_offloaded:
             layer.bias = Parameter(corrected, bias.requires_grad)
         else:
             bias.data = corrected
-    elif (norm := survey.norm_after(layer, dim)) is not None:
+    elif (norm := usage.norm_after(layer, dim)) is not None:
         mean = norm.running_mean
-        norm.running_mean = (mean - missing.to(mean.device)).to(mean.dtype)
+        mean.data = (mean - missing.to(mean.device)).to(mean.dtype)

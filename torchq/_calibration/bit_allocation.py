@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.calibrator import Calibration
+from torchq._calibration.calibrator import Calibrator
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import Container
 from torchq._calibration.sensitivity import Sensitivity
@@ -79,20 +79,20 @@ class Budget:
             )
         self._spare = most - least
 
-    def spend(self, calibration: Calibration, advance: Callable[[], object]) -> list[Job]:
+    def spend(self, calibrator: Calibrator, advance: Callable[[], object]) -> list[Job]:
         """Returns the jobs with the widths that are best for these batches."""
-        if reason := calibration.survey.no_gradient:
+        if reason := calibrator.no_gradient:
             warnings.warn(
                 f"torchq: max_bytes goes by each layer's own error, and not by its effect on the "
                 f"model's result, because {reason}",
                 stacklevel=5,
             )
         prices = {}
-        with closing(calibration.observed(self._jobs, will_change=False)) as observed:
+        with closing(calibrator.observed(self._jobs, will_change=False)) as observed:
             for job, observers in observed:
                 with offloading.reading(job.layers):
                     for planned in job.matrices:
-                        known, options = calibration.survey.sensitivities, self._options[planned]
+                        known, options = calibrator.sensitivities, self._options[planned]
                         prices[planned] = _prices(observers.pop(planned), known, options)
                 advance()
         chosen = self._choose(prices)

@@ -1,176 +1,225 @@
-"""Shows each job the inputs that it has once the jobs before it are done.
+"""Shows each layer the inputs that the model gives it once the layers before it are quantized.
 
-Where it can, this takes one pass. All batches wait before a layer, it is quantized, and they go on.
-A second copy of each batch gets through the layer first, and so has the float model's values.
-Otherwise the jobs are done in a few stages, and each of those runs the batches from the start.
+That could always be done by running the batches from the start. To save the time, each run is
+recorded, and for the next layers its replay goes on from where it stopped, as long as it can.
+A second replay gets through each layer before it is quantized, and so has the float model's inputs.
 """
 
 import math
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Generator
+from functools import partial
+from itertools import chain, repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.batches import (
-    Batch,
-    calls_made_by,
-    kept_positions,
-    run,
-    watching,
-    without_padding,
-)
-from torchq._calibration.lockstep import Runner, side_by_side
+from torchq._calibration.activations import MemoryLimit
+from torchq._calibration.batches import Batch, call_layer, evaluating, position_masks
+from torchq._calibration.layer_usage import BatchUsage, LayerUsage
 from torchq._calibration.observers import Observer
-from torchq._calibration.survey import Survey
-from torchq._calibration.upcasting import widening_for
+from torchq._calibration.padding import with_distinct_lengths, without_padding
+from torchq._calibration.recorder import Recorder
+from torchq._calibration.replay import Replay
+from torchq._calibration.sensitivity import measure_sensitivities
+from torchq._calibration.upcasting import upcasting_for
+from torchq._memory import release_freed_memory
 from torchq._models import offloading
-from torchq._models.parent_modules import adjust_parents, lend_parameters
+from torchq._models.parent_modules import adjust_parents
 from torchq._models.plan import Job, PlannedMatrix
 from torchq._torch_internals import tree_leaves
+from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import Call
 
 Observers = dict[PlannedMatrix, Observer]
+LayerWatcher = Callable[[Module, Call], None]
 
-# GPTQ needs a square matrix for each layer. A stage's may take this share of the weights' bytes.
+# Activations may take as many bytes as the weights do, within these bounds.
+_LEAST_BYTES, _MOST_BYTES = 512 << 20, 8 << 30
+# A stage's Hessians may take this share of the weights' bytes.
 _STAGE_SHARE, _LEAST_STAGE_BYTES = 0.25, 128 << 20
 # A longer row of real numbers is taken for a recording.
 _LONGEST_ROW = 8192
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """A model with its batches, and what a first run of them showed."""
+class _Stage(NamedTuple):
+    """Jobs that are observed together. If it is one job with one call to see, that is `layer`'s."""
 
-    model: Module
-    batches: list[Batch]
-    survey: Survey
+    jobs: list[Job]
+    layer: Module | None = None
 
-    @cached_property
-    def _has_signals(self) -> bool:
-        """Whether the batches hold images or sounds, and not tokens or separate rows.
 
-        All parts of an image are off in much the same way. Making up for the drift of a few images
-        would therefore add their errors to every other image's.
-        """
-        tensors = (x for x in tree_leaves(self.batches) if isinstance(x, Tensor))
-        return any(
-            x.is_floating_point() and (x.ndim > 2 or math.prod(x.shape[1:]) > _LONGEST_ROW)
-            for x in tensors
-        )
+class Calibrator:
+    """A model with its batches. Making one runs the float model, so a bad batch raises an error.
 
-    def _observers(self, jobs: list[Job]) -> Observers:
-        matrices = (planned for job in jobs for planned in job.matrices)
-        return {planned: Observer(planned, sees_signals=self._has_signals) for planned in matrices}
+    Attributes:
+        sensitivities: How the result depends on each matrix, unless `no_gradient` says why not.
+
+    Args:
+        advance: Is told of progress, in two steps for each batch.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        jobs: list[Job],
+        batches: list[Batch],
+        advance: Callable[[int], object],
+        *,
+        chooses_widths: bool,
+    ) -> None:
+        self._model, self._upcasting = model, upcasting_for(model)
+        self._batches = [with_distinct_lengths(model, batch) for batch in batches]
+        self._masks = [position_masks(model, batch) for batch in self._batches]
+        self._has_signals = _has_signals(batches)
+        matrices = [planned for job in jobs for planned in job.matrices]
+        self._weight_bytes = sum(planned.float_bytes for planned in matrices)
+        most_bytes = min(max(self._weight_bytes, _LEAST_BYTES), _MOST_BYTES)
+        self.usage = LayerUsage.of(model)
+        self._recorder = Recorder(model, MemoryLimit(most_bytes))
+        self._replays: list[Replay | None] = []
+        layers = {layer for job in jobs for layer in job.layers}
+        with evaluating(model), self._upcasting():
+            # These runs come first, so that the plain ones replace any graph that the model keeps.
+            self.sensitivities, self.no_gradient = measure_sensitivities(
+                model,
+                matrices,
+                self._batches,
+                most_bytes,
+                partial(advance, 1),
+                chooses_widths=chooses_widths,
+            )
+            release_freed_memory()
+            for index, batch in enumerate(self._batches):
+                usage = BatchUsage(self._masks[index])
+                watchers = usage.watchers(model, jobs)
+                self._replays.append(self._recorder.run(batch, index, watchers, layers))
+                self.usage.add(usage)
+                advance(1 if self.sensitivities else 2)
 
     def observed(
         self, jobs: list[Job], *, will_change: bool = True
     ) -> Generator[tuple[Job, Observers], None, None]:
         """Yields each job with what its matrices met. The caller does it before taking the next."""
-        left = {id(job): job for job in jobs}
-        if self.survey.can_interleave:
-            for job, observers in self._in_one_pass(jobs, will_change):
-                yield left.pop(id(job)), observers
-        for stage in _stages(list(left.values()), jobs):
-            adjust_parents(self.model)
-            observers = self._observe_from_the_start(stage)
-            yield from ((job, observers) for job in stage)
-
-    def _in_one_pass(self, jobs: list[Job], will_change: bool) -> Iterator[tuple[Job, Observers]]:
-        """Leaves out the jobs that have more than one call to see in a batch, or none."""
-        places = {layer: place for place, layer in enumerate(self.survey.order)}
-        stops: dict[Module, Job] = {}
-        for job in jobs:
-            needed = {slot.layer for planned in job.matrices for slot in planned.watched_slots}
-            layer, *others = needed or job.layers[:1]
-            if not others and layer in places and layer not in self.survey.repeated:
-                stops[layer] = job
-        ours = [Runner(self.model, batch) for batch in self.batches]
+        stages = self._stages(jobs)
+        stops = {stage.layer for stage in stages if stage.layer is not None}
         has_gptq = any(planned.recipe.gptq for job in jobs for planned in job.matrices)
-        compares = will_change and has_gptq and not self._has_signals
-        exact = [Runner(self.model, batch) for batch in self.batches] if compares else []
-        kept = [kept_positions(self.model, batch) for batch in self.batches]
-        # Hooks keep torch's encoders from bypassing their layers.
-        hooks = dict.fromkeys(stops, lambda call: None)
-        with watching(self.model, hooks), side_by_side(ours + exact, stops) as gates:
-            while waiting := {runner.pause.layer for runner in ours + exact if runner.pause}:
-                layer = min(waiting, key=places.__getitem__)
-                gates.open(layer)
-                job = stops[layer]
-                parents = _parents_of(self.model, job)
-                observers = self._observers([job])
-                for index, runner in enumerate(ours):
-                    twin = exact[index] if exact else None
-                    with offloading.inside(parents):
-                        twins = iter(self._calls(twin, layer, kept[index]))
-                        for call in self._calls(runner, layer, kept[index]):
-                            self._show(observers, layer, call, next(twins, None))
-                        if twin and twin.waits_at(layer) and gates.closed:
-                            twin.resume()
-                yield job, observers
-                if not gates.closed:
-                    return
-                for parent in parents:
-                    lend_parameters(parent)
-                for runner in (runner for runner in ours if runner.waits_at(layer)):
-                    with offloading.inside(parents):
-                        runner.resume()
+        corrects_drift = will_change and has_gptq and not self._has_signals
+        replays = self._replays if will_change else [r and r.copy() for r in self._replays]
+        floats = [r.copy() if r and corrects_drift else None for r in self._replays]
+        with evaluating(self._model):
+            for stage in stages:
+                matrices = (planned for job in stage.jobs for planned in job.matrices)
+                observers = {m: Observer(m, sees_signals=self._has_signals) for m in matrices}
+                watched, later = _watched_layers(stage.jobs), stops - {stage.layer}
+                is_observed = not watched.isdisjoint(self.usage.order)
+                with self._upcasting():
+                    for index, batch in enumerate(self._batches):
+                        exact = self._advanced(floats[index], stops, checks_guards=False)
+                        twin = _next_call(exact, stage.layer) if is_observed else None
+                        show = self._watcher(observers, index, twin)
+                        replay = self._advanced(replays[index], stops, checks_guards=will_change)
+                        if is_observed and not _shows_only_call(replay, stage.layer, show):
+                            adjust_parents(self._model)
+                            watchers = {layer: partial(show, layer) for layer in watched}
+                            replay = self._recorder.run(batch, index, watchers, stops)
+                        replays[index] = replay
+                        floats[index] = self._advanced(exact, later, checks_guards=False)
+                yield from ((job, observers) for job in stage.jobs)
+                changed = [layer for job in stage.jobs for layer in job.layers if will_change]
+                replays[:] = [r if r and r.used.isdisjoint(changed) else None for r in replays]
+                stops = later
 
-    def _calls(self, runner: Runner | None, layer: Module, kept: Tensor | None) -> list[Call]:
-        if runner is None or runner.pause is None or not runner.waits_at(layer):
-            return []
-        return [without_padding(layer, call, kept) for call in calls_made_by(*runner.pause)]
+    def _advanced(
+        self, replay: Replay | None, stops: set[Module], *, checks_guards: bool
+    ) -> Replay | None:
+        if replay is None or not stops or not self._recorder.is_reliable:
+            return None
+        return replay if replay.advance(stops, checks_guards=checks_guards) else None
 
-    def _observe_from_the_start(self, jobs: list[Job]) -> Observers:
-        observers = self._observers(jobs)
-        by_layer: dict[Module, Observers] = {}
-        for planned, observer in observers.items():
-            for slot in planned.watched_slots:
-                by_layer.setdefault(slot.layer, {})[planned] = observer
-        kept = None
+    def _watcher(self, observers: Observers, index: int, exact: Call | None) -> LayerWatcher:
+        """Returns what shows one batch's calls to the observers, beside the float model's call."""
 
+        # The model may have turned on inference mode, whose tensors couldn't be added to later.
+        @torch.inference_mode(False)
+        @torch.no_grad()
         def show(layer: Module, call: Call) -> None:
-            # The model may have turned on inference mode, whose tensors couldn't be added to later.
-            with torch.inference_mode(False), torch.no_grad():
-                self._show(by_layer[layer], layer, without_padding(layer, call, kept), None)
+            nonlocal exact
+            parts = without_padding(layer, call, self._masks[index])
+            twins = without_padding(layer, exact, self._masks[index]) if exact else []
+            exact = None
+            for planned, observer in observers.items():
+                for slot in (slot for slot in planned.watched_slots if slot.layer is layer):
+                    with offloading.reading([layer] if slot.kind.calibrates_with_weights else []):
+                        for part, twin in zip(parts, chain(twins, repeat(None)), strict=False):
+                            observer.watch(slot, part, twin)
 
-        watchers = {layer: partial(show, layer) for layer in by_layer}
-        with watching(self.model, watchers, inside=True), widening_for(self.model)():
-            for batch in self.batches if by_layer.keys() & set(self.survey.order) else ():
-                kept = kept_positions(self.model, batch)
-                run(self.model, batch)
-        return observers
+        return show
 
-    def _show(self, observers: Observers, layer: Module, call: Call, exact: Call | None) -> None:
-        for planned, observer in observers.items():
-            for slot in (slot for slot in planned.watched_slots if slot.layer is layer):
-                with offloading.reading([layer] if slot.kind.calibrates_with_weights else []):
-                    observer.watch(slot, call, exact)
+    def _stages(self, jobs: list[Job]) -> list[_Stage]:
+        """Puts the jobs in the order of their last calls.
+
+        A job with several calls to see needs a run from the start. So that those runs are few,
+        such jobs share a stage with as many others as there is memory for.
+        """
+        places = {layer: place for place, layer in enumerate(self.usage.order)}
+        most_bytes = max(_STAGE_SHARE * self._weight_bytes, _LEAST_STAGE_BYTES)
+        called = {
+            id(job): (_watched_layers([job]) or set(job.layers)) & places.keys() for job in jobs
+        }
+        stages: list[_Stage] = []
+        shared, held = None, 0
+
+        def last_call(job: Job) -> int:
+            return max(map(places.__getitem__, called[id(job)]), default=len(places))
+
+        for job in sorted(jobs, key=last_call):
+            layer, *others = called[id(job)] or [None]
+            if not others and layer not in self.usage.repeated:
+                stages.append(_Stage([job], layer))
+                continue
+            slots = [planned.slot for planned in job.matrices if planned.wants_hessian]
+            size = sum(4 * slot.kind.bands(slot.layer) * slot.size[1] ** 2 for slot in slots)
+            if shared is None or (held and held + size > most_bytes):
+                stages.append(_Stage([job]))
+                held = 0
+            else:
+                stages.append(_Stage([*stages.pop(shared).jobs, job]))
+            shared, held = len(stages) - 1, held + size
+        return stages
 
 
-def _parents_of(model: Module, job: Job) -> list[Module]:
-    """Lists the modules that hold the job's layers, at any depth."""
-    paths = [label.split(".") for planned in job.matrices for label in planned.slots]
-    names = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
-    return [
-        module for module in map(model.get_submodule, sorted(names)) if module not in job.layers
-    ]
+def _watched_layers(jobs: list[Job]) -> set[Module]:
+    return {slot.layer for job in jobs for m in job.matrices for slot in m.watched_slots}
 
 
-def _stages(jobs: list[Job], all_jobs: list[Job]) -> list[list[Job]]:
-    """Splits the jobs into groups whose Hessians fit in memory together."""
-    weight_bytes = sum(planned.float_bytes for job in all_jobs for planned in job.matrices)
-    budget = max(_STAGE_SHARE * weight_bytes, _LEAST_STAGE_BYTES)
-    grouped: list[list[Job]] = []
-    held = 0
-    for job in jobs:
-        slots = [planned.slot for planned in job.matrices if planned.wants_hessian]
-        size = sum(4 * slot.kind.bands(slot.layer) * slot.size[1] ** 2 for slot in slots)
-        if not grouped or (held and held + size > budget):
-            grouped.append([])
-            held = 0
-        grouped[-1].append(job)
-        held += size
-    return grouped
+def _next_call(replay: Replay | None, layer: Module | None) -> Call | None:
+    """Returns the call that the replay is about to make, if it is one of this float layer."""
+    arguments = replay.arguments_for(layer) if replay and layer is not None else None
+    if layer is None or arguments is None or (kind := kind_of(layer)) is None:
+        return None
+    needs_output = not (kind.is_positionwise or kind.is_table)
+    return Call(*arguments, call_layer(layer, *arguments) if needs_output else None)
+
+
+def _shows_only_call(replay: Replay | None, layer: Module | None, show: LayerWatcher) -> bool:
+    """Shows a batch's call of the layer from its replay, or returns False if that can't be done."""
+    if replay is None or layer is None or layer in replay.used or replay.calls_left(layer) > 1:
+        return False
+    if call := _next_call(replay, layer):
+        show(layer, call)
+    return call is not None or not replay.calls_left(layer)
+
+
+def _has_signals(batches: list[Batch]) -> bool:
+    """Returns whether the batches hold images or sounds, and not tokens or separate rows.
+
+    All parts of an image are off in much the same way. Making up for the drift of a few images
+    would therefore add their errors to every other image's.
+    """
+    tensors = (x for x in tree_leaves(batches) if isinstance(x, Tensor))
+    return any(
+        x.is_floating_point() and (x.ndim > 2 or math.prod(x.shape[1:]) > _LONGEST_ROW)
+        for x in tensors
+    )

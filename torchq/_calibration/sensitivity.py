@@ -4,18 +4,30 @@ The pass starts from a random direction in the result, drawn so that the squares
 estimate the Fisher information of logits, and the squared error of any other result.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.outputs import first_result, logits_of
+from torchq._calibration.batches import Batch, kept_positions, run_seeded, watching
+from torchq._calibration.outputs import first_result, floating_results, logits_of
+from torchq._memory import release_freed_memory
 from torchq._models import offloading
-from torchq._torch_internals import tree_map_only, view_base
+from torchq._models.modules import rollback_on_error
+from torchq._models.plan import PlannedMatrix
+from torchq._models.slots import Slot
+from torchq._torch_internals import buffer_table, tree_map_only, view_base
+from torchq.nn._kinds.kind import Call
 
+# A backward pass leaves holes in the heap. They are released after this many bytes of inputs.
+_MOST_UNRELEASED = 64 << 20
+# A wider layer, such as an MLP's first, has outputs whose errors hardly cancel.
+_MOST_OUTPUTS_FOR_AN_INPUT = 2
 # A large vocabulary's probabilities are computed for this many logits at a time.
 _MOST_LOGITS = 1 << 22
 
@@ -75,8 +87,90 @@ class Sensitivity:
                 )
 
 
+def measure_sensitivities(
+    model: Module,
+    matrices: list[PlannedMatrix],
+    batches: list[Batch],
+    most_bytes: float,
+    advance: Callable[[], object],
+    *,
+    chooses_widths: bool,
+) -> tuple[dict[Slot, Sensitivity], str | None]:
+    """Returns each matrix's sensitivity if any is needed, or else the reason why there are none."""
+    if not chooses_widths and not any(m.recipe.gptq and m.recipe.weights.search for m in matrices):
+        return {}, None
+    by_layer = _empty_sensitivities(matrices, most_bytes / 4, chooses_widths)
+    random, unreleased = torch.Generator().manual_seed(0), 0
+
+    def follow(layer: Module, call: Call) -> Any:
+        nonlocal unreleased
+        unreleased += sum(each.nbytes for each in floating_results(call.input))
+        if unreleased > _MOST_UNRELEASED:
+            unreleased = 0
+            release_freed_memory()
+        return by_layer[layer].followed(call.output, anchor)
+
+    try:
+        with (
+            _undoing_a_failed_call(model),
+            watching(model, {layer: partial(follow, layer) for layer in by_layer}, inside=True),
+        ):
+            for index, batch in enumerate(batches):
+                with _with_gradients(model, most_bytes):
+                    anchor = torch.zeros((), device="cpu", requires_grad=True)
+                    product = probe(
+                        run_seeded(model, batch, index), kept_positions(model, batch), random
+                    )
+                    torch.autograd.grad(product, anchor)
+                advance()
+    except Exception as error:
+        # If the fault is not the gradient's, a plain run will raise it again.
+        return {}, str(error).partition("\n")[0]
+    return {slot: by_layer[slot.layer] for m in matrices for slot in m.slots.values()}, None
+
+
+def _empty_sensitivities(
+    matrices: list[PlannedMatrix], free_bytes: float, chooses_widths: bool
+) -> dict[Module, Sensitivity]:
+    """Asks for the products of pairs wherever they help, while there is memory for them."""
+    by_layer: dict[Module, Sensitivity] = {}
+    for planned in matrices:
+        is_searched = planned.recipe.gptq and (chooses_widths or planned.recipe.weights.search)
+        rows, columns = planned.slot.size
+        for slot in planned.slots.values():
+            dim = slot.kind.channel_dim(slot.layer)
+            size = columns if slot.kind.is_table else rows
+            is_narrow = not planned.is_table and rows <= _MOST_OUTPUTS_FOR_AN_INPUT * columns
+            wants_pairs = is_searched and dim is not None and 4 * size**2 <= free_bytes
+            wants_pairs = wants_pairs and (slot.kind.is_table or is_narrow)
+            free_bytes -= 4 * size**2 * wants_pairs
+            by_layer.setdefault(slot.layer, Sensitivity(dim, wants_pairs=wants_pairs))
+    return by_layer
+
+
 @contextmanager
-def recording(model: Module, most_bytes: float) -> Iterator[None]:
+def _undoing_a_failed_call(model: Module) -> Iterator[None]:
+    """A model that can't run with gradients may stop half way, with its own lists half filled."""
+    members = (each for module in model.modules() for each in vars(module).values())
+    contents = [(each, list(each)) for each in members if isinstance(each, list | deque)]
+    try:
+        with rollback_on_error(model):
+            yield
+    except Exception:
+        for container, items in contents:
+            container.clear()
+            container.extend(items)
+        raise
+    finally:
+        # A tensor that the model writes to would keep its gradient's graph for good.
+        for module in model.modules():
+            for each in (*buffer_table(module).values(), *vars(module).values()):
+                if isinstance(each, Tensor) and each.grad_fn and view_base(each) is None:
+                    each.detach_()
+
+
+@contextmanager
+def _with_gradients(model: Module, most_bytes: float) -> Iterator[None]:
     """Turns on gradients for all but the parameters.
 
     The pass keeps its activations in 16 bits, up to a limit, and loads offloaded weights again.
@@ -94,7 +188,7 @@ def recording(model: Module, most_bytes: float) -> Iterator[None]:
         if values.requires_grad:
             kept = kept.bfloat16() if dtype == torch.float32 else kept
             if (held := held + kept.nbytes) > most_bytes:
-                raise NoGradientError("a batch is too large for a backward pass")
+                return _refuse_backward_pass
         return lambda: kept.to(dtype)
 
     # These go by name, since offloading makes new parameters.
@@ -105,6 +199,10 @@ def recording(model: Module, most_bytes: float) -> Iterator[None]:
             stack.callback(_thaw, model, name)
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
             yield
+
+
+def _refuse_backward_pass() -> Tensor:
+    raise NoGradientError("a batch is too large for a backward pass")
 
 
 def _thaw(model: Module, name: str) -> None:

@@ -24,7 +24,7 @@ _PRODUCTS = {
 _DEFAULTS = {op.default: count for op, count in _PRODUCTS.items()}
 
 
-class _Widening(TorchDispatchMode):
+class _Upcasting(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         count, kwargs = _DEFAULTS.get(op), kwargs or {}
         if count is None or not args[0].is_cpu or not has_slow_cpu_products(dtype := args[0].dtype):
@@ -38,7 +38,7 @@ class _Widening(TorchDispatchMode):
         return *tree_map_only(Tensor, lambda x: x.to(dtype), results[:count]), *results[count:]
 
 
-def widening_for(model: Module) -> Callable[[], AbstractContextManager[Any]]:
+def upcasting_for(model: Module) -> Callable[[], AbstractContextManager[Any]]:
     """Returns a maker of contexts to run the model in. Most models need none."""
     dtypes = {weight.dtype for _, weight in model.named_parameters() if not weight.is_cuda}
-    return _Widening if any(map(has_slow_cpu_products, dtypes)) else nullcontext
+    return _Upcasting if any(map(has_slow_cpu_products, dtypes)) else nullcontext

@@ -19,6 +19,7 @@ from torchq._models import accelerate_hooks as hooks
 from torchq._models.accelerate_hooks import Place, WeightsMap, offloading_hook
 from torchq._models.modules import joined
 from torchq._torch_internals import buffer_table, parameter_table, unsaved_buffer_names
+from torchq.nn._layers import QuantizedLayer
 
 
 class _Offloaded(NamedTuple):
@@ -77,10 +78,31 @@ def reading_whole(model: Module, device: str | None = None) -> AbstractContextMa
     return reading([model], device)
 
 
-def inside(callers: list[Module]) -> AbstractContextManager[None]:
-    """Loads what these modules' hooks did, for a paused call that they may have unloaded."""
-    preloaded = (m for m in list(_preloaders) if _is_preloaded(m) and _owner_of(m)[0] in callers)
-    return _loading(_own_offloaded([*callers, *preloaded]), device=None)
+def value_of(module: Module, name: str) -> Any:
+    """Returns one of a module's tensors, or what a quantized layer has in its place."""
+    for each in _own_offloaded([module]):
+        if each.name == name:
+            return each.load(device=None)
+    with reading([module] if isinstance(module, QuantizedLayer) else []):
+        return getattr(module, name)
+
+
+@contextmanager
+def around_loads(
+    model: Module, context: Callable[[Module], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Has each hook load and unload its module's tensors inside a context."""
+
+    def within(method: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        with context(module):
+            return method(module, *args, **kwargs)
+
+    with ExitStack() as stack:
+        for hook in filter(None, map(offloading_hook, model.modules())):
+            for name in ("pre_forward", "post_forward"):
+                setattr(hook, name, partial(within, getattr(hook, name)))
+                stack.callback(delattr, hook, name)
+        yield
 
 
 def reloaders(model: Module) -> Callable[[Tensor], Callable[[], Tensor] | None]:
@@ -151,7 +173,7 @@ def offload(module: Module, place: Place) -> None:
 
 def bring_back(module: Module) -> None:
     """Loads a module's own tensors for good, so that another layer can read them."""
-    if offloading_hook(module) and not _is_preloaded(module):
+    if offloading_hook(module) and not is_preloaded(module):
         for each in list(_offloaded([module])):
             each.table[each.name] = each.load(device=None)
         hooks.stop_offloading(module)
@@ -200,11 +222,11 @@ def _offload_new_tensors(layers: list[Module], known: dict[Module, Place | None]
         place = known.get(module, inherited)
         places[module] = place if places.get(module, place) else None
         for name, child in module.named_children():
-            if _is_preloaded(module) and not _is_preloaded(child):
+            if is_preloaded(module) and not is_preloaded(child):
                 owner, prefix = _owner_of(module)
                 _preloaders[child] = weakref.ref(owner), joined(prefix, name)
             # Quantizers are small, and they change in training, which offloading would lose.
-            if _is_preloaded(child) or not isinstance(child, nn.FakeQuantize):
+            if is_preloaded(child) or not isinstance(child, nn.FakeQuantize):
                 visit(child, place)
 
     for layer in layers:
@@ -255,14 +277,14 @@ def _preloads(module: Module | None) -> bool:
     return module is not None and getattr(offloading_hook(module), "place_submodules", False)
 
 
-def _is_preloaded(module: Module) -> bool:
-    """The hook may have been removed since the model was indexed."""
+def is_preloaded(module: Module) -> bool:
+    """Returns whether a parent's hook loads the module. It may be gone since `index` ran."""
     return module in _preloaders and _preloads(_preloaders[module][0]())
 
 
 def _owner_of(module: Module) -> tuple[Any, str]:
     """Returns the module whose hook would load this one's tensors, and this one's name under it."""
-    if not _is_preloaded(module):
+    if not is_preloaded(module):
         return module, ""
     owner, name = _preloaders[module]
     return owner(), name
