@@ -23,7 +23,7 @@ def sample(tmp_path):
         tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return calibration_files.sample_of(path, tokenizer, count=4, length=32)
+        return calibration_files.sample_of(path, tokenizer, count=4, length=32).text
 
     return sample
 
@@ -96,6 +96,9 @@ def test_it_stops_reading_a_huge_file_and_says_so(sample, monkeypatch, capsys):
         ('{"text": null}', "line 2: it needs a string as 'text', but has null"),
         ('{"text": "\\ud83d"}', "line 2: .*surrogates"),
         ('{"messages": [{"from": "human", "value": "tea"}]}', "line 2: .* each with a 'role'"),
+        ('{"messages": [{"role": "user"}]}', "line 2: .* as 'content', but has null"),
+        ('{"messages": [{"role": "user", "content": [{"type": "video"}]}]}', "line 2: .*video"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "doesn't take"),
     ],
 )
 def test_a_bad_record_is_named(sample, second_line, message):
@@ -113,3 +116,27 @@ def test_other_mistakes_are_named(sample):
         sample(json.dumps([{"text": "tea"}], indent=2), "data.json")
     with pytest.raises(ValueError, match="has no text"):
         sample(lines([{"text": " "}, {"messages": []}]))
+
+
+PARTS_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% endfor %}"
+    "{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, PARTS_TEMPLATE])
+def test_strings_and_parts_suit_either_kind_of_template(sample, template, capsys):
+    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in CHAT]
+    for chat in (CHAT, parts):
+        assert sample(lines([{"messages": chat}]), template=template) == "<user>Thé?<assistant>Oui."
+    assert not capsys.readouterr().err
+
+
+def test_whatever_the_model_is_not_shown_is_named(sample, capsys):
+    chat = [{"role": "system", "content": "Be brief."}, CHAT[0], CHAT[1] | {"tool_calls": [{}]}]
+    record = {"messages": chat, "tools": [{"name": "brew"}], "answer": "tea"}
+    template = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    sample(lines([{"text": "tea"}, record]), template=template)
+    told = capsys.readouterr().err.splitlines()
+    names = [re.search(r"'(\w+)'.*line 2", line.partition(" use ")[2])[1] for line in told]
+    assert names == ["system", "tools", "tool_calls", "answer"]

@@ -10,10 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from other_tools import byte_tokenizer
 from tiny_models import quantized_mixed, relative_error, tokens
+from tiny_transformers import build
 
 import torchq
+from torchq._cli import commands
 from torchq._cli.main import main
+from torchq._cli.prose import PROSE
+from torchq.transformers import load
 
 pytestmark = pytest.mark.xdist_group("transformers")
 
@@ -101,8 +106,106 @@ def test_a_model_that_takes_something_else_is_quantized_without_data(source, cap
     hf.ResNetModel(hf.ResNetConfig(**sizes)).save_pretrained("float")
     assert quantize("out").exists()
     printed = capsys.readouterr()
-    assert "calibrated, since auto can't tell what a ResNetModel takes" in printed.err
-    assert "can't be tested" in printed.out and "weight error" in printed.out
+    cause = "no image inputs can be made for this model"
+    assert f"calibrated, since {cause}" in printed.err
+    assert f"can't be tested on inputs: {cause}" in printed.out and "weight error" in printed.out
+
+
+def test_a_test_that_cannot_run_gives_the_cause_and_keeps_the_model(source, capsys, monkeypatch):
+    def fail(*args, **kwargs):
+        raise IndexError("position 33 of 32")
+
+    monkeypatch.setattr(hf.GPT2Model, "forward", fail)
+    assert quantize("out", "--calibration", "none").exists()
+    assert re.search("can't be tested.*position 33", capsys.readouterr().out)
+
+
+def test_an_encoder_is_tested_on_prose(source, capsys):
+    tokenizer = byte_tokenizer()
+    model = build("bert", vocab_size=len(tokenizer), max_position_embeddings=130)
+    for part in (model, tokenizer):
+        part.save_pretrained("float")
+    quantize("out", "--calibration", "none", "--test-windows", "1")
+    tokens = torch.tensor([tokenizer.encode(PROSE)[:128]])
+    expected = relative_error(load("out")(tokens)[0], model(tokens)[0])
+    assert f"output error {expected:.2%}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        *((each, 88_000_000) for each in ("88MB", "88mb", "88 Mb", "88M", "88000000", "0.088GB")),
+        *[("1.5GiB", 3 << 29), ("45kB", 45_000), ("2kib", 2048), ("500B", 500)],
+    ],
+)
+def test_sizes_are_in_bytes(text, count):
+    assert commands._byte_count(text) == count
+
+
+def test_the_name_of_a_gguf_file_chooses_the_format(source):
+    for part in (build("llama", vocab_size=600, max_position_embeddings=18), byte_tokenizer()):
+        part.save_pretrained("llama")
+    main(["quantize", "llama", "--out", "a.gguf", "--calibration", "none", "--test-windows", "0"])
+    main(["convert", "a.gguf", "--out", "folder"])
+    main(["convert", "folder", "--out", "b.GGUF"])
+    assert [Path(name).read_bytes()[:4] for name in ("a.gguf", "b.GGUF")] == [b"GGUF"] * 2
+
+
+def test_a_bad_destination_is_found_before_the_model_is_read(source):
+    Path("file").touch()
+    for out in ("file/out", "file/out.gguf", "new/" + "x" * 300, "new/" + "x" * 300 + ".gguf"):
+        with pytest.raises(SystemExit, match=r"File exists|Not a directory|name too long"):
+            main(["quantize", "float", "--out", out, "--calibration", "absent"])
+    assert {path.name for path in Path().iterdir()} == {"float", "file"}
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left"), KeyboardInterrupt()])
+def test_a_failure_while_saving_leaves_nothing(source, monkeypatch, error):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr("shutil.copyfile", fail)
+    with pytest.raises((SystemExit, KeyboardInterrupt)):
+        quantize("deep/er/out", "--calibration", "none")
+    assert [path.name for path in Path().iterdir()] == ["float"]
+
+
+ESCAPES = "\x1b]0;title\x07\x1b[2J\r\x9b"
+
+
+@pytest.mark.parametrize("command", ["quantize", "convert", "inspect"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": ESCAPES}, r"\\x1b]0;title"),
+        ({"architectures": [ESCAPES]}, r"\\x1b]0;title"),
+        ({"activation_function": ESCAPES}, r"damaged: KeyError: '\\x1b"),
+        ({"architectures": [5]}, "damaged"),
+        ({"model_type": ["gpt2"]}, "damaged"),
+        ({"n_head": 0}, "damaged: ZeroDivisionError"),
+    ],
+)
+def test_a_damaged_config_is_a_message_without_escapes(source, command, change, message):
+    path = Path("float/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(SystemExit, match=r"^torchq: ") as caught:
+        main([command, "float", *([] if command == "inspect" else ["--out", "out"])])
+    assert str(caught.value).replace("\n", "").isprintable()
+    assert command != "quantize" or re.search(message, str(caught.value))
+
+
+def test_what_other_libraries_print_stays_text(source):
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(path := "float/model.safetensors") | {f"key{ESCAPES}": torch.ones(1)}
+    save_file({name: each.clone() for name, each in weights.items()}, path, {"format": "pt"})
+    Path(f"float/file{ESCAPES}.bin").touch()
+    command = [sys.executable, "-m", "torchq", "quantize", Path("float").resolve()]
+    command += ["--out", Path(f"out{ESCAPES}").resolve(), "--test-windows", "0"]
+    root = Path(torchq.__file__).parents[1]
+    printed = subprocess.check_output(command, stderr=subprocess.STDOUT, cwd=root).decode()
+    assert all(rf"{name}\x1b]0;title" in printed for name in ("key", "file", "out"))
+    assert not set("\x1b\x07\x9b") & set(printed) and "\rLoading" in printed
 
 
 def test_text_calibrates_alike_however_it_was_saved(source):
@@ -163,6 +266,10 @@ def test_the_command_runs_again_after_a_signal(source, number):
         ("out", ["--max-size", "1MiB", "--calibration", "none"], None, "needs calibration"),
         ("out", ["--device", "abacus"], None, "abacus"),
         ("float", [], None, "already exists"),
+        ("deep/out", ["--max-size", "lots"], None, "must be like 88MB"),
+        ("out.gguf", ["--format", "torchq"], None, "names a .gguf file, but the format torchq"),
+        ("out.gguf", ["--format", "compressed-tensors"], None, "is written as a folder"),
+        ("out.safetensors", [], None, "is written as a folder"),
     ],
 )
 def test_a_failure_is_one_line_and_leaves_nothing(source, out, options, text, message):

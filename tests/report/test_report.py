@@ -128,3 +128,29 @@ def test_a_plain_result_is_logits_only_if_the_caller_says_so():
     model = torchq.quantize_model(copy.deepcopy(source), "int2")
     assert torchq.report(model, source, x).divergence is None
     assert torchq.report(model, source, x, logits=True).divergence > 0
+
+
+class Seeing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tower = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+        self.head = nn.Linear(64, 9)
+
+    def forward(self, text, image=None):
+        return {"logits": self.head(text if image is None else text + self.tower(image))}
+
+
+def test_each_form_names_the_layers_that_the_inputs_did_not_run():
+    from matplotlib.figure import Figure
+
+    source, x = Seeing(), torch.randn(20, 64)
+    model = torchq.quantize_model(copy.deepcopy(source), "int2", skip="head")
+    blind = torchq.report(model, source, x)
+    worst = max(relative_error(model.tower[n].weight, source.tower[n].weight) for n in (0, 1))
+    told = f"t run 2 of the quantized layers, whose weights are up to {worst:.2%} off: tower"
+    assert blind.divergence == 0
+    assert str(blind).endswith(told) and blind.brief().endswith(told)
+    assert told in blind._repr_html_() and str(blind).count("not run") == 2
+    assert "didn't run 2" in blind.plot(axes=Figure().subplots()).get_title()
+    for whole in (torchq.report(model, source, (x, x)), torchq.report(model, source)):
+        assert " run" not in str(whole)

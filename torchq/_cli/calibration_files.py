@@ -1,14 +1,15 @@
 """Takes a sample of a calibration file, which holds plain text or JSON Lines."""
 
 import json
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from random import Random
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from torchq._cli.calibration_records import MediaChat, RecordReader
+from torchq._cli.terminal import notice
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 _FIELDS = "text", "messages"
@@ -22,31 +23,73 @@ _LONGEST_FIRST_RECORD = 2**24
 _Parser = Callable[[int, str], str]
 
 
-def sample_of(path: Path, tokenizer: Any, *, count: int, length: int) -> str:
-    """Returns enough text for `count` windows of `length` tokens, from all over the file.
+class Sample(NamedTuple):
+    """`chats` are in no order, and are some of the file's `chat_count` with images or sounds."""
+
+    text: str
+    chats: list[MediaChat]
+    chat_count: int
+
+
+def sample_of(
+    path: Path, templater: Any, modalities: Collection[str] = (), *, count: int, length: int
+) -> Sample:
+    """Returns enough for `count` windows of `length` tokens, from all over the file.
 
     A small file is returned whole. It is read once and as text, so it may be a pipe, and its line
     endings and byte order mark don't change the sample.
     """
     size, passages = _CHARACTERS_A_TOKEN * length, _PASSAGES_A_WINDOW * count
+    reader, chats = RecordReader(path, templater, modalities), _Reservoir(passages)
+
+    def without_media(lines: Iterable[str]) -> Iterator[str]:
+        """Looks at every line, since a few images among many texts must not be missed."""
+        for number, line in enumerate(lines, 1):
+            found = reader.read(number, line) if reader.may_have_media(line) else ""
+            if isinstance(found, MediaChat):
+                chats.add(found)
+            yield line if isinstance(found, str) else "\n"
+
+    def text_of(number: int, line: str) -> str:
+        if isinstance(found := reader.read(number, line), str):
+            return found
+        chats.add(found)
+        return ""
+
     try:
         with path.open(encoding="utf-8-sig") as file:
             start = _up_to_first_text(iter(partial(file.readline, _LONGEST_FIRST_RECORD), ""))
             if path.suffix.lower() in _JSON_SUFFIXES or _is_record(start[-1]):
                 start[-1] += "" if start[-1].endswith("\n") else file.readline()
-                pieces: Iterable[str] = chain(start, file)
-                parse: _Parser = partial(_text_of_line, path, tokenizer)
+                pieces = without_media(_checked(chain(start, file), path))
+                parse: _Parser = text_of
                 separator = "\n\n"
             else:
                 blocks = chain(["".join(start)], iter(partial(file.read, size), ""))
-                pieces = (b[at : at + size] for b in blocks for at in range(0, len(b), size))
-                parse, separator = lambda number, piece: piece, ""
-            kept = _spread(_checked(pieces, path), parse, passages, passages * size)
+                cut = (b[at : at + size] for b in blocks for at in range(0, len(b), size))
+                pieces, parse, separator = _checked(cut, path), lambda number, piece: piece, ""
+            kept = _spread(pieces, parse, passages, passages * size)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    if not (text := separator.join(kept).strip()):
+    if not (text := separator.join(kept).strip()) and not chats.kept:
         raise ValueError(f"{path} has no text")
-    return text
+    for what, line in reader.unused.items():
+        notice(f"Calibration doesn't use {what} ({path}, line {line}).")
+    return Sample(text, chats.kept, chats.count)
+
+
+class _Reservoir:
+    """Keeps an even sample of the chats that it is given, shuffled by a fixed seed."""
+
+    def __init__(self, size: int) -> None:
+        self.kept: list[MediaChat] = []
+        self.count, self._size, self._random = 0, size, Random(0)
+
+    def add(self, chat: MediaChat) -> None:
+        self.count += 1
+        if (place := self._random.randrange(self.count)) < self._size:
+            self.kept.insert(place, chat)
+            del self.kept[self._size :]
 
 
 def _up_to_first_text(lines: Iterable[str]) -> list[str]:
@@ -63,7 +106,7 @@ def _checked(pieces: Iterable[str], path: Path) -> Iterator[str]:
     total = 0
     for piece in pieces:
         if total > _MOST_CHARACTERS:
-            print(f"Only the first {total:,} characters of {path} are sampled.", file=sys.stderr)
+            notice(f"Only the first {total:,} characters of {path} are sampled.")
             return
         if "\0" in piece:
             raise ValueError(f"{path} has NUL bytes, so it is not UTF-8 text; save it as UTF-8")
@@ -102,41 +145,3 @@ def _is_record(line: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return isinstance(record, dict) and any(field in record for field in _FIELDS)
-
-
-def _text_of_line(path: Path, tokenizer: Any, number: int, line: str) -> str:
-    try:
-        text = _text_of(json.loads(line), tokenizer) if line.strip() else ""
-        # JSON can hold half of a surrogate pair, which no tokenizer takes.
-        text.encode()
-    except json.JSONDecodeError as error:
-        cause = f"it is not JSON ({error.msg}); give each record a line of its own"
-    except (ValueError, TypeError, RecursionError, TemplateError) as error:
-        cause = str(error).partition("\n")[0]
-    else:
-        return text
-    raise ValueError(f"{path}, line {number}: {cause}")
-
-
-def _text_of(record: Any, tokenizer: Any) -> str:
-    if not isinstance(record, dict):
-        raise ValueError("it is not a JSON object; give each record a line of its own")
-    text, messages = map(record.get, _FIELDS)
-    if messages is None and isinstance(text, str):
-        return text
-    if messages is None and "text" in record:
-        raise ValueError(f"it needs a string as 'text', but has {json.dumps(text)[:40]}")
-    if messages is None:
-        raise ValueError(
-            f"it needs a string as 'text' or a list as 'messages', but its fields are "
-            f"{list(record)}; to calibrate on the JSON itself, name the file .txt"
-        )
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict) and "role" in message for message in messages
-    ):
-        raise ValueError("'messages' must be a list of objects, each with a 'role' and 'content'")
-    if not tokenizer.chat_template:
-        raise ValueError("it is a chat, but the model's tokenizer has no chat template")
-    if not messages:
-        return ""
-    return str(tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False))

@@ -1,7 +1,6 @@
 """The command line's `quantize` and `convert`."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,24 +10,78 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import convert_file_size_to_int
 
-from torchq import _text
-from torchq._calibration.synthetic_batches import UnknownInputError, blaming_own_batches
-from torchq._cli.calibration_files import sample_of
-from torchq._cli.token_windows import cut_windows
+from torchq._calibration.batches import Batch
+from torchq._calibration.synthetic_batches import UnknownInputError
+from torchq._cli.file_batches import file_batches
+from torchq._cli.output import checked_destination, save_folder, save_gguf
+from torchq._cli.prose import PROSE
+from torchq._cli.side_files import SideFiles, side_files
+from torchq._cli.terminal import cause_of, notice
+from torchq._cli.token_windows import Windows, cut_windows
+from torchq._integrations.transformers import media
 from torchq._integrations.transformers.config import TorchQConfig
-from torchq._integrations.transformers.export import exported, writer_of
+from torchq._integrations.transformers.export import writer_of
 from torchq._integrations.transformers.load import class_of, load, tokenizer_of
 from torchq._integrations.transformers.synthetic_batches import make_batches
 from torchq._memory import room_for_weights
 from torchq._qtypes import find_qtype
 from torchq._recipes import PRESETS
-from torchq._report.report import Report, report
+from torchq._report.report import report
 from torchq._storage import atomic
+
+_PROSE_WINDOW = 128
 
 
 def quantize(options: argparse.Namespace) -> None:
-    _check_paths(options)
+    name, is_gguf = options.model, options.format == "gguf"
+    _check_options(options)
+    with checked_destination(options.out, options.format):
+        empty = _empty_model(name, options.dtype)
+        is_word = options.calibration in (None, "auto", "none")
+        has_file = not is_word or Path(options.calibration or "").is_file()
+        processor = _processor(name, is_needed=has_file)
+        request = _requests(options, empty, getattr(processor, "tokenizer", processor))
+        others = None if is_gguf else side_files(name)
+        windows = file_batches(empty, processor, options) if has_file else Windows([], [])
+        read = partial(
+            class_of(empty.config, name).from_pretrained,
+            name,
+            dtype=options.dtype,
+            device_map=options.device,
+        )
+        model = _quantized(read, request, windows.calibration, options)
+        _save(model, others, processor, options)
+    beside = options.out.parent if is_gguf else options.out
+    with TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=beside) as folder:
+        if report(model).bytes_before > (room := room_for_weights()) and not options.device:
+            read = partial(read, device_map="auto", max_memory={"cpu": room}, offload_folder=folder)
+        _test(model, read, processor, windows.spare, options.test_windows)
+
+
+def convert(options: argparse.Namespace) -> None:
+    with checked_destination(options.out, options.format):
+        model = load(options.model)
+        if not getattr(model, "is_quantized", False):
+            raise ValueError(f"{options.model} is not quantized; use `quantize`")
+        name, others = model.name_or_path, None
+        if options.format != "gguf":
+            others = SideFiles({}, are_all=False) if Path(name).is_file() else side_files(name)
+        # An export to GGUF finds the tokenizer itself.
+        _save(model, others, _processor(name) if others and not others.are_all else None, options)
+
+
+def _save(
+    model: Any, others: SideFiles | None, processor: Any, options: argparse.Namespace
+) -> None:
+    if others is None:
+        save_gguf(model, options.out, processor)
+    else:
+        save_folder(model, options.out, options.format, others, processor)
+
+
+def _check_options(options: argparse.Namespace) -> None:
     if options.model.startswith((".", "/")) and not Path(options.model).is_dir():
         raise ValueError(f"{options.model} is not a folder")
     try:
@@ -36,81 +89,43 @@ def quantize(options: argparse.Namespace) -> None:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"can't work on the device {options.device!r}: {cause}") from None
-    is_word = options.calibration in ("auto", "none") and not Path(options.calibration).is_file()
-    is_file = options.calibration is not None and not is_word
-    config = transformers.AutoConfig.from_pretrained(options.model)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{options.model} is already quantized; `convert` changes its format")
-    processor, model_class = _processor(options.model), class_of(config, options.model)
-    read = partial(
-        model_class.from_pretrained, options.model, dtype=options.dtype, device_map=options.device
-    )
-    request = _requests(options, model_class, config, getattr(processor, "tokenizer", processor))
-    calibration, spare = _windows(processor, config, options) if is_file else (None, [])
-    model = _quantized(read, request, calibration, options)
-    _save(model, processor, options)
-    beside = options.out if options.out.is_dir() else options.out.parent
-    with TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=beside) as folder:
-        if report(model).bytes_before > (room := room_for_weights()) and not options.device:
-            read = partial(read, device_map="auto", max_memory={"cpu": room}, offload_folder=folder)
-        print(_tested(model, read, spare, options.test_windows).brief())
+    if options.max_size is not None:
+        options.max_size = _byte_count(options.max_size)
 
 
-def convert(options: argparse.Namespace) -> None:
-    _check_paths(options)
-    model = load(options.model)
-    if not getattr(model, "is_quantized", False):
-        raise ValueError(f"{options.model} is not quantized; use `quantize`")
-    has_its_own = options.format == "gguf" and Path(model.name_or_path).is_file()
-    _save(model, None if has_its_own else _processor(model.name_or_path), options)
+def _byte_count(text: str) -> int:
+    # accelerate reads a small b as bits, and takes a plain count only as an int.
+    size = text.upper().removesuffix("B").strip()
+    try:
+        return int(convert_file_size_to_int(int(size) if size.isdecimal() else f"{size}B"))
+    except (ValueError, OverflowError):
+        raise ValueError(f"--max-size must be like 88MB or 1.5GiB, but got {text!r}") from None
 
 
-def _check_paths(options: argparse.Namespace) -> None:
-    out: Path = options.out
-    if options.format == "gguf" and out.suffix != ".gguf":
-        options.out = out = out / "model.gguf"
-    # A run that was killed can't remove its draft.
-    is_empty = out.is_dir() and all(p.name.startswith(atomic.DRAFT_PREFIX) for p in out.iterdir())
-    if out.exists() and (not is_empty or options.format == "gguf"):
-        wanted = "file" if options.format == "gguf" else "or empty folder"
-        raise ValueError(f"{out} already exists; name a new {wanted}")
-    # A place that can't be written should be found before the work.
-    with atomic.replacing_in(out.parent if options.format == "gguf" else out):
-        pass
-
-
-def _save(model: Any, processor: Any, options: argparse.Namespace) -> None:
-    out, advice, notes = options.out, "", []
-    if options.format == "gguf":
-        out.parent.mkdir(exist_ok=True)
-        notes, weights = exported(model, out, options.format, processor), [out]
-    else:
-        with atomic.replacing_in(out) as drafts:
-            if options.format == "torchq":
-                model.save_pretrained(drafts)
-                advice = " Open it with torchq.transformers.load."
-            else:
-                notes = exported(model, drafts, options.format, processor)
-            if processor is not None:
-                processor.save_pretrained(drafts)
-        weights = list(out.glob("*.safetensors"))
-    print(f"Saved {_text.size_text(sum(f.stat().st_size for f in weights))} in {out}.{advice}")
-    for line in notes:
-        print(f"In this format, {line}.", file=sys.stderr)
+def _empty_model(name: str, dtype: str) -> Any:
+    """Builds the model without weights, which shows a damaged config before any work."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+        if getattr(config, "quantization_config", None):
+            raise ValueError(f"{name} is already quantized; `convert` changes its format")
+        model_class = class_of(config, name)
+        with torch.device("meta"):
+            empty = getattr(model_class, "from_config", model_class)(config)
+        return empty.to(getattr(torch, dtype, None) or config.dtype or torch.float32)
+    except (OSError, ValueError, ImportError):
+        raise
+    except Exception as error:
+        raise ValueError(f"the config of {name} is damaged: {cause_of(error)}") from error
 
 
 def _requests(
-    options: argparse.Namespace, model_class: Any, config: Any, tokenizer: Any
+    options: argparse.Namespace, empty: Any, tokenizer: Any
 ) -> Callable[..., TorchQConfig]:
     """Returns a maker of configs whose codes the format holds. It checks the model for that now."""
     options.recipe = options.recipe or ("int4" if options.format == "gguf" else "int8")
     recipe, skip, extra = PRESETS[options.recipe], list(options.skip), {}
     if options.format != "torchq":
         writer = writer_of(options.format)
-        dtype = getattr(torch, options.dtype, None) or config.dtype or torch.float32
-        with torch.device("meta"):
-            build = getattr(model_class, "from_config", model_class)
-            empty = build(config).to(dtype)
         recipe = writer.exact_recipe(options.recipe, empty)
         if options.format == "gguf":
             extra["container"] = writer.container_for(empty, tokenizer)
@@ -118,7 +133,9 @@ def _requests(
             raise ValueError("--max-size mixes widths in ways that vLLM can't load")
         else:
             skip += writer.layers_without_codes(empty)
-    if options.float_inputs:
+    if options.float_inputs and options.format == "gguf":
+        notice("GGUF can't hold --float-inputs: llama.cpp rounds the inputs, and so does the test.")
+    elif options.float_inputs:
         recipe = replace(recipe, cpu_activations=None, cuda_activations=None)
 
     def request(calibration: Any = None) -> TorchQConfig:
@@ -130,62 +147,70 @@ def _requests(
 
 
 def _quantized(
-    load: Callable[..., Any], config: Callable[..., Any], batches: Any, options: argparse.Namespace
+    read: Callable[..., Any], config: Callable[..., Any], batches: Any, options: argparse.Namespace
 ) -> Any:
     if batches or options.calibration == "auto":
-        return load(quantization_config=config(calibration=batches or "auto"))
+        return read(quantization_config=config(calibration=batches or "auto"))
     if options.calibration and options.max_size:
         raise ValueError("--max-size measures each layer, so it needs calibration")
     is_narrow = find_qtype(PRESETS[options.recipe].weights.qtype).bits < 8
     if is_narrow and not options.calibration and options.max_size is None:
         try:
-            return load(quantization_config=config(calibration="auto"))
+            return read(quantization_config=config(calibration="auto"))
         except UnknownInputError as error:
-            print(f"It won't be calibrated, since {error.cause}.", file=sys.stderr)
-    return load(quantization_config=config())
+            notice(f"It won't be calibrated, since {error.cause}.")
+    return read(quantization_config=config())
 
 
-def _tested(model: Any, load: Callable[..., Any], spare: list[Any], count: int) -> Report:
+def _test(
+    model: Any, read: Callable[[], Any], processor: Any, spare: list[Batch], count: int
+) -> None:
     """Compares the model with the float one, on inputs that calibration has not seen."""
     if not count:
-        return report(model)
-    reference = load()
-    own = partial(make_batches, reference, None, torch.Generator().manual_seed(1), texts=count)
+        return print(report(model).brief())
+    reference = None
     try:
-        with blaming_own_batches(reference):
-            batches = spare[:: -(-len(spare) // count)] if spare else own()[:count]
-            if not batches:
-                raise UnknownInputError.of(reference)
-            found = report(model, reference, batches)
-    except UnknownInputError as error:
-        print(f"It can't be tested, since {error.cause}. Its worst layers, by their weights:")
-        return report(model, reference)
-    source = "other windows of the text" if spare else "inputs made for the test"
-    print(f"The worst layers, and the whole model's error on {source}:")
-    return found
+        reference = read()
+        found = report(model, reference, spare or _test_batches(reference, processor, count))
+        source = "other windows of the text" if spare else "inputs made for the test"
+        print(f"The worst layers, and the whole model's error on {source}:")
+    # The model is saved, so the command has not failed.
+    except Exception as error:
+        cause = error.cause if isinstance(error, UnknownInputError) else f"{error!r:.400}"
+        print(f"It can't be tested on inputs: {cause}")
+        found = report(model, reference)
+    print(found.brief())
 
 
-def _windows(processor: Any, config: Any, options: argparse.Namespace) -> Any:
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if not hasattr(tokenizer, "encode"):
-        raise ValueError(f"{options.model} has no tokenizer, so it can't be calibrated on text")
-    sizes = {"count": options.windows, "length": options.window_size}
-    text = sample_of(Path(options.calibration), tokenizer, **sizes)
-    windows = cut_windows(text, tokenizer, config, **sizes, device=options.device)
-    if (count := len(windows.calibration)) < options.windows:
-        print(f"The text fills only {count} of {options.windows} windows.", file=sys.stderr)
-    return windows
+def _test_batches(reference: Any, processor: Any, count: int) -> list[Batch]:
+    is_decoder = reference.can_generate() and not reference.config.is_encoder_decoder
+    reads_text = reference.main_input_name == "input_ids" and not media.modalities(reference)
+    if reads_text and not is_decoder and hasattr(processor, "encode"):
+        tokens = processor.encode(PROSE, add_special_tokens=False, verbose=False)
+        # A model of proteins, say, knows few of these words.
+        if 10 * tokens.count(processor.unk_token_id) < len(tokens):
+            device = media.input_device(reference)
+            sizes = {"count": count, "length": _PROSE_WINDOW}
+            return cut_windows(
+                PROSE, processor, reference.config, **sizes, device=device
+            ).calibration
+    if batches := make_batches(reference, None, torch.Generator().manual_seed(1), count):
+        return batches
+    raise UnknownInputError.of(reference)
 
 
-def _processor(name: str) -> Any:
-    """The tokenizer or other preprocessor, to save beside the model."""
+def _processor(name: str, *, is_needed: bool = False) -> Any:
+    """Loads the tokenizer or other preprocessor. Its files are carried over even if it fails."""
     try:
-        return (
-            tokenizer_of(name)
-            if Path(name).is_file()
-            else transformers.AutoProcessor.from_pretrained(name)
-        )
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        print(f"No tokenizer or preprocessor will be saved: {cause}", file=sys.stderr)
+        if Path(name).is_file():
+            return tokenizer_of(name)
+        return transformers.AutoProcessor.from_pretrained(name)
+    # tokenizers raises a bare Exception for a damaged file.
+    except Exception as error:
+        cause = cause_of(error).partition("\n")[0]
+        if is_needed:
+            raise ValueError(
+                f"a calibration file needs the tokenizer of {name}: {cause}"
+            ) from error
+        notice(f"No tokenizer or preprocessor loads from {name}: {cause}")
         return None

@@ -1,18 +1,17 @@
 """The command line: quantizes or converts a Hugging Face model, or describes a checkpoint."""
 
 import argparse
-import re
 import signal
 import sys
+import traceback
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from torchq import __version__
 from torchq._cli.inspect_checkpoint import inspect
+from torchq._cli.terminal import cause_of, escaping_output, printable_lines
 from torchq._recipes import PRESETS
 
 
@@ -32,21 +31,26 @@ def _count(text: str) -> int:
     return 0 if text == "0" else _positive(text)
 
 
-def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmg])(i?))?b?", text.lower())
-    if not found:
-        raise argparse.ArgumentTypeError(f"must be like 88MB or 1.5GiB, but got {text!r}")
-    number, prefix, is_binary = found.groups()
-    return round(float(number) * int((1024 if is_binary else 1000) ** " kmg".index(prefix or " ")))
-
-
 def _add_output(command: argparse.ArgumentParser) -> None:
     add, formats = command.add_argument, ["torchq", "gguf", "compressed-tensors"]
     add("--out", required=True, type=Path, help="a new or empty folder, or a new .gguf file")
-    add("--format", default="torchq", choices=formats, help="default: %(default)s")
+    add("--format", choices=formats, help="default: gguf for a .gguf file, or else torchq")
 
 
-def main(arguments: list[str] | None = None) -> None:
+def _settle_output(options: argparse.Namespace) -> None:
+    """Makes `format` agree with the name of `out`, which for GGUF is then that of the file."""
+    suffix = options.out.suffix.lower()
+    options.format = options.format or ("gguf" if suffix == ".gguf" else "torchq")
+    if suffix in (".safetensors", ".onnx") or (suffix == ".gguf" and options.format != "gguf"):
+        writes = "a .gguf file" if options.format == "gguf" else "a folder"
+        raise ValueError(
+            f"--out names a {suffix} file, but the format {options.format} is written as {writes}"
+        )
+    if options.format == "gguf" and suffix != ".gguf":
+        options.out /= "model.gguf"
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("torchq", description=__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -63,7 +67,7 @@ def main(arguments: list[str] | None = None) -> None:
         help="text or JSON Lines like the inputs, auto or none (default: auto below 8 bits)",
     )
     add("--float-inputs", action="store_true", help="round only the weights, which is slower")
-    add("--max-size", type=_size, metavar="SIZE", help="the most for the weights, such as 88MB")
+    add("--max-size", metavar="SIZE", help="the most for the weights, such as 88MB")
     add(
         "--test-windows",
         type=_count,
@@ -97,17 +101,34 @@ def main(arguments: list[str] | None = None) -> None:
     command = commands.add_parser("inspect", help="list a checkpoint's layers")
     command.set_defaults(run=inspect)
     command.add_argument("checkpoint", type=Path, help="a file, or a folder that holds a model")
+    return parser
 
-    options = parser.parse_args(arguments)
-    try:
-        options.run(options)
-    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-        sys.exit(f"torchq: {str(error).removeprefix('torchq: ')}")
+
+def main(arguments: list[str] | None = None) -> None:
+    with escaping_output():
+        options = _parser().parse_args(arguments)
+        try:
+            if "out" in options:
+                _settle_output(options)
+            options.run(options)
+        except Exception as error:
+            if sys.flags.dev_mode:
+                traceback.print_exc()
+            cause = cause_of(error)
+            # Libraries meet a damaged file with errors of every class.
+            if not isinstance(
+                error, OSError | ValueError | ImportError | RuntimeError | MemoryError
+            ):
+                name = options.model if "model" in options else options.checkpoint
+                cause = f"can't use {name}, whose config or other files may be damaged: {cause}"
+            raise SystemExit(printable_lines(f"torchq: {cause}")) from None
 
 
 def run() -> None:
-    """Runs `main` as a program. SIGTERM acts as Ctrl-C does, so that drafts are removed."""
-    signal.signal(signal.SIGTERM, _interrupt)
+    """Runs `main` as a program. A kill or a hang-up acts as Ctrl-C does, to remove drafts."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, _interrupt)
     try:
         main()
     except KeyboardInterrupt as interruption:

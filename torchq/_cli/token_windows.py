@@ -15,9 +15,12 @@ class Windows(NamedTuple):
     calibration: list[Batch]
     spare: list[Batch]
 
+    def spare_sample(self, count: int) -> list[Batch]:
+        return self.spare[:: -(-len(self.spare) // count)] if count and self.spare else []
+
 
 def cut_windows(
-    text: str, tokenizer: Any, config: Any, *, count: int, length: int, device: str | None
+    text: str, tokenizer: Any, config: Any, *, count: int, length: int, device: Any
 ) -> Windows:
     """Spreads up to `count` windows over the whole text, which may change its subject."""
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -34,7 +34,7 @@ class RelativeError:
             theirs = theirs.to(actual.device, torch.float64)
             self.missed += float(vector_norm(ours - theirs)) ** 2
             self.total += float(vector_norm(theirs)) ** 2
-        self.is_known = True
+        self.is_known |= expected.numel() > 0
         return self
 
     @property

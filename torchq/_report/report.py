@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from html import escape
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
 from torchq.nn._layers import QuantizedLayer
 
+_ERRORS = "weight_error", "output_error"
+_MOST_NAMES = 8
+
 
 @dataclass(frozen=True)
 class Row:
@@ -44,7 +48,8 @@ class Row:
 class Report:
     """What `torchq.report` returns. It prints as a table.
 
-    An error is the norm of a difference, divided by the norm of the reference.
+    An error is the norm of a difference, divided by the norm of the reference. A quantized layer
+    that the inputs never call has no `output_error`, and each printed form names those layers.
 
     Attributes:
         rows: A record for each layer, with `name`, `kind`, `scheme`, `reason`, `tied_to`,
@@ -93,39 +98,49 @@ class Report:
         axes.barh(range(len(rows)), [100 * getattr(row, field) for row in rows])
         axes.set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
         axes.set_xlabel(f"{field.replace('_', ' ')}, %")
+        if missed := self._not_run():
+            axes.set_title(f"The inputs didn't run {len(missed)} of the quantized layers")
         return axes
 
     def brief(self, count: int = 5) -> str:
         """Returns the summary, below a table of just the worst layers if errors are known."""
         if not self._measured():
             return self._summary()
-        worst = replace(self, rows=tuple(self.worst(count)))
-        return f"{_text.as_text(worst._cells(), 3)}\n{self._summary()}"
+        return f"{_text.as_text(self._cells(self.worst(count)), 3)}\n{self._summary()}"
 
     def __repr__(self) -> str:
-        return f"{_text.as_text(self._cells(), 3)}\n{self._summary()}"
+        return f"{_text.as_text(self._cells(self.rows), 3)}\n{self._summary()}"
 
     def _repr_html_(self) -> str:
-        return f"{_text.as_html(self._cells(), 3)}<p>{escape(self._summary())}</p>"
+        lines = "".join(f"<p>{escape(line)}</p>" for line in self._summary().splitlines())
+        return _text.as_html(self._cells(self.rows), 3) + lines
 
     def _measured(self) -> list[str]:
-        fields = "weight_error", "output_error"
-        return [f for f in fields if any(getattr(row, f) is not None for row in self.rows)]
+        return [f for f in _ERRORS if any(getattr(row, f) is not None for row in self.rows)]
 
     def _error_field(self) -> str:
         if not self._measured():
             raise ValueError("torchq: this report has no errors; they need a reference")
         return self._measured()[-1]
 
-    def _cells(self) -> list[list[str]]:
-        measured = self._measured()
+    def _not_run(self) -> dict[str, float]:
+        """If there were inputs, gives the weight error of each quantized layer that they missed."""
+        if self.output_error is None and "output_error" not in self._measured():
+            return {}
+        missed = (row for row in self.rows if row.output_error is None)
+        return {row.name: row.weight_error for row in missed if row.weight_error is not None}
+
+    def _cells(self, rows: Iterable[Row]) -> list[list[str]]:
+        missed = self._not_run()
+        measured = _ERRORS if missed else self._measured()
         cells = [["layer", "kind", "scheme", "before", "after"]]
         cells[0] += [field.replace("_", " ") for field in measured]
-        for row in self.rows:
+        for row in rows:
             scheme = row.scheme or f"skipped: {row.reason}"
             scheme += "" if row.tied_to is None else f"; tied to {row.tied_to}"
             sizes = map(_text.size_text, (row.bytes_before, row.bytes_after))
-            shares = ("" if (e := getattr(row, f)) is None else f"{e:.2%}" for f in measured)
+            blank = "not run" if row.name in missed else ""
+            shares = (blank if (e := getattr(row, f)) is None else f"{e:.2%}" for f in measured)
             cells.append([row.name or "(model)", row.kind, scheme, *sizes, *shares])
         return cells
 
@@ -135,7 +150,26 @@ class Report:
         error = "" if self.output_error is None else f", output error {self.output_error:.2%}"
         if self.divergence is not None:
             error += f", KL {self.divergence:.2g}, top-1 agreement {self.agreement:.1%}"
-        return f"{done} of {len(self.rows)} layers quantized, {sizes}{error}"
+        summary = f"{done} of {len(self.rows)} layers quantized, {sizes}{error}"
+        if missed := self._not_run():
+            others = [row.name for row in self.rows if row.output_error is not None]
+            summary += (
+                f"\nThe inputs didn't run {len(missed)} of the quantized layers, whose weights are "
+                f"up to {max(missed.values()):.2%} off: {_shortest_names(missed, others)}"
+            )
+        return summary
+
+
+def _shortest_names(names: Iterable[str], others: Iterable[str]) -> str:
+    """Names the layers by the outermost modules that hold none of the others."""
+
+    def holders(name: str) -> Iterable[str]:
+        return accumulate(name.split("."), "{}.{}".format)
+
+    mixed = {holder for name in others for holder in holders(name)}
+    found = list({next((h for h in holders(n) if h not in mixed), n): None for n in names})
+    rest = f" and {len(found) - _MOST_NAMES} more" if len(found) > _MOST_NAMES else ""
+    return _text.printable(", ".join(name or "(model)" for name in found[:_MOST_NAMES])) + rest
 
 
 def report(

@@ -1,0 +1,64 @@
+"""Writes the result of `quantize` or `convert` to the place that `--out` names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from torchq import _text
+from torchq._cli.side_files import SideFiles
+from torchq._cli.terminal import notice
+from torchq._integrations.transformers.export import exported
+from torchq._storage import atomic
+
+
+@contextmanager
+def checked_destination(out: Path, format: str) -> Iterator[None]:
+    """Checks `out` before the work, and removes the folders that it made if the work fails."""
+    is_file = format == "gguf"
+    # A run that was killed can't remove its draft.
+    is_empty = out.is_dir() and all(p.name.startswith(atomic.DRAFT_PREFIX) for p in out.iterdir())
+    if out.exists() and (is_file or not is_empty):
+        wanted = "file" if is_file else "or empty folder"
+        raise ValueError(f"{out} already exists; name a new {wanted}")
+    made = [path for path in (out.resolve(), *out.resolve().parents) if not path.exists()]
+    try:
+        out.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with (atomic.replacing if is_file else atomic.replacing_in)(out):
+            pass
+        yield
+    except BaseException:
+        for folder in made:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def save_gguf(model: Any, out: Path, processor: Any) -> None:
+    _announce([out], f"{out}.", exported(model, out, "gguf", processor))
+
+
+def save_folder(model: Any, out: Path, format: str, others: SideFiles, processor: Any) -> None:
+    """Writes the weights and the config. The processor is for when `others` may lack its files."""
+    advice, notes = "", []
+    if "generation_config.json" in others.paths and model.can_generate():
+        # The model's own file replaces this one. transformers won't save some that it loads.
+        model.generation_config = type(model.generation_config)()
+    with atomic.replacing_in(out) as drafts:
+        if format == "torchq":
+            model.save_pretrained(drafts)
+            advice = " Open it with torchq.transformers.load."
+        else:
+            # Or the export would add its own rendering of the tokenizer.
+            model.name_or_path = ""
+            notes = exported(model, drafts, format, None)
+        if processor is not None and not others.are_all:
+            processor.save_pretrained(drafts)
+        others.copy_to(drafts)
+    _announce(list(out.glob("*.safetensors")), f"{out}.{advice}", notes)
+
+
+def _announce(weights: list[Path], place: str, notes: list[str]) -> None:
+    print(f"Saved {_text.size_text(sum(file.stat().st_size for file in weights))} in {place}")
+    for line in notes:
+        notice(f"In this format, {line}.")
