@@ -151,6 +151,28 @@ def test_the_name_of_a_gguf_file_chooses_the_format(source):
     assert [Path(name).read_bytes()[:4] for name in ("a.gguf", "b.GGUF")] == [b"GGUF"] * 2
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("Llama", ["--skip", "*.v_proj"]), ("Mixtral", ["--recipe", "fp8", "--float-inputs"])],
+)
+def test_what_vllm_would_refuse_is_refused_before_the_weights_are_read(source, family, options):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    config = getattr(hf, f"{family}Config")(**sizes, architectures=[f"{family}ForCausalLM"])
+    config.save_pretrained("bare")
+    with pytest.raises(SystemExit, match="vLLM"):
+        main(["quantize", "bare", "--out", "out", "--format", "compressed-tensors", *options])
+
+
+@pytest.mark.parametrize("format", ["torchq", "compressed-tensors"])
+def test_a_quantized_model_is_refused_wherever_its_settings_are(source, format):
+    quantize("ours", "--calibration", "none", "--test-windows", "0")
+    settings = {"quantization": {"quant_algo": "FP8"}}
+    Path("float/hf_quant_config.json").write_text(json.dumps(settings))
+    for name in ("ours", "float"):
+        with pytest.raises(SystemExit, match="already quantized"):
+            main(["quantize", name, "--out", "out", "--format", format])
+
+
 def test_a_bad_destination_is_found_before_the_model_is_read(source):
     Path("file").touch()
     for out in ("file/out", "file/out.gguf", "new/" + "x" * 300, "new/" + "x" * 300 + ".gguf"):
@@ -179,8 +201,8 @@ ESCAPES = "\x1b]0;title\x07\x1b[2J\r\x9b"
     [
         ({"model_type": ESCAPES}, r"\\x1b]0;title"),
         ({"architectures": [ESCAPES]}, r"\\x1b]0;title"),
-        ({"activation_function": ESCAPES}, r"damaged: KeyError: '\\x1b"),
-        ({"architectures": [5]}, "damaged"),
+        ({"activation_function": "none"}, "damaged: KeyError: 'none'"),
+        ({"architectures": [5]}, "has no class 5"),
         ({"model_type": ["gpt2"]}, "damaged"),
         ({"n_head": 0}, "damaged: ZeroDivisionError"),
     ],

@@ -23,6 +23,7 @@ from torchq._cli.token_windows import Windows, cut_windows
 from torchq._integrations.transformers import media
 from torchq._integrations.transformers.config import TorchQConfig
 from torchq._integrations.transformers.export import writer_of
+from torchq._integrations.transformers.foreign_files import is_quantized
 from torchq._integrations.transformers.load import class_of, load, tokenizer_of
 from torchq._integrations.transformers.synthetic_batches import make_batches
 from torchq._memory import room_for_weights
@@ -38,6 +39,8 @@ def quantize(options: argparse.Namespace) -> None:
     name, is_gguf = options.model, options.format == "gguf"
     _check_options(options)
     with checked_destination(options.out, options.format):
+        if is_local := Path(name).exists():
+            _refuse_quantized(name)
         empty = _empty_model(name, options.dtype)
         is_word = options.calibration in (None, "auto", "none")
         has_file = not is_word or Path(options.calibration or "").is_file()
@@ -45,6 +48,9 @@ def quantize(options: argparse.Namespace) -> None:
         request = _requests(options, empty, getattr(processor, "tokenizer", processor))
         others = None if is_gguf else side_files(name)
         windows = file_batches(empty, processor, options) if has_file else Windows([], [])
+        # For a model on the Hub this comes last, since it downloads the weights.
+        if not is_local:
+            _refuse_quantized(name)
         read = partial(
             class_of(empty.config, name).from_pretrained,
             name,
@@ -93,6 +99,11 @@ def _check_options(options: argparse.Namespace) -> None:
         options.max_size = _byte_count(options.max_size)
 
 
+def _refuse_quantized(name: str) -> None:
+    if is_quantized(name):
+        raise ValueError(f"{name} is already quantized; `convert` changes its format")
+
+
 def _byte_count(text: str) -> int:
     # accelerate reads a small b as bits, and takes a plain count only as an int.
     size = text.upper().removesuffix("B").strip()
@@ -106,8 +117,6 @@ def _empty_model(name: str, dtype: str) -> Any:
     """Builds the model without weights, which shows a damaged config before any work."""
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-        if getattr(config, "quantization_config", None):
-            raise ValueError(f"{name} is already quantized; `convert` changes its format")
         model_class = class_of(config, name)
         with torch.device("meta"):
             empty = getattr(model_class, "from_config", model_class)(config)
@@ -137,6 +146,8 @@ def _requests(
         notice("GGUF can't hold --float-inputs: llama.cpp rounds the inputs, and so does the test.")
     elif options.float_inputs:
         recipe = replace(recipe, cpu_activations=None, cuda_activations=None)
+    if options.format == "compressed-tensors":
+        writer.check_request(empty, recipe, skip)
 
     def request(calibration: Any = None) -> TorchQConfig:
         made = TorchQConfig(recipe, calibration=calibration, skip=skip, max_bytes=options.max_size)
