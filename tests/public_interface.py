@@ -1,40 +1,43 @@
-"""Describes everything that a program can call: functions, classes, op schemas and flags."""
+"""Describes what the manual offers a program: functions, classes, op schemas and flags."""
 
 import contextlib
 import importlib
 import inspect
 import io
 import re
+from pathlib import Path
 
 import torch
 
 MODULES = ["", ".nn", ".nn.qat", ".mxnet", ".onnx", ".onnxifi", ".transformers", ".distributed"]
+# No exported program or TorchScript file can hold these, since only quantizing calls them.
+UNSTORED_OPS = "torchq::_search", "torchq::_resident_copy"
 
 
 def describe():
+    pages = (Path(__file__).parents[1] / "docs").rglob("*.md")
+    mentioned = set(re.findall(r"[.`](\w+)", "".join(page.read_text() for page in pages)))
     names = {}
     for module in (importlib.import_module(f"torchq{name}") for name in MODULES):
-        own = [name for name, value in vars(module).items() if _is_defined_in(module, value)]
-        for name in getattr(module, "__all__", [n for n in own if not n.startswith("_")]):
-            names |= _entries(f"{module.__name__}.{name}", getattr(module, name))
-    schemas = map(str, torch._C._jit_get_all_schemas())
+        for name in module.__all__:
+            names |= _entries(f"{module.__name__}.{name}", getattr(module, name), mentioned)
+    schemas = (str(s) for s in torch._C._jit_get_all_schemas() if s.name not in UNSTORED_OPS)
     return {
         "names": names,
         "schemas": sorted(schema for schema in schemas if schema.startswith("torchq::")),
-        "flags": {command: _flags(command) for command in ("quantize", "inspect")},
+        "flags": {command: _flags(command) for command in ("quantize", "convert", "inspect")},
     }
 
 
-def _is_defined_in(module, value):
-    return getattr(value, "__module__", None) == module.__name__
-
-
-def _entries(name, value):
+def _entries(name, value, mentioned):
+    """A member counts if the manual names it, or if the reference shows its docstring."""
     entries = {name: _parameters(value)}
     bases = value.__mro__ if inspect.isclass(value) else ()
     for base in (base for base in bases if base.__module__.startswith("torchq")):
-        for member in (m for m in vars(base) if not m.startswith("_")):
-            entries[f"{name}.{member}"] = _parameters(getattr(value, member))
+        for member, own in vars(base).items():
+            is_described = (callable(own) or isinstance(own, property)) and own.__doc__
+            if not member.startswith("_") and (member in mentioned or is_described):
+                entries[f"{name}.{member}"] = _parameters(getattr(value, member))
     return entries
 
 

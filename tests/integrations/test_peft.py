@@ -253,3 +253,22 @@ def test_an_adapter_on_a_weight_norm_is_merged_before_the_norm_returns():
         merged = torchq.dequantize_model(adapted).merge_and_unload()
     assert sorted(torchq.dequantize_model(merged).state_dict()) == sorted(names)
     assert relative_error(merged(x), expected) < 1e-5
+
+
+def test_a_copy_that_peft_keeps_in_an_unknown_place_is_refused(monkeypatch):
+    monkeypatch.setattr(torchq._integrations.peft, "_HOLDERS_OF_COPIES", ())
+    config = peft.LoraConfig(target_modules=["head"], modules_to_save=["narrow"])
+    with pytest.raises(RuntimeError, match="would train a quantized layer in 'modules_to_save'"):
+        peft.get_peft_model(torchq.quantize_model(Mixed()), config)
+
+
+@pytest.mark.parametrize("target", ["c_attn", "attn.c_proj"], ids=["oblong", "square"])
+def test_dora_trains_on_transposed_layers_that_are_already_quantized(target):
+    model = torchq.quantize_model(build("gpt2"), "nf4")
+    before = output(model).detach()
+    config = peft.LoraConfig(use_dora=True, target_modules=[target])
+    model = peft.get_peft_model(model, config).eval()
+    assert relative_error(output(model), before) < 1e-5
+    train(model)
+    trained = output(model.eval()).detach()
+    assert relative_error(output(torchq.dequantize_model(model).merge_and_unload()), trained) < 1e-4

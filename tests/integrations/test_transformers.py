@@ -316,3 +316,12 @@ model.save_pretrained("folder")
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, env=environment)
     model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "folder")
     assert quantized_names(model) == ["lm_head"]
+
+
+def test_codes_are_not_quantized_as_if_they_were_weights(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    tensors, name = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    tensors |= {name: (100 * tensors[name]).to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(1)}
+    save_file({key: x.clone() for key, x in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="is already quantized"):
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=TorchQConfig())

@@ -96,3 +96,16 @@ def test_a_state_dict_brings_scales_that_did_not_fit_16_bits():
     source.weight.data *= 1e-9
     target.load_state_dict(torchq.quantize_model(source, "int4").state_dict())
     assert_same_bits(target.weight.dequantize(), source.weight.dequantize())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_round_trips(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    source, target = quantized_mixed("int4"), quantized_mixed("int4")
+    checkpoint.save(get_model_state_dict(source), checkpoint_id=tmp_path)
+    checkpoint.load(state := get_model_state_dict(target), checkpoint_id=tmp_path)
+    set_model_state_dict(target, state)
+    target.gain = source.gain
+    assert_same_bits(target(tokens()), source(tokens()))

@@ -9,7 +9,8 @@ import functools
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ from torchq.nn._layers import QuantizedLayer
 _HOLDERS_OF_COPIES = "modules_to_save", "ln_tuning_layers"
 # With any of these options, PEFT adapts a table and the head that is tied to it together.
 _OPTIONS_FOR_TIES = "ensure_weight_tying", "trainable_token_indices", "token_indices"
+# The config of the adapter that PEFT is adding.
+_config: ContextVar[Any] = ContextVar("config", default=None)
 
 
 class FloatingCopies(ModuleDict):
@@ -73,6 +76,10 @@ def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:
         _watch_copies(parent, child)
     elif name == "base_layer" and _needs_a_float_layer(parent, child):
         _make_floating(child, [child], f"PEFT's {type(parent).__name__} adapter")
+    elif name == "base_layer" and isinstance(child, nn.TransposedLinear):
+        # PEFT has just taken it for an nn.Linear, and the wrapper is about to read this.
+        if hasattr(_config.get(), "fan_in_fan_out"):
+            _config.get().fan_in_fan_out = True
     elif name == "base_model" and _learns_prompts(parent) and quantized_layers(child):
         _finish_preparing(child)
         # This makes torch call us when PEFT assigns the table, even if it assigns None.
@@ -110,12 +117,15 @@ def _wrap_peft() -> None:
 
     @functools.wraps(inject)
     def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        if quantized_layers(model):
-            _finish_preparing(model)
-            config = self.peft_config[adapter_name]
-            if any(getattr(config, option, None) for option in _OPTIONS_FOR_TIES):
-                _make_tied_table_floating(model)
-        with _showing_weights(model):
+        if not quantized_layers(model):
+            return inject(self, model, adapter_name, *args, **kwargs)
+        _finish_preparing(model)
+        config = self.peft_config[adapter_name]
+        if any(getattr(config, option, None) for option in _OPTIONS_FOR_TIES):
+            _make_tied_table_floating(model)
+        with _showing_weights(model), warnings.catch_warnings(), ExitStack() as stack:
+            warnings.filterwarnings("ignore", "fan_in_fan_out is set to True")
+            stack.callback(_config.reset, _config.set(config))
             result = inject(self, model, adapter_name, *args, **kwargs)
         _check_can_train(model, adapter_name)
         return result

@@ -135,15 +135,8 @@ class FloatLoading(ConversionOps):
         for name, slot in self._offloaded:
             setattr(slot.layer, slot.attributes.matrix, slot.matrix)
             self._device_map.place(slot.matrix, name, folder)
-        kept = {}
-        for name in self._new_weights(model):
-            # Older versions of transformers check no shapes when they have a quantizer.
-            if (shape := model.get_parameter(name).shape) != self._shapes[name]:
-                raise RuntimeError(
-                    f"torchq: size mismatch: {name!r} is {list(shape)} in the checkpoint, and "
-                    f"{list(self._shapes[name])} in the model"
-                )
-            kept[model.get_submodule(name.rpartition(".")[0])] = _NOT_IN_CHECKPOINT
+        new = (name.rpartition(".")[0] for name in self._new_weights(model))
+        kept = dict.fromkeys(map(model.get_submodule, new), _NOT_IN_CHECKPOINT)
         quantize_layers(
             model, self._selection, self._goal, progress=True, kept=kept, is_loading=True
         )

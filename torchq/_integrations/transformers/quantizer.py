@@ -10,6 +10,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from torchq._integrations.transformers import internals
 from torchq._integrations.transformers.config import METHOD, TorchQConfig
 from torchq._integrations.transformers.device_map import DeviceMap
+from torchq._integrations.transformers.foreign_files import refuse_codes
 from torchq._integrations.transformers.from_checkpoint import SavedLoading
 from torchq._integrations.transformers.from_float import FloatLoading
 from torchq._integrations.transformers.from_foreign import ForeignLoading
@@ -48,6 +49,7 @@ class _Quantizer(HfQuantizer):
         elif "source" in request:
             self._loading = ForeignLoading(model, request.pop("source"))
         elif request:
+            refuse_codes(kwargs.get("checkpoint_files") or ())
             self._loading = FloatLoading(model, request)
         else:
             raise ValueError(
