@@ -63,6 +63,7 @@ nav:
   - Other tools:
       - transformers.md
       - command-line.md
+      - gguf.md
       - formats.md
       - onnx.md
       - other-systems.md

@@ -58,8 +58,11 @@ def byte_tokenizer(split=GPT_2, ignore_merges=False):
     return wrapped(fields)
 
 
-def piece_tokenizer(adds_a_space):
-    """Is like Llama 2's, or without the space like Gemma's."""
+def piece_tokenizer(adds_a_space, has_every_merge=True):
+    """Is like Llama 2's, or without the space like Gemma's.
+
+    One that was converted from SentencePiece has a merge for every way to cut a token in two.
+    """
     backend = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     trained(backend, vocab_size=340)
@@ -68,18 +71,23 @@ def piece_tokenizer(adds_a_space):
     backend.normalizer = normalizers.Sequence(steps)
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     fields = json.loads(backend.to_str())
+    if has_every_merge:
+        known = fields["model"]["vocab"]
+        cuts = ([token[:n], token[n:]] for token in known for n in range(1, len(token)))
+        fields["model"]["merges"] = [pair for pair in cuts if set(pair) <= known.keys()]
     fields["model"]["vocab"] |= {f"<0x{byte:02X}>": 340 + byte for byte in range(256)}
     return wrapped(fields)
 
 
-def llama_cpp(program, *arguments):
+def llama_cpp(program, *arguments, log=False):
+    """Returns what the program prints, or else its log."""
     done = subprocess.run([f"llama-{program}", *map(str, arguments)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
+    return (done.stderr if log else done.stdout).decode(errors="replace")
 
 
-def logits_in_llama_cpp(path, prompt, context=2048):
-    """Returns the tokens of the prompt, and the logits that follow them."""
+def logits_in_llama_cpp(path, prompt, context=0):
+    """Returns the prompt's tokens, and the logits after them. A context of 0 is the file's own."""
     folder = path.with_suffix("")
     exact = "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "-c", context, "--no-warmup"
     saving = "--save-logits", "--logits-output-dir", folder

@@ -1,26 +1,23 @@
 """GGUF files, out and in, against the gguf package and llama.cpp itself."""
 
-import json
-import struct
 from dataclasses import replace
+from fnmatch import filter as filter_names
 
 import gguf
 import pytest
 import torch
 from other_tools import (
-    GPT_2,
-    VOCABULARY,
     assert_is_ordinary,
     byte_tokenizer,
     llama_cpp,
     logits_in_llama_cpp,
     needs_llama_cpp,
     piece_tokenizer,
-    splitting_by,
     weights_of,
 )
-from tiny_decoders import FAMILIES, error, floating, hf, text
-from tokenizers import pre_tokenizers
+from tiny_decoders import FAMILIES, error, hf, text
+from tiny_gguf import MODELS, PROMPT, build, written
+from torch.nn import Identity, Linear
 from torch.testing import assert_close
 
 import torchq
@@ -30,68 +27,7 @@ from torchq._storage.formats.codes import Codes
 from torchq._storage.formats.gguf import blocks
 from torchq.transformers import export, load
 
-pytestmark = pytest.mark.filterwarnings("error:torchq")
-
-PROMPT = (
-    "Objects are Python's abstraction for data. All data in a program is represented by objects"
-)
-SIZES = {"intermediate_size": 64, "vocab_size": VOCABULARY}
-# These take away what llama.cpp has no setting for.
-CHANGES = {
-    "mistral": {"sliding_window": None},
-    "mixtral": {"sliding_window": None},
-    "phi3": {"sliding_window": None},
-    "qwen2": {"layer_types": None, "use_sliding_window": False},
-    "qwen3": {"num_attention_heads": 4},
-    "gemma3": {"head_dim": 32, "final_logit_softcapping": 3.0},
-    "qwen3_moe": {"moe_intermediate_size": 32, "mlp_only_layers": [], "norm_topk_prob": True},
-    "gpt_oss": {"swiglu_limit": 7.0},
-}
-CHANGES["mistral"] |= {"head_dim": 64}
-CHANGES["gpt_oss"] |= {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0}}
-OLD = {"original_max_position_embeddings": 256, "rope_theta": 500.0}
-FACTORS = {"short_factor": [1 + n / 4 for n in range(16)], "long_factor": [9.0] * 16}
-ROTARY = {
-    "linear": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
-    "yarn": {"rope_type": "yarn", "factor": 8.0, "attention_factor": 1.5, **OLD},
-    "llama3": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1,
-        "high_freq_factor": 4,
-        **OLD,
-    },
-    "longrope": {"rope_type": "longrope", "factor": 8.0, **FACTORS, **OLD},
-}
-MODELS = {family: (family, {}) for family in FAMILIES}
-MODELS |= {name: ("llama", {"rope_parameters": own}) for name, own in ROTARY.items()}
-MODELS["phi3-long"] = (
-    "phi3",
-    {
-        "rope_parameters": ROTARY["longrope"] | {"partial_rotary_factor": 1.0},
-        "partial_rotary_factor": 1.0,
-        "original_max_position_embeddings": 256,
-    },
-)
-MODELS["gemma3-linear"] = (
-    "gemma3",
-    {
-        "rope_parameters": {
-            "full_attention": ROTARY["linear"],
-            "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
-        }
-    },
-)
-
-
-def build(name="llama", **changes):
-    family, own = MODELS[name]
-    return floating(family, **SIZES | CHANGES.get(family, {}) | own | changes)
-
-
-def written(model, folder, name="model"):
-    export(model, path := folder / f"{name}.gguf", "gguf", tokenizer=byte_tokenizer())
-    return path
+pytestmark = pytest.mark.filterwarnings("error:torchq", "ignore:torchq.*LongRoPE")
 
 
 def kinds_in(path):
@@ -157,17 +93,44 @@ def test_blocks_that_came_in_go_out_as_they_were(kind):
 @torch.no_grad()
 def test_llama_cpp_computes_what_the_model_does(name, tmp_path):
     model = build(name)
-    tokens, logits = logits_in_llama_cpp(written(model, tmp_path, "float"), PROMPT, context=256)
+    tokens, logits = logits_in_llama_cpp(written(model, tmp_path, "float"), PROMPT)
     assert tokens[0].tolist() == byte_tokenizer().encode(PROMPT) and tokens.numel() > 20
     assert error(logits, model(tokens).logits[0, -1]) < 2e-3
-    path = written(torchq.quantize_model(model, "int4"), tmp_path)
-    assert kinds_in(path) == {"F32", "Q4_1", "Q8_0"}
-    # Both round each input to 8 bits, though not to the very same codes.
-    assert error(logits_in_llama_cpp(path, PROMPT, 256)[1], model(tokens).logits[0, -1]) < 0.08
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("recipe", [None, "int4"])
+def blocks_of_32(qtype, **options):
+    return replace(Recipe.of("int4"), weights=Weights(qtype, 32, **HALF, **options))
+
+
+# The first block has the preset. The second has a type for each layer, and one that is floating.
+MIXED = {
+    "*.1.self_attn.q*_proj": blocks_of_32("int4"),
+    "*.1.self_attn.k_proj": blocks_of_32("int8"),
+    "*.1.self_attn.v_proj": Recipe.of("mxfp4"),
+    "*.1.*.down_proj": blocks_of_32("int5"),
+    "*.1.*.experts": blocks_of_32("int5"),
+}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_llama_cpp_computes_a_model_of_mixed_schemes(family, tmp_path):
+    model = build(family).bfloat16()
+    rules = {k: v for k, v in MIXED.items() if filter_names(dict(model.named_modules()), k)}
+    torchq.quantize_model(model, "int4", overrides=rules, skip=["*.1.self_attn.o_proj"])
+    path = written(model, tmp_path)
+    assert kinds_in(path) >= {"F32", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q8_0"}
+    tokens, logits = logits_in_llama_cpp(path, PROMPT)
+    # Read back, it has the same weights, and computes in float32 as llama.cpp does.
+    loaded = load(path)
+    assert error(logits, loaded(tokens).logits[0, -1]) < 0.08
+    assert error(logits, model(tokens).logits[0, -1].float()) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"), [*((n, None) for n in MODELS), *((n, "int4") for n in FAMILIES)]
+)
 @torch.no_grad()
 def test_a_file_loads_as_the_model_that_it_came_from(name, recipe, tmp_path):
     model, x = build(name), text(2, 30)
@@ -208,32 +171,9 @@ def test_what_llama_cpp_quantized_loads_fuses_and_saves(family, preset, kinds, t
     assert_is_ordinary(model, tmp_path / "saved")
 
 
-WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
-WORDS += r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-TOKENIZERS = {
-    "gpt-2": byte_tokenizer,
-    "smollm": lambda: byte_tokenizer(pre_tokenizers.Sequence([pre_tokenizers.Digits(True), GPT_2])),
-    "qwen2": lambda: byte_tokenizer(splitting_by(WORDS % "")),
-    "dbrx": lambda: byte_tokenizer(splitting_by(WORDS % "{1,3}")),
-    "llama-bpe": lambda: byte_tokenizer(splitting_by(WORDS % "{1,3}"), ignore_merges=True),
-    "llama 2": lambda: piece_tokenizer(True),
-    "gemma": lambda: piece_tokenizer(False),
-}
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("name", TOKENIZERS)
-def test_llama_cpp_tokenizes_as_transformers_does(name, tmp_path):
-    tokenizer, path = TOKENIZERS[name](), tmp_path / "model.gguf"
-    export(build(num_hidden_layers=1), path, "gguf", tokenizer=tokenizer)
-    sample = f"{PROMPT}.\n\nIt'S  12345 or  7,\n/ camelCase café 日本語 🙂</s> next\t "
-    sample += "<think>so" * (name != "llama 2")
-    (tmp_path / "text").write_text(sample, "utf-8")
-    printed = llama_cpp("tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape")
-    assert json.loads(printed) == tokenizer.encode(sample)
-    fields = gguf.GGUFReader(path).fields
-    assert fields["tokenizer.ggml.pre"].contents() in (name, "default")
-    assert fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
+def with_layer(name, layer):
+    (model := build()).set_submodule(name, layer)
+    return model
 
 
 @pytest.mark.parametrize(
@@ -242,10 +182,13 @@ def test_llama_cpp_tokenizes_as_transformers_does(name, tmp_path):
         (lambda: torchq.quantize_model(build()), "float16 would round.*'int4', 'int5'"),
         (lambda: torchq.quantize_model(build(), "nf4"), "it is nf4"),
         (lambda: torchq.prepare_qat(build()), "call convert first"),
-        (lambda: build(hidden_act="gelu"), "always has hidden_act='silu'"),
-        (lambda: build("qwen3_moe", norm_topk_prob=False), "norm_topk_prob=True"),
-        (lambda: build("qwen2", rope_parameters=ROTARY["llama3"]), "no rotary scaling like"),
         (lambda: build(vocab_size=99), "tokenizer has 601 tokens"),
+        (
+            lambda: with_layer("model.layers.1", Identity()),
+            "lacks 'model.layers.1.self_attn.q_proj",
+        ),
+        (lambda: with_layer("lm_head", Linear(96, 608)), "no place for 'lm_head.bias'"),
+        (lambda: with_layer("model.layers.1.mlp.up_proj", Linear(96, 32)), r"makes it \[64, 96"),
         (lambda: build().model, "with its head"),
     ],
 )
@@ -255,62 +198,25 @@ def test_what_gguf_cannot_hold_is_refused(make, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_tokenizer_is_needed_and_must_split_in_a_known_way(tmp_path):
-    with pytest.raises(ValueError, match="pass it as `tokenizer`"):
-        export(build(), tmp_path / "a.gguf", "gguf")
-    with pytest.raises(ValueError, match="splits a text"):
-        export(build(), tmp_path / "a.gguf", "gguf", tokenizer=byte_tokenizer(splitting_by("e")))
-
-
 def test_it_says_what_changes(tmp_path):
-    model = torchq.quantize_model(build("mistral", sliding_window=20, intermediate_size=40), "int2")
+    model = torchq.quantize_model(build("mistral", intermediate_size=40), "int2")
     with pytest.warns(UserWarning) as caught:
         loaded = load(written(model, tmp_path))
     told = " ".join(str(each.message) for each in caught)
-    assert "beyond 20 tokens" in told and "went as Q4_1" in told and "went as floats" in told
+    assert "went as Q4_1" in told and "went as floats" in told
     assert_close(weights_of(loaded), weights_of(model), rtol=0, atol=0)
 
 
 def test_a_file_keeps_its_tokenizer_and_can_get_another_head(tmp_path):
     (folder := tmp_path / "one").mkdir()
     model, path = torchq.quantize_model(build("granite"), "int4"), folder / "model.gguf"
-    export(model, path, "gguf", tokenizer=TOKENIZERS["llama-bpe"]())
+    export(model, path, "gguf", tokenizer=piece_tokenizer(False))
     main(["convert", str(folder), "--format", "gguf", "--out", str(tmp_path / "again")])
     before, after = (gguf.GGUFReader(p).fields for p in (path, tmp_path / "again/model.gguf"))
     assert before.keys() == after.keys()
     assert all(before[key].contents() == after[key].contents() for key in before)
     base = load(folder, gguf_file=path.name, architectures=["GraniteModel"])
     assert torch.equal(base(x := text(1, 5))[0], model.model(x)[0])
-
-
-def patched(data, key, skip, letter, value):
-    place = data.index(key.encode()) + len(key) + skip
-    return data[:place] + struct.pack(f"<{letter}", value) + data[place + struct.calcsize(letter) :]
-
-
-DAMAGE = {
-    "is not a GGUF file": lambda data: b"version https://git-lfs.github.com/spec/v1",
-    "runs past its end": lambda data: data[:3000],
-    "ends 100 bytes before": lambda data: data[:-100],
-    "header runs": lambda data: patched(data, "ggml.token_type", 8, "Q", 1 << 60),
-    "for 4000000000 blocks": lambda data: patched(data, "block_count", 4, "I", 4_000_000_000),
-    r"is \[64, 96\] in the file.*\[128, 96\]": lambda data: patched(
-        data, "forward_length", 4, "I", 128
-    ),
-    "does not start where": lambda data: patched(data, "token_embd.weight", 12, "Q", 60),
-    "its architecture is 'mamba'": lambda data: data.replace(b"llama", b"mamba"),
-    "has no 'context_length'": lambda data: data.replace(b"context_length", b"kontext_length"),
-    "which a LlamaModel lacks": lambda data: data.replace(b"1.ffn_norm", b"7.ffn_norm"),
-    "lacks 3 of its weights|lacks 9 of": lambda data: patched(data, "block_count", 4, "I", 3),
-}
-
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_file_gets_an_error_that_names_the_cause(message, tmp_path):
-    path = written(torchq.quantize_model(build("mistral"), "int4"), tmp_path)
-    path.write_bytes(DAMAGE[message](path.read_bytes()))
-    with pytest.raises(ValueError, match=f"^torchq: .*({message})"):
-        load(path)
 
 
 @needs_llama_cpp

@@ -1,7 +1,8 @@
 """Writes a language model as a GGUF file."""
 
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,15 +10,18 @@ from typing import Any, NamedTuple
 import gguf
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from torchq._calibration.options import Container
-from torchq._integrations.transformers.decoder.families import FAMILIES, family_of
 from torchq._models.slots import Slot, slots_of
 from torchq._recipes import Recipe, Weights
 from torchq._storage import atomic
-from torchq._storage.formats.gguf import architectures, blocks, rotary, vocabulary
-from torchq._storage.formats.gguf.architectures import ARCHITECTURES, Piece
+from torchq._storage.formats.gguf import blocks, generation, model_config, vocabulary
+from torchq._storage.formats.gguf.architectures import decoder_of
+from torchq._storage.formats.gguf.metadata import Metadata
+from torchq._storage.formats.gguf.parameters import HEAD, TABLE, Parameter, parameters_of
 from torchq._storage.formats.notes import Notes, codes_to_export, refusal
+from torchq._text import printable
 from torchq.nn._layers import QuantizedLayer
 
 _Q8_0 = Weights("int8", block_size=32, scale_dtype=torch.float16)
@@ -43,6 +47,17 @@ class _Written(NamedTuple):
     data: Tensor
 
 
+class _Plan(NamedTuple):
+    """All that a file will hold. `norm_shift` and `query_gain` go into the norms' weights."""
+
+    settings: dict[str, Any]
+    factors: dict[str, Tensor]
+    parameters: dict[str, Parameter]
+    weights: dict[str, Slot | Tensor]
+    norm_shift: float
+    query_gain: float
+
+
 def exact_recipe(name: str, model: Any) -> Recipe:
     """Returns the preset, or for 8 bits one like it whose scales GGUF holds."""
     if name == "int8":
@@ -53,9 +68,14 @@ def exact_recipe(name: str, model: Any) -> Recipe:
 
 
 def container_for(model: Any, tokenizer: Any) -> Container:
-    """Checks that GGUF can describe the float model, which may be empty, and sizes its file."""
-    settings = _settings(model, _decoder_of(model), tokenizer, Notes())[0]
-    values = (each for value in settings.values() for each in _listed(value))
+    """Checks that GGUF can describe the float model, which may be empty, and sizes its file.
+
+    It warns now of what the file won't hold, so that the caller can stop before any work.
+    """
+    settings = _plan(model, tokenizer, notes := Notes()).settings
+    for line in notes.lines():
+        warnings.warn(f"torchq: in a GGUF file, {line}", stacklevel=2)
+    values = (x for each in settings.values() for x in (each if type(each) is list else [each]))
     size = sum(8 + len(each.encode()) if isinstance(each, str) else 4 for each in values)
     for module in model.modules():
         # What isn't quantized goes as float32, and so does a matrix that is not whole blocks.
@@ -66,27 +86,29 @@ def container_for(model: Any, tokenizer: Any) -> Container:
 
 
 def write(model: Any, path: Path, tokenizer: Any, notes: Notes) -> None:
-    decoder = _decoder_of(model)
-    settings, factors = _settings(model, decoder, tokenizer, notes)
-    tensors = [_as_floats(name, values) for name, values in factors.items()]
-    tensors += _tensors(model, decoder, notes)
+    """Writes the file, once all of it has been checked. `tokenizer` may be another GGUF file."""
+    plan = _plan(model, tokenizer, notes)
+    tensors = [_as_floats(name, values) for name, values in plan.factors.items()]
+    tensors += _tensors(plan, notes)
     sizes = Counter[str]()
     for tensor in tensors:
         sizes[tensor.kind] += tensor.data.numel() * tensor.name.startswith("blk.")
     usual = sizes.most_common(1)[0][0]
     label = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(usual, f"MOSTLY_{usual}")
-    settings["general.file_type"] = int(gguf.LlamaFileType[label])
-    settings["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    settings: dict[str, Any] = plan.settings | {
+        "general.file_type": int(gguf.LlamaFileType[label]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
     with atomic.replacing(path) as draft:
-        writer = gguf.GGUFWriter(draft, ARCHITECTURES[type(decoder).__name__].name)
-        adders: dict[type, Any] = {
-            bool: writer.add_bool,
-            int: writer.add_uint32,
-            float: writer.add_float32,
-        }
-        adders |= {str: writer.add_string, list: writer.add_array}
+        writer = gguf.GGUFWriter(draft, settings.pop("general.architecture"))
         for key, value in settings.items():
-            adders[type(value)](key, value)
+            is_count = type(value) is int and value >= 0
+            value_type = (
+                gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            )
+            # gguf can't write an empty array.
+            if value != []:
+                writer.add_key_value(key, value, value_type)
         for name, kind, data in tensors:
             writer.add_tensor(name, data.numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
         try:
@@ -97,112 +119,104 @@ def write(model: Any, path: Path, tokenizer: Any, notes: Notes) -> None:
             writer.close()
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _decoder_of(model: Any) -> Any:
-    decoder = next(filter(family_of, model.modules()), None)
-    if decoder is None or model.get_output_embeddings() is None:
-        known = ", ".join(name.removesuffix("Model") for name in ARCHITECTURES)
-        raise ValueError(
-            f"torchq: can't write a {type(model).__name__} as GGUF; it takes a language model, "
-            f"with its head, of one of the families {known}"
-        )
-    return decoder
-
-
-def _settings(
-    model: Any, decoder: Any, tokenizer: Any, notes: Notes
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Returns the file's settings, and any rotary factors. `tokenizer` may be a GGUF file."""
+def _plan(model: Any, tokenizer: Any, notes: Notes) -> _Plan:
+    """Describes the model, and refuses it unless that description reads back as the same model."""
+    decoder, architecture = decoder_of(model)
     if tokenizer is None:
         raise ValueError("torchq: a GGUF file holds the model's tokenizer; pass it as `tokenizer`")
-    config, architecture = decoder.config, ARCHITECTURES[type(decoder).__name__]
-    width, fixed = architectures.head_width(config), dict(architecture.fixed)
-    if architecture.is_square:
-        fixed["head_dim"] = config.hidden_size // config.num_attention_heads
-    for attribute, assumed in fixed.items():
-        if (value := getattr(config, attribute, assumed)) != assumed and (value or assumed):
-            raise ValueError(
-                f"torchq: llama.cpp's {architecture.name} always has {attribute}={assumed!r}, but "
-                f"this model has {value!r}"
-            )
-    own, factors = rotary.written(decoder, architecture)
-    for key, (attribute, kind) in architecture.keys.items():
-        own |= {} if (value := getattr(config, attribute)) is None else {key: kind(value)}
-    own |= {"attention.key_length": width, "attention.value_length": width}
-    own["vocab_size"] = config.vocab_size
-    own |= _windows(config, architecture, notes)
-    ends = _listed(getattr(getattr(model, "generation_config", None), "eos_token_id", None))
-    settings = {f"{architecture.name}.{key}": value for key, value in own.items()}
-    if isinstance(tokenizer, Path):
-        return settings | vocabulary.copied(tokenizer), factors
-    return settings | vocabulary.written(tokenizer, config.vocab_size, ends), factors
-
-
-def _windows(config: Any, architecture: architectures.Architecture, notes: Notes) -> dict[str, int]:
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if architecture.window_period is None:
-        window = getattr(config, "sliding_window", None)
-        if window and window < config.max_position_embeddings and "sliding_attention" in kinds:
-            notes.add(
-                f"llama.cpp will have no sliding window, so it differs beyond {window} tokens"
-            )
-        return {}
-    period = [*kinds, "full_attention"].index("full_attention") + 1
-    if list(kinds) != architectures.layer_types(len(kinds), period):
-        raise ValueError(f"torchq: llama.cpp's windows come at a fixed period, not as in {kinds}")
-    return {"attention.sliding_window_pattern": period}
-
-
-def _tensors(model: Any, decoder: Any, notes: Notes) -> Iterator[_Written]:
-    family, config = type(decoder).__name__, decoder.config
-    table, head = architectures.pieces_of_parameters(family, config), model.get_output_embeddings()
-    modules = dict(decoder.named_modules(prefix="model")) | {"lm_head": head}
+    config = decoder.config
+    generation_config = getattr(model, "generation_config", None) or GenerationConfig()
+    try:
+        settings, factors = model_config.written(decoder, architecture, notes)
+        parameters = parameters_of(config, architecture)
+        shapes = {piece.name: piece.shape for each in parameters.values() for piece in each.pieces}
+        returned = model_config.read(Metadata(settings), architecture, shapes, factors)
+        model_config.check(decoder, returned)
+        weights = _weights(model, decoder, parameters, notes)
+        if isinstance(tokenizer, Path):
+            settings |= vocabulary.copied(tokenizer)
+        else:
+            settings |= vocabulary.written(tokenizer, config.vocab_size, notes)
+        generation.read_tokens(settings, config.vocab_size)
+        settings = generation.with_stop_tokens(settings, generation_config, config.vocab_size)
+        length = returned.max_position_embeddings
+        settings |= generation.written_sampling(generation_config, length, notes)
+    except ValueError as error:
+        cause = printable(str(error))
+        raise ValueError(f"torchq: can't write this model as GGUF: {cause}") from error
     # llama.cpp's GPT-OSS needs a head of its own.
-    if _weight_of(head) is _weight_of(decoder.embed_tokens) and family != "GptOssModel":
-        del modules["lm_head"]
+    if _stored(weights[HEAD]) is _stored(weights[TABLE]) and architecture.name != "gpt-oss":
+        del weights[HEAD]
+    # llama.cpp chooses the scale of Gemma's attention, so the queries' norm makes up the rest.
+    theirs, ours = (getattr(each, "query_pre_attn_scalar", 1) for each in (returned, config))
+    gain = (theirs / ours) ** 0.5
+    return _Plan(settings, factors, parameters, weights, architecture.norm_shift, gain)
+
+
+def _weights(
+    model: Any, decoder: Any, parameters: Mapping[str, Parameter], notes: Notes
+) -> dict[str, Slot | Tensor]:
+    """Returns the language model's weights, having checked that they are those of its config."""
+    modules = dict(decoder.named_modules(prefix="model", remove_duplicate=False))
+    modules["lm_head"] = model.get_output_embeddings()
+    inside = {*modules.values(), *modules["lm_head"].modules()}
     for name, module in model.named_modules():
-        if module is not head and module not in set(modules.values()) and _own(module):
-            notes.add("GGUF holds the language model alone, so {} were left out", name)
-    for prefix, module in modules.items():
-        for role, held in _own(module).items():
-            if (pieces := table.get(name := f"{prefix}.{role}")) is None:
-                raise refusal(name, "GGUF", "llama.cpp has no place for it", "remove it")
-            if isinstance(held, Slot):
-                yield from _matrix(name, held, pieces, config, notes)
-                continue
-            values = held.detach().cpu().float()
-            if name.endswith("norm.weight"):
-                values = values + FAMILIES[family].norm_shift
-            if name.endswith("q_norm.weight") and family == "Gemma3TextModel":
-                ratio = architectures.gemma_attention_scalar(config) / config.query_pre_attn_scalar
-                values = values * ratio**0.5
-            values = values.flatten() if pieces[0].is_stack else values
-            for piece in pieces:
-                yield _as_floats(piece.name, _shaped(piece, _picked(piece, values), config))
+        if module not in inside and _own(module):
+            notes.add("GGUF holds the language model alone, so {} are left out", name)
+    found = {
+        f"{at}.{role}": x for at, module in modules.items() for role, x in _own(module).items()
+    }
+    for name, held in found.items():
+        if name not in parameters:
+            raise ValueError(f"llama.cpp has no place for {name!r}")
+        shape, expected = _shape_of(held), parameters[name].shape
+        if shape != expected:
+            raise ValueError(f"{name!r} is {list(shape)}, but its config makes it {list(expected)}")
+    if missing := [name for name in parameters if name not in found]:
+        raise ValueError(f"it lacks {missing[0]!r}, which its config calls for")
+    return found
 
 
-def _weight_of(layer: Any) -> object:
-    return layer.matrix if isinstance(layer, QuantizedLayer) else layer.weight
-
-
-def _own(module: Any) -> dict[str, Any]:
+def _own(module: Any) -> dict[str, Slot | Tensor]:
     """Returns a module's parameters by name, with a slot for each that is a matrix."""
     return dict(module.named_parameters(recurse=False)) | {s.name: s for s in slots_of(module)}
 
 
-def _matrix(
-    name: str, slot: Slot, pieces: list[Piece], config: Any, notes: Notes
-) -> Iterator[_Written]:
-    is_quantized = isinstance(slot.layer, QuantizedLayer)
-    if not is_quantized or slot.size[1] % 32:
-        values = slot.as_matrix(slot.decoded_weight() if is_quantized else None).cpu()
-        if is_quantized:
-            notes.add("the rows of {} are not whole blocks of 32, so they went as floats", name)
-        yield from (_as_floats(p.name, _shaped(p, _picked(p, values), config)) for p in pieces)
-        return
+def _shape_of(held: Slot | Tensor) -> tuple[int, ...]:
+    if isinstance(held, Slot):
+        held = held.kind.as_weight(held.layer, held.name, torch.empty(held.size, device="meta"))
+    return tuple(held.shape)
+
+
+def _stored(held: Slot | Tensor) -> object:
+    if not isinstance(held, Slot):
+        return held
+    return held.matrix if isinstance(held.layer, QuantizedLayer) else held.weight
+
+
+def _tensors(plan: _Plan, notes: Notes) -> Iterator[_Written]:
+    for name, held in plan.weights.items():
+        pieces, kind = plan.parameters[name].pieces, None
+        if isinstance(held, Slot):
+            kind, rows = _matrix(name, held, notes)
+        else:
+            rows = held.detach().cpu().float()
+            rows = rows + plan.norm_shift if name.endswith("norm.weight") else rows
+            rows = rows * plan.query_gain if name.endswith("q_norm.weight") else rows
+            rows = rows.flatten() if pieces[0].is_stack else rows
+        for piece in pieces:
+            picked = rows[piece.pick(torch.arange(len(rows)))] if piece.pick else rows
+            data = picked.reshape(*piece.shape[:-1], -1)
+            yield _Written(piece.name, kind, data) if kind else _as_floats(piece.name, data)
+
+
+def _matrix(name: str, slot: Slot, notes: Notes) -> tuple[str | None, Tensor]:
+    """Returns the type of block and each row's bytes, or else None and each row's values."""
+    if not isinstance(slot.layer, QuantizedLayer):
+        return None, slot.as_matrix().cpu()
+    if slot.size[1] % 32:
+        notes.add("the rows of {} are not whole blocks of 32, so they went as floats", name)
+        return None, slot.as_matrix(slot.decoded_weight()).cpu()
     codes = codes_to_export(slot, name, "GGUF", _ADVICE)
     try:
         kind, data = blocks.encode(codes)
@@ -210,15 +224,7 @@ def _matrix(
         raise refusal(name, "GGUF", str(error), _ADVICE) from None
     if codes.bits not in (4, 5, 8):
         notes.add(f"the {codes.bits} bits of {{}} went as {kind}, which is wider", name)
-    yield from (_Written(p.name, kind, _shaped(p, _picked(p, data), config)) for p in pieces)
-
-
-def _picked(piece: Piece, rows: Tensor) -> Tensor:
-    return rows[piece.pick(torch.arange(len(rows)))] if piece.pick else rows
-
-
-def _shaped(piece: Piece, rows: Tensor, config: Any) -> Tensor:
-    return rows.unflatten(0, (config.num_local_experts, -1)) if piece.is_stack else rows
+    return kind, data
 
 
 def _as_floats(name: str, values: Tensor) -> _Written:

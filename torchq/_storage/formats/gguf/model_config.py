@@ -1,0 +1,195 @@
+"""Turns a config into GGUF's settings, and back.
+
+Reading takes each key that it knows, and any that is left is refused. Writing reads its own
+settings back, and refuses any attribute that doesn't return. So neither direction has a list of
+what it lacks, and a setting that either library adds later is refused until it is known here.
+"""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor
+
+from torchq._storage.formats.gguf import rotary
+from torchq._storage.formats.gguf.architectures import Architecture, head_dim
+from torchq._storage.formats.gguf.metadata import Metadata
+from torchq._storage.formats.notes import Notes
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# llama.cpp computes nothing from these keys, for these architectures.
+_UNUSED_KEYS = (
+    "attention.layer_norm_epsilon",
+    "expert_shared_feed_forward_length",
+    "rope.scaling.finetuned",
+)
+# These change nothing at these values.
+_NEUTRAL_KEYS = {
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attn_logit_softcapping": (0,),
+    "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "general.quantization_version": (2,),
+    "general.type": ("model",),
+    "pooling_type": (0,),
+    # Converters fill this from two attributes, of which one replaces the gain and one scales it.
+    "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1, -1),
+}
+# These attributes serve training or the caller, or go into the tensors or the tokenizer's keys.
+_HARMLESS = re.compile(
+    r"initializer_range|.*dropout|.*pdrop|router_(aux_loss_coef|jitter_noise)|pretraining_tp"
+    r"|use_cache|output_router_logits|.*_token_id|tie_word_embeddings|query_pre_attn_scalar"
+)
+# These can say one thing in several ways, so their effect is compared.
+_BY_EFFECT = re.compile(
+    r".*window.*|layer_types|rope_parameters|.*max_position_embeddings|head_dim"
+)
+# transformers looks for these in any config, though no class declares them.
+_UNDECLARED = {"is_causal": True, "attention_chunk_size": None, "num_kv_shared_layers": None}
+
+
+def read(
+    metadata: Metadata, architecture: Architecture, shapes: Shapes, factors: Mapping[str, Tensor]
+) -> Any:
+    """Returns the config. `shapes` has each tensor's, and `factors` the rotary tensors' values."""
+    fields: dict[str, Any] = {a: metadata.integer(key) for key, a in architecture.integers.items()}
+    fields |= {attribute: metadata.real(key) for key, attribute in architecture.floats.items()}
+    if (used := metadata.integer("expert_used_count", 0)) > fields.get("num_local_experts", 0):
+        raise ValueError(f"it uses {used} of its {fields.get('num_local_experts', 0)} experts")
+    if "token_embd.weight" not in shapes:
+        raise ValueError("it has no 'token_embd.weight'")
+    fields["vocab_size"] = metadata.choice("vocab_size", shapes["token_embd.weight"][0])
+    fields["tie_word_embeddings"] = "output.weight" not in shapes
+    if architecture.has_optional_biases:
+        fields["attention_bias"] = "blk.0.attn_q.bias" in shapes
+        fields["mlp_bias"] = "blk.0.ffn_down.bias" in shapes
+    fields |= _read_heads(metadata, architecture)
+    fields |= _read_mask(metadata, architecture)
+    fields |= rotary.read(metadata, factors, architecture, fields["head_dim"])
+    if architecture.name == "gemma3":
+        fields["final_logit_softcapping"] = metadata.real("final_logit_softcapping", 0) or None
+        # llama.cpp knows the largest Gemma 3, which scales its attention otherwise, by its depth.
+        is_largest = fields["num_hidden_layers"] == 62
+        even_share = fields["hidden_size"] // fields["num_attention_heads"]
+        fields["query_pre_attn_scalar"] = even_share if is_largest else fields["head_dim"]
+    if architecture.name.startswith("granite"):
+        # For Granite, llama.cpp takes this to say whether there is any rotation.
+        metadata.choice("rope.scaling.finetuned", True)
+    for key in _UNUSED_KEYS:
+        metadata.take(key, None)
+    for key, values in _NEUTRAL_KEYS.items():
+        metadata.choice(key, *values)
+    metadata.integer("expert_count", 0)
+    metadata.refuse_unread()
+    family = architecture.decoder.removesuffix("Model").removesuffix("Text")
+    fields |= {"architectures": [f"{family}ForCausalLM"], "dtype": torch.float32}
+    try:
+        config_class = getattr(transformers, architecture.decoder).config_class
+        return config_class(**fields, **architecture.assumed)
+    except StrictDataclassError as error:
+        raise ValueError(str(error.__cause__ or error)) from error
+
+
+def _read_heads(metadata: Metadata, architecture: Architecture) -> dict[str, int]:
+    hidden, heads = metadata.integer("embedding_length"), metadata.integer("attention.head_count")
+    if heads % (shared := metadata.integer("attention.head_count_kv", heads)):
+        raise ValueError(f"its {shared} key-value heads don't divide its {heads} heads")
+    if not (width := metadata.integer("attention.key_length", 0)) and hidden % heads:
+        raise ValueError(f"its {heads} heads don't divide its width of {hidden}")
+    width = width or hidden // heads
+    if architecture.is_square and width * heads != hidden:
+        raise ValueError(f"its {heads} heads of {width} don't make up its width of {hidden}")
+    metadata.choice("attention.value_length", width)
+    return {"num_key_value_heads": shared, "head_dim": width}
+
+
+def _read_mask(metadata: Metadata, architecture: Architecture) -> dict[str, Any]:
+    """Returns the attributes that say which tokens each token sees."""
+    length = metadata.integer("context_length")
+    window = metadata.integer("attention.sliding_window", 0)
+    fields: dict[str, Any] = {}
+    if architecture.window_period:
+        period = metadata.integer("attention.sliding_window_pattern", architecture.window_period, 0)
+        fields["sliding_window"] = window or length
+        fields["layer_types"] = [
+            "sliding_attention" if window and (not period or (n + 1) % period) else "full_attention"
+            for n in range(metadata.integer("block_count"))
+        ]
+    elif architecture.decoder in ("Phi3Model", "MistralModel", "MixtralModel"):
+        fields["sliding_window"] = window or None
+    elif 0 < window < length:
+        raise ValueError(f"its attention.sliding_window is {window}, which its family lacks")
+    if not metadata.choice("attention.causal", True, False):
+        # transformers' window would reach both ways, and llama.cpp's would limit only the past.
+        if 0 < window < length:
+            raise ValueError("it has a sliding window, and its attention is not causal")
+        fields["is_causal"] = False
+    return fields
+
+
+def written(
+    decoder: Any, architecture: Architecture, notes: Notes
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns the nearest settings that llama.cpp has, and any rotary factors. See `check`."""
+    config = decoder.config
+    if config.is_heterogeneous:
+        raise ValueError("its per_layer_config makes its blocks differ")
+    own, factors = rotary.written(decoder, architecture, notes)
+    own |= {key: int(getattr(config, name)) for key, name in architecture.integers.items()}
+    own |= {key: float(getattr(config, name)) for key, name in architecture.floats.items()}
+    own["attention.head_count_kv"] = config.num_key_value_heads
+    own["attention.key_length"] = own["attention.value_length"] = head_dim(config)
+    own["vocab_size"] = config.vocab_size
+    own["context_length"] = length = rotary.context_limit(config, notes)
+    if not getattr(config, "is_causal", True):
+        own["attention.causal"] = False
+    if architecture.name == "gemma3" and config.final_logit_softcapping:
+        own["final_logit_softcapping"] = float(config.final_logit_softcapping)
+    if architecture.window_period:
+        own["attention.sliding_window"] = config.sliding_window or length
+        kinds = [*config.layer_types, "full_attention"]
+        own["attention.sliding_window_pattern"] = kinds.index("full_attention") + 1
+    elif (window := min(_windows(config, length))) < length:
+        own["context_length"] = window
+        notes.add(
+            f"the context is {window} tokens and not {length}, since llama.cpp has no sliding "
+            "window for this family"
+        )
+    settings = {f"{architecture.name}.{key}": value for key, value in own.items()}
+    return settings | {"general.architecture": architecture.name}, factors
+
+
+def _windows(config: Any, length: int) -> list[int]:
+    """Returns how many tokens each block sees, in a context of this length."""
+    window = min(getattr(config, "sliding_window", None) or length, length)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [length if kind == "full_attention" else window for kind in kinds]
+
+
+def check(decoder: Any, returned: Any) -> None:
+    """Refuses a config that doesn't compute what the one that was read back from its file does."""
+    config, length = decoder.config, returned.max_position_embeddings
+    general = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    declared = [field.name for field in dataclasses.fields(config) if field.name not in general]
+    for name, default in (dict.fromkeys(declared) | _UNDECLARED).items():
+        ours, theirs = (getattr(each, name, default) for each in (config, returned))
+        is_compared = not _HARMLESS.fullmatch(name) and not _BY_EFFECT.fullmatch(name)
+        if is_compared and ours != theirs and (ours or theirs):
+            raise ValueError(f"it has {name}={ours!r:.80}, where llama.cpp always has {theirs!r}")
+    if _windows(config, length) != _windows(returned, length):
+        raise ValueError(f"its layer_types {config.layer_types} don't repeat at a fixed period")
+    try:
+        angles = [rotary.rotations(decoder, each) for each in (config, returned)]
+        torch.testing.assert_close(*angles, rtol=1e-5, atol=0)
+    except AssertionError:
+        cause = f"llama.cpp has no rotary scaling like {config.rope_parameters!r:.400} for it"
+        raise ValueError(cause) from None
