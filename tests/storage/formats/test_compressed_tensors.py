@@ -1,6 +1,8 @@
 """compressed-tensors checkpoints, out and in, against that library."""
 
+import errno
 import json
+from unittest import mock
 
 import compressed_tensors as library
 import pytest
@@ -16,7 +18,7 @@ from torchq import Recipe, Weights
 from torchq._cli.main import main
 from torchq.transformers import export, load
 
-pytestmark = pytest.mark.filterwarnings("ignore:torchq. in this export")
+pytestmark = pytest.mark.filterwarnings("ignore:torchq. (in this export|.* static scales)")
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2}
 FORMAT = "compressed-tensors"
@@ -213,6 +215,7 @@ def test_what_the_library_wrote_loads_as_it_reads_it(scheme, tmp_path):
     "change",
     [
         {"format": "marlin-24"},
+        {"moe_sparsity_config": {"pruned": [1]}},
         {"quantization_status": "calibration"},
         {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}},
         {"sparsity_config": {"format": "sparse-24-bitmask"}},
@@ -225,3 +228,42 @@ def test_a_variant_that_we_cannot_hold_is_refused(change, tmp_path):
     path.write_text(json.dumps(config))
     with pytest.raises(ValueError, match=f"whose {next(iter(change)).removesuffix('_config')}"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"actorder": "group"}, "has no weight_g_idx"),
+        ({"sub_block_structure": [1, 16]}, "whose sub_block_structure"),
+        ({"dynamic": True}, "whose dynamic"),
+    ],
+)
+def test_a_group_s_settings_are_accounted_for(change, message, tmp_path):
+    export(torchq.quantize_model(floating(**SIZES), "w4a16"), tmp_path, FORMAT)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    config["quantization_config"]["config_groups"]["group_0"]["weights"] |= change
+    path.write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_the_tokenizer_s_and_processor_s_files_are_carried_unchanged(tmp_path):
+    for part in (floating(**SIZES), byte_tokenizer()):
+        part.save_pretrained(source := tmp_path / "float")
+    (source / "preprocessor_config.json").write_text('{"size": 16}')
+    (path := source / "tokenizer.json").write_text(json.dumps(json.loads(path.read_text())))
+    model = torchq.quantize_model(hf.AutoModelForCausalLM.from_pretrained(source), "w4a16")
+    export(model, out := tmp_path / "out", FORMAT)
+    for name in ("tokenizer.json", "chat_template.jinja", "preprocessor_config.json"):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_an_export_that_fails_at_its_last_file_leaves_the_folder_as_it_was(tmp_path):
+    export(torchq.quantize_model(floating(**SIZES), "w4a16"), tmp_path, FORMAT)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    tokenizer = mock.Mock(["save_pretrained"])
+    tokenizer.save_pretrained.side_effect = OSError(errno.ENOSPC, "No space left on device")
+    model = torchq.quantize_model(floating(**SIZES), "fp8")
+    with pytest.raises(OSError, match="No space"):
+        export(model, tmp_path, FORMAT, tokenizer=tokenizer)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

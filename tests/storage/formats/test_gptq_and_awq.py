@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from other_tools import assert_is_ordinary, weights_of
 from packed_layers import PATH, digest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tiny_decoders import error, floating, fused, served, text
+from tiny_decoders import error, floating, fused, hf, served, text
 from torch.testing import assert_close
 
 import torchq
@@ -161,6 +162,14 @@ def changing(role, change):
     }
 
 
+def adding(name):
+    return {"change": lambda tensors: tensors.update({name: torch.full((64,), 2.0)})}
+
+
+def without(name):
+    return {"change": lambda tensors: tensors.pop(name)}
+
+
 @pytest.mark.parametrize(
     ("variant", "options", "message"),
     [
@@ -172,10 +181,21 @@ def changing(role, change):
         ("v1-4", {"dynamic": 5}, "quantization_config of .* is damaged"),
         (
             "v1-4",
-            {"change": lambda tensors: tensors.pop(f"{UP}.qzeros")},
+            without(f"{UP}.qzeros"),
             "up_proj.* has no qzeros",
         ),
-        ("v1-4", {"change": lambda tensors: tensors.pop("model.norm.weight")}, "lacks 1 of its"),
+        ("v1-4", without("model.norm.weight"), "lacks 1 of its"),
+        ("v1-4", {"desc_act": True} | without(f"{UP}.g_idx"), "up_proj.* has no g_idx"),
+        ("v1-4", {"hadamard": True}, "whose hadamard is True"),
+        ("v1-4", {"dynamic": {".*": {"adapter": {"rank": 8}}}}, "whose adapter is"),
+        ("v1-4", {"pack_dtype": "int16"}, "whose pack_dtype is 'int16'"),
+        ("v1-5", {"meta": {"quantizer": ["gptqmodel:7.3.0"]}}, "5 bits in planes"),
+        ("v1-4-symmetric", {"sym": True, "checkpoint_format": "gptq_v2"}, "at 8, but they are 7"),
+        ("v1-4", changing("qzeros", lambda x: x | -1 << 12), "has put ones"),
+        ("awq-4", adding("model.layers.0.mlp.gelu_impl.scales"), "gelu_impl.scales"),
+        ("awq-4", adding("model.layers.1.mlp.act.scales"), "act.scales"),
+        ("v1-4", adding(f"{UP}.pre_quant_scale"), "pre_quant_scale"),
+        ("v1-4", adding("model.rotation"), "model.rotation"),
         ("v1-4", changing("g_idx", lambda x: x + 1), "g_idx does not put 32 inputs"),
         ("v1-4", changing("scales", lambda x: x / 0), "not finite"),
         ("v1-4", changing("qweight", lambda x: x.long()), "qweight is torch.int64"),
@@ -196,3 +216,44 @@ def test_a_file_that_is_cut_short_is_named_and_a_wrapped_zero_point_is_told(tmp_
     (path := folder / "model.safetensors").write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"model\.safetensors is cut short"):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("bits", "writer", "subtracted"),
+    [
+        (2, "gptqmodel:2.2.0", [0x55555555] * 4),
+        (4, ["optimum:1.24.0", "gptqmodel:7.1.0"], [0x11111111] * 8),
+        (8, ["gptqmodel:0.9.9"], [0x01010101] * 16),
+        (3, ["gptqmodel:6.0.3"], [0x24924924, 0x92492492, 0x49249249] * 2),
+    ],
+)
+def test_gptqmodel_s_version_1_borrows_across_zero_points(bits, writer, subtracted, tmp_path):
+    def with_zeros(tensors, subtracted=(0,)):
+        for name in (name for name in tensors if name.endswith("qzeros")):
+            tensors[name] = (tensors[name] & -1 << bits) - torch.tensor(subtracted).int()
+
+    expected = load(checkpoint(tmp_path / "v2", f"v2-{bits}", change=with_zeros))
+    assert expected.get_submodule(UP).matrix.zero_point[0, 0] == 0
+    settings = {"checkpoint_format": "gptq", "sym": False, "meta": {"quantizer": writer}}
+    change = partial(with_zeros, subtracted=subtracted)
+    model = load(checkpoint(tmp_path / "v1", f"v2-{bits}", change=change, **settings))
+    assert torch.equal(model.get_submodule(UP).weight + 0, expected.get_submodule(UP).weight + 0)
+
+
+def test_settings_that_say_only_how_the_codes_were_chosen_are_passed(tmp_path):
+    stated = hf.GPTQConfig(4, group_size=32, desc_act=True, sym=False).to_dict()
+    stated |= {"meta": {"quantizer": ["gptqmodel:7.0.0"]}, "pack_dtype": "int32", "iters": 200}
+    model = load(checkpoint(tmp_path, "v1-3", **stated | {"bits": 3}))
+    assert digest(model.get_submodule(UP).weight + 0) == DIGESTS["v1-3"]
+    stated = hf.AwqConfig(group_size=32).to_dict()
+    model = load(checkpoint(tmp_path, "awq-4", **stated))
+    assert digest(model.get_submodule(UP).weight + 0) == DIGESTS["awq-4"]
+
+
+def test_an_expert_that_is_out_of_place_is_refused(tmp_path):
+    def renumber(tensors):
+        for name in [name for name in tensors if ".experts.0." in name]:
+            tensors[name.replace(".experts.0.", ".experts.6.")] = tensors.pop(name)
+
+    with pytest.raises(ValueError, match="some of its experts are missing"):
+        load(checkpoint(tmp_path, "v1-4", "mixtral", change=renumber))

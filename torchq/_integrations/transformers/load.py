@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from torchq._memory import release_freed_memory
 from torchq._recipes import Activations
 from torchq._storage.atomic import PathLike
 from torchq._storage.formats import limits
-from torchq._storage.formats.source import Source, is_wide_float
+from torchq._storage.formats.source import Source
 from torchq._text import printable
 
 # These arguments of `from_pretrained` say where the files are.
@@ -113,21 +114,9 @@ def class_of(config: Any, name: str) -> Any:
 
 
 def _check_size(name: str, config: Any, tensors: list[Tensor], codes: list[Tensor]) -> None:
-    """Refuses a config whose model is far larger than its files, before any of it takes memory.
-
-    The bound is twice the most that the files can hold, which leaves room for a new head.
-    """
-    most = sum(2 * x.numel() if is_wide_float(x) else 8 * x.nbytes for x in tensors)
-    most += sum(8 * x.nbytes for x in codes)
     kind = class_of(config, name)
-    with torch.device("meta"):
-        empty = getattr(kind, "from_config", kind)(copy.deepcopy(config))
-    if (count := sum(x.numel() for x in empty.parameters())) > most:
-        raise ValueError(
-            f"torchq: the config of {name} has {count:,} weights, far more than its files hold"
-        )
-    count = sum(x.numel() for x in empty.buffers())
-    limits.check_count(count, limits.BUFFER_ELEMENTS, f"the size of the buffers of {name}")
+    build = partial(getattr(kind, "from_config", kind), copy.deepcopy(config))
+    limits.check_fits(build, tensors, codes)
 
 
 def _check_report(name: str, model: Any, report: dict[str, Any], *, is_exact: bool) -> None:

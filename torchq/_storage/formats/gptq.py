@@ -30,7 +30,8 @@ KNOWN = """group_size sym static_groups meta method lm_head modules_to_not_conve
     autoround_version iters lr minmax_lr nsamples n_samples seqlen train_bs amp scale_dtype
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input
     gradient_accumulate_steps low_gpu_mem_usage to_quant_block_names quant_block_list
-    enable_alg_ext packing_format"""
+    enable_alg_ext packing_format model_free regex_config supported_types act_data_type act_sym
+    act_group_size act_dynamic static_kv_granularity static_attention_granularity"""
 CHOICES: dict[str, Sequence[object]] = {
     "pack_dtype": ["int32"],
     "data_type": ["int", "float", "fp"],
