@@ -253,7 +253,11 @@ def test_the_tokenizer_s_and_processor_s_files_are_carried_unchanged(tmp_path):
     (source / "preprocessor_config.json").write_text('{"size": 16}')
     (path := source / "tokenizer.json").write_text(json.dumps(json.loads(path.read_text())))
     model = torchq.quantize_model(hf.AutoModelForCausalLM.from_pretrained(source), "w4a16")
-    export(model, out := tmp_path / "out", FORMAT)
+    (tmp_path / "private").write_text("secret")
+    (source / "video_preprocessor_config.json").symlink_to(tmp_path / "private")
+    with pytest.warns(UserWarning, match="video_preprocessor_config.json' was not copied"):
+        export(model, out := tmp_path / "out", FORMAT)
+    assert not (out / "video_preprocessor_config.json").exists()
     for name in ("tokenizer.json", "chat_template.jinja", "preprocessor_config.json"):
         assert (out / name).read_bytes() == (source / name).read_bytes()
 

@@ -100,12 +100,18 @@ def exported(model: Any, path: Path, format: str, tokenizer: Any) -> list[str]:
             if tokenizer is not None:
                 tokenizer.save_pretrained(drafts)
             if tokenizer is not None and not is_given and not Path(origin).is_file():
-                _copy_tokenizer_files(origin, tokenizer, drafts)
+                _copy_tokenizer_files(origin, tokenizer, drafts, notes)
     return notes.lines()
 
 
-def _copy_tokenizer_files(origin: str, tokenizer: Any, drafts: Path) -> None:
+def _copy_tokenizer_files(origin: str, tokenizer: Any, drafts: Path, notes: Notes) -> None:
     """Saving rewrites a tokenizer by its class's defaults, and other tools read the files."""
     for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()}:
-        if found := optional_file(origin, name, {}):
-            shutil.copyfile(found, drafts / name)
+        if path := optional_file(origin, name, {}):
+            # Only the Hub's cache has reason to link to a file elsewhere, which may be private.
+            folder = path.parent.resolve()
+            home = folder.parents[2] if folder.match("models--*/snapshots/*") else folder
+            if path.resolve().is_relative_to(home):
+                shutil.copyfile(path, drafts / name)
+            else:
+                notes.add("{} was not copied, since it links out of the model's folder", name)
