@@ -130,7 +130,7 @@ def as_checkpoints_have_them(model: Any, tensors: dict[str, torch.Tensor]) -> di
 
 def is_replaced_for(method: str, module: Module) -> bool:
     """Returns whether transformers builds another module here, if it reads this method's files."""
-    patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
+    patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
     return method in patch.get("quantization_methods", ())
 
 

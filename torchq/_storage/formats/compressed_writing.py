@@ -32,7 +32,7 @@ def tensors_of(
     codes = {name: whole[layer.slot].rows(layer.rows) for name, layer in layers.items()}
     del whole
     _share_tensor_scales(codes, notes)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, layer in layers.items():
         own = _encoded(codes.pop(name), schemes[name])
         if schemes[name].inputs == "tensor" and layer.slot.input_scale is not None:
