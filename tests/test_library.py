@@ -51,3 +51,27 @@ def test_a_library_that_fails_to_load_says_how_to_mend_it(copy):
     (copy / "libtorchq.so").unlink()
     message = run(copy.parent).stderr
     assert "libtorchq.so" in message and "--force-reinstall" in message
+
+
+SKIPS = """
+import pytest
+@pytest.mark.parametrize("reason", [
+    "needs a GPU", "needs torch 2.12", "needs an x86-64 CPU",
+    "needs valgrind, for a CPU without VNNI", "needs some-program",
+])
+def test_it(reason): pytest.skip(reason)
+@pytest.mark.skipif(True, reason="needs ['qemu-aarch64']")
+def test_marked(): pass
+@pytest.mark.xfail(reason="known")
+def test_expected(): assert False
+"""
+
+
+def test_ci_refuses_to_skip_for_a_missing_program(tmp_path):
+    (tmp_path / "test_skips.py").write_text(SKIPS)
+    (tmp_path / "test_whole.py").write_text("import pytest\npytest.importorskip('absent')")
+    command = [sys.executable, "-m", "pytest", "-p", "conftest", "--continue-on-collection-errors"]
+    paths = os.pathsep.join(map(str, [Path(__file__).parent, PACKAGE.parent]))
+    environment = os.environ | {"TORCHQ_TEST_STRICT": "1", "PYTHONPATH": paths}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "2 failed, 3 skipped, 1 xfailed, 2 errors" in result.stdout
