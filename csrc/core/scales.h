@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "core/arithmetic.h"
+#include "core/dtype.h"
 
 namespace torchq {
 
@@ -56,6 +57,21 @@ template <class V, class T>
 TORCHQ_INLINE V asymmetric_zero_point(T low, T scale, V qmin, V qmax) {
   const V zero_point = steps_of(static_cast<V>(static_cast<T>(qmin) - low / scale), qmin, qmax);
   return scale == scale ? zero_point : V{};
+}
+
+template <class T>
+TORCHQ_INLINE T largest_finite(Dtype dtype) {
+  if (dtype == Dtype::F16) return 65504;
+  return dtype == Dtype::BF16 ? T{0x1.fep127} : Limits<T>::kLargest;
+}
+
+// Rounding the zero point can move a grid half a step beyond the data. This lowers the scale if an
+// end of the grid would then exceed `largest`, and so decode to infinity. Zeros keep their scale
+// of 1.
+template <class V, class T>
+TORCHQ_INLINE T finite_scale(T extent, T scale, V zero_point, V qmin, V qmax, T largest) {
+  const T steps = static_cast<T>(greater(zero_point - qmin, qmax - zero_point));
+  return extent != 0 && scale * steps > largest ? symmetric_scale(largest, steps) : scale;
 }
 
 TORCHQ_INLINE int64_t symmetric_zero_point(const QType& qtype) {

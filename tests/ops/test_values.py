@@ -104,6 +104,21 @@ def test_symmetric_ranges_round_trip_within_half_a_step(kernels, qtype, dtype, l
     assert error.abs().max() <= scale.double() * 0.5001
 
 
+@pytest.mark.parametrize("qtype", ["int2", "uint4", "int8", "int16", "int32"])
+@pytest.mark.parametrize("dtype", reference.FLOATS)
+def test_asymmetric_ranges_up_to_the_largest_value_stay_finite(kernels, qtype, dtype):
+    shares = torch.linspace(0, 1, 101, dtype=torch.float64)
+    ends = torch.stack([-torch.ones(101), shares], dim=1).repeat(1, 32)
+    x = (torch.cat([ends, -ends]) * torch.finfo(dtype).max).to(kernels, dtype)
+    codes, scale, zero_point = ops.quantize_dynamic(x, qtype, block_size=-1, symmetric=False)
+    assert_same_bits(ops.choose_qparams(x, qtype, block_size=-1, symmetric=False)[0], scale)
+    y = ops.dequantize(codes, scale, zero_point, block_size=-1, dtype=dtype)
+    rounding = 2 * torch.finfo(dtype).eps * torch.finfo(dtype).max
+    # With the zero point at most half a step off, lowering the scale costs at most one more.
+    assert ((y.double() - x.double()).abs() <= scale.double() * 1.5 + rounding).all()
+    assert ops.choose_qparams(torch.zeros_like(x), qtype, symmetric=False)[0] == 1
+
+
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("limit", [2.0**-149, 1e-42, torch.finfo(torch.float32).max])
 def test_finite_blocks_get_positive_finite_scales(kernels, limit, symmetric):

@@ -11,10 +11,11 @@ template <class T>
 struct Choice {
   using Value = T;
 
-  Choice(const Parameters& p, bool symmetric)
+  Choice(const Parameters& p, bool symmetric, Dtype input)
       : scales(static_cast<T*>(p.scale.array.data)),
         zero_points(p.zero_point.array),
         levels(symmetric ? p.qtype.half_levels() - 1 : p.qtype.qmax() - p.qtype.qmin()),
+        largest(largest_finite<T>(input)),
         qmin(p.qtype.qmin()),
         qmax(p.qtype.qmax()),
         middle(symmetric_zero_point(p.qtype)),
@@ -44,7 +45,9 @@ struct Choice {
   TORCHQ_DEVICE Affine<T, V> parameters_for(Pair<T> range) const {
     if (symmetric) return {symmetric_scale(range.second, levels), static_cast<V>(middle)};
     const T scale = asymmetric_scale(range.first, range.second, levels);
-    return {scale, asymmetric_zero_point<V>(range.first, scale, qmin, qmax)};
+    const V zero_point = asymmetric_zero_point<V>(range.first, scale, qmin, qmax);
+    const T extent = range.second - range.first;
+    return {finite_scale<V>(extent, scale, zero_point, qmin, qmax, largest), zero_point};
   }
 
   TORCHQ_DEVICE void write(int64_t block, Pair<T> range) const {
@@ -64,7 +67,7 @@ struct Choice {
 
   T* scales;
   Array zero_points;
-  T levels;
+  T levels, largest;
   int32_t qmin, qmax, middle;
   bool symmetric;
 };
@@ -75,10 +78,11 @@ void choose(Queue& queue, const Layout& layout, const MapArgs& args, bool symmet
   const QType& qtype = args.parameters.qtype;
   if (!qtype.is_integer()) return choose_for_levels(queue, layout, args);
   const Indexer indexer(layout);
-  if (!can_fuse(indexer, args)) return choose_then_map<Choice>(queue, layout, args, symmetric);
+  if (!can_fuse(indexer, args))
+    return choose_then_map<Choice>(queue, layout, args, symmetric, args.input.dtype);
   const auto run = args.packing.codes ? fuse<PackedCodes, Choice<float>, ByteFormula>
                                       : fuse<uint8_t, Choice<float>, ByteFormula>;
-  run(queue, indexer, args, Choice<float>(args.parameters, symmetric));
+  run(queue, indexer, args, Choice<float>(args.parameters, symmetric, args.input.dtype));
 }
 
 }  // namespace torchq::cuda

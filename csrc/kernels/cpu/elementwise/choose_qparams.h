@@ -35,11 +35,18 @@ TORCHQ_INLINE T larger_or_nan(T a, T b) {
 }
 
 template <class V, class T>
-void write_zero_points(const QType& qtype, const T* low, const T* scale, int count, Array to) {
+void write_zero_points(const QType& qtype, const T* __restrict low, const T* __restrict high,
+                       T* __restrict scale, int count, T largest, Array to) {
   const V qmin = qtype.qmin(), qmax = qtype.qmax();
+  const T levels = static_cast<T>(qmax - qmin);
   V zero_point[kMaxSlots];
-  for (int i = 0; i < count; ++i)
+  int may_overflow = 0;
+  for (int i = 0; i < count; ++i) {
     zero_point[i] = asymmetric_zero_point(low[i], scale[i], qmin, qmax);
+    may_overflow |= scale[i] * levels > largest;
+  }
+  for (int i = 0; may_overflow && i < count; ++i)
+    scale[i] = finite_scale(high[i] - low[i], scale[i], zero_point[i], qmin, qmax, largest);
   write(zero_point, count, to);
 }
 
@@ -78,7 +85,8 @@ void write_parameters(const ChooseJob& job, int64_t first, int count, const T* _
   const T levels = qtype.qmax() - qtype.qmin();
   for (int i = 0; i < count; ++i) scale[i] = asymmetric_scale(low[i], high[i], levels);
   const auto write_as = qtype.bits > 16 ? write_zero_points<double, T> : write_zero_points<T, T>;
-  write_as(qtype, low, scale, count, parameters.zero_point.array + first);
+  write_as(qtype, low, high, scale, count, largest_finite<T>(job.map.input.dtype),
+           parameters.zero_point.array + first);
 }
 
 template <class T>
