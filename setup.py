@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent / "build_support"))
 from units import Unit, compile_units
 
 OLDEST_TORCH = "2.11"
-DEPENDENCIES = ["greenlet>=3.0", "numpy>=1.26", "safetensors>=0.8", "tqdm>=4.66", "xxhash>=3.0"]
+DEPENDENCIES = ["numpy>=1.26", "safetensors>=0.8", "tqdm>=4.66", "xxhash>=3.0"]
 LIBRARY, MODULE = "torchq.libtorchq", "torchq._C"
 BINDINGS = "bindings"  # the one unit that goes into the module
 

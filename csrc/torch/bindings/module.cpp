@@ -5,7 +5,6 @@
 
 #include "kernels/registry.h"
 #include "platform/recycling.h"
-#include "torch/bindings/coroutines.h"
 #include "torch/bindings/decoder.h"
 #include "torch/bindings/dicts.h"
 #include "torch/bindings/linear.h"
@@ -33,9 +32,6 @@ PYBIND11_MODULE(_C, m) {
   m.def("embedding_bag", torchq::python::embedding_bag);
   torchq::python::bind_programs(m);
   torchq::python::bind_decoder(m);
-  if (PyModule_AddFunctions(m.ptr(), torchq::python::coroutine_functions)) {
-    throw py::error_already_set();
-  }
   m.def("count_values", torchq::python::count_values);
   m.def("hold_the_same", torchq::python::hold_the_same);
   m.def("release_recycled_memory", torchq::cpu::release_recycled_memory);
