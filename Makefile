@@ -1,5 +1,5 @@
-# Every target sets itself up in .venv. To use an environment that already has the packages of
-# requirements-dev.txt, name its interpreter: make test PYTHON=python
+# Every target but `gpu` sets itself up in .venv. To use an environment that already has the packages
+# of requirements-dev.txt, name its interpreter: make test PYTHON=python
 PYTHON ?= .venv/bin/python
 ifeq ($(PYTHON),.venv/bin/python)
 SETUP := .venv/installed
@@ -95,8 +95,9 @@ check-clang: $(SETUP)
 	  $(CLANG) $(CLANG_CHECK) -DTORCHQ_HAS_CUDA=false -I. -isystem csrc/torch/compat -isystem $(TORCH_HEADERS) \
 	  -isystem $(TORCH_HEADERS)/torch/csrc/api/include -isystem $(PYTHON_HEADERS) -x c++ -
 
+# This installs nothing, so without .venv it takes the packages of the Python on the PATH.
 gpu:
-	$(PYTHON) build_support/gpu_check.py $(STEPS)
+	$(if $(SETUP),$(or $(wildcard $(PYTHON)),python3),$(PYTHON)) build_support/gpu_check.py $(STEPS) $(LOG:%=--log %)
 
 # Parameters on a GPU are not checked, so the tests of those checks are left out.
 cuda-on-cpu: build

@@ -3,6 +3,7 @@
 An illegal access spoils its whole process. So that process ends, and another takes over its tests.
 """
 
+import ast
 import json
 import os
 import re
@@ -51,10 +52,19 @@ def batches(tests: list[str]) -> Iterator[list[str]]:
 
 def cuda_tests_in(file: str) -> list[str]:
     """Reads the names from a file that can't be imported, by the rules of tests/conftest.py."""
-    text = Path(file).read_text() if Path(file).is_file() else ""
-    tests = re.findall(r"((?:^ *@.*\n)*) *def (test_\w+)\(([^)]*)", text, re.MULTILINE)
+    try:
+        module = ast.parse(Path(file).read_text())
+    except (OSError, SyntaxError):
+        return [file]
     sign = re.compile(r"\b(device|kernels|needs_cuda|ON_CUDA)\b")
-    return [f"{file}::{name}" for marks, name, given in tests if sign.search(f"{marks} {given}")]
+
+    def needs_a_gpu(node: ast.AST) -> bool:
+        parts = [*getattr(node, "decorator_list", ())]
+        parts += [part for part in ast.walk(node) if isinstance(part, ast.arg)]
+        return any(sign.search(ast.unparse(part)) for part in parts)
+
+    tests = (node for node in module.body if getattr(node, "name", "").lower().startswith("test"))
+    return [f"{file}::{node.name}" for node in tests if needs_a_gpu(node)]
 
 
 @dataclass
