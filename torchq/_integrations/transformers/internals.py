@@ -157,11 +157,6 @@ def cache_argument(decoder: Module) -> str:
     return "cache" if has_new_name else "past_key_values"
 
 
-def change_of_crop(count: int, length: int) -> int:
-    """Returns how `crop(count)` changes a cache's length."""
-    return count
-
-
 def update_ties(model: Any) -> None:
     """Leaves the model's lists of tied weights with just those that are float parameters now.
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from torchq._integrations.transformers.decoder.blocks import NO_WINDOW, Block, UnservedError
-from torchq._integrations.transformers.internals import change_of_crop
 from torchq._library import native
 
 _PAGE_TOKENS: int = native.PAGE_TOKENS
@@ -103,7 +102,7 @@ class PagedLayer(DynamicLayer):
 
     def crop(self, count: int) -> None:
         """Leaves it to transformers if the count is unusual, or needs tokens that are gone."""
-        change = change_of_crop(int(count), self.pages.length)
+        change = int(count)
         length = self.pages.length + change
         first_seen = max(length + 1 - getattr(self, "sliding_window", NO_WINDOW), 0)
         if change <= 0 <= length and self.pages.start <= first_seen:
