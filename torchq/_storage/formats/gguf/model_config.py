@@ -92,6 +92,8 @@ def read(
     metadata.refuse_unread()
     family = architecture.decoder.removesuffix("Model").removesuffix("Text")
     fields |= {"architectures": [f"{family}ForCausalLM"], "dtype": torch.float32}
+    # A class's default tokens are those of one published model.
+    fields |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     try:
         config_class = getattr(transformers, architecture.decoder).config_class
         return config_class(**fields, **architecture.assumed)
