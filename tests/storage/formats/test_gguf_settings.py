@@ -231,7 +231,7 @@ def test_angles_that_differ_only_on_long_texts_are_told_of_first(family, rotary,
 def test_the_command_line_refuses_before_it_reads_a_weight(tmp_path):
     for part in (build(hidden_act="gelu"), byte_tokenizer()):
         part.save_pretrained(source := tmp_path / "float")
-    (source / "model.safetensors").write_bytes(b"")
+    (source / "model.safetensors").unlink()
     with pytest.raises(SystemExit, match="hidden_act='gelu'"):
         main(["quantize", str(source), "--format", "gguf", "--out", str(tmp_path / "a.gguf")])
 
