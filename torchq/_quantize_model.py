@@ -2,22 +2,27 @@
 
 import warnings
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from tqdm.auto import tqdm
 
 from torchq import nn
+from torchq._calibration.activations import copy_of
 from torchq._calibration.batches import Batch
-from torchq._calibration.bias_correction import correct_mean, missing_mean
-from torchq._calibration.bit_allocation import Budget
+from torchq._calibration.bias_correction import correct_mean, mean_error
+from torchq._calibration.bit_allocation import BitAllocator
 from torchq._calibration.calibrator import Calibrator, Observers
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import Goal
-from torchq._calibration.synthetic_batches import blaming_own_batches, own_batches, steered_by_norms
+from torchq._calibration.synthetic_batches import (
+    blaming_own_batches,
+    matching_batch_norms,
+    synthetic_batches,
+)
 from torchq._memory import release_freed_memory, release_mapped_pages
 from torchq._migrations.trainable_layers import expect_codes
 from torchq._models import offloading, torch_ao_layers
@@ -35,7 +40,8 @@ from torchq._models.slots import Slot
 from torchq._models.swapping import QuantizedWeight, adopt_quantized_weights
 from torchq._recipes import Recipe
 from torchq._rounding.scale_search import reach_of
-from torchq._rounding.weights import Evidence, quantize_weights
+from torchq._rounding.weights import Statistics, quantize_weights
+from torchq._torch_internals import buffer_table, parameter_table
 
 
 def quantize_model(
@@ -104,12 +110,17 @@ def quantize_layers(
     notify_model_will_change(model)
     offloading.index(model)
     unreached = []
-    steering = steered_by_norms(model) if goal.has_batches and not goal.batches else nullcontext()
-    bar = tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress)
-    # A model may draw random numbers even in eval mode.
-    with bar, steering, torch.random.fork_rng(devices=[], enabled=goal.has_batches):
+    is_synthetic = goal.has_batches and not goal.batches
+    with (
+        tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress) as bar,
+        _leaving_inference_mode(model),
+        matching_batch_norms(model) if is_synthetic else nullcontext(),
+        # A model may draw random numbers even in eval mode.
+        torch.random.fork_rng(devices=[], enabled=goal.has_batches),
+    ):
         # A rollback keeps the float weights alive, so it covers only what is likely to fail.
         with rollback_on_error(model):
+            _replace_inference_tensors(model)
             planned = plan(model, selection, kept)
             jobs, calibrator = _prepare(model, planned.jobs, goal, bar)
         observed = calibrator.observed(jobs) if calibrator else _unobserved(jobs)
@@ -143,6 +154,27 @@ def quantize_layers(
     return len(planned.jobs)
 
 
+def _leaving_inference_mode(model: Module) -> AbstractContextManager[Any]:
+    """Lets the model train later, unless accelerate could only load it in inference mode."""
+    is_bound = any(p.is_meta and p.is_inference() for _, p in model.named_parameters())
+    return nullcontext() if is_bound else torch.inference_mode(False)
+
+
+def _replace_inference_tensors(model: Module) -> None:
+    """Gives a model that was made in inference mode ordinary tensors, on the same memory."""
+    replacements: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for table in (parameter_table(module), buffer_table(module), vars(module)):
+            for name, old in table.items():
+                if type(old) in (Tensor, Parameter) and old.is_inference() and not old.is_meta:
+                    table[name] = replacements.setdefault(old, _ordinary(old))
+
+
+def _ordinary(old: Tensor) -> Tensor:
+    new = copy_of(old, {}, copy_bytes=lambda same: same)
+    return Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
+
+
 def _prepare(
     model: Module, jobs: list[Job], goal: Goal, bar: Any
 ) -> tuple[list[Job], Calibrator | None]:
@@ -152,15 +184,15 @@ def _prepare(
             _check_job(job, has_batches=goal.has_batches)
     bar.total = len(jobs)
     most = goal.max_bytes
-    budget = None if most is None else Budget(model, jobs, most, goal.container)
+    allocator = None if most is None else BitAllocator(model, jobs, most, goal.container)
     if not goal.has_batches or not jobs:
         return jobs, None
     with nullcontext() if goal.batches else blaming_own_batches(model):
-        batches = goal.batches or own_batches(model, goal.example)
-        bar.total += 2 * len(batches) + (len(jobs) if budget else 0)
-        calibrator = Calibrator(model, jobs, batches, bar.update, chooses_widths=bool(budget))
+        batches = goal.batches or synthetic_batches(model, goal.example)
+        bar.total += 2 * len(batches) + (len(jobs) if allocator else 0)
+        calibrator = Calibrator(model, jobs, batches, bar.update, chooses_widths=bool(allocator))
     release_freed_memory()
-    return budget.spend(calibrator, bar.update) if budget else jobs, calibrator
+    return allocator.allocate(calibrator, bar.update) if allocator else jobs, calibrator
 
 
 def check_weight(name: str, weight: Tensor) -> None:
@@ -195,11 +227,11 @@ def _quantize_job(job: Job, observers: Observers, calibrator: Calibrator | None)
     with offloading.editing(job.layers):
         for planned in job.matrices:
             observer, slot = observers.pop(planned), planned.slot
-            evidence = observer.take_evidence(known)
-            weights |= quantize_matrix(planned, slot.weight, observer, evidence)
+            statistics = observer.take_statistics(known)
+            weights |= quantize_matrix(planned, slot.weight, observer, statistics)
             summaries |= observer.summaries
             if calibrator and (mean_rows := observer.mean_rows) is not None:
-                missing = missing_mean(slot.as_matrix(), weights[slot].matrix, mean_rows)
+                missing = mean_error(slot.as_matrix(), weights[slot].matrix, mean_rows)
                 correct_mean(slot, missing, calibrator.usage, is_offloaded=is_offloaded)
                 release_mapped_pages(slot.weight)
         for layer in job.layers:
@@ -215,11 +247,11 @@ def quantize_matrix(
     planned: PlannedMatrix,
     weight: Tensor,
     observer: Observer | None = None,
-    evidence: Evidence | None = None,
+    statistics: Statistics | None = None,
 ) -> dict[Slot, QuantizedWeight]:
     """Quantizes one weight, and returns what each place that holds it is to get."""
     source, static = planned.slot.as_matrix(weight), planned.recipe._static
-    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, evidence))
+    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, statistics))
     release_mapped_pages(weight)
     weights = {}
     for slot in planned.slots.values():

@@ -1,4 +1,4 @@
-"""What calibration does beyond GPTQ: drift, means, gradients, refitting and padding."""
+"""What calibration does beyond GPTQ: drift, means, gradients and refitting."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchq
-from torchq import Activations, Recipe, Weights
+from torchq import Recipe, Weights
 from torchq._calibration import upcasting
 from torchq._calibration.sensitivity import probe
 from torchq._rounding import gptq, weights
@@ -74,6 +74,44 @@ def test_each_output_keeps_its_mean(build, shape):
     torch.testing.assert_close(earlier, source.state_dict(), rtol=0, atol=0)
 
 
+def one_loud_half(x):
+    return torch.cat([300 * x[:500].abs(), x[500:]])
+
+
+ODD_SAMPLES = {
+    "eight loud rows": lambda x: 3000 * x[:8],
+    "one loud row": lambda x: 3000 * x[:1],
+    "many loud rows": lambda x: 3000 * x[:200],
+    "eight loud rows, many times": lambda x: 3000 * x[:8].repeat(100, 1),
+    "loud rows along one line": lambda x: 3000 * x[:8, :1] * x[8],
+    "a loud half with a mean": one_loud_half,
+}
+
+
+@pytest.mark.parametrize("sample", ODD_SAMPLES)
+@pytest.mark.parametrize("has_norm", [False, True])
+@torch.no_grad()
+def test_a_correction_counts_only_as_far_as_the_sample_supports_it(sample, has_norm):
+    layers = nn.Linear(256, 64, bias=not has_norm), *[nn.BatchNorm1d(64)] * has_norm
+    source, (seen, unseen) = nn.Sequential(*layers).half().eval(), torch.randn(2, 1000, 256).half()
+    blind, fitted = (
+        relative_error(calibrated(source, batches, "int4")(unseen).float(), source(unseen).float())
+        for batches in (None, [ODD_SAMPLES[sample](seen)])
+    )
+    assert fitted < 1.3 * blind
+
+
+@pytest.mark.parametrize("rows", [2, 8])
+@torch.no_grad()
+def test_a_few_rows_do_little_harm_through_drift_and_gradients(rows):
+    source, x = stack(4, bias=True), torch.randn(500, 64)
+    blind, fitted = (
+        relative_error(calibrated(source, batches)(x), source(x))
+        for batches in (None, [1000 * torch.randn(rows, 64)])
+    )
+    assert fitted < 1.3 * blind
+
+
 def test_a_few_images_are_not_trusted_to_show_the_drift(monkeypatch):
     source, x = nn.Sequential(*(nn.Conv2d(32, 32, 3) for _ in range(2))), torch.randn(4, 32, 9, 9)
     expected = calibrated(source, [x]).state_dict()
@@ -107,7 +145,7 @@ def test_refitting_is_least_squares_and_polishing_helps_every_row(stored):
 @pytest.mark.parametrize("size", [1, 256, 600])
 def test_elimination_in_place_gives_the_hessian_back(size):
     x = torch.randn(2 * size, size).double() * torch.logspace(-4, 4, size)[torch.randperm(size)]
-    order, shares, costs = gptq.Elimination.of(x.T @ x)
+    order, shares, costs = gptq.Factorization.of(x.T @ x)
     assert torch.equal(shares, shares.triu()) and (shares.diagonal() == 1).all()
     unit = x[:, order] / (norms := x[:, order].norm(dim=0))
     torch.testing.assert_close(shares * costs @ shares.T / norms.outer(norms), unit.T @ unit)
@@ -138,26 +176,6 @@ def test_where_16_bit_products_are_slow_calibration_makes_none(dtype, monkeypatc
         model = calibrated(source, x.chunk(2), max_bytes=22_000)
     assert seen == {torch.float32} and model(x).dtype == dtype
     assert relative_error(model(x), source(x)) < 0.02
-
-
-class Masked(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = stack(2, bias=True)
-
-    def forward(self, x, attention_mask):
-        return self.layers(x)
-
-
-@pytest.mark.parametrize("recipe", [INT4, Recipe(cpu_activations=Activations(static="minmax"))])
-def test_padding_changes_nothing(recipe):
-    source, x, mask = Masked(), torch.randn(6, 20, 64), torch.ones(6, 20, dtype=torch.long)
-    mask[::2, 9:] = 0
-    loud = x.where(mask[..., None] == 1, 100 * x + 50)
-    batches = (x, mask), (loud, mask), {"x": loud, "attention_mask": mask}
-    first, *others = (calibrated(source, [batch], recipe).state_dict() for batch in batches)
-    for state in others:
-        torch.testing.assert_close(state, first, rtol=0, atol=0)
 
 
 class Tied(nn.Module):

@@ -9,7 +9,7 @@ from tiny_transformers import build, hf, output
 from torch import nn
 
 import torchq
-from torchq._calibration.synthetic_batches import own_batches
+from torchq._calibration.synthetic_batches import synthetic_batches
 from torchq.transformers import TorchQConfig
 
 pytestmark = pytest.mark.xdist_group("transformers")
@@ -37,7 +37,7 @@ def test_a_language_model_writes_by_its_own_distribution():
     model.lm_head.weight.data.zero_()
     model.lm_head.bias.data = shares.log()
     model.generation_config.update(repetition_penalty=9.0, suppress_tokens=[1])
-    tokens = torch.cat([batch["input_ids"][:, 2:] for batch in own_batches(model, None)])
+    tokens = torch.cat([batch["input_ids"][:, 2:] for batch in synthetic_batches(model, None)])
     found = tokens.flatten().bincount(minlength=4) / tokens.numel()
     torch.testing.assert_close(found, shares, rtol=0, atol=0.02)
     assert type(model.lm_head) is nn.Linear
@@ -66,8 +66,8 @@ def test_noise_is_like_the_example_and_keeps_what_gives_it_structure():
         "flag": torch.tensor([True, False]),
     }
     example = kept | {"x": 5 + 2 * torch.randn(2, 3, 64, 64).half(), "ids": torch.tensor([9, 3, 7])}
-    batches = own_batches(nn.Identity(), example)
-    torch.testing.assert_close(own_batches(nn.Identity(), example), batches, rtol=0, atol=0)
+    batches = synthetic_batches(nn.Identity(), example)
+    torch.testing.assert_close(synthetic_batches(nn.Identity(), example), batches, rtol=0, atol=0)
     x, ids = (torch.cat([batch[name] for batch in batches]) for name in ("x", "ids"))
     assert x.dtype == torch.half and abs(x.mean() - 5) < 0.3 and abs(x.std() - 2) < 0.1
     assert ids.unique().tolist() == list(range(3, 10))

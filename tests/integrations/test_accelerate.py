@@ -86,6 +86,19 @@ def test_quantizing_reporting_saving_and_dequantizing(hook, recipe, tmp_path):
     assert not quantized_names(model) and model.narrow.weight.is_meta == was_offloaded
 
 
+def test_a_model_that_lives_in_inference_mode_is_calibrated(hook):
+    with torch.inference_mode():
+        model = torchq.quantize_model(hook(source := Mixed()), calibration=[tokens(8)])
+        assert_same(model, torchq.quantize_model(source, calibration=[tokens(8)]))
+
+
+def test_calibration_runs_an_offloaded_model_no_more_often(hook):
+    model, runs = hook(Mixed()), []
+    model.register_forward_pre_hook(lambda *_: runs.append(1))
+    torchq.quantize_model(model, calibration=[tokens(8)])
+    assert len(runs) == 1
+
+
 def test_preparing_and_converting(hook):
     source, options = Mixed(), {"fold_batch_norm": {"plane": "norm"}}
     model = torchq.prepare_qat(hook(source), "int4", **options)

@@ -273,6 +273,22 @@ def test_a_meta_model_gets_the_shapes_of_a_real_one(recipe):
     assert real == meta
 
 
+@pytest.mark.parametrize("recipe", ["int8", "int4", "int8-static"])
+@pytest.mark.parametrize("is_made_inside", [False, True])
+def test_a_model_that_was_quantized_in_inference_mode_trains(recipe, is_made_inside):
+    source, options = Mixed(), {} if recipe == "int8" else {"calibration": [tokens(8)]}
+    with torch.inference_mode(is_made_inside):
+        model = copy.deepcopy(source)
+    with torch.inference_mode():
+        torchq.quantize_model(model, recipe, **options)
+        assert torch.is_inference_mode_enabled()
+    for each in (model, torchq.quantize_model(source, recipe, **options)):
+        each.train()(tokens()).square().sum().backward()
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    assert model.norm.weight.grad.any()
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
 def test_a_bad_weight_is_named_and_changes_nothing():
     model = Mixed()
     model.narrow.weight.data[0, 0] = math.inf
@@ -306,6 +322,20 @@ def test_bad_arguments_change_nothing(arguments, message):
         torchq.quantize_model(model, **arguments)
     assert snapshot(model) == before
     assert not any(module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("place", ["input", "state"])
+def test_a_batch_that_is_bad_only_for_a_later_layer_changes_nothing(place):
+    class Recurrent(nn.ModuleList):
+        def forward(self, x, state):
+            return self[1](self[0](x[0]) + x[1], state)
+
+    model, good = Recurrent([nn.Linear(8, 8), nn.GRUCell(8, 8)]), torch.ones(2, 3, 8)
+    bad, before = good.index_fill(0, torch.tensor(1), math.nan), snapshot(model)
+    batch = (bad, good[1]) if place == "input" else (good, bad[1])
+    with pytest.raises(ValueError, match=r"'1\.weight_..' got an input that is not finite"):
+        torchq.quantize_model(model, "int4", calibration=[(good, good[1]), batch])
+    assert snapshot(model) == before
 
 
 def test_a_state_dict_is_not_a_model():

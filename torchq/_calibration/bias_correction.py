@@ -9,7 +9,7 @@ from torchq._calibration.layer_usage import LayerUsage
 from torchq._models.slots import Slot
 
 
-def missing_mean(source: Tensor, matrix: nn.Matrix, mean_rows: Tensor) -> Tensor:
+def mean_error(source: Tensor, matrix: nn.Matrix, mean_rows: Tensor) -> Tensor:
     """Returns what each output lacks on average, given the mean input and the float model's."""
     ours, exact = mean_rows.to(source.device)
     rows = torch.arange(len(source), device=source.device).split(1024)

@@ -21,13 +21,13 @@ from torchq._models.plan import Job, PlannedMatrix
 from torchq._models.slots import Slot, quantized_layers, slots_of
 from torchq._recipes import Weights
 from torchq._rounding.scale_search import reach_of, scale_dtype_for
-from torchq._rounding.weights import Evidence, column_costs, quantize_weights, stored_bytes
+from torchq._rounding.weights import Statistics, column_costs, quantize_weights, stored_bytes
 
 # Each width's error is measured on this many rows.
 _SAMPLED_ROWS = 128
-# A convolution's input stays floating if rounding it would do this share of all harm, and if that
-# is this many times its share of all work.
-_LEAST_HARM, _HARM_FOR_WORK = 0.02, 5
+# A convolution's input stays floating if rounding it would cause this share of all loss, and if
+# that is this many times its share of all work.
+_LEAST_LOSS_SHARE, _LOSS_FOR_WORK = 0.02, 5
 # Beside their names, a file's header has at most this for a tensor, and for a matrix's scheme.
 _TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 90, 300, 256
 
@@ -37,14 +37,14 @@ class Option(NamedTuple):
     planned: PlannedMatrix
 
 
-class Prices(NamedTuple):
+class Losses(NamedTuple):
     """What a matrix would add to the error of the model's result.
 
     Attributes:
-        options: The harm of each way to store it.
-        whole: The harm of losing all of it, or None if the result's gradient never reached it.
-            The options' harms are then shares of that.
-        inputs: The harm of rounding its input, if that is an image.
+        options: The loss of each way to store it.
+        whole: The loss from zeroing all of it, or None if the result's gradient never reached it.
+            The options' losses are then shares of that.
+        inputs: The loss of rounding its input, if that is an image.
         work: How many products it took part in.
     """
 
@@ -54,7 +54,7 @@ class Prices(NamedTuple):
     work: int = 0
 
 
-class Budget:
+class BitAllocator:
     """The ways to store each matrix. It raises an error if even the smallest won't fit."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Budget:
             )
         self._spare = most - least
 
-    def spend(self, calibrator: Calibrator, advance: Callable[[], object]) -> list[Job]:
+    def allocate(self, calibrator: Calibrator, advance: Callable[[], object]) -> list[Job]:
         """Returns the jobs with the widths that are best for these batches."""
         if reason := calibrator.no_gradient:
             warnings.warn(
@@ -87,64 +87,66 @@ class Budget:
                 f"model's result, because {reason}",
                 stacklevel=5,
             )
-        prices = {}
+        estimates = {}
         with closing(calibrator.observed(self._jobs, will_change=False)) as observed:
             for job, observers in observed:
                 with offloading.reading(job.layers):
                     for planned in job.matrices:
                         known, options = calibrator.sensitivities, self._options[planned]
-                        prices[planned] = _prices(observers.pop(planned), known, options)
+                        estimates[planned] = _estimate_losses(
+                            observers.pop(planned), known, options
+                        )
                 advance()
-        chosen = self._choose(prices)
+        chosen = self._choose(estimates)
         return [replace(job, matrices=[chosen[m] for m in job.matrices]) for job in self._jobs]
 
-    def _choose(self, prices: dict[PlannedMatrix, Prices]) -> dict[PlannedMatrix, PlannedMatrix]:
-        sizes = [[option.size for option in self._options[planned]] for planned in prices]
+    def _choose(self, estimates: dict[PlannedMatrix, Losses]) -> dict[PlannedMatrix, PlannedMatrix]:
+        sizes = [[option.size for option in self._options[planned]] for planned in estimates]
         # A matrix that could not be measured is taken to matter as much as is usual for its size.
-        usual = median([p.whole / m.float_bytes for m, p in prices.items() if p.whole] or [1])
-        harms = [
-            [harm * (usual * m.float_bytes if p.whole is None else 1) for harm in p.options]
-            for m, p in prices.items()
+        usual = median([p.whole / m.float_bytes for m, p in estimates.items() if p.whole] or [1])
+        losses = [
+            [loss * (usual * m.float_bytes if p.whole is None else 1) for loss in p.options]
+            for m, p in estimates.items()
         ]
-        picks = dict(zip(prices, choose(sizes, harms, self._spare), strict=True))
-        harm = sum(own[pick] for own, pick in zip(harms, picks.values(), strict=True))
-        harm += sum(each.inputs for each in prices.values())
-        work, chosen = max(sum(each.work for each in prices.values()), 1), {}
-        for planned, own in prices.items():
+        picks = dict(zip(estimates, choose(sizes, losses, self._spare), strict=True))
+        loss = sum(own[pick] for own, pick in zip(losses, picks.values(), strict=True))
+        loss += sum(each.inputs for each in estimates.values())
+        work, chosen = max(sum(each.work for each in estimates.values()), 1), {}
+        for planned, own in estimates.items():
             chosen[planned] = best = self._options[planned][picks[planned]].planned
-            bearable = harm * max(_LEAST_HARM, _HARM_FOR_WORK * own.work / work)
-            if planned.asked is not None and own.inputs > bearable:
+            allowed = loss * max(_LEAST_LOSS_SHARE, _LOSS_FOR_WORK * own.work / work)
+            if planned.asked is not None and own.inputs > allowed:
                 chosen[planned] = replace(best, recipe=replace(best.recipe, cpu_activations=None))
         return chosen
 
 
-def choose(sizes: list[list[int]], harms: list[list[float]], spare: int) -> list[int]:
+def choose(sizes: list[list[int]], losses: list[list[float]], spare: int) -> list[int]:
     """Starts each matrix at its first option, and spends the spare bytes where each gains most."""
     picks = [0] * len(sizes)
-    offers: list[tuple[float, int, int]] = []
+    upgrades: list[tuple[float, int, int]] = []
 
-    def make_offer(matrix: int) -> None:
-        size, harm = sizes[matrix][picks[matrix]], harms[matrix][picks[matrix]]
+    def push_best_upgrade(matrix: int) -> None:
+        size, loss = sizes[matrix][picks[matrix]], losses[matrix][picks[matrix]]
         possible = [
-            ((harms[matrix][option] - harm) / max(larger - size, 1), matrix, option)
+            ((losses[matrix][option] - loss) / max(larger - size, 1), matrix, option)
             for option, larger in enumerate(sizes[matrix])
-            if option > picks[matrix] and larger - size <= spare and harms[matrix][option] <= harm
+            if option > picks[matrix] and larger - size <= spare and losses[matrix][option] <= loss
         ]
         if possible:
-            heapq.heappush(offers, min(possible))
+            heapq.heappush(upgrades, min(possible))
 
     for matrix in range(len(sizes)):
-        make_offer(matrix)
-    while offers:
-        _, matrix, option = heapq.heappop(offers)
-        if (price := sizes[matrix][option] - sizes[matrix][picks[matrix]]) <= spare:
-            picks[matrix], spare = option, spare - price
-        make_offer(matrix)
+        push_best_upgrade(matrix)
+    while upgrades:
+        _, matrix, option = heapq.heappop(upgrades)
+        if (extra := sizes[matrix][option] - sizes[matrix][picks[matrix]]) <= spare:
+            picks[matrix], spare = option, spare - extra
+        push_best_upgrade(matrix)
     return picks
 
 
 def _options_of(planned: PlannedMatrix, container: Container) -> list[Option]:
-    """Lists the ways to store a matrix, smallest first. None costs it an integer kernel."""
+    """Lists the ways to store a matrix, smallest first. Every option keeps the integer kernel."""
     weight, (rows, columns) = planned.slot.weight, planned.slot.size
     reach, candidates = reach_of(weight), [planned]
     if planned.asked is not None:
@@ -194,34 +196,38 @@ def _name_bytes(name: str) -> int:
     return len(name) if name.isascii() else 14 * len(name)
 
 
-def _prices(observer: Observer, known: dict[Slot, Sensitivity], options: list[Option]) -> Prices:
+def _estimate_losses(
+    observer: Observer, known: dict[Slot, Sensitivity], options: list[Option]
+) -> Losses:
     matrix = observer.planned.slot.as_matrix()
     if not matrix.numel():
-        return Prices([0.0] * len(options))
+        return Losses([0.0] * len(options))
     slots = observer.planned.slots.values()
     is_unmeasured = bool(known) and not any(known[slot].total for slot in slots)
     row_costs, costs = _costs(observer, {} if is_unmeasured else known, matrix)
-    # Rows are drawn in proportion to the harm of losing them whole, and share in that harm.
-    losses = (_weighted_squares(matrix, costs) * row_costs).double().cumsum(0)
-    harms = _harms(matrix, losses, costs, options)
-    prices = Prices(harms, None if is_unmeasured else float(losses[-1]))
+    # Rows are drawn in proportion to the loss from zeroing them, and share in that loss.
+    cumulative = (_weighted_squares(matrix, costs) * row_costs).double().cumsum(0)
+    losses = _option_losses(matrix, cumulative, costs, options)
+    estimates = Losses(losses, None if is_unmeasured else float(cumulative[-1]))
     if observer.noise is not None and not is_unmeasured:
-        losses = _weighted_squares(matrix, observer.noise.to(matrix.device)) * row_costs
-        prices = prices._replace(inputs=float(losses.sum()))
-    return prices._replace(work=observer.row_count * matrix.numel())
+        by_row = _weighted_squares(matrix, observer.noise.to(matrix.device)) * row_costs
+        estimates = estimates._replace(inputs=float(by_row.sum()))
+    return estimates._replace(work=observer.row_count * matrix.numel())
 
 
-def _harms(matrix: Tensor, losses: Tensor, costs: Tensor, options: list[Option]) -> list[float]:
-    if not losses[-1] > 0:
+def _option_losses(
+    matrix: Tensor, cumulative: Tensor, costs: Tensor, options: list[Option]
+) -> list[float]:
+    if not cumulative[-1] > 0:
         return [0.0] * len(options)
-    marks = (torch.arange(_SAMPLED_ROWS, device=losses.device) + 0.5) / _SAMPLED_ROWS
-    sample = matrix[torch.searchsorted(losses, marks * losses[-1])]
-    harms = []
+    marks = (torch.arange(_SAMPLED_ROWS, device=cumulative.device) + 0.5) / _SAMPLED_ROWS
+    sample = matrix[torch.searchsorted(cumulative, marks * cumulative[-1])]
+    losses = []
     for option in options:
-        rounded = quantize_weights(sample, option.planned.recipe.weights, Evidence([costs]))
+        rounded = quantize_weights(sample, option.planned.recipe.weights, Statistics([costs]))
         errors = _weighted_squares(rounded.dequantize() - sample, costs)
-        harms.append(float(losses[-1] * (errors / _weighted_squares(sample, costs)).mean()))
-    return harms
+        losses.append(float(cumulative[-1] * (errors / _weighted_squares(sample, costs)).mean()))
+    return losses
 
 
 def _costs(
@@ -229,7 +235,7 @@ def _costs(
 ) -> tuple[Tensor | float, Tensor]:
     """Returns a factor for each row and each column, whose product weights an error's square."""
     planned, own = observer.planned, known.get(observer.planned.slot)
-    moments = [each.to(matrix.device) for each in observer.take_evidence(known).inputs]
+    moments = [each.to(matrix.device) for each in observer.take_statistics(known).inputs]
     ones = matrix.new_ones(matrix.shape[1], dtype=torch.float32)
     diagonals = (m.diagonal() if m.ndim == 2 else m for m in moments)
     squares = sum(diagonals, 0 * ones) if moments else ones

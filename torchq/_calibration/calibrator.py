@@ -39,7 +39,7 @@ LayerWatcher = Callable[[Module, Call], None]
 _LEAST_BYTES, _MOST_BYTES = 512 << 20, 8 << 30
 # A stage's Hessians may take this share of the weights' bytes.
 _STAGE_SHARE, _LEAST_STAGE_BYTES = 0.25, 128 << 20
-# A longer row of real numbers is taken for a recording.
+# A longer row of real numbers is taken for a sound.
 _LONGEST_ROW = 8192
 
 
@@ -72,7 +72,7 @@ class Calibrator:
         self._model, self._upcasting = model, upcasting_for(model)
         self._batches = [with_distinct_lengths(model, batch) for batch in batches]
         self._masks = [position_masks(model, batch) for batch in self._batches]
-        self._has_signals = _has_signals(batches)
+        self._has_images = _has_images(batches)
         matrices = [planned for job in jobs for planned in job.matrices]
         self._weight_bytes = sum(planned.float_bytes for planned in matrices)
         most_bytes = min(max(self._weight_bytes, _LEAST_BYTES), _MOST_BYTES)
@@ -105,20 +105,20 @@ class Calibrator:
         stages = self._stages(jobs)
         stops = {stage.layer for stage in stages if stage.layer is not None}
         has_gptq = any(planned.recipe.gptq for job in jobs for planned in job.matrices)
-        corrects_drift = will_change and has_gptq and not self._has_signals
+        corrects_drift = will_change and has_gptq and not self._has_images
         replays = self._replays if will_change else [r and r.copy() for r in self._replays]
         floats = [r.copy() if r and corrects_drift else None for r in self._replays]
         with evaluating(self._model):
             for stage in stages:
                 matrices = (planned for job in stage.jobs for planned in job.matrices)
-                observers = {m: Observer(m, sees_signals=self._has_signals) for m in matrices}
+                observers = {m: Observer(m, has_images=self._has_images) for m in matrices}
                 watched, later = _watched_layers(stage.jobs), stops - {stage.layer}
                 is_observed = not watched.isdisjoint(self.usage.order)
                 with self._upcasting():
                     for index, batch in enumerate(self._batches):
                         exact = self._advanced(floats[index], stops, checks_guards=False)
-                        twin = _next_call(exact, stage.layer) if is_observed else None
-                        show = self._watcher(observers, index, twin)
+                        reference = _next_call(exact, stage.layer) if is_observed else None
+                        show = self._watcher(observers, index, reference)
                         replay = self._advanced(replays[index], stops, checks_guards=will_change)
                         if is_observed and not _shows_only_call(replay, stage.layer, show):
                             adjust_parents(self._model)
@@ -147,13 +147,15 @@ class Calibrator:
         def show(layer: Module, call: Call) -> None:
             nonlocal exact
             parts = without_padding(layer, call, self._masks[index])
-            twins = without_padding(layer, exact, self._masks[index]) if exact else []
+            references = without_padding(layer, exact, self._masks[index]) if exact else []
             exact = None
             for planned, observer in observers.items():
                 for slot in (slot for slot in planned.watched_slots if slot.layer is layer):
                     with offloading.reading([layer] if slot.kind.calibrates_with_weights else []):
-                        for part, twin in zip(parts, chain(twins, repeat(None)), strict=False):
-                            observer.watch(slot, part, twin)
+                        for part, reference in zip(
+                            parts, chain(references, repeat(None)), strict=False
+                        ):
+                            observer.watch(slot, part, reference)
 
         return show
 
@@ -212,7 +214,7 @@ def _shows_only_call(replay: Replay | None, layer: Module | None, show: LayerWat
     return call is not None or not replay.calls_left(layer)
 
 
-def _has_signals(batches: list[Batch]) -> bool:
+def _has_images(batches: list[Batch]) -> bool:
     """Returns whether the batches hold images or sounds, and not tokens or separate rows.
 
     All parts of an image are off in much the same way. Making up for the drift of a few images

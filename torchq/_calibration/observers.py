@@ -5,21 +5,22 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from torchq._calibration.input_means import InputMeans
 from torchq._calibration.sensitivity import Sensitivity
 from torchq._models.plan import PlannedMatrix
 from torchq._models.slots import Slot
 from torchq._rounding.static_ranges import Histogram
-from torchq._rounding.weights import Evidence
+from torchq._rounding.weights import Statistics
 from torchq.nn._kinds.kind import Call
 
 # The guess that inputs are unrelated counts for this many rows of data for each column.
 _PRIOR_ROWS = 0.6
-# A few images leave inputs silent that others would rouse. Each gets this share of the mean input.
-_SIGNAL_FLOOR = 0.3
+# Floors the Hessian's diagonal at this share of its mean, since a few images miss some channels.
+_IMAGE_FLOOR = 0.3
 # Products are taken of at least this many rows, and a Hessian's in strips of this many columns.
 _FEWEST_ROWS, _STRIP = 256, 256
 # A row may differ from the float model's by this share of its norm.
-_FURTHEST = 0.7
+_MOST_DRIFT = 0.7
 
 
 class Observer:
@@ -34,8 +35,8 @@ class Observer:
             whole image shares a scale.
     """
 
-    def __init__(self, planned: PlannedMatrix, *, sees_signals: bool = False) -> None:
-        self.planned, self.was_reached, self._sees_signals = planned, False, sees_signals
+    def __init__(self, planned: PlannedMatrix, *, has_images: bool = False) -> None:
+        self.planned, self.was_reached, self._has_images = planned, False, has_images
         self.wants_hessian = planned.wants_hessian
         self.wants_squares = planned.recipe.weights.search and bool(planned.multiplying_slots)
         self.moments: dict[int, Tensor] = {}
@@ -43,8 +44,7 @@ class Observer:
         self._counts: dict[int, Tensor] = {}
         self._drift: Tensor | None = None
         self._waiting: dict[int, list[tuple[Tensor, Tensor | None]]] = {}
-        # The sum of the rows, and that of the float model's.
-        self._sums: Tensor | None = None
+        self._means = InputMeans()
         static = planned.slots.values() if planned.recipe._static else ()
         self.histograms = {slot: Histogram() for slot in static}
         self.summaries: dict[Slot, Tensor | None] = {}
@@ -60,17 +60,21 @@ class Observer:
                 )
         if not (self.wants_hessian or self.wants_squares):
             return
-        has_twins = exact is not None and self._is_alone and _shape_of(exact) == _shape_of(call)
-        twins = slot.kind.input_rows(slot.layer, slot.name, exact) if exact and has_twins else None
+        has_reference = (
+            exact is not None and self._has_one_input and _shape_of(exact) == _shape_of(call)
+        )
+        references = (
+            slot.kind.input_rows(slot.layer, slot.name, exact) if exact and has_reference else None
+        )
         for band, given in slot.kind.rows_by_band(slot.layer, slot.name, call):
-            twin = None if twins is None else next(twins)
+            reference = None if references is None else next(references)
             for rows in self._checked([given]):
-                self._add(band, rows, twin)
+                self._add(band, rows, reference)
                 if slot.kind.has_input_zero_point and self.planned.recipe.cpu_activations:
                     self.noise = _rounding_noise(rows) + (0 if self.noise is None else self.noise)
 
     @property
-    def _is_alone(self) -> bool:
+    def _has_one_input(self) -> bool:
         """Whether the matrix has one set of inputs, so that it can be moved to suit them."""
         slot = self.planned.slot
         is_single = len(self.planned.slots) == 1 and slot.kind.bands(slot.layer) == 1
@@ -82,7 +86,7 @@ class Observer:
             self.was_reached = True
             yield values.float()
 
-    def _add(self, band: int, rows: Tensor, twin: Tensor | None) -> None:
+    def _add(self, band: int, rows: Tensor, reference: Tensor | None) -> None:
         norms = torch.linalg.vector_norm(rows, dim=1)
         counts = torch.stack([norms.cpu().double().pow(power).sum() for power in (0, 2, 4)])
         self._counts[band] = counts + self._counts.get(band, 0)
@@ -90,13 +94,12 @@ class Observer:
         if not self.wants_hessian:
             self.moments[band] = rows.square().sum(0) + (0 if sums is None else sums)
             return
-        totals, gaps = rows.sum(0).repeat(2, 1), None
-        if twin is not None:
-            gaps = twin.float() - rows
+        gaps = None if reference is None else reference.float() - rows
+        if gaps is not None:
             # A row that is so far off is another token's, in a model that chooses among them.
-            gaps[torch.linalg.vector_norm(gaps, dim=1) > _FURTHEST * norms] = 0
-            totals[1] += gaps.sum(0)
-        self._sums = totals + (0 if self._sums is None else self._sums)
+            gaps[torch.linalg.vector_norm(gaps, dim=1) > _MOST_DRIFT * norms] = 0
+        if self._has_one_input:
+            self._means.add(rows, norms, gaps)
         self._waiting.setdefault(band, []).append((rows.clone(), gaps))
         if sum(len(each) for each, _ in self._waiting[band]) >= _FEWEST_ROWS:
             self._multiply_waiting(band)
@@ -118,7 +121,7 @@ class Observer:
     @property
     def mean_rows(self) -> Tensor | None:
         """The mean input and the float model's, as two rows, if the output can be corrected."""
-        return self._sums / self.row_count if self._is_alone and self._sums is not None else None
+        return self._means.estimate()
 
     def take_moments(self) -> list[Tensor]:
         """Returns the moments of every band, or none if calibration gathered none.
@@ -137,32 +140,32 @@ class Observer:
             if total > 0 and (bands > 1 or self.wants_hessian):
                 # Rows that a router has scaled unequally tell as much as fewer equal ones.
                 _add_prior(seen[band], rows=float(total**2 / of_squares if bands > 1 else count))
-            if self._sees_signals and self.wants_hessian:
-                seen[band].diagonal().add_(_SIGNAL_FLOOR * seen[band].diagonal().mean())
+            if self._has_images and self.wants_hessian:
+                seen[band].diagonal().add_(_IMAGE_FLOOR * seen[band].diagonal().mean())
         nothing = torch.zeros_like(next(iter(seen.values())))
         return [seen.get(band, nothing) for band in range(bands)]
 
-    def take_evidence(self, sensitivities: dict[Slot, Sensitivity]) -> Evidence:
+    def take_statistics(self, sensitivities: dict[Slot, Sensitivity]) -> Statistics:
         """Returns all that is known of the matrix, given how the model's result depends on it."""
         planned, moments, drift = self.planned, self.take_moments(), self._drift
         self._drift = None
         if not planned.is_table:
-            own = sensitivities.get(planned.slot) if self._is_alone else None
-            return Evidence(moments, drift, own.pairs if own else None)
+            own = sensitivities.get(planned.slot) if self._has_one_input else None
+            return Statistics(moments, drift, own.pairs if own else None)
         looking_up = [slot for slot in planned.slots.values() if slot.kind.is_table]
         if not looking_up:
-            return Evidence(moments, drift)
+            return Statistics(moments, drift)
         # A row's error reaches the result once as a looked-up row, and once more through a head.
         parts = [sensitivities.get(slot) for slot in looking_up]
         costs = [each.pairs.clone() for each in parts if each and each.pairs is not None]
         if not costs:
-            return Evidence()
+            return Statistics()
         _add_prior(total := sum(costs[1:], costs[0]), sum(each.rows for each in parts if each))
         heads = [sensitivities.get(slot) for slot in planned.multiplying_slots]
         if moments and moments[0].ndim == 2:
             weight = sum(each.total for each in heads if each) / self.row_count
             total.add_(moments[0].to(total.device), alpha=weight)
-        return Evidence([total])
+        return Statistics([total])
 
 
 def check_input(label: str, values: Tensor) -> None:

@@ -53,7 +53,7 @@ class Sensitivity:
         self.squares: Tensor | None = None
         self.pairs: Tensor | None = None
 
-    def followed(self, output: Any, anchor: Tensor) -> Any:
+    def hooked(self, output: Any, anchor: Tensor) -> Any:
         """Returns a layer's output as new tensors, whose gradients will be added here."""
 
         def follow(values: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def measure_sensitivities(
         if unreleased > _MOST_UNRELEASED:
             unreleased = 0
             release_freed_memory()
-        return by_layer[layer].followed(call.output, anchor)
+        return by_layer[layer].hooked(call.output, anchor)
 
     try:
         with (
@@ -196,7 +196,7 @@ def _with_gradients(model: Module, most_bytes: float) -> Iterator[None]:
     with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
         for name in trainable:
             model.get_parameter(name).requires_grad_(False)
-            stack.callback(_thaw, model, name)
+            stack.callback(_require_gradient, model, name)
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
             yield
 
@@ -205,7 +205,7 @@ def _refuse_backward_pass() -> Tensor:
     raise NoGradientError("a batch is too large for a backward pass")
 
 
-def _thaw(model: Module, name: str) -> None:
+def _require_gradient(model: Module, name: str) -> None:
     model.get_parameter(name).requires_grad_()
 
 
@@ -232,10 +232,10 @@ def probe(output: Any, kept: Tensor | None, random: torch.Generator) -> Tensor:
             part.copy_(spread.addcmul_(shares, spread.sum(1, keepdim=True), value=-1))
     if kept is not None and result.shape[:2] == kept.shape:
         direction[~kept.to(direction.device)] = 0
-    return _Along.apply(result, direction)  # type: ignore[no-any-return, no-untyped-call]
+    return _DotProduct.apply(result, direction)  # type: ignore[no-any-return, no-untyped-call]
 
 
-class _Along(torch.autograd.Function):
+class _DotProduct(torch.autograd.Function):
     """Stands for a dot product, whose value nobody reads, without keeping or copying the logits."""
 
     @staticmethod

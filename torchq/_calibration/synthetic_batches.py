@@ -44,7 +44,7 @@ class UnknownInputError(ValueError):
 BATCH_MAKERS: list[Callable[[Module, Batch | None, torch.Generator], list[Batch]]] = []
 
 
-def own_batches(model: Module, example: Batch | None) -> list[Batch]:
+def synthetic_batches(model: Module, example: Batch | None) -> list[Batch]:
     """Always gives the same batches, and leaves torch's own random numbers as they were."""
     random = torch.Generator().manual_seed(0)
     for make_batches in BATCH_MAKERS:
@@ -70,13 +70,13 @@ def blaming_own_batches(model: Module) -> Iterator[None]:
 
 
 @contextmanager
-def steered_by_norms(model: Module) -> Iterator[None]:
+def matching_batch_norms(model: Module) -> Iterator[None]:
     """Gives each batch norm's input the mean and the spread that it had in training.
 
-    Noise would leave some channels silent and flood others. This makes it act as real data does.
+    Noise would leave some channels near zero and saturate others, as real data doesn't.
     """
 
-    def steer(norm: Any, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
+    def match(norm: Any, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
         if not args or output.numel() < _FEWEST_VALUES * output.shape[1]:
             return None
         x, shape = args[0].float(), (-1, *[1] * (output.ndim - 2))
@@ -84,14 +84,14 @@ def steered_by_norms(model: Module) -> Iterator[None]:
             x.detach(), [0, *range(2, x.ndim)], correction=0, keepdim=True
         )
         gain = (norm.running_var.view(shape) / variance).sqrt().where(variance > 1e-20, 0)
-        steered = (x - mean) * gain + norm.running_mean.view(shape)
-        return norm.forward(steered.to(args[0].dtype))  # type: ignore[no-any-return]
+        moved = (x - mean) * gain + norm.running_mean.view(shape)
+        return norm.forward(moved.to(args[0].dtype))  # type: ignore[no-any-return]
 
     with ExitStack() as stack:
         for norm in model.modules():
             variance: Any = getattr(norm, "running_var", None)
             if isinstance(norm, BATCH_NORMS) and variance is not None and not variance.is_meta:
-                stack.enter_context(norm.register_forward_hook(steer))
+                stack.enter_context(norm.register_forward_hook(match))
         yield
 
 

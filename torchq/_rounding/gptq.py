@@ -44,7 +44,7 @@ def factored(square: Tensor) -> Tensor:
     return square.mul_(spread)
 
 
-class Elimination(NamedTuple):
+class Factorization(NamedTuple):
     """A damped Hessian, taken in some order, as shares @ diag(costs) @ shares.T.
 
     Attributes:
@@ -58,14 +58,14 @@ class Elimination(NamedTuple):
     costs: Tensor
 
     @staticmethod
-    def of(hessian: Tensor) -> "Elimination":
+    def of(hessian: Tensor) -> "Factorization":
         """The Hessian's own memory becomes the shares."""
         order = hessian.diagonal().argsort(descending=True, stable=True)
         for dim in (0, 1):
             for strip in hessian.split(_STRIP, 1 - dim):
                 strip.copy_(strip.index_select(dim, order))
         pivots = factored(hessian).diagonal().clone()
-        return Elimination(order, hessian.div_(pivots), pivots.square())
+        return Factorization(order, hessian.div_(pivots), pivots.square())
 
     @property
     def column_costs(self) -> Tensor:
@@ -74,27 +74,31 @@ class Elimination(NamedTuple):
 
 
 def compensated(
-    matrix: Tensor, parameters: Parameters, scheme: Scheme, plan: Elimination, pruned: Tensor | None
+    matrix: Tensor,
+    parameters: Parameters,
+    scheme: Scheme,
+    factors: Factorization,
+    pruned: Tensor | None,
 ) -> Tensor:
     """Returns the rounded weights. The parameters are fixed, so the layout needs no permutation.
 
     Args:
         pruned: Marks weights that must be zero. Whatever error was moved onto one is passed on.
     """
-    order, rounder = plan.order.tolist(), _rounder(matrix, parameters, scheme, pruned)
-    columns = matrix.T[plan.order].contiguous()
+    order, rounder = factors.order.tolist(), _rounder(matrix, parameters, scheme, pruned)
+    columns = matrix.T[factors.order].contiguous()
     errors = torch.zeros_like(columns)
     for first in range(0, len(columns), _BATCH):
         part = slice(first, first + _BATCH)
-        targets = torch.addmm(columns[part], plan.shares[:first, part].T, errors[:first])
-        within, so_far = plan.shares[part, part].T.contiguous(), errors[part].T
+        targets = torch.addmm(columns[part], factors.shares[:first, part].T, errors[:first])
+        within, so_far = factors.shares[part, part].T.contiguous(), errors[part].T
         for index, column, target, error, share in zip(
             order[part], columns[part], targets, errors[part], within, strict=True
         ):
             rounded = rounder(target.addmv_(so_far, share), index)
             torch.sub(column, rounded, out=error)
             column.copy_(rounded)
-    return columns[plan.order.argsort()].T.contiguous()
+    return columns[factors.order.argsort()].T.contiguous()
 
 
 def polished(

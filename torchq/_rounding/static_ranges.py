@@ -41,19 +41,19 @@ class Histogram:
         """Returns the scale for symmetric codes."""
         if not self.greatest:
             return 1.0
-        reach = self._reach(activations)
-        return max(reach / find_qtype(activations.qtype).top, torch.finfo(torch.float32).tiny)
+        threshold = self._clipping_threshold(activations)
+        return max(threshold / find_qtype(activations.qtype).top, torch.finfo(torch.float32).tiny)
 
     def scale_and_zero_point(self, activations: Activations) -> tuple[float, int]:
         """Returns the parameters for uint8 codes. The same magnitude clips both ends."""
         if not self.greatest:
             return 1.0, 0
-        reach = self._reach(activations)
-        low, high = max(self.low, -reach), min(self.high, reach)
+        threshold = self._clipping_threshold(activations)
+        low, high = max(self.low, -threshold), min(self.high, threshold)
         scale = max((high - low) / 255, torch.finfo(torch.float32).tiny)
         return scale, round(-low / scale)
 
-    def _reach(self, activations: Activations) -> float:
+    def _clipping_threshold(self, activations: Activations) -> float:
         """Returns the greatest magnitude that is not to be clipped."""
         qtype, width = find_qtype(activations.qtype), self.span / _BINS
         counts = self.counts[: int(self.greatest / width) + 1]

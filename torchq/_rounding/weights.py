@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchq._recipes import Weights
-from torchq._rounding.gptq import Elimination, compensated, damp, factored, polished
+from torchq._rounding.gptq import Factorization, compensated, damp, factored, polished
 from torchq._rounding.refitting import refitted
 from torchq._rounding.scale_search import choose_parameters, scheme_of
 from torchq._tensor import encoding
@@ -23,14 +23,14 @@ _DAMPING, _OUTPUT_DAMPING = 0.25, 1.0
 # Only this share of the inputs' drift is made up for, with more damping, or it would fit noise.
 _DRIFT_SHARE, _DRIFT_DAMPING = 0.5, 0.5
 # Below this, the products of the weaker inputs have underflowed.
-_FAINTEST = 1e-20
+_LEAST_PRODUCT = 1e-20
 # Rows are rounded in this many turns, or in as many as keep each within this many weights.
 _TURNS, _MOST_IN_A_TURN = 8, 1 << 23
 # Parameters and codes are fitted to each other this many times. Shorter blocks have too many.
 _REFITS, _SHORTEST_REFITTED_BLOCK = 2, 16
 
 
-class Evidence(NamedTuple):
+class Statistics(NamedTuple):
     """What calibration saw of one matrix. Quantizing overwrites these tensors, to save memory.
 
     Attributes:
@@ -46,17 +46,19 @@ class Evidence(NamedTuple):
     outputs: Tensor | None = None
 
 
-def quantize_weights(matrix: Tensor, weights: Weights, evidence: Evidence | None = None) -> QTensor:
+def quantize_weights(
+    matrix: Tensor, weights: Weights, statistics: Statistics | None = None
+) -> QTensor:
     """Quantizes a matrix with a row for each output. On the meta device it gives only shapes."""
     matrix = matrix.detach()
     matrix = (matrix.dequantize() if isinstance(matrix, QTensor) else matrix).contiguous()
-    inputs, drift, outputs = evidence or Evidence()
+    inputs, drift, outputs = statistics or Statistics()
     if inputs and inputs[0].ndim == 2 and matrix.numel():
         parameters = choose_parameters(matrix, replace(weights, search=False))
         rows = torch.arange(len(matrix), device=matrix.device).chunk(len(inputs))
         values = matrix.to(encoding.precision_of(matrix.dtype), copy=True)
         for band, hessian in zip(rows, inputs, strict=True):
-            _round_band(values, band, weights, parameters, Evidence([hessian], drift, outputs))
+            _round_band(values, band, weights, parameters, Statistics([hessian], drift, outputs))
     else:
         values, parameters = matrix, choose_parameters(matrix, weights, inputs)
     stored = encoding.encode(values, parameters, scheme_of(weights), check=False)
@@ -74,17 +76,17 @@ def column_costs(moments: Tensor) -> Tensor:
 
     It overwrites a Hessian.
     """
-    if moments.ndim == 1 or (unit := moments.max()) < _FAINTEST:
+    if moments.ndim == 1 or (unit := moments.max()) < _LEAST_PRODUCT:
         return moments if moments.ndim == 1 else moments.diagonal()
-    return Elimination.of(damp(moments.div_(unit), _DAMPING)).column_costs * unit
+    return Factorization.of(damp(moments.div_(unit), _DAMPING)).column_costs * unit
 
 
 def _round_band(
-    values: Tensor, band: Tensor, weights: Weights, parameters: Parameters, evidence: Evidence
+    values: Tensor, band: Tensor, weights: Weights, parameters: Parameters, statistics: Statistics
 ) -> None:
     """Rounds some rows of the values in place. With a search, it replaces their parameters too."""
-    hessian = evidence.inputs[0].to(values)
-    if (unit := hessian.max()) < _FAINTEST:
+    hessian = statistics.inputs[0].to(values)
+    if (unit := hessian.max()) < _LEAST_PRODUCT:
         _write_rows(parameters, band, _chosen_like(parameters, values[band], weights, ()))
         return
     damp(hessian.div_(unit), _DAMPING)
@@ -93,24 +95,24 @@ def _round_band(
     scheme = scheme_of(weights)
     size = scheme.block_size[0] if scheme.block_size else values.shape[1]
     refits = weights.search and size >= _SHORTEST_REFITTED_BLOCK
-    if evidence.drift is None:
-        plan = Elimination.of(hessian.clone() if refits else hessian)
+    if statistics.drift is None:
+        factors = Factorization.of(hessian.clone() if refits else hessian)
     else:
-        drift = evidence.drift.to(values).div_(unit)
+        drift = statistics.drift.to(values).div_(unit)
         values += _correction(hessian, drift @ values.T, scratch=drift)
-        plan = Elimination.of(drift.copy_(hessian))
-    outputs = None if evidence.outputs is None else evidence.outputs.to(values)
+        factors = Factorization.of(drift.copy_(hessian))
+    outputs = None if statistics.outputs is None else statistics.outputs.to(values)
     turns = _turns(band, values.shape[1], outputs)
     missed = values.new_empty(0, values.shape[1])
     for rows, shares in turns:
         wanted, pruned = values[rows], None if zeros is None else zeros[rows - band[0]]
         target = wanted if shares is None else torch.addmm(wanted, shares, missed)
         seen = target if pruned is None else target.masked_fill(pruned, 0)
-        if weights.search or evidence.drift is not None:
-            own = _chosen_like(parameters, seen, weights, [plan.column_costs])
+        if weights.search or statistics.drift is not None:
+            own = _chosen_like(parameters, seen, weights, [factors.column_costs])
         else:
             own = parameters.map_blocks(itemgetter(rows))
-        rounded = compensated(target, own, scheme, plan, pruned)
+        rounded = compensated(target, own, scheme, factors, pruned)
         for _ in range(_REFITS * refits):
             own, rounded = refitted(target, rounded, own, min(size, values.shape[1]), hessian)
             rounded = polished(target, rounded, own, scheme, hessian, pruned)
@@ -141,18 +143,18 @@ def _turns(
     As YAQA (Tseng et al., 2025) shows, one output's error can cancel another's in the model's
     result, just as one column's can in an output. So rows make up for those rounded before them.
     """
-    if outputs is None or outputs.max() < _FAINTEST:
+    if outputs is None or outputs.max() < _LEAST_PRODUCT:
         yield from ((rows, None) for rows in band.split(max(_MOST_IN_A_TURN // columns, 1)))
         return
-    plan = Elimination.of(damp(outputs / outputs.max(), _OUTPUT_DAMPING))
+    factors = Factorization.of(damp(outputs / outputs.max(), _OUTPUT_DAMPING))
     count = -(-len(band) // _TURNS)
     for first in range(0, len(band), count):
         part = slice(first, first + count)
         # The rows of one turn can't make up for each other.
         shares = torch.linalg.solve_triangular(
-            plan.shares[part, part], plan.shares[:first, part], upper=True, left=False
+            factors.shares[part, part], factors.shares[:first, part], upper=True, left=False
         )
-        yield band[plan.order[part]], shares.T
+        yield band[factors.order[part]], shares.T
 
 
 def _chosen_like(
