@@ -10,7 +10,7 @@ import accelerate
 import pytest
 import torch
 from tiny_models import Mixed, relative_error, tokens
-from tiny_transformers import build
+from tiny_transformers import build, hf
 from torch import nn
 
 import torchq
@@ -152,6 +152,14 @@ def test_state_gives_the_same_result_as_local_variables(model_class, recipe):
     assert not any(x.requires_grad for x in kept if isinstance(x, torch.Tensor))
 
 
+def test_a_cache_that_a_batch_passes_in_starts_each_run_empty():
+    source, cache = build("llama"), hf.DynamicCache()
+    batch = {"input_ids": tokens(), "past_key_values": cache, "use_cache": True}
+    model = torchq.quantize_model(copy.deepcopy(source), "int4", calibration=[batch])
+    assert cache.get_seq_length() == 0
+    assert_same_state(model, torchq.quantize_model(source, "int4", calibration=[tokens()]))
+
+
 class Block(nn.Module):
     """Each manner but the first keeps a replay from simply going on."""
 
@@ -290,13 +298,17 @@ class Deep(nn.ModuleList):
         return sum(self.saved.pop() for _ in self)
 
     def forward(self, x):
+        if self.shape == "casts":
+            for layer in self:
+                x = layer.to(x.dtype)(x)
+            return x
         if self.shape == "draws":
             x = self[0](x) * torch.rand_like(x)
             return nn.Sequential(*list(self)[1:])(x)
         return self.through(x) - self.through(-x) if self.shape == "siamese" else self.through(x)
 
 
-@pytest.mark.parametrize("shape", ["skips", "siamese", "draws", "offloaded"])
+@pytest.mark.parametrize("shape", ["skips", "siamese", "draws", "casts", "offloaded"])
 def test_a_layer_runs_as_often_at_any_depth(shape, monkeypatch):
     calls, counts = Counter(), []
     for layer_class in (nn.Linear, torchq.nn.Linear):

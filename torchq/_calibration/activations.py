@@ -8,11 +8,12 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchq._memory import on_disk
+from torchq._memory import on_disk, release_freed_memory
 
 Key = TypeVar("Key")
 # For each storage that has been copied, its copy.
 StorageCopies = MutableMapping[UntypedStorage, UntypedStorage]
+_MOST_UNRELEASED = 128 << 20
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
@@ -40,7 +41,14 @@ class MemoryLimit:
     """The bytes that are left for the activations of all waiting batches."""
 
     def __init__(self, free_bytes: float) -> None:
-        self.free_bytes = free_bytes
+        self.free_bytes, self._unreleased = free_bytes, 0
+
+    def note_freed(self, size: int) -> None:
+        """Returns memory to the system now and then, since activations leave holes in the heap."""
+        self._unreleased += size
+        if self._unreleased > _MOST_UNRELEASED:
+            self._unreleased = 0
+            release_freed_memory()
 
 
 class Activations(Generic[Key]):
@@ -49,7 +57,7 @@ class Activations(Generic[Key]):
     def __init__(self, tensors: dict[Key, Tensor], limit: MemoryLimit) -> None:
         self.limit, self._bytes = limit, 0
         self._tensors, self._devices = tensors, {key: x.device for key, x in tensors.items()}
-        if (size := _bytes_of(tensors.values())) <= limit.free_bytes:
+        if (size := bytes_of(tensors.values())) <= limit.free_bytes:
             self._bytes, limit.free_bytes = size, limit.free_bytes - size
             return
         copies: StorageCopies = {}
@@ -80,5 +88,5 @@ class Activations(Generic[Key]):
         return loaded
 
 
-def _bytes_of(tensors: Iterable[Tensor]) -> int:
+def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(each.nbytes() for each in set(map(storage_of, tensors)) if each is not None)

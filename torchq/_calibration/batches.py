@@ -1,8 +1,9 @@
 """Runs a model on batches, and watches its layers."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -48,8 +49,16 @@ def _copied(batch: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
 
 
+def _fresh(argument: Any) -> Any:
+    """Copies an object such as a KV cache, which would otherwise keep what each run adds to it."""
+    if hasattr(argument, "__dict__") and not (isinstance(argument, Tensor) or callable(argument)):
+        with suppress(TypeError, RuntimeError):  # It may hold a lock, or a gradient's graph.
+            return copy.deepcopy(argument)
+    return argument
+
+
 def run(model: Module, batch: Batch) -> Any:
-    batch = _copied(batch)
+    batch = tree_map_only(object, _fresh, _copied(batch))
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(batch) if isinstance(batch, Tensor) else model(*batch)

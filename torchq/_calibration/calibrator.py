@@ -8,7 +8,7 @@ A second replay gets through each layer before it is quantized, and so has the f
 import math
 from collections.abc import Callable, Generator
 from functools import partial
-from itertools import chain, repeat
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -152,9 +152,7 @@ class Calibrator:
             for planned, observer in observers.items():
                 for slot in (slot for slot in planned.watched_slots if slot.layer is layer):
                     with offloading.reading([layer] if slot.kind.calibrates_with_weights else []):
-                        for part, reference in zip(
-                            parts, chain(references, repeat(None)), strict=False
-                        ):
+                        for part, reference in zip_longest(parts, references[: len(parts)]):
                             observer.watch(slot, part, reference)
 
         return show

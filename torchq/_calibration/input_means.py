@@ -47,5 +47,5 @@ class InputMeans:
         if not (is_significant := lengths.square() > least * variances).any():
             return None
         quiet = norms.kthvalue(len(norms) - int((1 - _QUIET_SHARE) * norms.count_nonzero()))
-        share = (_MOST_LOUDNESS * quiet.values / lengths.max()).clamp(max=1)
-        return (means * (share * is_significant).to(means)[:, None]).cumsum(0)
+        share: Tensor = (_MOST_LOUDNESS * quiet.values / lengths.max()).clamp(max=1)
+        return torch.cumsum(means * (share * is_significant).to(means)[:, None], 0)

@@ -54,8 +54,9 @@ class BatchUsage:
 
     def _watch_norm(self, norm: Module, call: Call) -> None:
         self.calls[norm] = self.calls.pop(norm, 0) + 1
+        channel_dim = 1 - call.input.ndim
         if self._last is not None and self._last[1]() is call.input:
-            self.norms[self._last[0], 1 - call.input.ndim] = norm
+            self.norms[self._last[0], channel_dim] = norm
 
 
 @dataclass

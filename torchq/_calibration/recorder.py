@@ -68,7 +68,7 @@ class Recorder:
             for m in model.modules()
             if isinstance(m, QuantizedLayer) or (kind_of(m) and not obstacle(m))
         }
-        self._seen = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._seen = WeakIdKeyDictionary()
         self._verified: set[tuple[Any, ...]] = set()
         self._settings: dict[tuple[Module, type], dict[str, Any]] = {}
 
@@ -138,7 +138,7 @@ class _Tracer(TorchFunctionMode):
         self.checksums: list[tuple[float, float]] = []
         self.writes_parameters, self._has_started = False, False
         self._random_state, self._earlier = torch.get_rng_state(), set[Module]()
-        self._symbols: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._symbols: Any = WeakIdKeyDictionary()
         # What each tensor that no step made held when it was first used.
         self._inputs: dict[Variable, Tensor] = {}
         self._copies: StorageCopies = weakref.WeakKeyDictionary()
@@ -191,7 +191,9 @@ class _Tracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         is_paused = getattr(self._local, "is_paused", False)
-        if is_paused or function in _UNGUARDED or is_in_func_transform():
+        # `Module.to` sets each parameter's data, even if that is to itself.
+        is_idle = function in _UNGUARDED or (function == _SETS_DATA and args[0] is args[1])
+        if is_paused or is_idle or is_in_func_transform():
             return function(*args, **kwargs)
         given = _tensors_in((args, kwargs))
         arguments = map_leaves(self._argument, (args, kwargs)) if self._has_started else None
@@ -202,7 +204,8 @@ class _Tracer(TorchFunctionMode):
             self._written_storages.add(_storage_id(tensor))
             is_member = isinstance(self._symbols.get(tensor), Member)
             self.writes_parameters |= is_member or _storage_id(tensor) in self._parameter_storages
-        made, symbols = _tensors_in(result), [self._symbols.get(x) for x in given]
+        made = [x for x in _tensors_in(result) if not isinstance(self._symbols.get(x), Member)]
+        symbols = [self._symbols.get(x) for x in given]
         if arguments is None and made:
             self._earlier.update(each.module for each in symbols if isinstance(each, Member))
         elif arguments and (made or any(isinstance(each, Variable) for each in symbols)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.activations import Activations
+from torchq._calibration.activations import Activations, bytes_of
 from torchq._calibration.batches import call_layer
 from torchq._models import offloading
 
@@ -95,14 +95,14 @@ class Replay:
         self, recording: Recording, activations: Activations[Variable], random_state: Tensor
     ) -> None:
         self._recording, self._activations = recording, activations
-        self._random_state, self._next = random_state, 0
+        self._limit, self._random_state, self._next = activations.limit, random_state, 0
         functions = (step.function for step in recording.steps)
         self._calls_left = Counter(each for each in functions if isinstance(each, Module))
         self.used = set(recording.earlier)
 
     def copy(self) -> "Replay":
         """Returns a second replay of one that has not begun."""
-        activations = Activations(self._activations.load(copy=True), self._activations.limit)
+        activations = Activations(self._activations.load(copy=True), self._limit)
         return Replay(self._recording, activations, self._random_state)
 
     def calls_left(self, layer: Module) -> int:
@@ -129,7 +129,7 @@ class Replay:
         """
         if self._stands_before(stops):
             return True
-        values, limit = self._activations.load(), self._activations.limit
+        values = self._activations.load()
         del self._activations
         torch.set_rng_state(self._random_state)
         while self._next < len(self._recording.steps) and not self._stands_before(stops):
@@ -140,7 +140,8 @@ class Replay:
                 return False
             if checks_guards and not holds:
                 return False
-        self._activations, self._random_state = Activations(values, limit), torch.get_rng_state()
+        self._activations = Activations(values, self._limit)
+        self._random_state = torch.get_rng_state()
         return True
 
     def _stands_before(self, layers: Collection[Module]) -> bool:
@@ -163,8 +164,7 @@ class Replay:
             else:
                 result = step.function(*args, **kwargs)
         holds = _assign(step.result, result, values)
-        for variable in step.last_uses:
-            values.pop(variable, None)
+        self._limit.note_freed(bytes_of(values.pop(v) for v in step.last_uses if v in values))
         self._next += 1
         return holds
 

@@ -18,7 +18,6 @@ from torchq._calibration.batches import Batch, kept_positions, run_seeded, watch
 from torchq._calibration.outputs import first_result, floating_results, logits_of
 from torchq._memory import release_freed_memory
 from torchq._models import offloading
-from torchq._models.modules import rollback_on_error
 from torchq._models.plan import PlannedMatrix
 from torchq._models.slots import Slot
 from torchq._torch_internals import buffer_table, tree_map_only, view_base
@@ -111,21 +110,23 @@ def measure_sensitivities(
         return by_layer[layer].hooked(call.output, anchor)
 
     try:
-        with (
-            _undoing_a_failed_call(model),
-            watching(model, {layer: partial(follow, layer) for layer in by_layer}, inside=True),
-        ):
+        with watching(model, {layer: partial(follow, layer) for layer in by_layer}, inside=True):
             for index, batch in enumerate(batches):
                 with _with_gradients(model, most_bytes):
                     anchor = torch.zeros((), device="cpu", requires_grad=True)
-                    product = probe(
-                        run_seeded(model, batch, index), kept_positions(model, batch), random
-                    )
+                    kept = kept_positions(model, batch)
+                    product = probe(_run_or_undo(model, batch, index), kept, random)
                     torch.autograd.grad(product, anchor)
                 advance()
     except Exception as error:
         # If the fault is not the gradient's, a plain run will raise it again.
         return {}, str(error).partition("\n")[0]
+    finally:
+        # A tensor that the model writes to would keep its graph for good.
+        for module in model.modules():
+            for each in (*buffer_table(module).values(), *vars(module).values()):
+                if isinstance(each, Tensor) and each.grad_fn and view_base(each) is None:
+                    each.detach_()
     return {slot: by_layer[slot.layer] for m in matrices for slot in m.slots.values()}, None
 
 
@@ -148,25 +149,17 @@ def _empty_sensitivities(
     return by_layer
 
 
-@contextmanager
-def _undoing_a_failed_call(model: Module) -> Iterator[None]:
-    """A model that can't run with gradients may stop half way, with its own lists half filled."""
+def _run_or_undo(model: Module, batch: Batch, seed: int) -> Any:
+    """A model that can't run with gradients stops half way, and may have half filled its lists."""
     members = (each for module in model.modules() for each in vars(module).values())
     contents = [(each, list(each)) for each in members if isinstance(each, list | deque)]
     try:
-        with rollback_on_error(model):
-            yield
+        return run_seeded(model, batch, seed)
     except Exception:
         for container, items in contents:
             container.clear()
             container.extend(items)
         raise
-    finally:
-        # A tensor that the model writes to would keep its gradient's graph for good.
-        for module in model.modules():
-            for each in (*buffer_table(module).values(), *vars(module).values()):
-                if isinstance(each, Tensor) and each.grad_fn and view_base(each) is None:
-                    each.detach_()
 
 
 @contextmanager
