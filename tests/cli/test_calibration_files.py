@@ -140,3 +140,11 @@ def test_whatever_the_model_is_not_shown_is_named(sample, capsys):
     told = capsys.readouterr().err.splitlines()
     names = [re.search(r"'(\w+)'.*line 2", line.partition(" use ")[2])[1] for line in told]
     assert names == ["system", "tools", "tool_calls", "answer"]
+
+
+def test_a_call_of_a_tool_has_no_content_and_its_result_is_any_json(sample, capsys):
+    template = TEMPLATE.replace("m.content", "m.content or m.tool_calls[0]")
+    call = {"role": "assistant", "content": None, "tool_calls": ["brew"]}
+    chat = [CHAT[0], call, {"role": "tool", "content": [{"cups": 2}]}]
+    found = sample(lines([{"messages": chat}]), template=template)
+    assert found == '<user>Thé?<assistant>brew<tool>[{"cups": 2}]' and not capsys.readouterr().err

@@ -217,15 +217,16 @@ def test_a_damaged_config_is_a_message_without_escapes(source, command, change, 
 
 
 def test_what_other_libraries_print_stays_text(source):
-    from safetensors.torch import load_file, save_file
-
-    weights = load_file(path := "float/model.safetensors") | {f"key{ESCAPES}": torch.ones(1)}
-    save_file({name: each.clone() for name, each in weights.items()}, path, {"format": "pt"})
+    # transformers logs the name of a tensor that the model doesn't take.
+    torch.save(source.state_dict() | {f"key{ESCAPES}": torch.ones(1)}, "float/pytorch_model.bin")
+    Path("float/model.safetensors").unlink()
     Path(f"float/file{ESCAPES}.bin").touch()
     command = [sys.executable, "-m", "torchq", "quantize", Path("float").resolve()]
     command += ["--out", Path(f"out{ESCAPES}").resolve(), "--test-windows", "0"]
     root = Path(torchq.__file__).parents[1]
-    printed = subprocess.check_output(command, stderr=subprocess.STDOUT, cwd=root).decode()
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=root)
+    printed = done.stdout.decode()
+    assert done.returncode == 0, printed[-400:]
     assert all(rf"{name}\x1b]0;title" in printed for name in ("key", "file", "out"))
     assert not set("\x1b\x07\x9b") & set(printed) and "\rLoading" in printed
 

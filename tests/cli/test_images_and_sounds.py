@@ -122,7 +122,9 @@ def test_by_default_every_layer_is_calibrated_and_tested(make, capsys):
 def test_a_ruined_tower_shows_in_the_test(capsys):
     save(llava())
     quantize("out", "--recipe", "int2", "--skip", "*language_model", "--skip", "lm_head")
-    assert float(re.search(r"KL (\S+),", capsys.readouterr().out)[1]) > 0
+    printed = capsys.readouterr().out
+    overall, on_images = map(float, re.findall(r"KL (\S+),", printed))
+    assert 0 < overall < on_images and "with images or sound: output error" in printed
 
 
 def test_without_a_processor_the_test_names_the_tower(capsys):

@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 Message = dict[str, Any]
 # The types of a message's parts, as chat templates and OpenAI's API name them.
 _MEDIA_TYPES = {"image": "image", "image_url": "image", "audio": "audio"}
+_PART_TYPES = "text", *_MEDIA_TYPES
 _MEDIA_FIELDS = {"image": "image", "images": "image", "audio": "audio", "audios": "audio"}
 _MAY_HAVE_MEDIA = re.compile(r'"(image|audio)')
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]*://", re.IGNORECASE)
@@ -22,6 +23,17 @@ class MediaChat(NamedTuple):
     line: int
     messages: list[Message]
     tools: Any
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    return message.get("content") or []
+
+
+def _is_text_or_parts(content: Any) -> bool:
+    """A tool's result may also be any JSON."""
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in content)
+    return isinstance(content, str)
 
 
 class RecordReader:
@@ -92,32 +104,42 @@ class RecordReader:
             )
         if not getattr(self._templater, "chat_template", None):
             raise ValueError("it is a chat, but the model's tokenizer has no chat template")
-        messages = [each | {"content": self._parts(each, listed)} for each in given]
+        messages = [self._message(each, listed) for each in given]
         if extra := next((kind for kind in listed if listed[kind]), None):
             raise ValueError(f'each {extra} that it lists needs a part {{"type": "{extra}"}}')
         if not messages:
             return ""
-        if any(part["type"] != "text" for each in messages for part in each["content"]):
+        if any(part["type"] != "text" for each in messages for part in parts_of(each)):
             self._note_omissions(messages, tools)
             return MediaChat(self._line, messages, tools)
         # A template takes contents as strings or as parts, and may misread the other in silence.
-        strings = [m | {"content": "".join(p["text"] for p in m["content"])} for m in messages]
+        strings = [
+            each | {"content": "".join(p["text"] for p in parts)}
+            if (parts := parts_of(each))
+            else each
+            for each in messages
+        ]
         try:
-            prefers_parts = len(self._dropped(strings, tools)) == len(strings)
+            prefers_parts = self._dropped(strings, tools) == [
+                m for m in strings if m.get("content")
+            ]
         except (TypeError, TemplateError):
             prefers_parts = True
         self._note_omissions(messages := messages if prefers_parts else strings, tools)
         return self._rendered(messages, tools)
 
-    def _parts(self, message: Message, listed: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    def _message(self, message: Message, listed: dict[str, list[Any]]) -> Message:
+        """Gives the content, if there is any, as a list of parts."""
         content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            return []
+        if content == "" or (content is None and message.get("tool_calls")):
+            return message
+        if message["role"] in ("tool", "ipython") and not _is_text_or_parts(content):
+            content = json.dumps(content, ensure_ascii=False)
         if not isinstance(content, str | list):
             has = json.dumps(content)[:40]
             raise ValueError(f"a message needs a string or a list as 'content', but has {has}")
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        return [self._part(part, listed) for part in parts]
+        return message | {"content": [self._part(part, listed) for part in parts] or ""}
 
     def _part(self, part: Any, listed: dict[str, list[Any]]) -> dict[str, Any]:
         name = part.get("type") if isinstance(part, dict) else None
@@ -170,14 +192,14 @@ class RecordReader:
 
     def _dropped(self, messages: list[Message], tools: Any) -> list[Message]:
         """Marks each message's text, since a template may rightly trim or escape the real one."""
-        marks, marked = [f"torchq{n}mark" for n in range(len(messages))], []
-        for mark, each in zip(marks, messages, strict=True):
-            is_string = isinstance(each["content"], str)
-            marked.append(
-                each | {"content": mark if is_string else [{"type": "text", "text": mark}]}
-            )
+        marked, marks = list(messages), {}
+        for index, each in enumerate(messages):
+            if content := each.get("content"):
+                marks[mark := f"torchq{index}mark"] = each
+                parts = [{"type": "text", "text": mark}]
+                marked[index] = each | {"content": mark if isinstance(content, str) else parts}
         text = self._rendered(marked, tools)
-        return [each for mark, each in zip(marks, messages, strict=True) if mark not in text]
+        return [each for mark, each in marks.items() if mark not in text]
 
     def _rendered(self, messages: list[Message], tools: Any) -> str:
         return str(self._templater.apply_chat_template(messages, tools=tools, tokenize=False))

@@ -12,27 +12,22 @@ import torch
 import transformers
 from accelerate.utils import convert_file_size_to_int
 
-from torchq._calibration.batches import Batch
 from torchq._calibration.synthetic_batches import UnknownInputError
+from torchq._cli.comparison import print_comparison
 from torchq._cli.file_batches import file_batches
 from torchq._cli.output import checked_destination, save_folder, save_gguf
-from torchq._cli.prose import PROSE
 from torchq._cli.side_files import SideFiles, side_files
 from torchq._cli.terminal import cause_of, notice
-from torchq._cli.token_windows import Windows, cut_windows
-from torchq._integrations.transformers import media
+from torchq._cli.token_windows import Windows
 from torchq._integrations.transformers.config import TorchQConfig
 from torchq._integrations.transformers.export import writer_of
 from torchq._integrations.transformers.foreign_files import is_quantized
 from torchq._integrations.transformers.load import class_of, load, tokenizer_of
-from torchq._integrations.transformers.synthetic_batches import make_batches
 from torchq._memory import room_for_weights
 from torchq._qtypes import find_qtype
 from torchq._recipes import PRESETS
 from torchq._report.report import report
 from torchq._storage import atomic
-
-_PROSE_WINDOW = 128
 
 
 def quantize(options: argparse.Namespace) -> None:
@@ -63,7 +58,7 @@ def quantize(options: argparse.Namespace) -> None:
     with TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=beside) as folder:
         if report(model).bytes_before > (room := room_for_weights()) and not options.device:
             read = partial(read, device_map="auto", max_memory={"cpu": room}, offload_folder=folder)
-        _test(model, read, processor, windows.spare, options.test_windows)
+        print_comparison(model, read, processor, windows.spare, options.test_windows)
 
 
 def convert(options: argparse.Namespace) -> None:
@@ -171,43 +166,6 @@ def _quantized(
         except UnknownInputError as error:
             notice(f"It won't be calibrated, since {error.cause}.")
     return read(quantization_config=config())
-
-
-def _test(
-    model: Any, read: Callable[[], Any], processor: Any, spare: list[Batch], count: int
-) -> None:
-    """Compares the model with the float one, on inputs that calibration has not seen."""
-    if not count:
-        return print(report(model).brief())
-    reference = None
-    try:
-        reference = read()
-        found = report(model, reference, spare or _test_batches(reference, processor, count))
-        source = "other windows of the text" if spare else "inputs made for the test"
-        print(f"The worst layers, and the whole model's error on {source}:")
-    # The model is saved, so the command has not failed.
-    except Exception as error:
-        cause = error.cause if isinstance(error, UnknownInputError) else f"{error!r:.400}"
-        print(f"It can't be tested on inputs: {cause}")
-        found = report(model, reference)
-    print(found.brief())
-
-
-def _test_batches(reference: Any, processor: Any, count: int) -> list[Batch]:
-    is_decoder = reference.can_generate() and not reference.config.is_encoder_decoder
-    reads_text = reference.main_input_name == "input_ids" and not media.modalities(reference)
-    if reads_text and not is_decoder and hasattr(processor, "encode"):
-        tokens = processor.encode(PROSE, add_special_tokens=False, verbose=False)
-        # A model of proteins, say, knows few of these words.
-        if 10 * tokens.count(processor.unk_token_id) < len(tokens):
-            device = media.input_device(reference)
-            sizes = {"count": count, "length": _PROSE_WINDOW}
-            return cut_windows(
-                PROSE, processor, reference.config, **sizes, device=device
-            ).calibration
-    if batches := make_batches(reference, None, torch.Generator().manual_seed(1), count):
-        return batches
-    raise UnknownInputError.of(reference)
 
 
 def _processor(name: str, *, is_needed: bool = False) -> Any:

@@ -10,7 +10,7 @@ from transformers.image_utils import load_image
 
 from torchq._calibration.batches import Batch
 from torchq._cli.calibration_files import sample_of
-from torchq._cli.calibration_records import MediaChat
+from torchq._cli.calibration_records import MediaChat, parts_of
 from torchq._cli.terminal import cause_of, notice
 from torchq._cli.token_windows import Windows, cut_windows
 from torchq._integrations.transformers import media
@@ -45,7 +45,7 @@ def file_batches(empty: Any, processor: Any, options: argparse.Namespace) -> Win
         weight = -(-batch["input_ids"].shape[-1] // length) if "input_ids" in batch else 1
         if room > 0:
             calibration.append(batch)
-            shown |= {part["type"] for message in chat.messages for part in message["content"]}
+            shown |= {part["type"] for message in chat.messages for part in parts_of(message)}
             room, used = room - weight, used + 1
         else:
             spare.append(batch)
@@ -70,7 +70,7 @@ def _chat_batch(
         return part | {"image": load_image(part["image"])} if part["type"] == "image" else part
 
     try:
-        messages = [m | {"content": list(map(loaded, m["content"]))} for m in chat.messages]
+        messages = [m | {"content": list(map(loaded, parts_of(m)))} for m in chat.messages]
         return media.encoded(processor, empty, messages, tools=chat.tools, device=device)
     # Decoders of images and sounds have errors of their own.
     except Exception as error:

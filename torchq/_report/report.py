@@ -147,10 +147,7 @@ class Report:
     def _summary(self) -> str:
         done = sum(row.scheme is not None for row in self.rows)
         sizes = " to ".join(map(_text.size_text, (self.bytes_before, self.bytes_after)))
-        error = "" if self.output_error is None else f", output error {self.output_error:.2%}"
-        if self.divergence is not None:
-            error += f", KL {self.divergence:.2g}, top-1 agreement {self.agreement:.1%}"
-        summary = f"{done} of {len(self.rows)} layers quantized, {sizes}{error}"
+        summary = ", ".join([f"{done} of {len(self.rows)} layers quantized", sizes, *figures(self)])
         if missed := self._not_run():
             others = [row.name for row in self.rows if row.output_error is not None]
             summary += (
@@ -158,6 +155,14 @@ class Report:
                 f"up to {max(missed.values()):.2%} off: {_shortest_names(missed, others)}"
             )
         return summary
+
+
+def figures(found: Report) -> list[str]:
+    """Words those of the whole model's errors that are known."""
+    known = [] if found.output_error is None else [f"output error {found.output_error:.2%}"]
+    if found.divergence is not None:
+        known += [f"KL {found.divergence:.2g}", f"top-1 agreement {found.agreement:.1%}"]
+    return known
 
 
 def _shortest_names(names: Iterable[str], others: Iterable[str]) -> str:

@@ -34,6 +34,11 @@ def modalities(model: Any) -> list[str]:
     return [kind for kind, names in _ARGUMENTS.items() if not names.isdisjoint(arguments_of(model))]
 
 
+def is_in(batch: Any) -> bool:
+    """Returns whether a batch of keyword arguments has an image or a sound."""
+    return any(not names.isdisjoint(batch) for names in _ARGUMENTS.values())
+
+
 def input_device(model: Any) -> torch.device:
     """accelerate moves the inputs of an offloaded model itself."""
     return torch.device("cpu") if model.device.type == "meta" else model.device
