@@ -19,6 +19,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def as_text(cells: Cells, text_columns: int) -> str:
     """The first row is the heading. Columns after the text are numbers, and align right."""
     cells = [[printable(cell) for cell in row] for row in cells]

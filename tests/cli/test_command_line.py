@@ -321,3 +321,11 @@ def test_the_module_runs_as_a_program(tmp_path):
     command = [sys.executable, "-m", "torchq", "inspect", path]
     printed = subprocess.check_output(command, text=True, cwd=Path(torchq.__file__).parents[1])
     assert "uint8 per channel, input int8 static" in printed and "9 quantized layers" in printed
+
+
+def test_a_config_with_more_blocks_than_the_file_is_refused(source):
+    config = Path("float/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"n_layer": 2}))
+    with pytest.raises(SystemExit, match=r"lacks 12 of its weights, such as 'transformer\.h\.1\."):
+        quantize("out", "--calibration", "none")
+    assert not Path("out").exists()

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -46,12 +47,7 @@ def quantize(options: argparse.Namespace) -> None:
         # For a model on the Hub this comes last, since it downloads the weights.
         if not is_local:
             _refuse_quantized(name)
-        read = partial(
-            class_of(empty.config, name).from_pretrained,
-            name,
-            dtype=options.dtype,
-            device_map=options.device,
-        )
+        read = partial(load, name, dtype=options.dtype, device_map=options.device)
         model = _quantized(read, request, windows.calibration, options)
         _save(model, others, processor, options)
     beside = options.out.parent if is_gguf else options.out
@@ -115,6 +111,8 @@ def _empty_model(name: str, dtype: str) -> Any:
         model_class = class_of(config, name)
         with torch.device("meta"):
             empty = getattr(model_class, "from_config", model_class)(config)
+        with suppress(OSError):
+            empty.generation_config = transformers.GenerationConfig.from_pretrained(name)
         return empty.to(getattr(torch, dtype, None) or config.dtype or torch.float32)
     except (OSError, ValueError, ImportError):
         raise

@@ -11,8 +11,9 @@ from typing import Any
 
 from torchq import __version__
 from torchq._cli.inspect_checkpoint import inspect
-from torchq._cli.terminal import cause_of, escaping_output, printable_lines
+from torchq._cli.terminal import cause_of, escaping_output
 from torchq._recipes import PRESETS
+from torchq._text import printable_lines
 
 
 def with_transformers(module: str, command: str, argument: Any) -> Any:

@@ -7,14 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from torchq._text import printable
+from torchq._text import printable, printable_lines
 
 # A progress bar begins a write with a carriage return, or moves up in a write of its own.
 _PROGRESS = re.compile(r"(\x1b\[A)+\Z|\r?")
-
-
-def printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
 
 
 def notice(text: str) -> None:

@@ -16,6 +16,7 @@ import torch
 import transformers as hf
 from other_tools import (
     CORPUS,
+    GPT_2,
     byte_tokenizer,
     llama_cpp,
     logits_in_llama_cpp,
@@ -23,6 +24,7 @@ from other_tools import (
 )
 from tiny_decoders import error, text
 from tiny_gguf import PROMPT, ROTARY, build, edited, written
+from tokenizers import pre_tokenizers
 
 from torchq._cli.main import main
 from torchq._storage.formats.gguf import reading, writing
@@ -329,3 +331,22 @@ def test_sampling_settings_that_the_other_side_lacks_are_named(llama, tmp_path):
     assert len(caught) == 1
     with pytest.warns(UserWarning, match=r"will generate without \['general.sampling.mirostat'\]"):
         load(edited(llama, {"general.sampling.mirostat": 2}))
+
+
+def test_the_command_line_carries_the_sampling_and_the_tokenizer_both_ways(tmp_path):
+    (model := build()).generation_config.update(do_sample=True, **SAMPLING)
+    tokenizer = byte_tokenizer(pre_tokenizers.Sequence([pre_tokenizers.Digits(True), GPT_2]))
+    for part in (model, tokenizer):
+        part.save_pretrained(source := tmp_path / "float")
+    command = ["quantize", str(source), "--format", "gguf", "--recipe", "int8", "--out"]
+    main([*command, str(path := tmp_path / "a.gguf"), "--test-windows", "0"])
+    main(["convert", str(path), "--out", str(back := tmp_path / "back")])
+    assert load(back).generation_config.to_dict().items() >= SAMPLING.items()
+    assert hf.AutoTokenizer.from_pretrained(back).encode("or  12345") == tokenizer.encode(
+        "or  12345"
+    )
+    model.generation_config.eos_token_id = list(range(40, 50))
+    model.generation_config.save_pretrained(source)
+    (source / "model.safetensors").unlink()
+    with pytest.raises(SystemExit, match="would not stop"):
+        main([*command, str(tmp_path / "b.gguf")])

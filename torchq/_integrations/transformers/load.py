@@ -17,6 +17,7 @@ from torch import Tensor
 from torchq._integrations.transformers.config import TorchQConfig
 from torchq._integrations.transformers.foreign_files import (
     found,
+    gguf_module,
     refuse_codes,
     tensors_in,
     weight_files,
@@ -27,7 +28,7 @@ from torchq._recipes import Activations
 from torchq._storage.atomic import PathLike
 from torchq._storage.formats import limits
 from torchq._storage.formats.source import Source
-from torchq._text import printable
+from torchq._text import printable_lines
 
 # These arguments of `from_pretrained` say where the files are.
 _HUB = (
@@ -79,7 +80,7 @@ def _printable_errors() -> Iterator[None]:
         if "".join(traceback.format_exception(error)).replace("\n", "").isprintable():
             raise
         kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind("\n".join(map(printable, str(error).split("\n")))) from None
+        raise kind(printable_lines(str(error))) from None
 
 
 def _loaded(name: str, cpu_activations: Activations | None, options: dict[str, Any]) -> Any:
@@ -198,11 +199,13 @@ def _generation_config(name: str, config: Any, source: Source, hub: dict[str, An
             return transformers.GenerationConfig.from_pretrained(name, **hub)
         except OSError:
             pass
-    return transformers.GenerationConfig.from_model_config(config)
+    generation = transformers.GenerationConfig.from_model_config(config)
+    generation.update(**source.sampling)
+    return generation
 
 
 def tokenizer_of(name: str) -> Any:
     """Loads the tokenizer that is beside a model's files, or in its GGUF file."""
     if (path := Path(name)).is_file():
-        return transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+        return gguf_module("vocabulary").read(path)
     return transformers.AutoTokenizer.from_pretrained(name)

@@ -36,12 +36,14 @@ class Source:
     Attributes:
         location: The model's name or folder, or the path of its GGUF file.
         matrices: Each has the name that its float weight would have in such a file.
+        sampling: Arguments for a generation config, where the format has them.
     """
 
     method: str
     location: str
     tensors: dict[str, Tensor] = field(default_factory=dict)
     matrices: dict[str, Encoded] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
 
     def layers_with(self, role: str) -> list[str]:
         return [name.removesuffix(f".{role}") for name in self.tensors if name.endswith(f".{role}")]

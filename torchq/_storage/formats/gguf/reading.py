@@ -1,7 +1,6 @@
 """Reads a GGUF file as a transformers config and the weights of its model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,24 +23,17 @@ FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat1
 _RECIPE = Recipe.of("int4")
 
 
-@dataclass
-class GgufSource(Source):
-    """`sampling` has the file's arguments for a generation config."""
-
-    sampling: dict[str, Any] = field(default_factory=dict)
-
-
-def read(paths: Sequence[Path]) -> tuple[Any, GgufSource]:
+def read(paths: Sequence[Path]) -> tuple[Any, Source]:
     """Reads a file, or all the parts of one that was split."""
     settings, tensors = header.joined(paths)
-    source = GgufSource("gguf", str(paths[0].absolute()))
+    source = Source("gguf", str(paths[0].absolute()))
     try:
         return _read(settings, tensors, source), source
     except ValueError as error:
         raise ValueError(printable(f"torchq: can't load {paths[0]}: {error}")) from error
 
 
-def _read(settings: Mapping[str, Any], tensors: dict[str, FileTensor], source: GgufSource) -> Any:
+def _read(settings: Mapping[str, Any], tensors: dict[str, FileTensor], source: Source) -> Any:
     """Fills the source, and returns the config. All sizes are checked before a weight is read."""
     for name, tensor in tensors.items():
         if tensor.kind not in (*FLOAT_TYPES, *blocks.READERS):
