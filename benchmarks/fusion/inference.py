@@ -43,7 +43,7 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
         print(f"  fusing {recipe} took {time.perf_counter() - start:.1f} s")
         return result
 
-    def exported(recipe: str) -> peers.Runner:
+    def exported(recipe: str, *, vnni: bool = False) -> peers.Runner:
         auto = torch.export.Dim.AUTO
         sizes = [{0: auto, 1: auto} if len(example) > 1 else {0: auto} for _ in example]
         write = partial(
@@ -51,9 +51,10 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
             quantized(recipe),
             example,
             target="onnxruntime",
+            vnni=vnni,
             dynamic_shapes=sizes,
         )
-        return peers.in_onnx_runtime(written(f"torchq-{recipe}", write))
+        return peers.in_onnx_runtime(written(f"torchq-{recipe}{'-vnni' * vnni}", write))
 
     def floats() -> Path:
         return written("float", partial(peers.export_floats, model, example))
@@ -77,6 +78,7 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
         makers[recipe] = partial(quantized, recipe)
         makers[f"{recipe} fused"] = partial(fused, recipe)
         makers[f"{recipe} exported"] = partial(exported, recipe)
+        makers[f"{recipe} for VNNI"] = partial(exported, recipe, vnni=True)
     return makers
 
 

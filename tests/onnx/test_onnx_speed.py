@@ -1,13 +1,12 @@
 """Exported models that ONNX Runtime runs on its integer kernels, with the same results."""
 
 import copy
-from collections import Counter
 from dataclasses import replace
 
 import onnx
-import onnxruntime
 import pytest
 import torch
+from onnx_support import Session
 from tiny_models import relative_error
 from tiny_networks import Attention, Network, PooledBranch, images, quantized
 from torch import nn
@@ -23,16 +22,9 @@ def in_runtime(model, example, inputs, folder, target=None):
     sizes = [dict.fromkeys(free[tensor.ndim], AUTO) for tensor in example]
     torchq.onnx.export(model, example, folder / "model.onnx", target, dynamic_shapes=sizes)
     written = onnx.load(folder / "model.onnx")
-    onnx.checker.check_model(written, full_check=True)
     assert target or {node.domain for node in written.graph.node} == {""}
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(folder / "final.onnx"), 3
-    # Without VNNI, its products would saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
-    feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
-    operators = Counter(node.op_type for node in onnx.load(folder / "final.onnx").graph.node)
-    return torch.from_numpy(session.run(None, feed)[0]), operators
+    run = Session(folder / "model.onnx")
+    return run(*inputs)[0], run.operators
 
 
 def trained(model):
@@ -58,7 +50,9 @@ def test_a_static_network_runs_on_integers(how, tmp_path):
 
 
 def test_a_sum_is_not_clipped_to_the_range_of_its_pool(tmp_path):
-    model = quantized(PooledBranch(), "int8-static", x := images())
+    model = quantized(
+        nn.Sequential(PooledBranch(), nn.Conv2d(16, 8, 1)), "int8-static", x := images()
+    )
     assert relative_error(in_runtime(model, (x,), [x], tmp_path)[0], model(x)) < 0.02
 
 
@@ -85,13 +79,12 @@ def test_static_linear_layers_run_on_integers(tmp_path):
     assert relative_error(actual, model(x)) < 2e-3
 
 
-@pytest.mark.parametrize("recipe", ["int8", "int4"])
-def test_a_network_for_the_runtime(recipe, tmp_path):
+@pytest.mark.parametrize(("recipe", "products"), [("int8", 8), ("int4", 4)])
+def test_a_network_for_the_runtime(recipe, products, tmp_path):
     model, x = quantized(Network(), recipe), images(3, 57, 44)
     actual, operators = in_runtime(model, (images(),), [x], tmp_path, "onnxruntime")
-    # The stem and the depthwise layer stay floating.
-    products = "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits"
-    assert sum(operators[name] for name in products) == 8
+    # The stem, the depthwise layer and filters of 4 bits stay floating.
+    assert operators["MatMulIntegerToFloat"] + operators["MatMulNBits"] == products
     assert "BatchNormalization" not in operators
     assert relative_error(actual, model(x)) < 0.03
 
@@ -112,7 +105,7 @@ SIGNED = torchq.Recipe(torchq.Weights("int4", 64))
 @pytest.mark.parametrize(
     ("recipe", "expected", "bound"),
     [
-        ("int8", {"DynamicQuantizeMatMul": 5, "MatMulIntegerToFloat": 1}, 0.02),
+        ("int8", {"MatMulIntegerToFloat": 6, "QuantizeLinear": 4}, 0.02),
         ("int4", {"MatMulNBits": 6}, 0.02),
         (replace(torchq.Recipe.of("int4"), cpu_activations=None), {"MatMulNBits": 6}, 1e-5),
         (SIGNED, {"MatMulNBits": 6, "MatMul": 0}, 1e-5),
@@ -126,7 +119,8 @@ def test_an_encoder_for_the_runtime(recipe, expected, bound, tmp_path):
     model, inputs = quantized(Block(), recipe), batch(4, 9)
     actual, operators = in_runtime(model, batch(2, 5), inputs, tmp_path, "onnxruntime")
     assert {name: operators[name] for name in expected} == expected
-    assert (operators["MultiHeadAttention"], operators["Transpose"]) == (1, 0)
+    # No heads are transposed, only the flags of the queries that have keys.
+    assert (operators["MultiHeadAttention"], operators["Transpose"]) == (1, 1)
     assert relative_error(actual, model(*inputs)) < bound
 
 

@@ -13,6 +13,7 @@ from torchq._models import offloading
 from torchq._models.dequantize_model import dequantize_together, sharing_layers
 from torchq._models.modules import rollback_on_error
 from torchq._models.slots import slots_of
+from torchq._storage.atomic import replacing
 from torchq._tensor.qtensor import QTensor
 
 __all__ = ["export"]
@@ -30,6 +31,7 @@ def export(
     opset_version: int = _OLDEST_OPSET,
     external_data: bool = False,
     optimize: bool = True,
+    vnni: bool = False,
     **kwargs: Any,
 ) -> "torch.onnx.ONNXProgram":
     """Writes a model as ONNX, with the ops as QuantizeLinear and DequantizeLinear nodes.
@@ -40,11 +42,12 @@ def export(
         model: An eager model that is quantized, or that calls the ops.
         args: An example of its inputs.
         path: The file to write, or None to only return the program.
-        target: "onnxruntime" writes int8 and int4 layers as that runtime's own operators. Most of
-            those have one input scale for a whole batch, so its samples should be alike in size.
+        target: "onnxruntime" writes int8 and int4 layers as that runtime's own operators.
         opset_version: At least 21, which is the first with 4-bit types and blocks.
         external_data: Whether the weights go in a file of their own, as those over 2 GB must.
         optimize: Also writes static layers in the patterns that runtimes run on integers.
+        vnni: Keeps every int8 weight as it is. That file is a little faster and more exact, but is
+            wrong on an x86 CPU without VNNI, whose integer kernels saturate.
         **kwargs: Passed on to ``torch.onnx.export``, such as `dynamic_shapes`.
 
     Examples:
@@ -58,9 +61,8 @@ def export(
         raise ValueError(f"torchq: target must be None or 'onnxruntime', but is {target!r}")
     if find_spec("onnxscript") is None:
         raise ImportError("torchq.onnx.export needs `python -m pip install onnx onnxscript`")
-    from torchq.onnx._attention import ATTENTION_TRANSLATION
-    from torchq.onnx._folding import fold_codes, optimize_around_codes, separate_zero_points
-    from torchq.onnx._translation import TRANSLATIONS, UnsupportedError
+    from torchq.onnx._blocks import UnsupportedError
+    from torchq.onnx._passes import TRANSLATIONS, run_passes
 
     if opset_version < _OLDEST_OPSET:
         raise ValueError(
@@ -68,8 +70,8 @@ def export(
         )
     if isinstance(model, torch.jit.ScriptModule) or not kwargs.get("dynamo", True):
         raise ValueError("torchq: export takes the eager model, not TorchScript or dynamo=False")
-    ours = TRANSLATIONS | (ATTENTION_TRANSLATION if target else {})
-    kwargs["custom_translation_table"] = ours | (kwargs.get("custom_translation_table") or {})
+    custom = kwargs.get("custom_translation_table") or {}
+    kwargs["custom_translation_table"] = TRANSLATIONS | custom
     kwargs.setdefault("verbose", False)
 
     is_module = isinstance(model, torch.nn.Module)
@@ -99,19 +101,15 @@ def export(
             parameter.requires_grad_()
 
     assert program is not None
-    if optimize or target:
-        _write_integer_layers(program.model, ranges, for_onnxruntime=target is not None)
-    fold_codes(program.model, decodes_filters=target is not None)
-    if optimize:
-        optimize_around_codes(program.model)
-        separate_zero_points(program.model)
+    run_passes(program.model, ranges, for_onnxruntime=bool(target), optimize=optimize, vnni=vnni)
     if path is not None:
-        program.save(
-            path,
-            include_initializers=kwargs.get("export_params", True),
-            keep_initializers_as_inputs=kwargs.get("keep_initializers_as_inputs", False),
-            external_data=external_data,
-        )
+        with replacing(path) as draft:
+            program.save(
+                draft,
+                include_initializers=kwargs.get("export_params", True),
+                keep_initializers_as_inputs=kwargs.get("keep_initializers_as_inputs", False),
+                external_data=external_data,
+            )
     return program
 
 
@@ -139,25 +137,3 @@ def _as_exported(model: torch.nn.Module) -> Iterator[None]:
                 vars(layer).pop("forward", None)
                 slots_of(layer)[0].kind.suit_to_onnx(layer)
         yield
-
-
-def _write_integer_layers(
-    exported: Any, ranges: dict[str, torch.Tensor], *, for_onnxruntime: bool
-) -> None:
-    from torchq.onnx._attention import write_attention
-    from torchq.onnx._editing import Editor
-    from torchq.onnx._onnxruntime import write_dynamic_layers
-    from torchq.onnx._static import write_static_layers
-
-    def find_range(layer: Any) -> torch.Tensor | None:
-        # An initializer has the name of its buffer.
-        extremes = ranges.get(layer.input_scale.name.removesuffix("input_scale") + "output_range")
-        return None if extremes is None or not extremes.any() else extremes.float().cpu()
-
-    editor = Editor(exported)
-    write_static_layers(editor, find_range, any_weights=for_onnxruntime)
-    editor.drop_unused()
-    if for_onnxruntime:
-        write_dynamic_layers(editor)
-        write_attention(editor)
-        editor.drop_unused()

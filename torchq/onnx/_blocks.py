@@ -12,6 +12,8 @@ from torchq._tensor.scheme import WHOLE, Scheme
 # onnxscript's operators are typed for its own script mode, and not for the exporter's values.
 Value = Any
 op: Any = opset21
+FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 SPREAD = "torchq.spread"
 BEYOND_ANY_SIZE = 2**62
 
@@ -34,6 +36,13 @@ def cast(value: Value, dtype: ir.DataType) -> Value:
         return value
     result = op.Cast(value, to=dtype)
     result.dtype, result.shape = dtype, value.shape
+    return result
+
+
+def tapped(value: Value) -> Value:
+    """Passes a value through an Identity, whose input follows whatever later takes its place."""
+    result = op.Identity(value)
+    result.dtype, result.shape = value.dtype, value.shape
     return result
 
 
@@ -103,7 +112,7 @@ def pack(codes: Value, length: Any, qtype: QType) -> Value:
     """Packs codes along the last dimension, by building each byte as the sum of its eight bits."""
     bits = np.arange(-(-_static(length) * qtype.bits // 8) * 8).reshape(-1, 8)
     element, weight = bits // qtype.bits, (bits < length * qtype.bits) << bits % 8
-    unsigned = op.Mod(cast(codes, ir.DataType.INT32), constant(2**qtype.bits, np.int32))
+    unsigned = op.Mod(cast(codes, INT32), constant(2**qtype.bits, np.int32))
     holder = op.Gather(unsigned, constant(element.clip(max=length - 1), np.int64), axis=-1)
     shifted = op.Div(holder, constant(1 << bits % qtype.bits, np.int32))
     terms = op.Mul(op.Mod(shifted, constant(2, np.int32)), constant(weight, np.int32))
@@ -117,7 +126,7 @@ def unpack(packed: Value, length: Any, qtype: QType) -> Value:
     codes, packed_length = packed.meta.get("unpacked", (None, None))
     if packed_length == _static(length):
         return codes
-    start, wide = np.arange(length) * qtype.bits, cast(packed, ir.DataType.INT32)
+    start, wide = np.arange(length) * qtype.bits, cast(packed, INT32)
     first, last = (
         op.Gather(wide, constant(bit // 8, np.int64), axis=-1)
         for bit in (start, start + qtype.bits - 1)

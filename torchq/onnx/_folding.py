@@ -1,22 +1,22 @@
 """Constant folding that turns weights into codes, and never codes back into weights."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import torch
 from onnxscript import ir, optimizer
 
-from torchq.onnx._blocks import SPREAD
+from torchq.onnx._blocks import FLOAT, SPREAD
+from torchq.onnx._rewriting import Builder, literal, rewrite
+
+_CODING = "QuantizeLinear", "DequantizeLinear"
 
 
-def fold_codes(model: ir.Model, *, decodes_filters: bool) -> None:
-    """Computes whatever is constant in the inputs of DequantizeLinear nodes.
-
-    With `decodes_filters`, a convolution whose input is floating gets floating filters. A runtime
-    would otherwise decode them in each call, and could neither repack them nor fold a norm in.
-    """
+def fold_codes(model: ir.Model) -> None:
+    """Computes whatever is constant in the inputs of QuantizeLinear and DequantizeLinear nodes."""
     # Folding replaces some nodes with simpler ones, which the next round finds.
-    while nodes := _constant_sources(model, decodes_filters):
+    while nodes := _constant_sources(model, lambda node: node.op_type in _CODING):
         result = optimizer.fold_constants(
             model, output_size_limit=sys.maxsize, should_fold=nodes.__contains__
         )
@@ -32,28 +32,27 @@ def optimize_around_codes(model: ir.Model) -> None:
     optimizer.optimize_ir(model, should_fold=should_fold)
 
 
-def separate_zero_points(model: ir.Model) -> None:
-    """Gives each int8 weight that has a scale for each row a zero point of its own.
+def decode_filters_on_load(model: ir.Model) -> None:
+    """Spells out the DequantizeLinear of each floating convolution's filters as arithmetic.
 
-    On a CPU without VNNI, ONNX Runtime needs its option `session.x64quantprecision` to keep its
-    products from saturating. That option fails on a zero point that is shared or left out.
+    ONNX Runtime folds that as it loads the file. It would run the node itself in each call, and
+    could neither repack the filters nor fold a norm in.
     """
-    for index, node in enumerate(filter(_decodes, list(model.graph))):
-        constants: list[Any] = [value and value.const_value for value in node.inputs]
-        codes, scale, *rest = constants
-        if codes is None or scale is None or codes.dtype != ir.DataType.INT8:
-            continue
-        if (
-            len(scale.shape) == 1
-            and None not in rest
-            and not node.attributes.get_int("block_size", 0)
-        ):
-            values = rest[0].numpy() if rest else np.zeros(scale.shape.numpy(), np.int8)
-            own = ir.val(f"torchq_zero_point_{index}", const_value=ir.tensor(values))
-            model.graph.register_initializer(own)
-            node.resize_inputs(3)
-            node.replace_input_with(2, own)
-    optimizer.remove_unused_nodes(model)
+    nodes = filter(_decodes, _constant_sources(model, _convolves_floats))
+    rewrite(model, {node.outputs[0]: node for node in nodes}, _as_arithmetic)
+
+
+def _as_arithmetic(op: Builder, node: Any) -> Any:
+    shape = node.inputs[0].const_value.shape
+    axis = node.attributes.get_int("axis", 1) % len(shape)
+    codes, *parameters = (op.Cast(each, to=int(FLOAT)) for each in node.inputs if each)
+    if block := node.attributes.get_int("block_size", 0):
+        blocks = literal(op, torch.arange(shape[axis], device="cpu") // block)
+        scale, *zero_point = (op.Gather(each, blocks, axis=axis) for each in parameters)
+    else:
+        along_axis = literal(op, [-1] + [1] * (len(shape) - axis - 1))
+        scale, *zero_point = (op.Reshape(each, along_axis) for each in parameters)
+    return op.Mul(op.Sub(codes, *zero_point) if zero_point else codes, scale)
 
 
 def _decodes(node: ir.Node) -> bool:
@@ -66,7 +65,8 @@ def _convolves_floats(node: ir.Node) -> bool:
     return (source := x.producer()) is None or not _decodes(source)
 
 
-def _constant_sources(model: ir.Model, decodes_filters: bool) -> set[ir.Node]:
+def _constant_sources(model: ir.Model, is_reader: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    """Returns the nodes that compute the constant inputs of some readers."""
     constant: set[ir.Value | None] = {None, *model.graph.initializers.values()}
     for node in model.graph:
         if constant.issuperset(node.inputs):
@@ -76,6 +76,6 @@ def _constant_sources(model: ir.Model, decodes_filters: bool) -> set[ir.Node]:
     for node in reversed(model.graph):
         if not wanted.isdisjoint(node.outputs):
             sources.add(node)
-        if node in sources or _decodes(node) or (decodes_filters and _convolves_floats(node)):
+        if node in sources or is_reader(node):
             wanted.update(constant.intersection(node.inputs))
     return sources

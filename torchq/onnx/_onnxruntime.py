@@ -1,53 +1,84 @@
-"""Writes layers that round their inputs in each call as ONNX Runtime's own integer operators."""
+"""Writes layers as ONNX Runtime's own integer operators, which give floating results.
+
+Its operators that choose a scale choose one for the whole batch. So the inputs are rounded here,
+with a scale for each row or image.
+"""
 
 import itertools
 from typing import Any
 
 import torch
 from onnxscript import ir
+from torch import Tensor
 from torch.nn.functional import pad
 
-from torchq._library import ops
 from torchq.onnx._blocks import BEYOND_ANY_SIZE
-from torchq.onnx._editing import Editor, folded_filters
-from torchq.onnx._records import Convolution, Linear, constant_of
+from torchq.onnx._records import Convolution, Linear, layers_of, with_norm
+from torchq.onnx._result_ranges import Uint8Range
+from torchq.onnx._rewriting import MICROSOFT, Builder, constant_of, literal, rewrite
+from torchq.onnx._saturation import without_saturation, zero_point_of
 
 # Copying the patches of fewer channels than this takes longer than a floating convolution.
 _FEWEST_CHANNELS = 16
 _BLOCK_SIZES = 16, 32, 64, 128, 256
+_WITHIN_ONE = Uint8Range(1 / 127, 128)
 
 
-def write_dynamic_layers(editor: Editor) -> None:
-    for result, layer in editor.layers():
+def write_runtime_layers(model: ir.Model, *, vnni: bool) -> None:
+    def write(op: Builder, layer: Any) -> Any:
+        if multiplies_patches(layer):
+            return _patch_product(op, layer, vnni=vnni)
         if isinstance(layer, Convolution):
-            _write_convolution(editor, layer, result)
-        elif layer.has_int8_rows and layer.rounds_input:
-            editor.replace(result, _byte_product(editor, layer))
-        elif _has_nibble_blocks(layer):
-            editor.replace(result, _nibble_product(editor, layer))
+            return _float_convolution(op, layer)
+        if layer.has_int8_rows and layer.rounds_input:
+            return _byte_product(op, layer, vnni=vnni)
+        return _nibble_product(op, layer) if _has_nibble_blocks(layer) else None
 
-
-def _byte_product(editor: Editor, layer: Linear) -> ir.Value:
-    """The runtime's own rounding is the fastest, but has one scale for the whole batch.
-
-    A layer that narrows gets a scale for each row instead. Those follow a transformer's
-    activations, where a few tokens are far larger than the rest, and cause most of the error.
-    """
-    (codes, scale), bias = layer.int8_rows(), constant_of(layer.bias)
-    bias = None if bias is None else bias.float()
-    if len(codes) >= layer.columns:
-        return editor.node(
-            "com.microsoft::DynamicQuantizeMatMul", layer.x, codes.t(), scale, None, bias
-        )
-    step, middle = torch.tensor(1 / 127, dtype=torch.float32), torch.tensor(128, dtype=torch.uint8)
-    reach = editor.node("ReduceMax", editor.node("Abs", layer.x), torch.tensor([-1]))
-    # A row of zeros gives NaN here and so arbitrary codes, but its product is multiplied by 0.
-    rows = editor.node("QuantizeLinear", editor.node("Div", layer.x, reach), step, middle)
-    product = editor.node(
-        "com.microsoft::MatMulIntegerToFloat", rows, codes.t(), step, scale, middle
+    layers = dict(
+        with_norm(result, layer) if multiplies_patches(layer) else (result, layer)
+        for result, layer in layers_of(model).items()
     )
-    product = editor.node("Mul", product, reach)
-    return product if bias is None else editor.node("Add", product, bias)
+    rewrite(model, layers, write)
+
+
+def multiplies_patches(layer: Any) -> bool:
+    """Returns whether a layer is a convolution that is fastest as a product of int8 matrices."""
+    if not (isinstance(layer, Convolution) and layer.has_int8_rows and layer.groups == 1):
+        return False
+    codes: Any = constant_of(layer.codes)
+    return codes.unflatten(1, (-1, *layer.kernel_size)).shape[1] >= _FEWEST_CHANNELS  # type: ignore[no-any-return]
+
+
+def _integer_product(
+    op: Builder,
+    x: Any,
+    inputs: Uint8Range,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+) -> Any:
+    step, middle = inputs.operands(op)
+    zero_point = literal(op, zero_point_of(codes), codes.dtype)
+    operands = x, literal(op, codes.t()), step, literal(op, scale), middle, zero_point
+    return op.MatMulIntegerToFloat(*operands, literal(op, bias), _domain=MICROSOFT)
+
+
+def _nan_unless_finite(op: Builder, x: Any, axes: Any) -> Any:
+    """Returns 0 for each finite sample, and else NaN, which ReduceMax and codes would lose."""
+    total = op.ReduceSum(x, axes)
+    return op.Sub(total, total)
+
+
+def _byte_product(op: Builder, layer: Linear, *, vnni: bool) -> Any:
+    codes, scale, bias = layer.int8_rows() if vnni else without_saturation(layer.int8_rows())
+    x, last = layer.x, literal(op, [-1])
+    reach = op.Max(
+        op.ReduceMax(x, last), op.Neg(op.ReduceMin(x, last)), _nan_unless_finite(op, x, last)
+    )
+    # A row of zeros gives NaN here and so arbitrary codes, but its product is multiplied by 0.
+    rows = op.QuantizeLinear(op.Mul(x, op.Reciprocal(reach)), *_WITHIN_ONE.operands(op))
+    product = op.Mul(_integer_product(op, rows, _WITHIN_ONE, codes, scale), reach)
+    return product if layer.bias is None else op.Add(product, literal(op, bias))
 
 
 def _has_nibble_blocks(layer: Linear) -> bool:
@@ -56,83 +87,98 @@ def _has_nibble_blocks(layer: Linear) -> bool:
     return layer.qtype in ("int4", "uint4") and is_in_rows
 
 
-def _nibble_product(editor: Editor, layer: Linear) -> ir.Value:
+def _nibble_product(op: Builder, layer: Linear) -> Any:
     """MatMulNBits is fast only for codes that are centred on 8.
 
     So whatever a block's code 8 stands for is multiplied by the sum of that block's inputs, apart.
     """
     packed: Any = constant_of(layer.codes)
-    block = (layer.block_size or [])[-1]
-    outputs, blocks, spare = len(packed), -(-layer.columns // block), -layer.columns % block
-    scale, zero_point, offset = (
-        constant_of(each) for each in (layer.scale, layer.zero_point, layer.offset)
+    x, block, last = layer.x, (layer.block_size or [])[-1], literal(op, [-1])
+    outputs, blocks, spare = len(packed), -(-layer.shape[-1] // block), -layer.shape[-1] % block
+    scale, zero_point, offset, bias = (
+        None if (part := constant_of(each)) is None else part.float()
+        for each in (layer.scale, layer.zero_point, layer.offset, layer.bias)
     )
     assert scale is not None
-    scale = scale.float().expand(outputs, blocks)
+    scale = scale.expand(outputs, blocks)
     centre = (8 if layer.qtype == "uint4" else 0) - (
-        0 if zero_point is None else zero_point.float().round()
+        0 if zero_point is None else zero_point.round()
     )
-    centre_values = scale * centre + (0 if offset is None else offset.float())
+    centre_values = scale * centre + (0 if offset is None else offset)
     codes = packed ^ 0x88 if layer.qtype == "int4" else packed
     codes = pad(codes, (0, blocks * block // 2 - codes.shape[1])).view(outputs, blocks, -1)
-    bias = constant_of(layer.bias)
-    inputs = layer.x, codes, scale, None, None, None if bias is None else bias.float()
+    if layer.input_scale is not None:
+        x = _clipped(op, x, Uint8Range.of_input(layer))
+    operands = (literal(op, each) for each in (codes, scale, None, None, bias))
+    sizes = {"K": layer.shape[-1], "N": outputs, "bits": 4, "block_size": block}
     # Level 4 rounds the input to int8 in the same blocks.
-    attributes = {"K": layer.columns, "N": outputs, "bits": 4, "block_size": block}
-    product = editor.node(
-        "com.microsoft::MatMulNBits",
-        *inputs,
-        accuracy_level=4 if layer.rounds_input else 0,
-        **attributes,
-    )
+    level = 4 if layer.rounds_input else 0
+    product = op.MatMulNBits(x, *operands, accuracy_level=level, **sizes, _domain=MICROSOFT)
     if not centre_values.any():
-        return product
-    x = (
-        editor.node("Pad", layer.x, torch.tensor([0, spare]), None, torch.tensor([-1]))
-        if spare
-        else layer.x
-    )
-    in_blocks = editor.node(
-        "Reshape", x, torch.tensor([0] * (len(layer.x.shape or ()) - 1) + [blocks, block])
-    )
-    sums = editor.node("ReduceSum", in_blocks, torch.tensor([-1]), keepdims=0)
-    return editor.node("Add", product, editor.node("MatMul", sums, centre_values.t()))
+        return op.Add(product, _nan_unless_finite(op, x, last)) if level else product
+    if spare:
+        x = op.Pad(x, literal(op, [0, spare]), None, last)
+    in_blocks = op.Reshape(x, literal(op, [0] * (len(layer.shape) - 1) + [blocks, block]))
+    sums = op.ReduceSum(in_blocks, last, keepdims=0)
+    return op.Add(product, op.MatMul(sums, literal(op, centre_values.t())))
 
 
-def _write_convolution(editor: Editor, layer: Convolution, result: ir.Value) -> None:
+def _clipped(op: Builder, x: Any, to: Uint8Range) -> Any:
+    """A static range clips, which a trained model relies on. Its rounding only adds noise."""
+    return op.Clip(x, literal(op, to.low), literal(op, to.high))
+
+
+def _float_convolution(op: Builder, layer: Convolution) -> Any:
+    x = layer.x if layer.input_scale is None else _clipped(op, layer.x, Uint8Range.of_input(layer))
+    bias = literal(op, constant_of(layer.bias), torch.float32)
+    return op.Conv(x, layer.filters, bias, **layer.attributes)
+
+
+def _patch_product(op: Builder, layer: Convolution, *, vnni: bool) -> Any:
     """Multiplies patches by a matrix, since ConvInteger is slower than a floating convolution.
 
     The patches have their channels last. The runtime cancels the transposes between layers.
     """
-    filters = folded_filters(layer, result)
-    codes = filters.codes.view(len(filters.codes), -1, *layer.kernel_size)
-    if layer.groups > 1 or codes.shape[1] < _FEWEST_CHANNELS:
-        weight = ops.dequantize(codes, filters.scale, axis=0)
-        return editor.replace(
-            filters.result, editor.node("Conv", layer.x, weight, filters.bias, **layer.attributes)
-        )
-    axes = list(range(1, codes.ndim - 1))
-    x = editor.node("Transpose", layer.x, perm=[0, *(axis + 1 for axis in axes), 1])
-    patches, scale, zero_point = editor.nodes("DynamicQuantizeLinear", x, outputs=3)
+    codes, scale, bias = layer.int8_rows() if vnni else without_saturation(layer.int8_rows())
+    matrix, axes = codes.movedim(1, -1).flatten(1), list(range(1, codes.ndim - 1))
+    x = op.Transpose(layer.x, perm=[0, *(axis + 1 for axis in axes), 1])
     if any(layer.padding):
-        patches = editor.node("Pad", patches, torch.tensor([0, *layer.padding, 0] * 2), zero_point)
-    if max(layer.kernel_size + layer.stride) > 1:
-        taps = []
-        for tap in itertools.product(*map(range, layer.kernel_size)):
-            places = list(zip(tap, layer.kernel_size, layer.dilation, strict=True))
-            starts = [index * dilation for index, _, dilation in places]
-            ends = [
-                (index + 1 - size) * dilation or BEYOND_ANY_SIZE for index, size, dilation in places
-            ]
-            taps.append(
-                editor.node(
-                    "Slice", patches, *map(torch.tensor, (starts, ends, axes, layer.stride))
-                )
-            )
-        patches = editor.node("Concat", *taps, axis=-1) if taps[1:] else taps[0]
-    matrix = codes.movedim(1, -1).flatten(1).t()
-    inputs = patches, matrix, scale, filters.scale, zero_point, None, filters.bias
-    product = editor.node("com.microsoft::MatMulIntegerToFloat", *inputs)
-    editor.replace(
-        filters.result, editor.node("Transpose", product, perm=[0, codes.ndim - 1, *axes])
-    )
+        x = op.Pad(x, literal(op, [0, *layer.padding, 0] * 2))
+    if layer.input_scale is not None:
+        inputs = Uint8Range.of_input(layer)
+        patches = _patches(op, op.QuantizeLinear(x, *inputs.operands(op)), layer)
+        product = _integer_product(op, patches, inputs, matrix, scale, bias)
+    else:
+        x, step, zero_point = _rounded_images(op, x, literal(op, [*axes, codes.ndim - 1]))
+        product = _integer_product(op, _patches(op, x, layer), Uint8Range(1.0, 0), matrix, scale)
+        # The operator takes one zero point, so each image's own is taken off with the bias.
+        sums = literal(op, (matrix.int() - zero_point_of(codes)).sum(1) * scale)
+        shift = op.Sub(literal(op, bias), op.Mul(op.Mul(zero_point, step), sums))
+        product = op.Add(op.Mul(product, step), shift)
+    return op.Transpose(product, perm=[0, codes.ndim - 1, *axes])
+
+
+def _rounded_images(op: Builder, x: Any, axes: Any) -> tuple[Any, Any, Any]:
+    """Returns uint8 codes, and each image's scale and floating zero point, which broadcast."""
+    zero, flat = literal(op, 0.0), literal(op, [-1])
+    low, high = op.Min(op.ReduceMin(x, axes), zero), op.Max(op.ReduceMax(x, axes), zero)
+    step = op.Div(op.Sub(high, low), literal(op, 255.0))
+    step = op.Max(step, literal(op, torch.finfo(torch.float32).tiny))
+    zero_point = op.Round(op.Div(op.Neg(low), step))
+    parameters = step, op.Cast(zero_point, to=int(ir.DataType.UINT8))
+    codes = op.QuantizeLinear(x, *(op.Reshape(each, flat) for each in parameters), axis=0)
+    return codes, op.Add(step, _nan_unless_finite(op, x, axes)), zero_point
+
+
+def _patches(op: Builder, images: Any, layer: Convolution) -> Any:
+    if max(layer.kernel_size + layer.stride) == 1:
+        return images
+    taps, axes = [], list(range(1, len(layer.kernel_size) + 1))
+    for tap in itertools.product(*map(range, layer.kernel_size)):
+        places = list(zip(tap, layer.kernel_size, layer.dilation, strict=True))
+        starts = [index * dilation for index, _, dilation in places]
+        ends = [
+            (index + 1 - size) * dilation or BEYOND_ANY_SIZE for index, size, dilation in places
+        ]
+        taps.append(op.Slice(images, *(literal(op, v) for v in (starts, ends, axes, layer.stride))))
+    return op.Concat(*taps, axis=-1) if taps[1:] else taps[0]

@@ -1,0 +1,51 @@
+"""The steps from torchq's ops to the finished graph, in their order."""
+
+from typing import Any
+
+from onnxscript import ir, optimizer
+from torch import Tensor
+
+from torchq.onnx import _attention, _float_bits, _layers, _quantizing
+from torchq.onnx._folding import decode_filters_on_load, fold_codes, optimize_around_codes
+from torchq.onnx._onnxruntime import write_runtime_layers
+from torchq.onnx._rewriting import rewrite
+from torchq.onnx._static import write_static_layers
+from torchq.onnx._workarounds import choose_signedness, keep_float_products
+
+TRANSLATIONS = (
+    _quantizing.TRANSLATIONS
+    | _layers.TRANSLATIONS
+    | _float_bits.TRANSLATIONS
+    | _attention.TRANSLATIONS
+)
+
+
+def run_passes(
+    model: ir.Model, ranges: dict[str, Tensor], *, for_onnxruntime: bool, optimize: bool, vnni: bool
+) -> None:
+    """`ranges` has the `output_range` buffers of the convolutions, by name."""
+    if optimize or for_onnxruntime:
+        _resolve_casts(model)
+        write_static_layers(model, ranges, for_onnxruntime=for_onnxruntime, vnni=vnni)
+    if for_onnxruntime:
+        write_runtime_layers(model, vnni=vnni)
+        _attention.write_attention(model)
+    fold_codes(model)
+    if optimize:
+        optimize_around_codes(model)
+    if for_onnxruntime:
+        decode_filters_on_load(model)
+    ir.passes.common.LiftConstantsToInitializersPass(size_limit=0)(model)
+    choose_signedness(model, vnni=vnni)
+    keep_float_products(model)
+    optimizer.remove_unused_nodes(model)
+    # Torch notes a stack trace on each node, which holds local paths and takes a kilobyte.
+    ir.passes.common.ClearMetadataAndDocStringPass()(model)
+    ir.passes.common.NameFixPass()(model)
+
+
+def _resolve_casts(model: ir.Model) -> None:
+    """A node that reads a value only for its type would hide that it has one real reader."""
+    nodes: list[Any] = [node for node in model.graph if node.op_type == "CastLike"]
+    casts = {node.outputs[0]: node for node in nodes if node.inputs[1].dtype is not None}
+    rewrite(model, casts, lambda op, node: op.Cast(node.inputs[0], to=int(node.inputs[1].dtype)))
