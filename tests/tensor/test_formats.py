@@ -48,7 +48,7 @@ def test_its_parts_and_its_quantizer_rebuild_it(device, qtype):
         assert_same_bits(twin.codes, qt.codes)
         assert_holds(twin, qt.dequantize())
     assert_holds(qt[0, 3].quantizer.quantize(x[0, 3]), qt.dequantize()[0, 3])
-    assert_holds(qt.copy_(x.flip(0)), qt.quantizer.quantize(x.flip(0)).dequantize())
+    assert_holds(qt.copy_(-x / 3), qt.quantizer.quantize(-x / 3).dequantize())
 
 
 @pytest.mark.parametrize("qtype", ["int4", *levels.QTYPES])

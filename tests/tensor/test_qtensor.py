@@ -199,7 +199,10 @@ def test_copy_keeps_the_memory_unless_a_view_depends_on_it():
 
 def test_copy_quantizes_plain_values_with_its_own_parameters():
     qt = torchq.quantize(torch.zeros(2, 2), 0.5, qtype="int4")
-    assert qt.copy_(torch.tensor([0.7, 99])).tolist() == [[0.5, 3.5]] * 2
+    assert qt.copy_(torch.tensor([0.7, 3.6])).tolist() == [[0.5, 3.5]] * 2
+    with pytest.raises(ValueError, match="would clip"):
+        qt.copy_(torch.tensor([1.0, 99]))
+    assert qt.tolist() == [[0.5, 3.5]] * 2
 
 
 def test_torch_func_is_refused_and_not_silently_wrong():

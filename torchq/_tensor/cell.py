@@ -12,12 +12,14 @@ class Cell:
     """Holds what a QTensor stores. Its detached aliases share it, so `copy_` reaches them all.
 
     A view has a cell of its own, whose `owner` is the cell that its memory belongs to.
+    `is_weight` marks a layer's weight and its views.
     """
 
-    __slots__ = ("__weakref__", "owner", "stored")
+    __slots__ = ("__weakref__", "is_weight", "owner", "stored")
 
     def __init__(self, stored: Stored, view_of: "Cell | None" = None) -> None:
         self.stored = stored
+        self.is_weight: bool = view_of is not None and view_of.is_weight
         self.owner: weakref.ref[Cell] | None = None if view_of is None else view_of._root
 
     @property

@@ -87,7 +87,10 @@ def _apply_rule(
 ) -> Any:
     """Gives the operator's rule what each QTensor stores, and wraps its results as QTensors."""
 
-    def wrap(stored: Stored) -> QTensorBase:
+    def wrap(stored: Stored) -> Tensor:
+        # A model that was written for floats may add in place to what it looks up in a weight.
+        if op in (aten.index.Tensor, aten.index_select.default) and args[0]._cell.is_weight:
+            return stored.decode().contiguous()
         if op.is_view:
             return _alias(cls, args[0], Cell(stored, view_of=args[0]._cell))
         return cls(Cell(replace(stored, parameters=stored.parameters.map(torch.clone))))

@@ -70,7 +70,7 @@ def index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Grid:
+class BlockGrid:
     """Describes a tensor's blocks in one form, whether they are per tensor, per channel or smaller.
 
     `extents` is a block's shape, and the parameters have a dimension for each of the tensor's.
@@ -83,8 +83,8 @@ class Grid:
     blocked: bool
 
     @staticmethod
-    def of(size: tuple[int, ...], scheme: Scheme, parameters: Parameters) -> "Grid":
-        grid = Grid(size, scheme.extents(len(size)), parameters, scheme.block_size is not None)
+    def of(size: tuple[int, ...], scheme: Scheme, parameters: Parameters) -> "BlockGrid":
+        grid = BlockGrid(size, scheme.extents(len(size)), parameters, scheme.block_size is not None)
         return grid._regrouped(size, grid.extents)
 
     @property
@@ -122,19 +122,19 @@ class Grid:
                 parameter = index_select(parameter, dim, self._range(self.size[dim]) // extent)
         return parameter
 
-    def permute(self, dims: list[int]) -> "Grid":
-        return Grid(
+    def permute(self, dims: list[int]) -> "BlockGrid":
+        return BlockGrid(
             tuple(self.size[dim] for dim in dims),
             tuple(self.extents[dim] for dim in dims),
             self.parameters.map_blocks(lambda parameter: parameter.permute(dims)),
             self.blocked,
         )
 
-    def resize(self, dim: int, length: int) -> "Grid":
+    def resize(self, dim: int, length: int) -> "BlockGrid":
         """Changes the length of a dimension that a single block covers."""
         return self._along(dim, length, WHOLE, lambda parameter: parameter)
 
-    def slice(self, dim: int, start: int, length: int, step: int) -> "Grid":
+    def slice(self, dim: int, start: int, length: int, step: int) -> "BlockGrid":
         extent = self.extents[dim]
         if extent == WHOLE:
             return self.resize(dim, length)
@@ -147,22 +147,22 @@ class Grid:
         finer = math.gcd(extent // step, start // step) if extent % step == 0 else 1
         return self._pick(dim, length, finer, self._range(length, finer) * step + start)
 
-    def index_select(self, dim: int, index: Tensor) -> "Grid":
+    def index_select(self, dim: int, index: Tensor) -> "BlockGrid":
         if self.is_whole(dim):
             return self.resize(dim, index.shape[0])
         return self._pick(dim, index.shape[0], 1, index)
 
-    def refine(self, dim: int, extent: int) -> "Grid":
+    def refine(self, dim: int, extent: int) -> "BlockGrid":
         """Cuts the blocks along `dim`. The new extent divides the old one, or that is whole."""
         if extent == self.extents[dim]:
             return self
         return self._pick(dim, self.size[dim], extent, self._range(self.size[dim], extent))
 
-    def reshape(self, size: Sequence[int]) -> "Grid":
+    def reshape(self, size: Sequence[int]) -> "BlockGrid":
         if math.prod(size) == 0:
             scale, *_, tensor_scale = self.parameters.map(lambda p: p.new_ones(()))
             parameters = Parameters(scale, tensor_scale=tensor_scale)
-            return Grid(tuple(size), (WHOLE,) * len(size), parameters, False)
+            return BlockGrid(tuple(size), (WHOLE,) * len(size), parameters, False)
         kept = [dim for dim, n in enumerate(self.size) if n != 1]
         grid = self._regrouped([self.size[d] for d in kept], [self.extents[d] for d in kept])
         for dim, length in enumerate(n for n in size if n != 1):
@@ -173,7 +173,7 @@ class Grid:
         extents, for_one = iter(grid.extents), 1 if self.blocked else WHOLE
         return grid._regrouped(size, [for_one if n == 1 else next(extents) for n in size])
 
-    def _merge(self, dim: int) -> "Grid":
+    def _merge(self, dim: int) -> "BlockGrid":
         """Joins `dim` with the next dimension, and cuts the blocks finer if they don't line up."""
         outer, inner = self.size[dim : dim + 2]
         if self.is_whole(dim + 1):
@@ -184,7 +184,7 @@ class Grid:
         size = replaced(self.size, dim, outer * inner, count=2)
         return grid._regrouped(size, replaced(self.extents, dim, extent, count=2))
 
-    def _split(self, dim: int, outer: int) -> "Grid":
+    def _split(self, dim: int, outer: int) -> "BlockGrid":
         """Splits `dim` into two dimensions, of which the first has the length `outer`."""
         grid, inner, extent = self, self.size[dim] // outer, self.extents[dim]
         if self.is_whole(dim):
@@ -197,13 +197,13 @@ class Grid:
         size = replaced(self.size, dim, outer, inner)
         return grid._regrouped(size, replaced(self.extents, dim, *extents))
 
-    def _regrouped(self, size: Sequence[int], extents: Sequence[int]) -> "Grid":
+    def _regrouped(self, size: Sequence[int], extents: Sequence[int]) -> "BlockGrid":
         """Describes the same blocks, in the same order, over other dimensions."""
         grid = replace(self, size=tuple(size), extents=tuple(extents))
         counts = grid.counts
         return replace(grid, parameters=self.parameters.map_blocks(lambda p: p.reshape(counts)))
 
-    def _pick(self, dim: int, length: int, extent: int, elements: Tensor) -> "Grid":
+    def _pick(self, dim: int, length: int, extent: int, elements: Tensor) -> "BlockGrid":
         """Makes new blocks along `dim`. Each takes the parameters of one of the `elements`."""
         single = [e == 1 or n == 1 for n, e in zip(self.size, self.extents, strict=True)]
         if extent == 1 and not single.pop(dim) and all(single):
@@ -213,9 +213,9 @@ class Grid:
 
     def _along(
         self, dim: int, length: int, extent: int, function: Callable[[Tensor], Tensor]
-    ) -> "Grid":
+    ) -> "BlockGrid":
         size, extents = replaced(self.size, dim, length), replaced(self.extents, dim, extent)
-        return Grid(size, extents, self.parameters.map_blocks(function), self.blocked)
+        return BlockGrid(size, extents, self.parameters.map_blocks(function), self.blocked)
 
     def _range(self, end: int, step: int = 1) -> Tensor:
         return torch.arange(0, end, step, device=self.parameters.scale.device)

@@ -123,10 +123,13 @@ class QTensor(QTensorBase):
         return self.zero_point.long() if offset is None else -offset.float() / self.scale.float()
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> "QTensor":
-        """Copies another QTensor's codes and scheme. Plain values are quantized by `quantizer`."""
+        """Copies another QTensor's codes and scheme. Plain values must fit its `quantizer`."""
         if not isinstance(other, QTensor):
             values = torch.as_tensor(other).to(self.device, self.dtype).expand(self.shape)
             other = self.quantizer.quantize(values)
+            is_writable = self._cell.owner is None
+            if is_writable and not (values.is_meta or torch.compiler.is_compiling()):
+                _refuse_clipping(values.detach(), other.detach())
         Tensor.copy_(self, other, non_blocking)
         return self
 
@@ -305,6 +308,19 @@ class Quantizer:
         given = (f"{name}={value}" for name in names if (value := getattr(self, name)) is not None)
         scheme = Scheme(self.qtype, self.axis, self.block_size)
         return f"Quantizer({', '.join(given)}, {scheme})"
+
+
+def _refuse_clipping(values: Tensor, rounded: Any) -> None:
+    """Raises if clipping loses clearly more than rounding does. A searched range clips a little."""
+    greatest = torch.full_like(values, torch.finfo(values.dtype).max)
+    low, high = (rounded.quantizer.quantize(end).dequantize() for end in (-greatest, greatest))
+    inside = values.clamp(low, high).double()
+    clipped, lost = ((each - inside).norm() for each in (values, rounded.dequantize()))
+    if clipped > 2 * lost + 0.01 * inside.norm():
+        raise ValueError(
+            "torchq: these values are outside the QTensor's range, and copy_ would clip them. Copy "
+            "torchq.quantize(values, ...) for a new range, or qt.quantizer.quantize(values) to clip"
+        )
 
 
 def _rebuild_qtensor(state: dict[str, Any], requires_grad: bool, attributes: Any) -> QTensor:

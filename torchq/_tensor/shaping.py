@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchq._tensor import grid as grids
-from torchq._tensor.grid import Grid, NotQuantizedError, Parameters, replaced
+from torchq._tensor.grid import BlockGrid, NotQuantizedError, Parameters, replaced
 from torchq._tensor.scheme import WHOLE
 from torchq._tensor.stored import Stored
 
@@ -88,7 +88,7 @@ def concatenate(pieces: Sequence[Stored], dim: int) -> Stored:
     return first.with_storage(torch.cat([piece.codes for piece in pieces], dim), grid, packed_dim)
 
 
-def _concatenate_grids(pieces: list[Grid], dim: int) -> Grid:
+def _concatenate_grids(pieces: list[BlockGrid], dim: int) -> BlockGrid:
     def common_extent(along: int, *others: int) -> int:
         extents = (piece.extents[along] for piece in pieces if piece.extents[along] != WHOLE)
         return math.gcd(*extents, *others) or WHOLE
@@ -119,7 +119,7 @@ def _concatenate_grids(pieces: list[Grid], dim: int) -> Grid:
         for column in columns[1:]
     ]
     size, blocked = replaced(pieces[0].size, dim, length), any(piece.blocked for piece in pieces)
-    return Grid(size, pieces[0].extents, Parameters(joined(columns[0]), *others), blocked)
+    return BlockGrid(size, pieces[0].extents, Parameters(joined(columns[0]), *others), blocked)
 
 
 def _known_equal(parameters: Sequence[Tensor | None]) -> bool:

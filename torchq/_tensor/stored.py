@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchq._library import ops
 from torchq._qtypes import QType, find_qtype
-from torchq._tensor.grid import Grid, Parameters
+from torchq._tensor.grid import BlockGrid, Parameters
 from torchq._tensor.scheme import Scheme
 
 
@@ -32,8 +32,8 @@ class Stored:
         return find_qtype(self.scheme.qtype)
 
     @property
-    def grid(self) -> Grid:
-        return Grid.of(self.size, self.scheme, self.parameters)
+    def grid(self) -> BlockGrid:
+        return BlockGrid.of(self.size, self.scheme, self.parameters)
 
     @property
     def all_parts(self) -> dict[str, Tensor | None]:
@@ -86,7 +86,9 @@ class Stored:
         codes: Tensor = ops._unpack.default(rows, self.scheme.qtype, size)
         return codes.movedim(-1, self.packed_dim)
 
-    def with_codes(self, codes: Tensor, grid: Grid | None = None, pack_along: int = -1) -> "Stored":
+    def with_codes(
+        self, codes: Tensor, grid: BlockGrid | None = None, pack_along: int = -1
+    ) -> "Stored":
         """Returns a copy with new codes, one for each element, which it packs if need be."""
         packed_dim = pack_along % codes.ndim if self.qtype.packed and codes.ndim else None
         if packed_dim is not None:
@@ -94,7 +96,9 @@ class Stored:
             codes = rows.movedim(-1, packed_dim)
         return self.with_storage(codes, grid, packed_dim)
 
-    def with_storage(self, codes: Tensor, grid: Grid | None, packed_dim: int | None) -> "Stored":
+    def with_storage(
+        self, codes: Tensor, grid: BlockGrid | None, packed_dim: int | None
+    ) -> "Stored":
         """Returns a copy with codes in their stored form, and with any new grid's blocks."""
         if grid is None:
             return replace(self, codes=codes, packed_dim=packed_dim)

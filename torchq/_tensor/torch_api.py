@@ -1,8 +1,7 @@
 """The functions of PyTorch's own quantized tensors, and conversion from and to them."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,30 +15,14 @@ from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
 from torchq._torch_internals import empty_per_channel_quantized, empty_per_tensor_quantized
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def _with_torchs_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Lets the first argument be passed as `input=`, which is its name in torch."""
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if "input" in kwargs:
-            kwargs["x"] = kwargs.pop("input")
-        return function(*args, **kwargs)
-
-    return call
-
-
-@_with_torchs_keywords
 def quantize_per_tensor(
-    x: Tensor | Sequence[Tensor], scale: Any, zero_point: Any, dtype: QTypeLike
+    input: Tensor | Sequence[Tensor], scale: Any, zero_point: Any, dtype: QTypeLike
 ) -> Any:
-    """Quantizes x with one scale and one zero point, as torch's function of this name does.
+    """Quantizes a tensor with one scale and one zero point, as torch's function of this name does.
 
     Args:
-        x: A floating tensor, or a list of them.
+        input: A floating tensor, or a list of them.
         scale: The size of one step, or one for each tensor of a list.
         zero_point: The code that stands for zero, or one for each tensor of a list.
         dtype: The type of the codes, such as `torchq.qint8`. torch's own dtypes are accepted too.
@@ -48,23 +31,23 @@ def quantize_per_tensor(
         >>> torchq.quantize_per_tensor(torch.tensor([-1.0, 2.0]), 0.1, 10, torchq.quint8).int_repr()
         tensor([ 0, 30], dtype=torch.uint8)
     """
-    if not isinstance(x, Sequence):
-        return quantize(x, scale, zero_point, dtype)
-    if not len(x) == len(scale) == len(zero_point):
+    if not isinstance(input, Sequence):
+        return quantize(input, scale, zero_point, dtype)
+    if not len(input) == len(scale) == len(zero_point):
         raise ValueError(
-            f"torchq: got {len(x)} tensors, {len(scale)} scales and {len(zero_point)} zero points"
+            f"torchq: got {len(input)} tensors, {len(scale)} scales and {len(zero_point)} "
+            "zero points"
         )
-    return tuple(quantize(*each, dtype) for each in zip(x, scale, zero_point, strict=True))
+    return tuple(quantize(*each, dtype) for each in zip(input, scale, zero_point, strict=True))
 
 
-@_with_torchs_keywords
 def quantize_per_channel(
-    x: Tensor, scales: Tensor, zero_points: Tensor, axis: int, dtype: QTypeLike
+    input: Tensor, scales: Tensor, zero_points: Tensor, axis: int, dtype: QTypeLike
 ) -> QTensor:
-    """Quantizes x with a scale and a zero point for each index along one dimension.
+    """Quantizes a tensor with a scale and a zero point for each index along one dimension.
 
     Args:
-        x: The floating tensor to quantize.
+        input: The floating tensor to quantize.
         scales: The size of one step, for each channel.
         zero_points: The code that stands for zero, for each channel. As in torch, floating ones are
             not rounded.
@@ -76,17 +59,18 @@ def quantize_per_channel(
         >>> torchq.quantize_per_channel(x, scales, torch.tensor([0, 1]), 0, torchq.qint8).int_repr()
         tensor([2, 5], dtype=torch.int8)
     """
-    scales, zero_points = scales.to(x.device), zero_points.to(x.device)
-    return quantize(x, scales, qtype=dtype, axis=axis, **_zero_point_or_offset(scales, zero_points))
+    scales, zero_points = scales.to(input.device), zero_points.to(input.device)
+    return quantize(
+        input, scales, qtype=dtype, axis=axis, **_zero_point_or_offset(scales, zero_points)
+    )
 
 
-@_with_torchs_keywords
-def quantize_per_tensor_dynamic(x: Tensor, dtype: QTypeLike, reduce_range: bool) -> Tensor:
-    """Quantizes x with one scale and one zero point, which it chooses from x's range.
+def quantize_per_tensor_dynamic(input: Tensor, dtype: QTypeLike, reduce_range: bool) -> Tensor:
+    """Quantizes a tensor with one scale and one zero point, which it chooses from its range.
 
     Args:
-        x: The floating tensor to quantize.
-        dtype: The type of the codes. With `torch.float16` it only casts x.
+        input: The floating tensor to quantize.
+        dtype: The type of the codes. With `torch.float16` it only casts the tensor.
         reduce_range: Whether to leave the codes' top bit unused.
 
     Examples:
@@ -95,15 +79,17 @@ def quantize_per_tensor_dynamic(x: Tensor, dtype: QTypeLike, reduce_range: bool)
         QTensor([ -1., 254.], qtype=uint8, scale=1, zero_point=1)
     """
     if dtype == torch.float16:
-        return x.half()
+        return input.half()
     qtype = find_qtype(dtype)
     if not reduce_range:
-        return quantize(x, qtype=dtype, symmetric=False)
+        return quantize(input, qtype=dtype, symmetric=False)
     if qtype.name not in ("int8", "uint8"):
         raise ValueError(f"torchq: reduce_range needs int8 or uint8, but got {qtype.name}")
-    scale, zero_point = ops.choose_qparams.default(x, qtype.name.replace("8", "7"), symmetric=False)
+    scale, zero_point = ops.choose_qparams.default(
+        input, qtype.name.replace("8", "7"), symmetric=False
+    )
     request = Request(Scheme(qtype.name, axis=None, block_size=None), symmetric=False, check=False)
-    return create(QTensor, x, Parameters(scale, zero_point), request)
+    return create(QTensor, input, Parameters(scale, zero_point), request)
 
 
 def int_repr(input: QTensor) -> Tensor:

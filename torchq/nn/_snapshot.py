@@ -66,8 +66,11 @@ def read_only(weight: Tensor) -> Tensor:
 
 def _guard(weight: Tensor) -> Tensor:
     if isinstance(weight, QTensor):
-        with torch.inference_mode(weight.is_inference()):
-            return QTensor(Cell(weight._stored, view_of=weight._cell))
+        if weight._cell.owner is None:
+            with torch.inference_mode(weight.is_inference()):
+                weight = QTensor(Cell(weight._stored, view_of=weight._cell))
+        weight._cell.is_weight = True
+        return weight
     # An inference tensor doesn't count its writes.
     with torch.inference_mode(False):
         return (weight.clone() if weight.is_inference() else weight).as_subclass(Snapshot)
