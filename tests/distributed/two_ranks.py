@@ -113,6 +113,38 @@ def check_one_ranks_bad_or_empty_batch_keeps_the_ranges_equal():
         assert module.range.high.item() == 6
 
 
+def check_a_range_covers_each_ranks_calls_in_a_step():
+    layer = torchq.prepare_qat(nn.Linear(8, 8), "int8-static", momentum=0.5)
+    model = DistributedDataParallel(layer)
+    for _ in range(3):
+        for size in [(1.0, 2.0), (9.0, 1.0), (1.0, 3.0)]:
+            model(torch.full([8], size[dist.get_rank()])).sum().backward()
+        layer.weight.data += 0.01
+    assert layer.input_quantizer.range.high.item() == pytest.approx(9)
+
+
+def check_ranks_that_call_different_layers_are_told():
+    heads = torchq.prepare_qat(nn.ModuleList(nn.Linear(8, 8) for _ in range(2)), "int8-static")
+    with pytest.raises(RuntimeError, match="called different layers"):
+        heads[dist.get_rank()](torch.ones(8))
+
+
+def check_a_sharded_parent_reads_a_rounded_weight():
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(50, 64)
+
+        def forward(self, x):
+            return self.table(x) @ self.table.weight.T / 64
+
+    for wrap in (DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh())):
+        alone = torchq.prepare_qat(Tied(), overrides={"table": Recipe.of("int2").weights})
+        model, x = wrap(copy.deepcopy(alone)), torch.arange(50)
+        torch.testing.assert_close(train(model, [x] * 2), train(alone, [x] * 2))
+        assert relative_error(model(x), torchq.convert(alone)(x)) < 1e-4
+
+
 def check_ranges_agree_within_a_given_group_alone():
     group = dist.new_subgroups(1)[0]
     module = copy.deepcopy(torchq.nn.FakeQuantize(scales="average", synchronize=group))

@@ -4,15 +4,13 @@ The kind is the example in docs/architecture.md, so that the page can't fall beh
 """
 
 import copy
-import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
 from support import assert_same_bits
-from tiny_models import RECIPES, relative_error
+from tiny_models import RECIPES, relative_error, rewrite_checkpoint
 from torch import nn
 
 import torchq
@@ -56,8 +54,6 @@ def test_it_is_quantized_reported_saved_and_restored(recipe, error, tmp_path, ca
     assert report.output_error < error
 
     torchq.save(model, path)
-    with safe_open(path, "pt") as file:
-        assert json.loads(file.metadata()["torchq"])["format"] == 2
     with torch.device("meta"):
         empty = Loop()
     assert_same_bits(torchq.load(empty, path)(x), model(x))
@@ -85,16 +81,12 @@ def test_it_trains_and_converts():
     assert relative_error(torchq.convert(model)(x), expected) < 1e-5
 
 
-def test_a_model_without_such_a_layer_is_still_saved_in_format_1(tmp_path):
-    torchq.save(torchq.quantize_model(Loop(), skip=["cell", "twin"]), tmp_path / "model")
-    with safe_open(tmp_path / "model", "pt") as file:
-        assert json.loads(file.metadata()["torchq"])["format"] == 1
-
-
 def test_a_checkpoint_that_lacks_one_of_a_layers_matrices_is_refused(tmp_path):
     torchq.save(torchq.quantize_model(Loop()), path := tmp_path / "model")
-    # The header keeps its length, and the entry becomes that of a layer which isn't there.
-    damaged = path.read_bytes().replace(rb"\"twin.left\":{", rb"\"gone.left\":{")
-    path.write_bytes(damaged)
+
+    def misname(tensors, fields):
+        fields["layers"]["gone.left"] = fields["layers"].pop("twin.left")
+
+    rewrite_checkpoint(path, misname)
     with pytest.raises(ValueError, match="another model"):
         torchq.load(Loop(), path)

@@ -202,3 +202,15 @@ def test_the_wrappers_of_transformers_and_their_tied_heads(name, tmp_path):
     assert loaded.lm_head.matrix is loaded.get_input_embeddings().matrix
     assert_same_bits(loaded(TOKENS).logits, model(TOKENS).logits)
     assert relative_error(loaded(TOKENS).logits, source(TOKENS).logits) < 0.05
+
+
+def test_layoutlm_adds_in_place_to_what_it_looked_up_in_a_weight():
+    from transformers import LayoutLMv3Config, LayoutLMv3Model
+
+    sizes = {"hidden_size": 48, "coordinate_size": 8, "shape_size": 8, "intermediate_size": 32}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    source = LayoutLMv3Model(LayoutLMv3Config(**sizes, visual_embed=False)).eval()
+    boxes = torch.randint(100, (*TOKENS.shape, 4)).sort().values
+    model = quantized(source)
+    assert isinstance(model.encoder.rel_pos_bias, torchq.nn.Linear)
+    assert relative_error(model(TOKENS, bbox=boxes)[0], source(TOKENS, bbox=boxes)[0]) < 0.02

@@ -34,7 +34,10 @@ def tokens(rows=3, device="cpu"):
 
 
 def held_bytes(module):
-    storages = {t.data_ptr(): t.untyped_storage().nbytes() for t in module.state_dict().values()}
+    storages = {
+        t.data_ptr(): t.untyped_storage().nbytes()
+        for t in [*module.parameters(), *module.buffers()]
+    }
     return sum(storages.values())
 
 

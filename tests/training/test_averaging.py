@@ -232,3 +232,14 @@ def test_what_the_first_release_saved_keeps_its_meaning(stage, form):
             average.update_parameters(model)
             average.update_parameters(model)
     torch.testing.assert_close(average(saved["input"]), saved["output"])
+
+
+def test_a_model_from_the_meta_device_can_be_copied_before_its_first_batch():
+    with torch.device("meta"):
+        model = torchq.prepare_qat(nn.Sequential(nn.Linear(64, 8)), "int4")
+    model.to_empty(device="cpu").apply(lambda module: getattr(module, "reset_parameters", list)())
+    average, x = copy.deepcopy(model), torch.randn(4, 64)
+    expected = model(x)
+    for mine, theirs in zip(*(m.state_dict().values() for m in (average, model)), strict=True):
+        mine.lerp_(theirs, 0.1)
+    assert relative_error(average.eval()(x), expected) < 1e-5

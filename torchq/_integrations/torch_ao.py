@@ -63,6 +63,7 @@ def from_torch(tensor: Any) -> Any:
     return _convert_model(tensor) if isinstance(tensor, Module) else from_torch_tensor(tensor)
 
 
+@torch.inference_mode(False)
 def _convert_model(model: Module) -> Module:
     check_model(model)
     layers = {
@@ -119,7 +120,7 @@ def _converted(name: str, layer: Any) -> Module:
             warnings.warn(
                 f"torchq: torch.ao sums the bags of {name or 'this layer'!r} although its mode is "
                 f"{layer.mode!r}, and so does the converted layer until you set its `mode`",
-                stacklevel=5,
+                stacklevel=6,
             )
     new: Module = getattr(torch.nn, kind.removesuffix("ReLU"))(**arguments, device="meta")
     floats = biases | {key: value for key, value in weights.items() if not value.is_quantized}

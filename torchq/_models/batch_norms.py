@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,16 +12,16 @@ from torch import Tensor, fx
 from torch.nn import Module, Parameter
 
 from torchq import nn
-from torchq._models.modules import joined, named_layers, rollback_on_error
+from torchq._models.modules import BATCH_NORMS, joined, named_layers, rollback_on_error
 from torchq._qtypes import find_qtype
 from torchq._tensor import encoding
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
-from torchq._torch_internals import child_table, has_forward_hooks
+from torchq._torch_internals import buffer_table, child_table, has_forward_hooks
 from torchq.nn._kinds import kind_of
 
-NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.SyncBatchNorm
+NORMS = BATCH_NORMS
 
 
 def takes_a_norm(layer: Any) -> bool:
@@ -34,7 +36,7 @@ def takes_a_norm(layer: Any) -> bool:
 def can_fold(convolution: Any, norm: Any) -> bool:
     return (
         takes_a_norm(convolution)
-        and type(norm) in NORMS
+        and type(norm) in BATCH_NORMS
         and norm.running_var is not None
         and norm.num_features == convolution.out_channels
         and not (has_forward_hooks(norm) or has_forward_hooks(convolution, before=False))
@@ -72,42 +74,65 @@ class _OneLevel(fx.Tracer):
         return True
 
 
-def _calls(parent: Module, training: bool) -> list[Any]:
-    """Lists the calls that the parent's forward makes to modules, or none if tracing fails."""
+def _nodes(parent: Module, training: bool) -> list[Any]:
+    """Lists what the parent's forward does, or nothing if tracing fails."""
     try:
         with rollback_on_error(parent, always=True), torch.random.fork_rng([]):
             parent.training = training
-            return [node for node in _OneLevel().trace(parent).nodes if node.op == "call_module"]
+            # The rollback undoes assignments, but not what forward appends to or adds in place.
+            for table in (vars(parent), buffer_table(parent)):
+                for name in table.keys() - vars(Module()).keys():
+                    if isinstance(value := table[name], Tensor):
+                        table[name] = value.clone()
+                    elif type(value) in (list, dict, set):
+                        table[name] = value.copy()
+            return list(_OneLevel().trace(parent).nodes)
     except Exception:  # Tracing runs the model's own code, which may raise anything.
         return []
 
 
-def _links(calls: list[Any]) -> set[tuple[str, str]]:
-    counts = Counter(node.target for node in calls)
+def _links(nodes: list[Any]) -> set[tuple[str, str]]:
+    calls = [node for node in nodes if node.op == "call_module"]
     return {
         (node.target, after.target)
         for node in calls
         for after in node.users
-        if len(node.users) == 1
-        and after in calls
-        and counts[node.target] == counts[after.target] == 1
+        if len(node.users) == 1 and after in calls
     }
 
 
+def _used_modules(nodes: list[Any]) -> Iterator[str]:
+    """Yields a module's name for each call of it, and each use of its parameters' values."""
+    for node in nodes:
+        if node.op == "call_module":
+            yield node.target
+        elif node.op == "get_attr" and not all(
+            user.target is getattr and user.args[1] in ("dtype", "device", "shape")
+            for user in node.users
+        ):
+            yield node.target.rpartition(".")[0]
+
+
 def _chained(model: Module) -> Iterator[tuple[str, str]]:
-    """Yields the pairs of siblings of which the second alone takes the first's result."""
+    """Yields the pairs of siblings of which the second alone takes the first's result.
+
+    Neither may have another use, in their parent or in any module above it.
+    """
     layers = named_layers(model)
+    traced = cache(lambda name, training: _nodes(layers[name], training))
     for prefix, parent in layers.items():
         children = list(parent.children())
         if not any(can_fold(first, second) for first in children for second in children):
             continue
-        owner, _, role = prefix.rpartition(".")
-        # The module above may call a Sequential's members by itself.
-        indexes = prefix and isinstance(parent, torch.nn.Sequential)
-        apart = {node.target for node in _calls(layers[owner], False)} if indexes else set()
-        for link in _links(_calls(parent, True)) & _links(_calls(parent, False)):
-            if not any(f"{role}.{name}" in apart for name in link):
-                yield joined(prefix, link[0]), joined(prefix, link[1])
+        owners = dict.fromkeys(["", *accumulate(prefix.split("."), joined)])
+        uses = [
+            Counter(joined(o, name) for o in owners for name in _used_modules(traced(o, training)))
+            for training in (True, False)
+        ]
+        for link in _links(traced(prefix, True)) & _links(traced(prefix, False)):
+            first, second = (joined(prefix, name) for name in link)
+            if all(counts[first] == counts[second] == 1 for counts in uses):
+                yield first, second
 
 
 def remove_norm(model: Module, norm: Module) -> None:
@@ -117,9 +142,9 @@ def remove_norm(model: Module, norm: Module) -> None:
             setattr(parent, role, nn.Folded().train(norm.training))
 
 
-def pair(layer: Any, norm_place: tuple[Module, str]) -> None:
+def pair(layer: Any, norm_place: tuple[Module, str], was_traced: bool) -> None:
     """Tells a prepared layer of the batch norm that `convert` will fold into it."""
-    layer._folds, layer._norm_place = True, norm_place
+    layer._folds, layer._norm_place, layer._pair_was_traced = True, norm_place, was_traced
 
 
 def is_paired(layer: Module) -> bool:

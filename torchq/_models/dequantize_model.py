@@ -1,6 +1,7 @@
 """Gives a quantized model float layers again."""
 
 import warnings
+from itertools import chain
 
 import torch
 from torch.nn import Module, Parameter
@@ -38,11 +39,7 @@ def dequantize_model(model: Model) -> Model:
     flags = [parameter.requires_grad for _, parameter in model.named_parameters()]
     is_frozen = any(adapters.wrappers(model)) or (bool(flags) and not any(flags))
     dequantize_layers(model, requires_grad=not is_frozen)
-    adapted = adapters.adapted_layers(model)
-    for layer in (layer for layer in folded if layer not in adapted):
-        with offloading.editing([layer]):
-            weight_norms.unfold(layer)
-    if adapted.intersection(folded):
+    if any(map(weight_norms.folded_norms_of, folded)):
         warnings.warn(
             "torchq: weight norms stay folded under adapters, since merging would otherwise have "
             "no effect; call dequantize_model again after merging, to put them back",
@@ -63,6 +60,10 @@ def dequantize_layers(
         for layers in groups or sharing_layers(model):
             with offloading.editing(layers):
                 dequantize_together(layers, adapted, requires_grad)
+        for layer in chain(*groups) if groups else list(model.modules()):
+            if weight_norms.folded_norms_of(layer) and layer not in adapted:
+                with offloading.editing([layer]):
+                    weight_norms.unfold(layer)
         close_layers(list(model.modules()))
     finally:
         adjust_parents(model)
@@ -91,5 +92,3 @@ def dequantize_together(layers: list[Module], adapted: set[Module], requires_gra
         weights[slot] = shared.setdefault(key, weight)
     for layer in layers:
         restore_float_weights(layer, weights)
-        if layer not in adapted:
-            weight_norms.unfold(layer)

@@ -10,7 +10,7 @@ from torchq._models.accelerate_hooks import forward_without_hook
 from torchq._models.slots import slots_of
 from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import any_kind_of
-from torchq.nn._kinds.kind import CompoundKind, Kind, LayerKind
+from torchq.nn._kinds.kind import CompoundKind, LayerKind, ModuleKind
 from torchq.nn._layers import PreparedLayer, QuantizedLayer
 from torchq.nn._wrappers import added_members, member_in_the_way
 
@@ -63,7 +63,7 @@ def _obstacle_in_weights(layer: Module, names: list[str]) -> str | None:
     return None
 
 
-def _obstacle_in_class(layer: Module, kind: Kind) -> str | None:
+def _obstacle_in_class(layer: Module, kind: ModuleKind) -> str | None:
     """Finds a member that would bypass our class, or be taken over by it."""
     own, base = type_before_parametrizations(layer), kind.base_of(layer)
     if isinstance(kind, LayerKind):

@@ -1,6 +1,5 @@
 """Keeps the modules that hold our layers working as they did with float layers."""
 
-import inspect
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from torch.nn import Module
 from torchq import nn
 from torchq._models.adapters import is_wrapper
 from torchq._models.swapping import is_opened
+from torchq.nn._call_stack import is_running
 from torchq.nn._layers import PreparedLayer, QuantizedLayer
 
 # For each class, the attribute that enables its fused path, and the value that disables it.
@@ -68,7 +68,6 @@ class ParametersOrMarker:
     def __init__(self, module: Module) -> None:
         # A strong reference would make a cycle, and delay freeing the model.
         self._module = weakref.ref(module)
-        self._is_listed = _reads_its_parameters(type(module))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._module(),)
@@ -82,7 +81,9 @@ class ParametersOrMarker:
         if matrix is None or next(module.named_parameters(), None) is not None:
             return type(module).parameters(module, *args, **kwargs)
         marker = matrix.dtype_marker.detach()
-        return iter([marker]) if self._is_listed else _OnlyForNext(marker)
+        # The module's own code may loop over its parameters to find its dtype.
+        is_own_call = torch.compiler.is_dynamo_compiling() or is_running(module)
+        return iter([marker]) if is_own_call else _OnlyForNext(marker)
 
 
 class _OnlyForNext:
@@ -103,13 +104,3 @@ def _first_matrix(module: Module) -> nn.Matrix | None:
         if isinstance(inner, nn.Matrix):
             return inner
     return None
-
-
-def _reads_its_parameters(module_class: type) -> bool:
-    """Returns whether the class's own code calls `parameters`, perhaps to loop over them."""
-    own = (base for base in module_class.__mro__ if base not in Module.__mro__)
-    members = (getattr(member, "fget", member) for base in own for member in vars(base).values())
-    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any(
-        "parameters" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions
-    )

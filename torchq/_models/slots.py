@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._models.modules import joined
+from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import LayerKind
 from torchq.nn._layers import Attributes, QuantizedLayer
@@ -32,7 +33,8 @@ class Slot:
     @property
     def weight(self) -> Tensor:
         """The parameter of a floating or prepared layer."""
-        return getattr(self.layer, self.name)  # type: ignore[no-any-return]
+        parameter = parameter_table(self.layer).get(self.name)
+        return getattr(self.layer, self.name) if parameter is None else parameter  # type: ignore[no-any-return]
 
     @property
     def matrix(self) -> nn.Matrix:

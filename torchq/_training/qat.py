@@ -1,12 +1,13 @@
 """Prepares a model for quantization-aware training, and converts it afterwards."""
 
 import warnings
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from torchq import nn
 from torchq._memory import release_freed_memory
@@ -39,6 +40,7 @@ from torchq.nn._layers import PreparedLayer
 from torchq.nn._ranges import Group
 
 
+@torch.inference_mode(False)
 def prepare_qat(
     model: Model,
     recipe: Recipe | str = "int8",
@@ -88,7 +90,7 @@ def prepare_qat(
             check_weight(planned.label, weight)
             shared = _weight_quantizer(planned, weight_scales, momentum)
             inputs = planned.input_schemes(is_static=static is not None)
-            for slot in planned.slots.values():
+            for label, slot in planned.slots.items():
                 for_input = None
                 if static is not None:
                     is_shifted = slot.kind.has_input_zero_point
@@ -99,12 +101,14 @@ def prepare_qat(
                         momentum=momentum,
                         synchronize=synchronize,
                     )
+                    for_input.range._peers.tag = zlib.crc32(label.encode()) % 2**24  # type: ignore[union-attr]
                     for_input.to(weight.device, weight.dtype).train(slot.layer.training)
                 quantizers[slot] = Quantizers(shared, inputs, for_input)
         return quantizers
 
     notify_model_will_change(model)
     offloading.index(model)
+    _make_trainable(model)
     with rollback_on_error(model):
         norms = batch_norms.find_norms(model, fold_batch_norm)
         planned = plan(model, selection, kept={}, is_training=True)
@@ -115,7 +119,7 @@ def prepare_qat(
                     attach_quantizers(layer, quantizers)
                 mark_prepared(job.layers)
             if len(job.layers) == 1 and job.layers[0] in norms:
-                batch_norms.pair(job.layers[0], norms[job.layers[0]])
+                batch_norms.pair(job.layers[0], norms[job.layers[0]], fold_batch_norm is True)
                 offloading.bring_back(batch_norms.with_norm(job.layers[0])[1])
         adjust_parents(model)
     for job in planned.withheld:
@@ -126,10 +130,20 @@ def prepare_qat(
     if not planned.jobs:
         warnings.warn(
             "torchq: prepare_qat found no layer to prepare; torchq.report(model) says why",
-            stacklevel=2,
+            stacklevel=3,
         )
-    warn_of_large_floating_layers(model, planned.skipped, stacklevel=2, is_training=True)
+    warn_of_large_floating_layers(model, planned.skipped, stacklevel=3, is_training=True)
     return model
+
+
+def _make_trainable(model: Module) -> None:
+    """Turns the tensors that were made in inference mode into normal ones, in place."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (Tensor, Parameter) and tensor.is_inference():
+            copy = tensor.detach().clone()
+            normal = Parameter(copy, tensor.requires_grad) if type(tensor) is Parameter else copy
+            vars(normal).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, normal)
 
 
 def _weight_quantizer(
@@ -182,6 +196,7 @@ def freeze_ranges(model: Module, frozen: bool = True) -> None:
         module.freeze(frozen)
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def convert(model: Model) -> Model:
     """Turns a prepared model into the one that `quantize_model` builds. It is in place.
@@ -230,7 +245,7 @@ def convert(model: Model) -> Model:
         warnings.warn(
             f"torchq: training gave no nonzero input to {len(unreached)} of the layers, such as "
             f"{unreached[0]!r}, so they have no static scale",
-            stacklevel=3,
+            stacklevel=4,
         )
     return model
 

@@ -17,7 +17,7 @@ from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters, shared_slot
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import BlockSize, Scheme
-from torchq.nn._ranges import Group, Range, block_range
+from torchq.nn._ranges import Group, Range, block_range, checksum_of
 
 SCALES = "data", "average", "learned"
 # Adam moves every parameter about as far. Weights are well below 1, so their ranges need this
@@ -51,6 +51,7 @@ class FakeQuantize(Module):
         tensor([ 2., 14.])
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         qtype: QTypeLike = "int8",
@@ -107,11 +108,12 @@ class FakeQuantize(Module):
             self.log_gain = Parameter(zeros)
             self.shift = None if self.symmetric else Parameter(zeros.clone())
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, _weight: Tensor | None = None) -> Tensor:
+        """Rounds the input. A layer adds its `_weight`, by whose changes a range tells steps."""
         if self._is_block_format:
             output: Tensor = torch.ops.torchq.fake_quantize_blocks(input, self.qtype)
         else:
-            scale, zero_point, offset = self._operands(input, observes=self.training)
+            scale, zero_point, offset = self._operands(input, self.training, _weight)
             slot, holds_offset = shared_slot(zero_point, offset)
             output = torch.ops.torchq._fake_quantize(
                 input,
@@ -211,12 +213,20 @@ class FakeQuantize(Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._hold_parameters(self.range is not None and self.range.is_frozen)
 
-    def _operands(self, x: Tensor, observes: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def _operands(
+        self, x: Tensor, observes: bool, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns the scale, the zero point and the offset for x. If it `observes`, x counts."""
         kept = self.range
         if kept is not None:
-            low, high = kept.forward(x, self.axis, self.block_size, observes)
             log_gain = self.log_gain
+            checksum: Tensor | None = None
+            if observes and weight is not None:
+                checksum = checksum_of(weight)
+                if log_gain is not None:
+                    # A learned range takes steps even if the layer's weight is frozen.
+                    checksum = checksum + checksum_of(log_gain)
+            low, high = kept.forward(x, self.axis, self.block_size, observes, checksum)
             if log_gain is not None:
                 if kept._flags_suffice():
                     low, high = self._learned(low, high, log_gain, self.shift, kept.is_frozen)

@@ -31,8 +31,56 @@ def block_range(x: Tensor, axis: int | None, block_size: list[int] | None) -> tu
     return low, low + span
 
 
+def checksum_of(weight: Tensor) -> Tensor:
+    """Returns a number that changes when an optimizer steps, which is how a layer tells its steps.
+
+    Unlike a hook or a counter, this also works in scripted and compiled code.
+    """
+    sample = weight.detach().flatten()[:: weight.numel() // 1024 + 1]
+    return sample.to(torch.float64).abs().sum().nan_to_num(0.0, 0.0)
+
+
+def new_step(ends: Tensor) -> Tensor:
+    """Makes the record of a training step, for ranges whose two ends are stacked like these.
+
+    It has the weights' checksum, the step's share of the average, and the step's extremes.
+    """
+    return ends.new_zeros(2 + ends.numel(), dtype=torch.float64)
+
+
+def follow(
+    low: Tensor, high: Tensor, seen: Tensor, share: Tensor, step: Tensor, checksum: Tensor | None
+) -> None:
+    """Moves a range by `share` towards the stacked ends of a call, unless those are not finite.
+
+    Calls with one checksum are one step. The range moves as if each of them had the extremes of
+    them all, since a mean of a small call and a large one would clip the large one.
+    """
+    counts = seen.isfinite().all()
+    seen, share = seen.nan_to_num(0.0, 0.0, 0.0), share * counts
+    if checksum is not None:
+        continues = _is_same_step(step, checksum)
+        before = step[2:].view_as(seen).to(seen.dtype).where(continues, seen)
+        widest = torch.stack([before[0].minimum(seen[0]), before[1].maximum(seen[1])])
+        seen, earlier = widest.where(counts, before), step[1].to(seen.dtype).where(continues, 0.0)
+        low.add_(earlier * (seen[0] - before[0]))
+        high.add_(earlier * (seen[1] - before[1]))
+        record = [checksum, earlier + share * (1 - earlier), seen]
+        step.copy_(torch.cat([part.flatten().to(step.dtype) for part in record]))
+    low.lerp_(seen[0], share)
+    high.lerp_(seen[1], share)
+
+
+def _is_same_step(step: Tensor, checksum: Tensor) -> Tensor:
+    # Two kernels may add the same weights in different orders.
+    return ((step[0] - checksum).abs() <= 1e-13 * checksum) & (step[1] > 0)
+
+
 class _Peers:
     """Holds the ranks that agree on a range. Copies share it, as a group can't be copied."""
+
+    # Tells one layer's range from another's.
+    tag = 0
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -40,13 +88,23 @@ class _Peers:
     def __deepcopy__(self, memo: object) -> "_Peers":
         return self
 
-    def take_greatest(self, values: Tensor) -> None:
-        if self.group is not False and dist.is_available() and dist.is_initialized():
-            dist.all_reduce(values, dist.ReduceOp.MAX, None if self.group is True else self.group)
+    def greatest(self, values: Tensor) -> Tensor:
+        """Returns the greatest of all ranks' values, and fails if some are for another layer."""
+        if self.group is False or not (dist.is_available() and dist.is_initialized()):
+            return values
+        tag = values.new_full((1,), self.tag)
+        sent = torch.cat([tag, -tag, values.flatten()])
+        dist.all_reduce(sent, dist.ReduceOp.MAX, None if self.group is True else self.group)
+        torch.ops.aten._assert_async.msg(
+            sent[0] == -sent[1],
+            "torchq: the ranks called different layers, so they can't agree on ranges; give "
+            "prepare_qat synchronize=False",
+        )
+        return sent[2:].view_as(values)
 
 
 class Range(Migrating):
-    """Keeps a FakeQuantize's range. With no momentum, it keeps the first one that it sees.
+    """Keeps a FakeQuantize's range. With no momentum, it keeps that of the first step.
 
     SWA and EMA average a model's buffers, or copy into them, without telling the module. So the
     buffers are all floating, and any average of them still has a meaning:
@@ -73,6 +131,7 @@ class Range(Migrating):
     high: Tensor
     frozen: Tensor
     started: Tensor | None
+    step: Tensor
 
     def __init__(self, first: tuple[Tensor, Tensor] | None, momentum: float, group: Group) -> None:
         super().__init__()
@@ -83,6 +142,7 @@ class Range(Migrating):
         self.register_buffer("frozen", low.new_zeros(()))
         started = low.new_full((), first is not None) if low.numel() == 1 else None
         self.register_buffer("started", started)
+        self._forget_step()
         # These flags repeat what the buffers say, because reading a tensor waits for its device.
         self._has_started, self.is_frozen, self._may_be_average = first is not None, False, False
 
@@ -90,6 +150,11 @@ class Range(Migrating):
         for buffer in self.buffers():
             buffer.zero_()
         self._has_started = self.is_frozen = self._may_be_average = False
+
+    def _forget_step(self) -> None:
+        """Only an input's range is told of steps, and that has one block."""
+        with torch.inference_mode(self.low.is_inference()):
+            self.register_buffer("step", new_step(self.low.new_empty(2)), persistent=False)
 
     def is_set(self) -> Tensor:
         """Returns whether a range has been kept."""
@@ -102,7 +167,12 @@ class Range(Migrating):
         self.is_frozen, self._may_be_average = frozen, False
 
     def forward(
-        self, x: Tensor, axis: int | None, block_size: list[int] | None, observes: bool
+        self,
+        x: Tensor,
+        axis: int | None,
+        block_size: list[int] | None,
+        observes: bool,
+        checksum: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns the kept range, or x's own until there is one. If it `observes`, x moves it."""
         if not torch.jit.is_scripting():
@@ -115,7 +185,7 @@ class Range(Migrating):
                     return self._buffers["low"], self._buffers["high"]  # type: ignore[return-value]
             if is_free or not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
                 if not self._has_started:
-                    self._has_started = not x.is_meta and bool(self.is_set())
+                    self._has_started = not x.is_meta and self._is_past_first_step(checksum)
                 # A forward pass inside a backward pass is checkpointing's repeat of an earlier one.
                 observes = observes and not is_in_backward()
         observes = observes and not self.is_frozen and (self.momentum > 0 or not self._has_started)
@@ -123,12 +193,17 @@ class Range(Migrating):
             return self._ends()
         own_low, own_high = block_range(x, axis, block_size)
         if observes:
-            self._observe(own_low, own_high)
+            self._observe(own_low, own_high, checksum)
         low, high = self._ends()
         if self._has_started:
             return low, high
         is_set = self.is_set()
         return low.where(is_set, own_low), high.where(is_set, own_high)
+
+    def _is_past_first_step(self, checksum: Tensor | None) -> bool:
+        return bool(self.is_set()) and (
+            checksum is None or self.momentum > 0 or not _is_same_step(self.step, checksum)
+        )
 
     def _flags_suffice(self) -> bool:
         """Returns whether the flags can stand in for `started` and `frozen`, which saves kernels.
@@ -183,7 +258,7 @@ class Range(Migrating):
             self.frozen.copy_(self._frozen_share())
             started.copy_(self.is_set())
 
-    def _observe(self, low: Tensor, high: Tensor) -> None:
+    def _observe(self, low: Tensor, high: Tensor, checksum: Tensor | None) -> None:
         """Moves the range towards a batch's, unless that is all zeros or is not finite."""
         if low.dim() > 0 and low.shape != self.low.shape:
             raise ValueError(
@@ -193,16 +268,15 @@ class Range(Migrating):
         # NaN becomes infinity, because the greatest of several ranks' values isn't defined for NaN.
         reach = torch.stack([-low, high]).nan_to_num(math.inf, math.inf).to(self.low.dtype)
         if not torch.jit.is_scripting():
-            self._peers.take_greatest(reach)
+            reach = self._peers.greatest(reach)
         greatest = reach.max()
         counts = (greatest > 0) & (greatest < math.inf)
         if not self._flags_suffice():
             self._rescale_average()
             counts = counts & (self.frozen <= 0.5)
-        share = torch.where(self.is_set(), self.momentum, 1.0).to(reach.dtype) * counts
-        reach = reach.nan_to_num(0.0, 0.0)
-        self.low.lerp_(-reach[0], share)
-        self.high.lerp_(reach[1], share)
+        share = torch.where(self.is_set(), self.momentum, 1.0).to(reach.dtype)
+        seen = torch.stack([-reach[0], reach[1]]).where(counts, math.nan)
+        follow(self.low, self.high, seen, share, self.step, checksum)
         if not self._has_started:
             started = self.started
             if started is not None:
@@ -217,6 +291,7 @@ class Range(Migrating):
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
+        self._forget_step()
         self._has_started = not self.low.is_meta and bool(self.is_set())
         if not self.frozen.is_meta:
             self._read_flags()
@@ -225,6 +300,7 @@ class Range(Migrating):
         """Notes that a copy may become an average."""
         super().__setstate__(state)
         self._may_be_average = True
+        self._forget_step()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Keeps the buffers' dtype through a cast, since 16 bits would lose an average's steps."""

@@ -1,6 +1,7 @@
 """The classes that `torchq.prepare_qat` gives to layers. Only that function makes them.
 
-`weight` is still the float parameter. `weight_quantizer` rounds it, with a row for each output.
+`weight` is the float parameter, but reads as rounded to a module that computes with it.
+`weight_quantizer` rounds it, with a row for each output.
 
 Examples:
     >>> layer = torchq.prepare_qat(torch.nn.Linear(64, 8), "int4")

@@ -13,9 +13,9 @@ from torchq.nn._kinds import (
     linear,
     recurrent,
 )
-from torchq.nn._kinds.kind import CompoundKind, Kind, LayerKind
+from torchq.nn._kinds.kind import CompoundKind, LayerKind, ModuleKind
 
-KINDS: list[Kind] = [
+KINDS: list[ModuleKind] = [
     linear.LinearKind(),
     embedding.EmbeddingKind(),
     embedding_bag.EmbeddingBagKind(),
@@ -36,7 +36,7 @@ KINDS: list[Kind] = [
 ]
 
 
-def any_kind_of(layer: Module) -> Kind | None:
+def any_kind_of(layer: Module) -> ModuleKind | None:
     """Finds the record of the layer's class, or of its nearest base that has one."""
     # The last two are Module and object.
     for layer_class in type(layer).__mro__[:-2]:

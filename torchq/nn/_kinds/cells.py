@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchq._linear_op import InputScheme
 from torchq.nn._kinds.kind import Call, LayerKind
-from torchq.nn._layers import PreparedLayer, QuantizedLayer, made_in_place, published_as
+from torchq.nn._layers import QuantizedLayer, made_in_place, published_as
 from torchq.nn._matrix import Matrix
+from torchq.nn._prepared import FakeQuantizedLayer
 from torchq.nn._recurrence import recur
 
 
@@ -121,11 +122,15 @@ class LSTMCell(_QuantizedCell, _LSTMCell, torch.nn.LSTMCell):  # type: ignore[ov
     """
 
 
-class _PreparedCell(_Cell, PreparedLayer):
+class _PreparedCell(_Cell, FakeQuantizedLayer):
     """Rounds its weights but not its inputs, as a prepared recurrent layer does."""
 
     def _step(self: Any, x: Tensor, states: list[Tensor], mode: str) -> list[Tensor]:
-        weights = self.weight_ih_quantizer(self.weight_ih), self.weight_hh_quantizer(self.weight_hh)
+        if torch.jit.is_scripting():
+            first = self.weight_ih_quantizer(self.weight_ih)
+            weights = first, self.weight_hh_quantizer(self.weight_hh)
+        else:
+            weights = self._rounded_weight("weight_ih"), self._rounded_weight("weight_hh")
         if mode == "LSTM":
             return list(torch.lstm_cell(x, states, *weights, self.bias_ih, self.bias_hh))
         if mode == "GRU":

@@ -15,10 +15,14 @@ from torch.nn.functional import pad
 from torchq._linear_op import IMAGE_SCHEME, InputScheme
 from torchq._qtypes import find_qtype
 from torchq._recipes import Activations, Recipe, Weights
+from torchq._torch_internals import is_in_backward
+from torchq.nn._call_stack import is_running
 from torchq.nn._fake_quantize import gathered
 from torchq.nn._kinds.kind import Call, LayerKind
-from torchq.nn._layers import PreparedLayer, QuantizedLayer, made_in_place, published_as
+from torchq.nn._layers import QuantizedLayer, made_in_place, published_as
 from torchq.nn._matrix import Matrix
+from torchq.nn._prepared import FakeQuantizedLayer
+from torchq.nn._ranges import checksum_of, follow, new_step
 from torchq.nn._snapshot import read_only
 
 # Shorter rows, as a depthwise convolution has, save little below 8 bits and lose much.
@@ -83,7 +87,7 @@ class QuantizedFilters(QuantizedLayer):
         return pad(input, self._reversed_padding_repeated_twice, mode), [0] * len(self.kernel_size)
 
 
-class PreparedFilters(PreparedLayer):
+class PreparedFilters(FakeQuantizedLayer):
     """The base of every convolution that trains for quantization."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -95,10 +99,19 @@ class PreparedFilters(PreparedLayer):
         self.in_channels: Any
         super().__init__()
 
+    def _filters(self) -> Tensor:
+        weight = self._float_weight()
+        return self.weight_quantizer(weight.flatten(1)).view_as(weight)  # type: ignore[no-any-return]
+
+    def _rounded_weight(self, name: str) -> Tensor:
+        return self._filters()
+
     def _rounded(self, x: Tensor) -> Tensor:
         """Rounds the input as the converted layer will, with a gradient."""
         # Even on a GPU, where the input stays floating, the CPU will need the range.
-        static: Tensor | None = None if self.input_quantizer is None else self.input_quantizer(x)
+        static: Tensor | None = None
+        if self.input_quantizer is not None:
+            static = self.input_quantizer(x, self._float_weight())
         if self._cpu_input is None or x.is_cuda:
             return x
         if static is not None:
@@ -200,33 +213,62 @@ class _PreparedConvolution(_Convolution, PreparedFilters):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._folds: bool
+        self._pair_was_traced: bool
         # The batch norm's parent, and its name there.
         self._norm_place: tuple[torch.nn.Module, str]
         self._conv_forward: Any
         self.output_range: Any
+        self.output_step: Any
         super().__init__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_pair_was_traced": False} | state)
+        self._forget_step()
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        if isinstance(self, _PreparedConvolution):
+            self._forget_step()
+
+    def _forget_step(self) -> None:
+        step = None if self.output_range is None else new_step(self.output_range)
+        self.register_buffer("output_step", step, persistent=False)
+
+    def _used_by_parent(self, name: str) -> Tensor:
+        # Folding would change the weight that the parent gets.
+        self._folds = False
+        return self._filters()
+
+    def _is_called_alone(self) -> bool:
+        """Returns whether this call comes from other code than that in which the pair was found."""
+        if torch.compiler.is_compiling() or not (self._folds and self._pair_was_traced):
+            return False
+        return not (is_in_backward() or is_running(self._norm_place[0], "forward"))
+
     def forward(self, input: Tensor) -> Tensor:
-        matrix = self.weight.flatten(1)
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
+            if self._is_called_alone():
+                self._folds = False
         if self._folds and not self.weight_quantizer.offsets:
-            early = self._early_factor()
-            matrix = (self.weight_quantizer(matrix * early) / early).to(matrix.dtype)
+            weight, early = self._float_weight(), self._early_factor()
+            matrix = self.weight_quantizer(weight.flatten(1) * early) / early
+            filters = matrix.to(weight.dtype).view_as(weight)
         else:
-            matrix = self.weight_quantizer(matrix)
-        output: Tensor = self._conv_forward(
-            self._rounded(input), matrix.view_as(self.weight), self.bias
-        )
+            filters = self._filters()
+        output: Tensor = self._conv_forward(self._rounded(input), filters, self.bias)
         extremes = self.output_range
         if extremes is not None and self.training and output.numel() > 0:
             seen = _channel_extremes(output, len(self.kernel_size)).to(extremes.dtype)
-            # An average over about the last ten batches, which starts from the first.
-            mean = torch.where(extremes == 0, seen, extremes.lerp(seen, 0.1))
-            extremes.copy_(torch.where(seen.isfinite(), mean, extremes))
+            # An average over about the last ten calls, which starts from the first.
+            share = torch.where(extremes.any(), 0.1, 1.0).to(seen.dtype)
+            checksum = checksum_of(self._float_weight())
+            follow(extremes[0], extremes[1], seen, share, self.output_step, checksum)
         return output
 
     def __prepare_scriptable__(self) -> "_PreparedConvolution":
         """Keeps the norm's tensors, since TorchScript can't refer to another module's child."""
-        self._scripted_norm = self._read_norm() if self._folds else (self.weight, self.weight, 0.0)
+        weight = self._float_weight()
+        self._scripted_norm = self._read_norm() if self._folds else (weight, weight, 0.0)
         return self
 
     def _norm(self) -> Any:
@@ -245,7 +287,7 @@ class _PreparedConvolution(_Convolution, PreparedFilters):
         else:
             gain, variance, eps = self._read_norm()
         factor = gain.detach() * (variance.to(torch.float32) + eps).rsqrt()
-        return factor[:, None].to(self.weight.device)
+        return factor[:, None].to(self._float_weight().device)
 
     def _early_factor(self) -> Tensor:
         """Returns the part of the factor that changes the codes, and so comes before rounding.
@@ -346,7 +388,13 @@ class _FoldingKind(ConvolutionKind):
 
     folds_batch_norm = True
     quantized_attributes = _MARKER, _OUTPUT_RANGE
-    training_attributes = "_folds", "_norm_place", "_scripted_norm"
+    training_attributes = (
+        "_folds",
+        "_norm_place",
+        "_pair_was_traced",
+        "_scripted_norm",
+        "output_step",
+    )
 
     def summarize_call(self, layer: Any, call: Call, summary: Tensor | None) -> Tensor:
         extremes = _channel_extremes(call.output, len(layer.kernel_size))
@@ -358,8 +406,9 @@ class _FoldingKind(ConvolutionKind):
         layer.output_range = summary.to(layer.matrix.codes.device)
 
     def finish_preparing(self, layer: Any) -> None:
-        layer._folds = False
+        layer._folds = layer._pair_was_traced = False
         layer._add_buffers(layer.weight, is_static=layer.input_quantizer is not None)
+        layer._forget_step()
 
     def finish_quantizing(self, layer: Any) -> None:
         layer._add_buffers(layer.matrix.codes, is_static=layer.input_scale is not None)

@@ -78,8 +78,7 @@ class PreparedConv3d(PreparedFilters, torch.nn.Conv3d):
     """A ``torch.nn.Conv3d`` that trains with rounded weights."""
 
     def forward(self, input: Tensor) -> Tensor:
-        filters = self.weight_quantizer(self.weight.flatten(1)).view_as(self.weight)
-        output: Tensor = self._conv_forward(self._rounded(input), filters, self.bias)
+        output: Tensor = self._conv_forward(self._rounded(input), self._filters(), self.bias)
         return output
 
 
@@ -128,12 +127,15 @@ class _QuantizedTransposed(_Transposed, _QuantizedNd):
 
 
 class _PreparedTransposed(_Transposed, PreparedFilters):
+    def _filters(self) -> Tensor:
+        matrix = self.weight_quantizer(_as_matrix(self._float_weight(), self.groups))
+        return _as_weight(matrix, self.in_channels, self.groups, list(self.kernel_size))
+
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        matrix = self.weight_quantizer(_as_matrix(self.weight, self.groups))
         is_single, transposed = input.dim() == len(self.kernel_size) + 1, True
         output = torch.convolution(
             self._rounded(input.unsqueeze(0) if is_single else input),
-            _as_weight(matrix, self.in_channels, self.groups, list(self.kernel_size)).contiguous(),
+            self._filters().contiguous(),
             self.bias,
             self.stride,
             self.padding,

@@ -11,13 +11,16 @@ from torchq._recipes import Recipe
 from torchq._rounding.weights import quantize_weights
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
-from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as
+from torchq.nn._layers import QuantizedLayer, published_as
 from torchq.nn._matrix import Matrix, as_matrix
+from torchq.nn._prepared import FakeQuantizedLayer
+from torchq.nn._snapshot import read_only
 
 
 class QuantizedTable(QuantizedLayer):
     """The base of the layers that look up rows of a stored matrix."""
 
+    @torch.inference_mode(False)
     def __init__(self, weight: QTensor | Matrix, padding_idx: int | None = None) -> None:
         # It has torch's class so that libraries such as PEFT know it, but has no float weight.
         torch.nn.Module.__init__(self)
@@ -30,7 +33,7 @@ class QuantizedTable(QuantizedLayer):
 
     @property
     def weight(self) -> Tensor:
-        return self.matrix.forward()
+        return read_only(self.matrix.forward())
 
 
 def table_of(layer: torch.nn.Embedding | torch.nn.EmbeddingBag, recipe: Recipe | str) -> QTensor:
@@ -63,7 +66,7 @@ class Embedding(QuantizedTable, torch.nn.Embedding):  # type: ignore[override]
         return self.matrix.look_up(input)
 
 
-class PreparedTable(PreparedLayer):
+class PreparedTable(FakeQuantizedLayer):
     """The base of the layers that look up rows of a float table, and round them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -76,10 +79,10 @@ class PreparedTable(PreparedLayer):
         super().__init__()
 
     def _rounded_rows(self, input: Tensor) -> Tensor:
-        table = self.weight if self._by_rows else self.weight_quantizer(self.weight)
+        table = self._float_weight()
         rows = F.embedding(
             input,
-            table,
+            table if self._by_rows else self.weight_quantizer(table),
             self.padding_idx,
             scale_grad_by_freq=self.scale_grad_by_freq,
             sparse=self.sparse and self._by_rows,

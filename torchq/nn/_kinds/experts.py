@@ -18,12 +18,12 @@ from torchq._linear_op import InputScheme, fields_of
 from torchq.nn._combining import combined, own_class_of
 from torchq.nn._kinds.kind import Call, LayerKind
 from torchq.nn._layers import (
-    PreparedLayer,
     QuantizedLayer,
     made_in_place,
     published_as,
     rounded_input,
 )
+from torchq.nn._prepared import FakeQuantizedLayer
 from torchq.nn._snapshot import read_only
 
 # This class lacks the common interface. Its weights are transposed, and it is given no choices.
@@ -134,11 +134,15 @@ class Experts(QuantizedLayer, _Mixture):
 
 
 @published_as("torchq.nn.qat.Experts")
-class PreparedExperts(PreparedLayer, _Mixture):
+class PreparedExperts(FakeQuantizedLayer, _Mixture):
     """Stacked experts that train with rounded weights."""
 
+    def _rounded_weight(self, name: str) -> Tensor:
+        quantizer = getattr(self, f"{name}_quantizer")
+        return _as_weight(self, quantizer(_as_matrix(self, self._unrounded(name))))
+
     def _product(self, name: str, x: Tensor, choices: Tensor, scheme: InputScheme | None) -> Tensor:
-        matrix = getattr(self, f"{name}_quantizer")(_as_matrix(self, getattr(self, name)))
+        matrix = getattr(self, f"{name}_quantizer")(_as_matrix(self, self._unrounded(name)))
         order = choices.flatten().argsort(stable=True)
         counts = choices.flatten().bincount(minlength=self.num_experts + 1)
         rows = x.expand(-1, choices.shape[1], -1).flatten(0, 1)[order]
@@ -159,10 +163,10 @@ class ExpertsKind(LayerKind):
     takes_static_scales = has_onnx_form = False
 
     def covers(self, layer_class: type) -> bool:
-        """Knows a float class by the wrapper that transformers has put around its `forward`."""
-        source = getattr(vars(layer_class).get("forward"), "__globals__", {}).get("__name__")
+        """Knows a float class by what `use_experts_implementation` adds to it, and wraps in it."""
+        wraps = (hasattr(vars(layer_class).get(n), "__wrapped__") for n in ("__init__", "forward"))
         return (
-            source == "transformers.integrations.moe"
+            (hasattr(layer_class, "_apply_gate") and all(wraps))
             or (layer_class.__module__, layer_class.__name__) == _LLAMA_4
             or layer_class in (Experts, PreparedExperts)
         )

@@ -33,7 +33,7 @@ class Call:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
 
-class Kind:
+class ModuleKind:
     """What the two sorts of record below have in common."""
 
     float_class: type[Module]
@@ -55,7 +55,7 @@ class Kind:
         return None
 
 
-class LayerKind(Kind):
+class LayerKind(ModuleKind):
     """A layer that computes with one or more matrices.
 
     The defaults describe a layer with one `weight`, whose rows are multiplied by its input's rows.
@@ -184,7 +184,7 @@ class LayerKind(Kind):
         """Readies the float layer that stands in where there is no ONNX form, or refuses it."""
 
 
-class CompoundKind(Kind):
+class CompoundKind(ModuleKind):
     """A layer that is quantized by moving its weights into child layers of other kinds."""
 
     opened_class: type[Module]

@@ -11,8 +11,9 @@ from torchq._recipes import Activations, Recipe, input_scheme_of
 from torchq._rounding.weights import quantize_weights
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
-from torchq.nn._layers import PreparedLayer, QuantizedLayer, published_as, rounded_input
+from torchq.nn._layers import QuantizedLayer, published_as, rounded_input
 from torchq.nn._matrix import Matrix, as_matrix
+from torchq.nn._prepared import FakeQuantizedLayer
 from torchq.nn._snapshot import read_only
 
 
@@ -39,6 +40,7 @@ class Linear(QuantizedLayer, torch.nn.Linear):
     _cpu_input: InputScheme | None
     _cuda_input: InputScheme | None
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         weight: QTensor | Matrix,
@@ -52,7 +54,9 @@ class Linear(QuantizedLayer, torch.nn.Linear):
         torch.nn.Module.__init__(self)
         self.matrix = as_matrix(weight)
         self.out_features, self.in_features = self.matrix.rows, self.matrix.columns
-        if bias is not None and not isinstance(bias, torch.nn.Parameter):
+        if bias is not None and bias.is_inference():
+            bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        elif bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach(), bias.requires_grad)
         self.register_parameter("bias", bias)
         if input_scale is None and any(a and a.static for a in (cpu_activations, cuda_activations)):
@@ -87,7 +91,7 @@ class Linear(QuantizedLayer, torch.nn.Linear):
         if hasattr(self, "input_order"):
             order: Tensor = self.input_order  # type: ignore[assignment]
             return read_only(self.matrix.values().index_select(1, order.argsort()))
-        return self.matrix.forward()
+        return read_only(self.matrix.forward())
 
     def forward(self, input: Tensor) -> Tensor:
         scheme = self._cuda_input if input.is_cuda else self._cpu_input
@@ -128,7 +132,7 @@ class TransposedLinear(Linear):
         return self._weight().t()
 
 
-class _PreparedProduct(PreparedLayer):
+class _PreparedProduct(FakeQuantizedLayer):
     """Rounds its input and its weights. `input_quantizer` keeps a static range, or is None."""
 
     _cpu_input: InputScheme | None
@@ -140,7 +144,7 @@ class _PreparedProduct(PreparedLayer):
             if scheme is not None and self._is_evaluating(x):
                 return self._as_converted(x, weight, scheme)
         # Even where this device leaves its input floating, the other needs the range.
-        static = None if self.input_quantizer is None else self.input_quantizer(x)
+        static = None if self.input_quantizer is None else self.input_quantizer(x, weight)
         return F.linear(rounded_input(x, scheme, static), self.weight_quantizer(weight), self.bias)
 
     def _is_evaluating(self, x: Tensor) -> bool:
@@ -167,7 +171,7 @@ class PreparedLinear(_PreparedProduct, torch.nn.Linear):
     """A ``torch.nn.Linear`` that trains with rounded weights."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._product(input, self.weight)
+        return self._product(input, self._float_weight())
 
 
 @published_as("torchq.nn.qat.TransposedLinear")
@@ -175,7 +179,10 @@ class PreparedTransposedLinear(_PreparedProduct):
     """transformers' ``Conv1D``, which trains with rounded weights."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._product(input, self.weight.t())
+        return self._product(input, self._float_weight().t())
+
+    def _rounded_weight(self, name: str) -> Tensor:
+        return self.weight_quantizer(self._float_weight().t()).t()  # type: ignore[no-any-return]
 
 
 class LinearKind(LayerKind):

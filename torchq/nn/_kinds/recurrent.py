@@ -13,12 +13,12 @@ from torchq._linear_op import InputScheme
 from torchq._torch_internals import recurrent_parameter_names, watch_recurrent_parameters
 from torchq.nn._kinds.kind import Call, LayerKind
 from torchq.nn._layers import (
-    PreparedLayer,
     QuantizedLayer,
     made_in_place,
     published_as,
 )
 from torchq.nn._matrix import Operands, multiply
+from torchq.nn._prepared import FakeQuantizedLayer
 from torchq.nn._recurrence import inputs_of_weights, recur, scheme_of_state
 
 
@@ -224,7 +224,7 @@ class LSTM(_QuantizedRecurrent, _WithTwoStates, torch.nn.LSTM):  # type: ignore[
     """
 
 
-class _PreparedRecurrent(_Recurrent, PreparedLayer):
+class _PreparedRecurrent(_Recurrent, FakeQuantizedLayer):
     """Rounds its weights but not its inputs, so that it can train on torch's fused loop."""
 
     def _rounded_parameters(self) -> list[Tensor]:
