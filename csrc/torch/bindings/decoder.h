@@ -150,7 +150,8 @@ class Decoder {
   }
 
   cpu::Projection projection_from(py::handle given, int64_t columns) {
-    const Weights& weights = given.attr("weights").cast<const Weights&>();
+    const py::object held = given.attr("weights");
+    const Weights& weights = held.cast<const Weights&>();
     const int64_t block = given.attr("input_block").cast<int64_t>();
     const int64_t min_rows = given.attr("min_rows").cast<int64_t>();
     TORCH_CHECK(block >= 0 && block <= columns && weights.stored &&

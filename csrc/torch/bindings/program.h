@@ -107,7 +107,8 @@ inline cpu::Step step_from(py::handle given) {
                     static_cast<cpu::Activation>(integer("activation"))};
   step.filters = floats("filters", step.window.taps() * step.channels + 16);
   if (has("weights")) {
-    const Weights& weights = given.attr("weights").cast<const Weights&>();
+    const py::object held = given.attr("weights");
+    const Weights& weights = held.cast<const Weights&>();
     step.packed = weights.packed;
     if (weights.stored) step.stored = weights.stored->weights;
   }
