@@ -165,17 +165,18 @@ class Calibrator:
         """
         places = {layer: place for place, layer in enumerate(self.usage.order)}
         most_bytes = max(_STAGE_SHARE * self._weight_bytes, _LEAST_STAGE_BYTES)
-        called = {
-            id(job): (_watched_layers([job]) or set(job.layers)) & places.keys() for job in jobs
-        }
         stages: list[_Stage] = []
         shared, held = None, 0
 
-        def last_call(job: Job) -> int:
-            return max(map(places.__getitem__, called[id(job)]), default=len(places))
+        def called_layers(job: Job) -> list[Module]:
+            """A job that needs to see no input is done before any of its layers is called."""
+            watched = _watched_layers([job])
+            called = sorted(places.keys() & (watched or job.layers), key=places.__getitem__)
+            return called if watched else called[:1]
 
-        for job in sorted(jobs, key=last_call):
-            layer, *others = called[id(job)] or [None]
+        pairs = ((called_layers(job), job) for job in jobs)
+        for called, job in sorted(pairs, key=lambda p: places[p[0][-1]] if p[0] else len(places)):
+            layer, *others = called or [None]
             if not others and layer not in self.usage.repeated:
                 stages.append(_Stage([job], layer))
                 continue
