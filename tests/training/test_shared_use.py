@@ -231,3 +231,14 @@ def test_looking_for_other_uses_leaves_no_trace_and_still_folds():
     assert model.seen == [] and model.calls == 0
     checkpoint(model, torch.randn(2, 8, 5), use_reentrant=False).sum().backward()
     assert isinstance(torchq.convert(model).pair.norm, torchq.nn.Folded)
+
+
+@pytest.mark.torchscript
+def test_torchscript_is_refused_where_it_would_round_otherwise():
+    model = torchq.prepare_qat(Reading(linear(), product), "int4")
+    scripted = torch.jit.script(copy.deepcopy(model.layer)).to(torch.bfloat16)
+    with pytest.raises(torch.jit.Error, match="cast before scripting"):
+        scripted(torch.ones(64, dtype=torch.bfloat16))
+    model(torch.ones(64))
+    with pytest.raises(RuntimeError, match="would leave unrounded"):
+        torch.jit.script(model)

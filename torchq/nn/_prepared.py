@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from torchq._torch_internals import tree_map_only, write_count
 from torchq.nn._call_stack import is_computing
@@ -29,6 +30,7 @@ _ABOUT_PARAMETER = {
     "__len__",
 }
 _ABOUT_PARAMETER |= {"grad", "backward", "register_hook"}
+_USED_BY_PARENTS: WeakSet[Module] = WeakSet()
 
 
 class FakeQuantizedLayer(PreparedLayer):
@@ -67,6 +69,14 @@ class FakeQuantizedLayer(PreparedLayer):
                     self._rounded_weight(name)
                 quantizer.training = was_training
 
+    def __prepare_scriptable__(self) -> Module:
+        if self in _USED_BY_PARENTS:
+            raise RuntimeError(
+                "torchq: a module computes with a prepared layer's weight, which TorchScript would "
+                "leave unrounded; script the model after torchq.convert"
+            )
+        return self
+
     def _float_weight(self) -> Tensor:
         if not torch.jit.is_scripting():
             return self._unrounded("weight")
@@ -82,6 +92,7 @@ class FakeQuantizedLayer(PreparedLayer):
         return getattr(self, f"{name}_quantizer")(self._unrounded(name))  # type: ignore[no-any-return]
 
     def _used_by_parent(self, name: str) -> Tensor:
+        _USED_BY_PARENTS.add(self)
         return self._rounded_weight(name)
 
 

@@ -175,6 +175,8 @@ class Range(Migrating):
         checksum: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns the kept range, or x's own until there is one. If it `observes`, x moves it."""
+        if self._is_scripted_in_16_bits():
+            raise RuntimeError("torchq: a cast has rounded the ranges; cast before scripting")
         if not torch.jit.is_scripting():
             is_free = self._is_free_to_read()
             if is_free:
@@ -199,6 +201,10 @@ class Range(Migrating):
             return low, high
         is_set = self.is_set()
         return low.where(is_set, own_low), high.where(is_set, own_high)
+
+    def _is_scripted_in_16_bits(self) -> bool:
+        """A scripted module doesn't have `_apply`, which keeps the buffers' dtype."""
+        return torch.jit.is_scripting() and self.low.element_size() < 4
 
     def _is_past_first_step(self, checksum: Tensor | None) -> bool:
         return bool(self.is_set()) and (

@@ -237,7 +237,7 @@ class _PreparedConvolution(_Convolution, PreparedFilters):
     def _used_by_parent(self, name: str) -> Tensor:
         # Folding would change the weight that the parent gets.
         self._folds = False
-        return self._filters()
+        return super()._used_by_parent(name)
 
     def _is_called_alone(self) -> bool:
         """Returns whether this call comes from other code than that in which the pair was found."""
@@ -265,11 +265,11 @@ class _PreparedConvolution(_Convolution, PreparedFilters):
             follow(extremes[0], extremes[1], seen, share, self.output_step, checksum)
         return output
 
-    def __prepare_scriptable__(self) -> "_PreparedConvolution":
+    def __prepare_scriptable__(self) -> torch.nn.Module:
         """Keeps the norm's tensors, since TorchScript can't refer to another module's child."""
         weight = self._float_weight()
         self._scripted_norm = self._read_norm() if self._folds else (weight, weight, 0.0)
-        return self
+        return super().__prepare_scriptable__()
 
     def _norm(self) -> Any:
         parent, role = self._norm_place
