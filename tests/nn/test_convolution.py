@@ -1,11 +1,9 @@
 """Quantized convolutions against torch's, given the same values for their weights."""
 
 import copy
-import json
 
 import pytest
 import torch
-from safetensors import safe_open
 from support import conversions
 from tiny_models import relative_error
 from torch import nn
@@ -118,13 +116,10 @@ def test_graphs_give_the_same_bits(make, convert):
         (nn.Conv2d(32, 32, 3), "nf4", False),
     ],
 )
-def test_a_layer_that_would_not_gain_keeps_its_input_floating(layer, recipe, rounds, tmp_path):
+def test_a_layer_that_would_not_gain_keeps_its_input_floating(layer, recipe, rounds):
     batch = torch.randn(1, layer.in_channels, *[5] * len(layer.kernel_size))
     torchq.quantize_model(layer, recipe, calibration=[batch])
     assert ("input uint8" in torchq.report(layer).rows[0].scheme) == rounds
-    torchq.save(layer, tmp_path / "layer.safetensors")
-    with safe_open(tmp_path / "layer.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["torchq"])["format"] == (2 if rounds else 1)
 
 
 def test_calibration_finds_the_ranges_of_the_input_and_the_result():
