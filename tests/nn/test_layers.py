@@ -248,3 +248,20 @@ def test_layers_that_share_pages_are_freed_one_by_one():
     layers[0].share_memory()
     for layer, weight in zip(layers, weights, strict=True):
         assert torch.equal(layer.matrix.codes, weight.codes)
+
+
+@pytest.mark.torchscript
+def test_a_scripted_layer_refuses_scales_that_a_cast_has_rounded():
+    layer, x = torchq.quantize_model(torch.nn.Linear(64, 8)), torch.randn(2, 64)
+    scripted = torch.jit.script(copy.deepcopy(layer))
+    assert torch.equal(scripted(x), layer(x))
+    with pytest.raises(torch.jit.Error, match="cast before scripting"):
+        scripted.half()(x.half())
+
+
+def test_a_matrix_that_was_made_in_inference_mode_trains():
+    with torch.inference_mode():
+        matrix = torchq.nn.Matrix(torchq.quantize(torch.randn(8, 64), axis=0))
+    x = torch.randn(2, 64, requires_grad=True)
+    torchq.nn.Linear(matrix)(x).sum().backward()
+    torch.testing.assert_close(x.grad[0], matrix.values().sum(0))

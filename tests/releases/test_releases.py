@@ -331,6 +331,9 @@ def test_every_released_name_takes_the_same_calls(interface, released):
     today = interface["names"]
     assert [name for name in released["names"] if name not in today] == []
     callables = {name: old for name, old in released["names"].items() if old is not None}
+    # CHANGELOG.md has this one break: the first argument took torch's name.
+    for name in ("quantize_per_tensor", "quantize_per_channel", "quantize_per_tensor_dynamic"):
+        callables[f"torchq.{name}"][0][0] = "input"
     assert [name for name, old in callables.items() if not takes_every_call(today[name], old)] == []
 
 

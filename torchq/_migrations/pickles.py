@@ -6,9 +6,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from torchq import nn
 from torchq._linear_op import InputScheme
 from torchq._migrations.state_dicts import PLANAR_CONVOLUTIONS, keep_input_floating
+from torchq._tensor.qtensor import Quantizer
 from torchq._torch_internals import buffer_table, unsaved_buffer_names
 
 # For each module that has gone, where each of the names that pickles take from it is now.
@@ -34,6 +37,8 @@ def register_old_paths() -> None:
     for path, names in MOVED.items():
         sys.modules[path] = module = ModuleType(path)
         vars(module)["__getattr__"] = partial(_resolve, names)
+    # A caller who lets `weights_only` load the class does so by today's path alone.
+    torch.serialization.add_safe_globals([(Quantizer, "torchq._tensor.quantizer.Quantizer")])
 
 
 def _resolve(names: dict[str, str], name: str) -> Any:

@@ -21,8 +21,6 @@ from torchq._tensor.qtensor import QTensor
 from torchq._torch_internals import buffer_table, child_table, has_forward_hooks
 from torchq.nn._kinds import kind_of
 
-NORMS = BATCH_NORMS
-
 
 def takes_a_norm(layer: Any) -> bool:
     """Returns whether the layer is of a kind that a batch norm can be folded into."""

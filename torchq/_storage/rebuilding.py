@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 from torchq import nn
 from torchq._linear_op import IMAGE_SCHEME
 from torchq._models import batch_norms
-from torchq._models.modules import joined
+from torchq._models.modules import BATCH_NORMS, joined
 from torchq._models.obstacles import obstacle
 from torchq._models.parent_modules import adjust_parents
 from torchq._models.slots import Slot, slots_of
@@ -116,7 +116,7 @@ def _fold_norms(model: Module, checkpoint: Checkpoint, find: Finder) -> None:
     """Removes the norms that were folded, and makes room for the biases that this gave."""
     for name in checkpoint.manifest.folded:
         if (norm := find(name)) is not None and not isinstance(norm, nn.Folded):
-            if not isinstance(norm, batch_norms.NORMS) or norm is model:
+            if not isinstance(norm, BATCH_NORMS) or norm is model:
                 raise MismatchError(f"{name!r} is not a batch norm here")
             batch_norms.remove_norm(model, norm)
     for key in checkpoint.stored_names if checkpoint.manifest.folded else ():

@@ -73,6 +73,7 @@ class Matrix(Migrating):
     # This is empty. It has the dtype that the codes decode to, and is never offloaded.
     dtype_marker: Tensor
 
+    @torch.inference_mode(False)
     def __init__(self, weight: QTensor) -> None:
         super().__init__()
         if not isinstance(weight, QTensor) or weight.ndim != 2:
@@ -159,6 +160,9 @@ class Matrix(Migrating):
             if "forward" in self.__dict__ and buffers["codes"].is_meta:
                 return self._offloaded_parts()
             return buffers  # type: ignore[no-any-return]
+        if hasattr(self, "_scripted_dtype"):  # noqa: SIM102  TorchScript needs this test alone
+            if self.scale.dtype != self._scripted_dtype and self.scale.element_size() < 4:
+                raise RuntimeError("torchq: a cast has rounded the scales; cast before scripting")
         return {
             "codes": self.codes,
             "scale": self.scale,
@@ -174,6 +178,11 @@ class Matrix(Migrating):
             forward = torch.compiler.disable(forward)
         weight: QTensor = forward()
         return weight._stored.all_parts
+
+    def __prepare_scriptable__(self) -> "Matrix":
+        """Notes the scales' dtype, since a scripted module lacks the `_apply` that keeps it."""
+        self._scripted_dtype = self.scale.dtype
+        return self
 
     def extra_repr(self) -> str:
         return f"{self.rows}x{self.columns}, {Scheme.of(self.qtype, self.axis, self.block_size)}"

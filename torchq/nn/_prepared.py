@@ -17,7 +17,7 @@ from torch.nn import Module, Parameter
 from torchq._torch_internals import tree_map_only, write_count
 from torchq.nn._call_stack import is_computing
 from torchq.nn._layers import PreparedLayer
-from torchq.nn._snapshot import read_only
+from torchq.nn._read_only import read_only
 
 _VIEWS = "T", "mT", "H", "mH", "real"
 _ABOUT_PARAMETER = {

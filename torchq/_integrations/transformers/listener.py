@@ -14,13 +14,13 @@ from torchq._calibration.batches import Batch
 from torchq._models.slots import quantized_layers
 from torchq._tensor.qtensor import QTensor
 from torchq.nn._kinds.kind import LayerKind
-from torchq.nn._snapshot import Snapshot
+from torchq.nn._read_only import ReadOnlyTensor
 
 # transformers sets this private attribute on each module and tensor that it has initialized, and
 # leaves alone whatever has it. Without it, a read-only weight would be filled with random values.
 _IS_INITIALIZED = "_is_hf_initialized"
 setattr(QTensor, _IS_INITIALIZED, True)
-setattr(Snapshot, _IS_INITIALIZED, True)
+setattr(ReadOnlyTensor, _IS_INITIALIZED, True)
 _STATE = "torchq._integrations.transformers.quantization_state"
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torchq._torch_internals import has_forward_hooks
 from torchq.nn._kinds.kind import CompoundKind
 from torchq.nn._layers import change_class, made_in_place, published_as
-from torchq.nn._snapshot import read_only
+from torchq.nn._read_only import read_only
 
 _PROJECTIONS = "q_proj", "k_proj", "v_proj"
 _SEPARATE_WEIGHTS = [f"{name}_weight" for name in _PROJECTIONS]

@@ -23,7 +23,7 @@ from torchq.nn._layers import QuantizedLayer, made_in_place, published_as
 from torchq.nn._matrix import Matrix
 from torchq.nn._prepared import FakeQuantizedLayer
 from torchq.nn._ranges import checksum_of, follow, new_step
-from torchq.nn._snapshot import read_only
+from torchq.nn._read_only import read_only
 
 # Shorter rows, as a depthwise convolution has, save little below 8 bits and lose much.
 _SHORTEST_NARROW_FILTER = 64

@@ -20,7 +20,7 @@ from torchq.nn._kinds.convolution import (
 )
 from torchq.nn._kinds.kind import Call
 from torchq.nn._layers import published_as
-from torchq.nn._snapshot import read_only
+from torchq.nn._read_only import read_only
 
 # The kernels scale runs of this many codes, so a block can't be cut any shorter.
 _SHORTEST_BLOCK = 16

@@ -14,7 +14,7 @@ from torchq.nn._kinds.kind import LayerKind
 from torchq.nn._layers import QuantizedLayer, published_as
 from torchq.nn._matrix import Matrix, as_matrix
 from torchq.nn._prepared import FakeQuantizedLayer
-from torchq.nn._snapshot import read_only
+from torchq.nn._read_only import read_only
 
 
 class QuantizedTable(QuantizedLayer):

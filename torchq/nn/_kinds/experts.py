@@ -24,7 +24,7 @@ from torchq.nn._layers import (
     rounded_input,
 )
 from torchq.nn._prepared import FakeQuantizedLayer
-from torchq.nn._snapshot import read_only
+from torchq.nn._read_only import read_only
 
 # This class lacks the common interface. Its weights are transposed, and it is given no choices.
 _LLAMA_4 = "transformers.models.llama4.modeling_llama4", "Llama4TextExperts"

@@ -22,7 +22,7 @@ from torchq._torch_internals import (
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-class Snapshot(Tensor):
+class ReadOnlyTensor(Tensor):
     """A floating tensor that refuses writes. So do its views, but other results are plain."""
 
     @classmethod
@@ -35,9 +35,9 @@ class Snapshot(Tensor):
     ) -> Any:
         seen: list[tuple[Tensor, int]] = []
 
-        def plain(snapshot: Tensor) -> Tensor:
+        def plain(tensor: Tensor) -> Tensor:
             with DisableTorchFunctionSubclass(), torch.inference_mode(False):
-                alias = snapshot.as_subclass(Tensor)
+                alias = tensor.as_subclass(Tensor)
             seen.append((alias, write_count(alias)))
             return alias
 
@@ -73,4 +73,4 @@ def _guard(weight: Tensor) -> Tensor:
         return weight
     # An inference tensor doesn't count its writes.
     with torch.inference_mode(False):
-        return (weight.clone() if weight.is_inference() else weight).as_subclass(Snapshot)
+        return (weight.clone() if weight.is_inference() else weight).as_subclass(ReadOnlyTensor)
