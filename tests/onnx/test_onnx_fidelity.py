@@ -38,14 +38,15 @@ def exported(tmp_path):
 
 @pytest.mark.parametrize("target", [None, "onnxruntime"])
 def test_a_sample_does_not_depend_on_its_batch(exported, target):
-    convolutions = nn.Conv2d(16, 8, 3, 2, 1), nn.Conv1d(16, 8, 2, dilation=2)
+    convolutions = nn.Conv2d(32, 24, 3, 2, 1), nn.Conv1d(64, 64, 4, dilation=2)
     linear = nn.Linear(64, 128), nn.Linear(64, 8), nn.Linear(64, 32)
     model = bell_shaped(Branches(*linear, *convolutions))
     signed = torchq.Recipe(torchq.Weights("int4", 32), torchq.Activations(block_size=32))
     torchq.quantize_model(model, "int8", overrides={"models.2": signed})
-    shapes = (64,), (3, 64), (64,), (16, 5, 6), (16, 7)
+    shapes = (64,), (3, 64), (64,), (32, 5, 6), (64, 9)
     inputs = [torch.randn(6, *shape) + 0.5 for shape in shapes]
     run = exported(model, *inputs, target=target)
+    assert run.operators["MatMulIntegerToFloat"] == (4 if target else 0)
     usual = run(*inputs)
     for x in inputs:
         x[0] *= 100

@@ -28,16 +28,16 @@ for path in sys.argv[2:]:
 
 
 def mirrored(model):
-    """Repeats each weight in the next channel, so that the largest pair is as large as can be."""
+    """In some rows, repeats each weight in the next channel, which gives the largest pairs."""
     for weight in model.parameters():
         if weight.ndim > 1 and weight.shape[1] > 1:
-            weight.data[::4, 1::2] = weight.data[::4, :-1:2]
+            weight.data[::16, 1::2] = weight.data[::16, :-1:2]
     return model
 
 
 def layers():
-    """Each kind of kernel: for an image, direct, grouped, depthwise, and with floating results."""
-    shapes = (3, 16, 3, 1), (16, 16, 3, 1), (16, 16, 1, 4), (16, 16, 3, 16), (16, 16, 3, 1)
+    """Each kind of kernel: for an image, direct, depthwise, grouped, and with floating results."""
+    shapes = (3, 32, 3, 1), (32, 32, 3, 1), (32, 32, 3, 32), (32, 32, 1, 2), (32, 24, 3, 1)
     stages = [nn.Conv2d(*shape[:3], padding=1, groups=shape[3]) for shape in shapes]
     network = nn.Sequential(*(part for stage in stages for part in (stage, nn.ReLU())))
     linear = nn.Sequential(nn.Linear(64, 33), nn.Linear(33, 8), twice := nn.Linear(8, 8), twice)
@@ -104,7 +104,7 @@ def test_every_file_runs_with_the_option_against_saturation(exported):
 def test_trained_weights_keep_the_fast_kernels(exported):
     graph = onnx.load(exported[1]["static"][0]).graph
     signed = [list(t.dims) for t in graph.initializer if t.data_type == onnx.TensorProto.INT8]
-    assert [16, 16, 3, 3] in signed and [16, 1, 3, 3] in signed and [33, 64] in signed
+    assert all(dims in signed for dims in ([32, 32, 3, 3], [32, 1, 3, 3], [32, 16, 1, 1], [33, 64]))
 
 
 @pytest.mark.parametrize("shape", [(64, 256), (64, 32, 3, 3), (64, 2, 5), (64, 6, 1, 1)], ids=str)

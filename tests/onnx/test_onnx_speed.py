@@ -79,11 +79,11 @@ def test_static_linear_layers_run_on_integers(tmp_path):
     assert relative_error(actual, model(x)) < 2e-3
 
 
-@pytest.mark.parametrize(("recipe", "products"), [("int8", 8), ("int4", 4)])
+@pytest.mark.parametrize(("recipe", "products"), [("int8", 4), ("int4", 1)])
 def test_a_network_for_the_runtime(recipe, products, tmp_path):
     model, x = quantized(Network(), recipe), images(3, 57, 44)
     actual, operators = in_runtime(model, (images(),), [x], tmp_path, "onnxruntime")
-    # The stem, the depthwise layer and filters of 4 bits stay floating.
+    # The stem, the depthwise layer, narrow 1x1 layers and filters of 4 bits stay floating.
     assert operators["MatMulIntegerToFloat"] + operators["MatMulNBits"] == products
     assert "BatchNormalization" not in operators
     assert relative_error(actual, model(x)) < 0.03

@@ -5,6 +5,7 @@ with a scale for each row or image.
 """
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from torchq.onnx._saturation import without_saturation, zero_point_of
 
 # Copying the patches of fewer channels than this takes longer than a floating convolution.
 _FEWEST_CHANNELS = 16
+# With fewer for each input and output, so does choosing and applying each image's scale.
+_FEWEST_PRODUCTS_A_VALUE = 100
 _BLOCK_SIZES = 16, 32, 64, 128, 256
 _WITHIN_ONE = Uint8Range(1 / 127, 128)
 
@@ -45,8 +48,11 @@ def multiplies_patches(layer: Any) -> bool:
     """Returns whether a layer is a convolution that is fastest as a product of int8 matrices."""
     if not (isinstance(layer, Convolution) and layer.has_int8_rows and layer.groups == 1):
         return False
-    codes: Any = constant_of(layer.codes)
-    return codes.unflatten(1, (-1, *layer.kernel_size)).shape[1] >= _FEWEST_CHANNELS  # type: ignore[no-any-return]
+    shape: Any = layer.codes.shape
+    outputs, channels = shape[0], shape[1] // math.prod(layer.kernel_size)
+    products = math.prod(shape) / (outputs + channels)
+    is_worth_rounding = layer.input_scale is not None or products >= _FEWEST_PRODUCTS_A_VALUE
+    return bool(channels >= _FEWEST_CHANNELS and is_worth_rounding)
 
 
 def _integer_product(
