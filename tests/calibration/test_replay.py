@@ -262,6 +262,19 @@ def test_a_layer_after_a_shared_one_sees_it_quantized_and_the_shared_one_sees_al
     assert_ranges_are_the_quantized_models(model, batches)
 
 
+def test_an_encoder_sees_the_table_that_it_shares_with_a_decoder_quantized():
+    class Translating(nn.ModuleList):
+        def forward(self, x):
+            first_table, second_table, encoder, decoder = self
+            return decoder(encoder(first_table(x)) + second_table(x.flip(1)))
+
+    model = Translating([nn.Embedding(10, WIDTH), nn.Embedding(10, WIDTH), *linears(2)])
+    model[1].weight = model[0].weight
+    recipe = replace(STATIC, embeddings=Weights("int3", 8))
+    torchq.quantize_model(model, recipe, calibration=[tokens()])
+    assert_ranges_are_the_quantized_models(model, [tokens()])
+
+
 def count_runs(model):
     runs = []
     model.register_forward_pre_hook(lambda *_: runs.append(1))

@@ -176,8 +176,8 @@ class Calibrator:
 
         pairs = ((called_layers(job), job) for job in jobs)
         for called, job in sorted(pairs, key=lambda p: places[p[0][-1]] if p[0] else len(places)):
-            layer, *others = called or [None]
-            if not others and layer not in self.usage.repeated:
+            layer = called[0] if called else None
+            if len(called) < 2 and layer not in self.usage.repeated:
                 stages.append(_Stage([job], layer))
                 continue
             slots = [planned.slot for planned in job.matrices if planned.wants_hessian]
