@@ -1,4 +1,4 @@
-"""Tables for people to read."""
+"""Text for people to read: sizes, tables, and names that can't steer a terminal."""
 
 from collections.abc import Sequence
 from html import escape

@@ -239,3 +239,13 @@ def test_a_nan_spoils_only_its_own_block(device):
     qt = torchq.quantize(x, axis=0)
     assert isinstance(qt.relu(), QTensor)
     assert_holds(qt.relu(), x.new_tensor([[math.nan, math.nan], [2, 0]]))
+
+
+@pytest.mark.parametrize("qtype", ["uint2", "uint4", "int8"])
+@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16])
+def test_a_rounded_asymmetric_scale_keeps_the_largest_values_finite(qtype, scale_dtype):
+    ends = torch.stack([-torch.ones(101), torch.linspace(0, 1, 101)], dim=1)
+    x = (torch.cat([ends, -ends]) * torch.finfo(torch.float16).max).half()
+    qt = torchq.quantize(x, qtype=qtype, axis=0, symmetric=False, scale_dtype=scale_dtype)
+    error = (qt.dequantize().double() - x.double()).abs()
+    assert (error <= 3 * qt.scale.double()[:, None]).all()

@@ -30,7 +30,8 @@ def choose(
         return _choose_blocks(x, scheme, tensor_scale, encodes=False)[1]
     scale, zero_point = ops.choose_qparams.default(x, *scheme, symmetric)
     if scale_dtype is not None:
-        scale = _rounded_scale(scale, scale_dtype, find_qtype(scheme.qtype), x.dtype, symmetric)
+        shift = None if symmetric else zero_point
+        scale = _rounded_scale(scale, scale_dtype, find_qtype(scheme.qtype), x.dtype, shift)
     return _chosen(scale, zero_point, scheme, symmetric)
 
 
@@ -150,13 +151,16 @@ def round_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _rounded_scale(
-    exact: Tensor, dtype: torch.dtype, qtype: QType, decoded: torch.dtype, symmetric: bool
+    exact: Tensor, dtype: torch.dtype, qtype: QType, decoded: torch.dtype, zero_point: Tensor | None
 ) -> Tensor:
-    """Rounds a scale up to `dtype`, or down if the top code would then overflow `decoded`."""
+    """Rounds a scale up to `dtype`, or down if an outermost code would then overflow `decoded`."""
     scale = round_up(exact, dtype).clamp(max=torch.finfo(dtype).max)
-    if not symmetric:
-        return scale.to(dtype)
     zero = exact.new_zeros(()).to(dtype)
+    if zero_point is not None:
+        middle = zero_point.to(exact.dtype)
+        ends = scale * torch.maximum(middle - qtype.qmin, qtype.qmax - middle)
+        below = scale.to(dtype).nextafter(zero).to(exact.dtype)
+        return below.where(ends.to(decoded).isinf() & (scale > exact), scale).to(dtype)
     # One step down can bring an integer type's extra negative code into use, so there are two.
     for _ in range(2):
         steps: Tensor | float = qtype.top

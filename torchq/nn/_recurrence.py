@@ -28,7 +28,7 @@ def recur(
     scheme: InputScheme | None,
     projection: Operands | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Runs one direction of one layer. csrc/ops/recurrence.h describes the arguments."""
+    """Runs one direction of one layer. csrc/torch/ops/recurrence.h describes the arguments."""
     given = from_input, batch_sizes, hidden, cell, mode, reverse
     rounding = fields_of(scheme_of_state(scheme))
     if projection is None:

@@ -96,7 +96,7 @@ class _Mixture(Module):
         return mixed.to(hidden_states.dtype)
 
     def _product(self, name: str, x: Tensor, choices: Tensor, scheme: InputScheme | None) -> Tensor:
-        """Multiplies as csrc/ops/experts.h describes."""
+        """Multiplies as csrc/torch/ops/experts.h describes."""
         raise NotImplementedError
 
 

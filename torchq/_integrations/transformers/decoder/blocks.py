@@ -1,4 +1,4 @@
-"""Reads a decoder's modules into the records that csrc/python/decoder.h takes."""
+"""Reads a decoder's modules into the records that csrc/torch/bindings/decoder.h takes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

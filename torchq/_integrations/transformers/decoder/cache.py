@@ -20,7 +20,7 @@ _PAGE_TOKENS: int = native.PAGE_TOKENS
 class Pages:
     """One block's keys and values, for the tokens from `start` up to `length`.
 
-    `data` has the shape [sequences, heads, pages, bytes]. csrc/cpu/cache.h shows a page.
+    `data` has the shape [sequences, heads, pages, bytes]. csrc/kernels/cpu/kv_cache.h shows a page.
     """
 
     def __init__(self, block: Block, sequences: int, code_bytes: int, start: int = 0) -> None:
