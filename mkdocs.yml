@@ -45,6 +45,7 @@ plugins:
 nav:
   - Home: index.md
   - install.md
+  - CHANGELOG.md
   - Guides:
       - guides/language-model.md
       - guides/cnn-or-embedder.md

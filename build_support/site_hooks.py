@@ -1,4 +1,4 @@
-"""A hook for MkDocs, which makes the README the site's first page and adds the examples' code."""
+"""A hook for MkDocs, which adds the README as the first page, the changelog and the examples."""
 
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ EXAMPLES = "digits.py", "qlora.py", "cpp/main.cpp", "cpp/Makefile"
 def on_files(files: Files, config: Any) -> Files:
     readme = (ROOT / "README.md").read_text().replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme))
+    changes = (ROOT / "CHANGELOG.md").read_text().replace("](docs/", "](")
+    files.append(File.generated(config, "CHANGELOG.md", content=changes))
     for name in EXAMPLES:
         source = str(ROOT / "examples" / name)
         # A browser shows a text file, where it would only download a program.

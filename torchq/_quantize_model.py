@@ -17,9 +17,9 @@ from torchq._calibration.bias_correction import correct_mean, mean_error
 from torchq._calibration.bit_allocation import BitAllocator
 from torchq._calibration.calibrator import Calibrator, Observers
 from torchq._calibration.observers import Observer
-from torchq._calibration.options import Goal
+from torchq._calibration.options import CalibrationOptions
 from torchq._calibration.synthetic_batches import (
-    blaming_own_batches,
+    explaining_synthetic_failures,
     matching_batch_norms,
     synthetic_batches,
 )
@@ -39,7 +39,7 @@ from torchq._models.selection import Overrides, Selection, Selector
 from torchq._models.slots import Slot
 from torchq._models.swapping import QuantizedWeight, adopt_quantized_weights
 from torchq._recipes import Recipe
-from torchq._rounding.scale_search import reach_of
+from torchq._rounding.scale_search import max_magnitude
 from torchq._rounding.weights import Statistics, quantize_weights
 from torchq._torch_internals import buffer_table, parameter_table
 
@@ -84,8 +84,8 @@ def quantize_model(
     """
     selection = Selection(Recipe.of(recipe), skip, overrides)
     check_model(model)
-    goal = Goal.of(calibration, max_bytes, example)
-    if not quantize_layers(model, selection, goal, progress=progress, kept={}):
+    options = CalibrationOptions.of(calibration, max_bytes, example)
+    if not quantize_layers(model, selection, options, progress=progress, kept={}):
         is_torchs = any(map(torch_ao_layers.is_quantized_by_torch, model.modules()))
         advice = torch_ao_layers.CONVERT_FIRST if is_torchs else "torchq.report(model) says why"
         warnings.warn(f"torchq: quantize_model found no layer to quantize; {advice}", stacklevel=2)
@@ -95,7 +95,7 @@ def quantize_model(
 def quantize_layers(
     model: Module,
     selection: Selection,
-    goal: Goal,
+    options: CalibrationOptions,
     *,
     progress: bool,
     kept: Mapping[Module, str],
@@ -110,19 +110,19 @@ def quantize_layers(
     notify_model_will_change(model)
     offloading.index(model)
     unreached = []
-    is_synthetic = goal.has_batches and not goal.batches
+    is_synthetic = options.has_batches and not options.batches
     with (
         tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress) as bar,
         _leaving_inference_mode(model),
         matching_batch_norms(model) if is_synthetic else nullcontext(),
         # A model may draw random numbers even in eval mode.
-        torch.random.fork_rng(devices=[], enabled=goal.has_batches),
+        torch.random.fork_rng(devices=[], enabled=options.has_batches),
     ):
         # A rollback keeps the float weights alive, so it covers only what is likely to fail.
         with rollback_on_error(model):
             _replace_inference_tensors(model)
             planned = plan(model, selection, kept)
-            jobs, calibrator = _prepare(model, planned.jobs, goal, bar)
+            jobs, calibrator = _prepare(model, planned.jobs, options, bar)
         observed = calibrator.observed(jobs) if calibrator else _unobserved(jobs)
         earlier = set(model.modules())
         try:
@@ -141,7 +141,7 @@ def quantize_layers(
             adjust_parents(model)
             notify_model_changed(model)
     if jobs or is_loading:
-        notify_model_quantized(model, selection.record() | goal.record())
+        notify_model_quantized(model, selection.record() | options.record())
     remembered_reasons.update(kept)
     expect_codes(planned.withheld)
     warn_of_large_floating_layers(model, planned.skipped, stacklevel=3)
@@ -176,19 +176,19 @@ def _ordinary(old: Tensor) -> Tensor:
 
 
 def _prepare(
-    model: Module, jobs: list[Job], goal: Goal, bar: Any
+    model: Module, jobs: list[Job], options: CalibrationOptions, bar: Any
 ) -> tuple[list[Job], Calibrator | None]:
     """Checks the jobs, and does all the work that comes before the first layer changes."""
     for job in jobs:
         with offloading.reading(job.layers):
-            _check_job(job, has_batches=goal.has_batches)
+            _check_job(job, has_batches=options.has_batches)
     bar.total = len(jobs)
-    most = goal.max_bytes
-    allocator = None if most is None else BitAllocator(model, jobs, most, goal.container)
-    if not goal.has_batches or not jobs:
+    most = options.max_bytes
+    allocator = None if most is None else BitAllocator(model, jobs, most, options.container)
+    if not options.has_batches or not jobs:
         return jobs, None
-    with nullcontext() if goal.batches else blaming_own_batches(model):
-        batches = goal.batches or synthetic_batches(model, goal.example)
+    with nullcontext() if options.batches else explaining_synthetic_failures(model):
+        batches = options.batches or synthetic_batches(model, options.example)
         bar.total += 2 * len(batches) + (len(jobs) if allocator else 0)
         calibrator = Calibrator(model, jobs, batches, bar.update, chooses_widths=bool(allocator))
     release_freed_memory()
@@ -197,7 +197,7 @@ def _prepare(
 
 def check_weight(name: str, weight: Tensor) -> None:
     try:
-        reach_of(weight)
+        max_magnitude(weight)
     except ValueError:
         raise ValueError(
             f"torchq: can't quantize {name!r}: it holds a NaN or an infinity"

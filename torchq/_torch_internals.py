@@ -122,11 +122,6 @@ def is_in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-def allows_forward_ad() -> bool:
-    """Returns a flag that an autograd Function clears while it runs, and nothing public reads."""
-    return torch._C._is_fwd_grad_enabled()
-
-
 def running_eagerly() -> AbstractContextManager[Any]:
     """Suspends `torch.compile`. If its slow import has not happened, nothing is compiled."""
     is_imported = "torch._dynamo" in sys.modules

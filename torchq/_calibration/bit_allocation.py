@@ -14,13 +14,13 @@ from torch.nn import Module
 
 from torchq._calibration.calibrator import Calibrator
 from torchq._calibration.observers import Observer
-from torchq._calibration.options import Container
+from torchq._calibration.options import FormatLimits
 from torchq._calibration.sensitivity import Sensitivity
 from torchq._models import offloading
 from torchq._models.plan import Job, PlannedMatrix
 from torchq._models.slots import Slot, quantized_layers, slots_of
 from torchq._recipes import Weights
-from torchq._rounding.scale_search import reach_of, scale_dtype_for
+from torchq._rounding.scale_search import max_magnitude, scale_dtype_for
 from torchq._rounding.weights import Statistics, column_costs, quantize_weights, stored_bytes
 
 # Each width's error is measured on this many rows.
@@ -28,8 +28,8 @@ _SAMPLED_ROWS = 128
 # A convolution's input stays floating if rounding it would cause this share of all loss, and if
 # that is this many times its share of all work.
 _LEAST_LOSS_SHARE, _LOSS_FOR_WORK = 0.02, 5
-# Beside their names, a file's header has at most this for a tensor, and for a matrix's scheme.
-_TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 90, 300, 256
+# Beside their names, a file's header has at most this for a tensor, a matrix and the rest.
+_TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 110, 380, 300
 
 
 class Option(NamedTuple):
@@ -62,7 +62,7 @@ class BitAllocator:
         model: Module,
         jobs: list[Job],
         most: int,
-        container: Container,
+        container: FormatLimits,
     ) -> None:
         self._jobs = jobs
         self._options: dict[PlannedMatrix, list[Option]] = {}
@@ -145,10 +145,10 @@ def choose(sizes: list[list[int]], losses: list[list[float]], spare: int) -> lis
     return picks
 
 
-def _options_of(planned: PlannedMatrix, container: Container) -> list[Option]:
+def _options_of(planned: PlannedMatrix, container: FormatLimits) -> list[Option]:
     """Lists the ways to store a matrix, smallest first. Every option keeps the integer kernel."""
     weight, (rows, columns) = planned.slot.weight, planned.slot.size
-    reach, candidates = reach_of(weight), [planned]
+    reach, candidates = max_magnitude(weight), [planned]
     if planned.asked is not None:
         widest = planned.stored_as(
             planned.asked.embeddings if planned.is_table else container.widest
@@ -171,7 +171,7 @@ def _options_of(planned: PlannedMatrix, container: Container) -> list[Option]:
     return sorted(options, key=lambda option: option.size)
 
 
-def _other_bytes(model: Module, matrices: list[PlannedMatrix], container: Container) -> int:
+def _other_bytes(model: Module, matrices: list[PlannedMatrix], container: FormatLimits) -> int:
     """Returns a bound on all that a checkpoint holds beside these matrices."""
     buffers = dict(model.named_buffers(remove_duplicate=False)) if container.has_all_buffers else {}
     tensors = buffers | model.state_dict(keep_vars=True)

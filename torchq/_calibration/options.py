@@ -11,7 +11,7 @@ from torchq._recipes import Weights
 
 
 @dataclass(frozen=True)
-class Container:
+class FormatLimits:
     """What a file format can hold, for `max_bytes` to choose from.
 
     Attributes:
@@ -27,7 +27,7 @@ class Container:
 
 
 # All of these have integer kernels.
-CHECKPOINT = Container(
+CHECKPOINT = FormatLimits(
     narrow=tuple(
         Weights(f"uint{bits}", size, offsets=True, scale_dtype=torch.float16, search=True)
         for bits in range(2, 7)
@@ -40,19 +40,19 @@ PRETRAINED = replace(CHECKPOINT, has_all_buffers=False)
 
 
 @dataclass(frozen=True)
-class Goal:
+class CalibrationOptions:
     """If it `has_batches` but lists none, they are to be made for the model."""
 
     has_batches: bool
     batches: list[Batch]
     max_bytes: int | None
     example: Batch | None
-    container: Container = CHECKPOINT
+    container: FormatLimits = CHECKPOINT
 
     @staticmethod
     def of(
         calibration: Iterable[Batch] | str | None, max_bytes: object, example: Batch | None
-    ) -> "Goal":
+    ) -> "CalibrationOptions":
         if isinstance(calibration, str) and calibration != "auto":
             raise TypeError(
                 f"torchq: calibration must be an iterable of batches or 'auto', but got the str "
@@ -65,7 +65,7 @@ class Goal:
         if example is not None and not makes_own:
             raise ValueError("torchq: an example serves only calibration='auto'")
         is_given = calibration is not None and not makes_own
-        return Goal(
+        return CalibrationOptions(
             has_batches=is_given or makes_own,
             batches=listed(calibration, "calibration") if is_given else [],  # type: ignore[arg-type]
             max_bytes=None if max_bytes is None else int(max_bytes),  # type: ignore[call-overload]

@@ -56,7 +56,7 @@ def synthetic_batches(model: Module, example: Batch | None) -> list[Batch]:
 
 
 @contextmanager
-def blaming_own_batches(model: Module) -> Iterator[None]:
+def explaining_synthetic_failures(model: Module) -> Iterator[None]:
     """Says what to pass if the model fails on batches that were made for it, as any model may."""
     try:
         yield

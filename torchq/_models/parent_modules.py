@@ -26,7 +26,7 @@ def adjust_parents(model: Module) -> None:
     """Suits each module to the layers that it now holds, or undoes that if they are all gone."""
     for module in model.modules():
         _switch_fused_path(module)
-        lend_parameters(module)
+        _lend_parameters(module)
 
 
 def _switch_fused_path(module: Module) -> None:
@@ -47,7 +47,7 @@ def _must_be_called(layer: Module) -> bool:
     return is_ours or is_wrapper(layer)
 
 
-def lend_parameters(module: Module) -> None:
+def _lend_parameters(module: Module) -> None:
     """Gives a module that is left with no parameter something to read its dtype from."""
     is_bare = next(module.named_parameters(), None) is None
     if is_bare and _first_matrix(module) not in (None, module):

@@ -19,7 +19,7 @@ from torchq._tensor.scheme import Scheme
 _LEAST_IMPORTANCE = 0.01
 
 
-def reach_of(matrix: Tensor) -> float:
+def max_magnitude(matrix: Tensor) -> float:
     """Returns the greatest magnitude, and raises an error if it is not finite."""
     if matrix.is_meta or not matrix.numel():
         return 0
@@ -46,7 +46,7 @@ def choose_parameters(
     matrix: Tensor, weights: Weights, squares: Sequence[Tensor] = (), *, checks_dtype: bool = True
 ) -> Parameters:
     """Chooses each block's parameters, by a search if the recipe asks for one."""
-    qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), reach_of(matrix)
+    qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), max_magnitude(matrix)
     dtype = scale_dtype_for(reach, weights) if checks_dtype else weights.scale_dtype
     if weights._has_binary_tensor_scale and reach > 2.0**-100:
         exponent = math.ceil(math.log2(reach / qtype.top / torch.finfo(qtype.scale_dtype).max))

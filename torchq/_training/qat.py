@@ -31,7 +31,12 @@ from torchq._models.swapping import (
 from torchq._qtypes import find_qtype
 from torchq._quantize_model import check_weight
 from torchq._recipes import Recipe
-from torchq._rounding.scale_search import choose_parameters, reach_of, scale_dtype_for, scheme_of
+from torchq._rounding.scale_search import (
+    choose_parameters,
+    max_magnitude,
+    scale_dtype_for,
+    scheme_of,
+)
 from torchq._tensor.qtensor import QTensor
 from torchq._torch_internals import parameter_table
 from torchq.nn._combining import own_class_of
@@ -158,7 +163,7 @@ def _weight_quantizer(
         axis=scheme.axis,
         block_size=None if qtype.block else scheme.block_size,
         offsets=weights.offsets,
-        scale_dtype=scale_dtype_for(reach_of(matrix), weights),
+        scale_dtype=scale_dtype_for(max_magnitude(matrix), weights),
         scales="data" if planned.is_table or qtype.block else scales,
         momentum=momentum,
         example=matrix,

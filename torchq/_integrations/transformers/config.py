@@ -7,7 +7,7 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchq._calibration.batches import Batch
-from torchq._calibration.options import Goal
+from torchq._calibration.options import CalibrationOptions
 from torchq._models.selection import Overrides, Selector, as_selectors
 from torchq._recipes import Recipe
 from torchq.nn._layers import published_as
@@ -67,10 +67,10 @@ class TorchQConfig(QuantizationConfigMixin):
         overrides: Overrides | None = None,
     ) -> None:
         self.quant_method: Any = METHOD
-        goal = Goal.of(calibration, max_bytes, example)
+        options = CalibrationOptions.of(calibration, max_bytes, example)
         self._request = _Request(
             recipe=Recipe.of(recipe),
-            calibration=goal.batches or calibration,
+            calibration=options.batches or calibration,
             max_bytes=max_bytes,
             example=example,
             skip=as_selectors(skip),

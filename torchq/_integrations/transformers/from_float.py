@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.options import PRETRAINED, Goal
+from torchq._calibration.options import PRETRAINED, CalibrationOptions
 from torchq._integrations.transformers.device_map import DeviceMap, hide_matrix
 from torchq._integrations.transformers.internals import ConversionOps
 from torchq._memory import is_mapped, on_disk, release_freed_memory, room_for_weights
@@ -35,10 +35,10 @@ class FloatLoading(ConversionOps):
 
     def __init__(self, model: Any, request: dict[str, Any]) -> None:
         self._selection = Selection(request["recipe"], request["skip"], request["overrides"])
-        self._goal = Goal.of(
+        self._options = CalibrationOptions.of(
             request["calibration"], request.get("max_bytes"), request.get("example")
         )
-        self._goal = replace(self._goal, container=request.get("container", PRETRAINED))
+        self._options = replace(self._options, container=request.get("container", PRETRAINED))
         self._device_map = DeviceMap(None)
         self._offloaded: list[tuple[str, Slot]] = []
         self._shapes = {
@@ -62,15 +62,15 @@ class FloatLoading(ConversionOps):
                 own = {_parameter_name(planned): planned for planned in job.matrices}
                 self._planned |= own
                 is_alone = len(job.layers) == 1 and not own.keys() & tied
-                if is_alone and not (self._goal.has_batches or job.matrices[0].recipe._static):
+                if is_alone and not (self._options.has_batches or job.matrices[0].recipe._static):
                     self._early |= dict.fromkeys(own, own)
         float_bytes = sum(planned.float_bytes for planned in self._planned.values())
-        self._waits_on_disk = self._goal.has_batches and float_bytes > room_for_weights()
+        self._waits_on_disk = self._options.has_batches and float_bytes > room_for_weights()
 
     def element_size(self, name: str, weight: Tensor) -> float:
         """Returns the bytes that each element of a parameter will take once the model is loaded."""
         # Calibration runs the float model, so all of that has to fit.
-        if self._goal.has_batches or name not in self._planned:
+        if self._options.has_batches or name not in self._planned:
             return weight.element_size()
         planned = self._planned[name]
         size = planned.slot.size
@@ -138,7 +138,7 @@ class FloatLoading(ConversionOps):
         new = (name.rpartition(".")[0] for name in self._new_weights(model))
         kept = dict.fromkeys(map(model.get_submodule, new), _NOT_IN_CHECKPOINT)
         quantize_layers(
-            model, self._selection, self._goal, progress=True, kept=kept, is_loading=True
+            model, self._selection, self._options, progress=True, kept=kept, is_loading=True
         )
 
     def _new_weights(self, model: Module) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from torchq._calibration.options import Container
+from torchq._calibration.options import FormatLimits
 from torchq._models.slots import Slot, slots_of
 from torchq._recipes import Recipe, Weights
 from torchq._storage import atomic
@@ -67,7 +67,7 @@ def exact_recipe(name: str, model: Any) -> Recipe:
     return Recipe.of(name)
 
 
-def container_for(model: Any, tokenizer: Any) -> Container:
+def container_for(model: Any, tokenizer: Any) -> FormatLimits:
     """Checks that GGUF can describe the float model, which may be empty, and sizes its file.
 
     It warns now of what the file won't hold, so that the caller can stop before any work.
@@ -82,7 +82,7 @@ def container_for(model: Any, tokenizer: Any) -> Container:
         fitting = {slot.name for slot in slots_of(module) if slot.size[1] % 32 == 0}
         others = [p for name, p in module.named_parameters(recurse=False) if name not in fitting]
         size += sum(p.numel() * (4 - (0 if p.ndim > 1 else p.itemsize)) for p in others)
-    return Container(tuple(_NARROW), _Q8_0, size + _SETTINGS_BYTES)
+    return FormatLimits(tuple(_NARROW), _Q8_0, size + _SETTINGS_BYTES)
 
 
 def write(model: Any, path: Path, tokenizer: Any, notes: Notes) -> None:
