@@ -329,3 +329,23 @@ def test_a_config_with_more_blocks_than_the_file_is_refused(source):
     with pytest.raises(SystemExit, match=r"lacks 12 of its weights, such as 'transformer\.h\.1\."):
         quantize("out", "--calibration", "none")
     assert not Path("out").exists()
+
+
+def test_what_gguf_cannot_hold_is_said_once(source, capsys, recwarn):
+    model = build("llama", vocab_size=600, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    for part in (model, byte_tokenizer()):
+        part.save_pretrained("llama")
+    main(["quantize", "llama", "--out", "a.gguf", "--calibration", "none", "--test-windows", "0"])
+    said = capsys.readouterr().err + "".join(str(each.message) for each in recwarn)
+    assert said.count("no dynamic RoPE") == 1
+
+
+@pytest.mark.parametrize(("has_head", "kind"), [(False, "BertModel"), (True, "BertForMaskedLM")])
+def test_an_embedder_gets_no_head_that_its_files_lack(source, has_head, kind):
+    model = build("bert")
+    (model if has_head else hf.BertModel(model.config)).save_pretrained("bert")
+    model.config.architectures = ["BertForMaskedLM"]
+    model.config.save_pretrained("bert")
+    Path("bert/modules.json").write_text("[]")
+    main(["quantize", "bert", "--out", "out", "--test-windows", "0"])
+    assert type(load("out")).__name__ == kind

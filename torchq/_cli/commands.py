@@ -16,19 +16,25 @@ from accelerate.utils import convert_file_size_to_int
 from torchq._calibration.synthetic_batches import UnknownInputError
 from torchq._cli.comparison import print_comparison
 from torchq._cli.file_batches import file_batches
-from torchq._cli.output import checked_destination, save_folder, save_gguf
+from torchq._cli.output import checked_destination, print_notes, save_folder, save_gguf
 from torchq._cli.side_files import SideFiles, side_files
 from torchq._cli.terminal import cause_of, notice
 from torchq._cli.token_windows import Windows
 from torchq._integrations.transformers.config import TorchQConfig
 from torchq._integrations.transformers.export import writer_of
-from torchq._integrations.transformers.foreign_files import is_quantized
+from torchq._integrations.transformers.foreign_files import (
+    is_quantized,
+    optional_file,
+    tensors_in,
+    weight_files,
+)
 from torchq._integrations.transformers.load import class_of, load, tokenizer_of
 from torchq._memory import room_for_weights
 from torchq._qtypes import find_qtype
 from torchq._recipes import PRESETS
 from torchq._report.report import report
 from torchq._storage import atomic
+from torchq._storage.formats.notes import Notes
 
 
 def quantize(options: argparse.Namespace) -> None:
@@ -41,15 +47,21 @@ def quantize(options: argparse.Namespace) -> None:
         is_word = options.calibration in (None, "auto", "none")
         has_file = not is_word or Path(options.calibration or "").is_file()
         processor = _processor(name, is_needed=has_file)
-        request = _requests(options, empty, getattr(processor, "tokenizer", processor))
+        notes = Notes()
+        request = _requests(options, empty, getattr(processor, "tokenizer", processor), notes)
+        print_notes(notes)
         others = None if is_gguf else side_files(name)
         windows = file_batches(empty, processor, options) if has_file else Windows([], [])
         # For a model on the Hub this comes last, since it downloads the weights.
         if not is_local:
             _refuse_quantized(name)
         read = partial(load, name, dtype=options.dtype, device_map=options.device)
+        read = partial(read, architectures=empty.config.architectures)
         model = _quantized(read, request, windows.calibration, options)
-        _save(model, others, processor, options)
+        if others is None:
+            save_gguf(model, options.out, processor, notes)
+        else:
+            save_folder(model, options.out, options.format, others, processor)
     beside = options.out.parent if is_gguf else options.out
     with TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=beside) as folder:
         if report(model).bytes_before > (room := room_for_weights()) and not options.device:
@@ -62,19 +74,12 @@ def convert(options: argparse.Namespace) -> None:
         model = load(options.model)
         if not getattr(model, "is_quantized", False):
             raise ValueError(f"{options.model} is not quantized; use `quantize`")
-        name, others = model.name_or_path, None
-        if options.format != "gguf":
-            others = SideFiles({}, are_all=False) if Path(name).is_file() else side_files(name)
-        # An export to GGUF finds the tokenizer itself.
-        _save(model, others, _processor(name) if others and not others.are_all else None, options)
-
-
-def _save(
-    model: Any, others: SideFiles | None, processor: Any, options: argparse.Namespace
-) -> None:
-    if others is None:
-        save_gguf(model, options.out, processor)
-    else:
+        if options.format == "gguf":
+            # The export finds the tokenizer itself.
+            return save_gguf(model, options.out, None, Notes())
+        name = model.name_or_path
+        others = SideFiles({}, are_all=False) if Path(name).is_file() else side_files(name)
+        processor = None if others.are_all else _processor(name)
         save_folder(model, options.out, options.format, others, processor)
 
 
@@ -111,6 +116,9 @@ def _empty_model(name: str, dtype: str) -> Any:
         model_class = class_of(config, name)
         with torch.device("meta"):
             empty = getattr(model_class, "from_config", model_class)(config)
+            if _is_headless_embedder(name, empty):
+                empty = type(empty.base_model)(config)
+                empty.config.architectures = [type(empty).__name__]
         with suppress(OSError):
             empty.generation_config = transformers.GenerationConfig.from_pretrained(name)
         return empty.to(getattr(torch, dtype, None) or config.dtype or torch.float32)
@@ -120,8 +128,17 @@ def _empty_model(name: str, dtype: str) -> Any:
         raise ValueError(f"the config of {name} is damaged: {cause_of(error)}") from error
 
 
+def _is_headless_embedder(name: str, empty: Any) -> bool:
+    """Some models of sentence-transformers name a class whose head their files lack."""
+    if empty.base_model is empty or not optional_file(name, "modules.json", {}):
+        return False
+    stored = {key.partition(".")[0] for key in tensors_in(weight_files(name, {}))}
+    parts = {key.partition(".")[0] for key, _ in empty.named_parameters()}
+    return bool(stored) and len(parts) > 1 and stored.isdisjoint(parts)
+
+
 def _requests(
-    options: argparse.Namespace, empty: Any, tokenizer: Any
+    options: argparse.Namespace, empty: Any, tokenizer: Any, notes: Notes
 ) -> Callable[..., TorchQConfig]:
     """Returns a maker of configs whose codes the format holds. It checks the model for that now."""
     options.recipe = options.recipe or ("int4" if options.format == "gguf" else "int8")
@@ -130,7 +147,7 @@ def _requests(
         writer = writer_of(options.format)
         recipe = writer.exact_recipe(options.recipe, empty)
         if options.format == "gguf":
-            extra["container"] = writer.container_for(empty, tokenizer)
+            extra["container"] = writer.container_for(empty, tokenizer, notes)
         elif options.max_size:
             raise ValueError("--max-size mixes widths in ways that vLLM can't load")
         else:

@@ -51,10 +51,7 @@ def _gguf_listing(paths: list[Path]) -> str:
 def _as_table(rows: list[tuple[str, str, str, tuple[int, ...], int]], others: list[int]) -> str:
     cells = [["layer", "format", "scheme", "shape", "bytes"]]
     for *names, shape, size in rows:
-        # A file's names could otherwise move the terminal's cursor.
-        cells.append(
-            [*(repr(n)[1:-1] for n in names), "x".join(map(str, shape)), _text.size_text(size)]
-        )
+        cells.append([*names, "x".join(map(str, shape)), _text.size_text(size)])
     rest, total = sum(others), sum(row[-1] for row in rows) + sum(others)
     return (
         f"{_text.as_text(cells, 3)}\n{len(rows)} quantized layers, {len(others)} other tensors of "

@@ -8,8 +8,9 @@ from typing import Any
 from torchq import _text
 from torchq._cli.side_files import SideFiles
 from torchq._cli.terminal import notice
-from torchq._integrations.transformers.export import exported
+from torchq._integrations.transformers import export
 from torchq._storage import atomic
+from torchq._storage.formats.notes import Notes
 
 
 @contextmanager
@@ -34,13 +35,14 @@ def checked_destination(out: Path, format: str) -> Iterator[None]:
         raise
 
 
-def save_gguf(model: Any, out: Path, processor: Any) -> None:
-    _announce([out], f"{out}.", exported(model, out, "gguf", processor))
+def save_gguf(model: Any, out: Path, processor: Any, notes: Notes) -> None:
+    export.write(model, out, "gguf", processor, notes)
+    _announce([out], f"{out}.", notes)
 
 
 def save_folder(model: Any, out: Path, format: str, others: SideFiles, processor: Any) -> None:
     """Writes the weights and the config. The processor is for when `others` may lack its files."""
-    advice, notes = "", []
+    advice, notes = "", Notes()
     if "generation_config.json" in others.paths and model.can_generate():
         # The model's own file replaces this one. transformers won't save some that it loads.
         model.generation_config = type(model.generation_config)()
@@ -51,14 +53,18 @@ def save_folder(model: Any, out: Path, format: str, others: SideFiles, processor
         else:
             # Or the export would add its own rendering of the tokenizer.
             model.name_or_path = ""
-            notes = exported(model, drafts, format, None)
+            export.write(model, drafts, format, None, notes)
         if processor is not None and not others.are_all:
             processor.save_pretrained(drafts)
         others.copy_to(drafts)
     _announce(list(out.glob("*.safetensors")), f"{out}.{advice}", notes)
 
 
-def _announce(weights: list[Path], place: str, notes: list[str]) -> None:
+def _announce(weights: list[Path], place: str, notes: Notes) -> None:
     print(f"Saved {_text.size_text(sum(file.stat().st_size for file in weights))} in {place}")
-    for line in notes:
+    print_notes(notes)
+
+
+def print_notes(notes: Notes) -> None:
+    for line in notes.new_lines():
         notice(f"In this format, {line}.")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from other_tools import weights_of
 from safetensors.torch import load_file, save_file
-from tiny_decoders import floating
+from tiny_decoders import floating, hf
 from torch.testing import assert_close
 
 import torchq
@@ -64,6 +64,10 @@ def saved(kind, folder):
         ("config.json", {"compression_config": COMPRESSED}),
         ("config.json", {"compression_config": {"quant_method": "fp8"}}),
         ("hf_quant_config.json", MODELOPT),
+        # These are as MiniMax, Xiaomi and auto-round write them.
+        ("config.json", {"quantization_config": {"quant_method": "fp8", "fmt": "float8_e4m3fn"}}),
+        ("config.json", {"quantization_config": {"quant_method": "fp8", "store_dtype": "fp8"}}),
+        ("config.json", {"compression_config": COMPRESSED | {"provider": "auto-round"}}),
     ],
 )
 def test_settings_are_found_wherever_a_tool_keeps_them(file, settings, tmp_path):
@@ -111,6 +115,34 @@ def test_a_float_model_may_change_its_head_and_have_old_buffers_but_no_strays(tm
     edit_tensors(folder, {"model.layers.0.mlp.act.scales": torch.ones(104)})
     with pytest.raises(ValueError, match=r"no use for, such as .*act\.scales"):
         load(folder)
+
+
+@pytest.mark.parametrize("kind", ["float", "fp8"])
+def test_a_block_for_drafting_old_tables_and_windows_line_ends_are_harmless(kind, tmp_path):
+    expected = weights_of(load(saved(kind, tmp_path)))
+    names = "2.enorm.weight", "2.input_layernorm.weight", "0.self_attn.rotary_emb.cos_cached"
+    edit_tensors(tmp_path, {f"model.layers.{name}": torch.ones(8) for name in names})
+    edit(tmp_path / "generation_config.json", stop_strings=["\r\n"])
+    assert_close(weights_of(load(tmp_path)), expected, rtol=0, atol=0)
+
+
+def test_the_caller_may_ask_for_fewer_blocks(tmp_path):
+    assert len(load(saved("float", tmp_path), num_hidden_layers=1).model.layers) == 1
+
+
+def test_the_caller_may_ask_for_a_part_that_has_its_own_config(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    whole = hf.CLIPModel(hf.CLIPConfig(text_config=sizes, vision_config=sizes))
+    whole.save_pretrained(tmp_path)
+    part = load(tmp_path, architectures=["CLIPTextModel"])
+    assert torch.equal(*(x.get_input_embeddings().weight for x in (part, whole.text_model)))
+
+
+def test_a_model_may_lack_what_only_pretraining_uses(tmp_path):
+    config = hf.Wav2Vec2Config(hidden_size=48, intermediate_size=32, conv_dim=[8] * 7)
+    (model := hf.Wav2Vec2ForCTC(config).eval()).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, {"wav2vec2.masked_spec_embed": None})
+    assert torch.equal(load(tmp_path)(x := torch.randn(1, 800)).logits, model(x).logits)
 
 
 def test_shards_must_be_in_the_folder_and_hold_each_tensor_once(tmp_path):

@@ -28,6 +28,7 @@ from tokenizers import pre_tokenizers
 
 from torchq._cli.main import main
 from torchq._storage.formats.gguf import reading, writing
+from torchq._storage.formats.notes import Notes
 from torchq.transformers import load
 
 pytestmark = pytest.mark.filterwarnings("error:torchq")
@@ -166,7 +167,7 @@ def test_an_attribute_that_llama_cpp_lacks_is_refused_before_any_work(
     with torch.device("meta"):
         empty = build(family, **changes)
     with pytest.raises(ValueError, match=message):
-        writing.container_for(empty, byte_tokenizer())
+        writing.container_for(empty, byte_tokenizer(), Notes())
 
 
 def test_an_attribute_that_transformers_adds_later_is_refused(tmp_path):
@@ -222,8 +223,8 @@ def test_the_context_ends_where_an_ignored_window_would_begin(family, tmp_path):
 )
 def test_angles_that_differ_only_on_long_texts_are_told_of_first(family, rotary, message, tmp_path):
     model = build(family, rope_parameters=rotary)
-    with pytest.warns(UserWarning, match=message):
-        writing.container_for(model, byte_tokenizer())
+    writing.container_for(model, byte_tokenizer(), notes := Notes())
+    assert re.search(message, "\n".join(notes.new_lines()))
     with pytest.warns(UserWarning, match=message):
         loaded = load(written(model, tmp_path))
     with torch.no_grad():
@@ -350,3 +351,17 @@ def test_the_command_line_carries_the_sampling_and_the_tokenizer_both_ways(tmp_p
     (source / "model.safetensors").unlink()
     with pytest.raises(SystemExit, match="would not stop"):
         main([*command, str(tmp_path / "b.gguf")])
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen2", {".use_parallel_residual": True}),
+        ("llama", {".tensor_data_layout": "Meta AI original pth"}),
+        ("gemma3", {".mm.tokens_per_image": 256, ".vision.block_count": 27}),
+    ],
+)
+@torch.no_grad()
+def test_published_keys_that_change_nothing_are_accepted(family, keys, tmp_path):
+    path, x = written(build(family), tmp_path), text(1, 9)
+    assert torch.equal(load(edited(path, keys))(x).logits, load(path)(x).logits)

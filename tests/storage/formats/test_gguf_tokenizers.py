@@ -21,6 +21,7 @@ from tiny_gguf import build, edited, written
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
 from torchq._storage.formats.gguf import vocabulary, writing
+from torchq._storage.formats.notes import Notes
 from torchq.transformers import export
 
 pytestmark = pytest.mark.filterwarnings("error:torchq")
@@ -125,6 +126,12 @@ def test_a_files_tokenizer_is_read_and_saved_as_llama_cpp_has_it(name, changes, 
     assert (again.eos_token, again.chat_template) == ("</s>", tokenizer.chat_template)
 
 
+def test_a_qwen_file_that_is_older_than_the_key_for_its_split_has_qwens(tmp_path):
+    path = written(build("qwen2"), tmp_path, tokenizer=(tokenizer := TOKENIZERS["qwen2"]()))
+    old = vocabulary.read(edited(path, {"tokenizer.ggml.pre": None}))
+    assert old.encode(SAMPLE) == tokenizer.encode(SAMPLE)
+
+
 def test_a_file_whose_split_is_unknown_has_no_tokenizer(model, tmp_path):
     with pytest.raises(ValueError, match="splits words as 'deepseek-llm'"):
         vocabulary.read(edited(written(model, tmp_path), {"tokenizer.ggml.pre": "deepseek-llm"}))
@@ -202,7 +209,7 @@ def test_a_tokenizer_that_would_differ_on_common_text_is_refused(message, model,
         written(model, tmp_path, tokenizer=tokenizer)
     assert not list(tmp_path.iterdir())
     with pytest.raises(ValueError, match=message):
-        writing.container_for(model, tokenizer)
+        writing.container_for(model, tokenizer, Notes())
 
 
 def test_a_tokenizer_is_needed(model, tmp_path):
@@ -244,7 +251,7 @@ def test_a_difference_on_rare_text_is_told_of_before_any_work(message, model, tm
     make, rare = TOLD[message]
     with pytest.warns(UserWarning, match=message):
         path = written(model, tmp_path, tokenizer=(tokenizer := make()))
-    with pytest.warns(UserWarning, match=message):
-        writing.container_for(model, tokenizer)
+    writing.container_for(model, tokenizer, notes := Notes())
+    assert message in " ".join(notes.new_lines())
     assert tokens_in_llama_cpp(path, CORPUS[0]) == tokenizer.encode(CORPUS[0])
     assert tokens_in_llama_cpp(path, rare) != tokenizer.encode(rare)

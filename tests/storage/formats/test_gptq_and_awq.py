@@ -257,3 +257,12 @@ def test_an_expert_that_is_out_of_place_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="some of its experts are missing"):
         load(checkpoint(tmp_path, "v1-4", "mixtral", change=renumber))
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [("v1-4", {"pack_impl": "cpu"}), ("awq-4", {"pack_impl": "cpu", "dynamic": {"-:.*gate$": {}}})],
+)
+def test_gptqmodel_s_harmless_settings_are_accepted(variant, settings, tmp_path):
+    model = load(checkpoint(tmp_path, variant, **settings))
+    assert digest(model.model.layers[1].mlp.down_proj.weight + 0) == DIGESTS[variant]

@@ -57,7 +57,8 @@ def export(
         >>> model = torchq.quantize_model(LlamaForCausalLM(config), "w4a16", skip=floating)
         >>> export(model, "served", "compressed-tensors")
     """
-    for line in exported(model, Path(path), format, tokenizer):
+    write(model, Path(path), format, tokenizer, notes := Notes())
+    for line in notes.new_lines():
         warnings.warn(f"torchq: in this export, {line}", stacklevel=2)
 
 
@@ -68,9 +69,9 @@ def writer_of(format: str) -> Any:
 
 
 @torch.no_grad()
-def exported(model: Any, path: Path, format: str, tokenizer: Any) -> list[str]:
-    """Does the work of `export`, and returns its remarks."""
-    writer, notes = writer_of(format), Notes()
+def write(model: Any, path: Path, format: str, tokenizer: Any, notes: Notes) -> None:
+    """Does the work of `export`, and leaves its remarks in `notes`."""
+    writer = writer_of(format)
     if isinstance(model, torch.nn.Module) and any(adapters.wrappers(model)):
         raise ValueError(
             "torchq: can't export a model with adapters; call torchq.dequantize_model, merge them, "
@@ -92,7 +93,7 @@ def exported(model: Any, path: Path, format: str, tokenizer: Any) -> list[str]:
     with offloading.reading_whole(model, "cpu"), torch.device("cpu"):
         if format == "gguf":
             writer.write(model, path, getattr(tokenizer, "tokenizer", tokenizer), notes)
-            return notes.lines()
+            return
         if (path / "model.safetensors.index.json").exists():
             raise FileExistsError(f"torchq: {path} holds another model's shards; name a new folder")
         with replacing_in(path) as drafts:
@@ -101,7 +102,6 @@ def exported(model: Any, path: Path, format: str, tokenizer: Any) -> list[str]:
                 tokenizer.save_pretrained(drafts)
             if tokenizer is not None and not is_given and not Path(origin).is_file():
                 _copy_tokenizer_files(origin, tokenizer, drafts, notes)
-    return notes.lines()
 
 
 def _copy_tokenizer_files(origin: str, tokenizer: Any, drafts: Path, notes: Notes) -> None:

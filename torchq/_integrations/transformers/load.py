@@ -41,7 +41,14 @@ _HUB = (
     "proxies",
 )
 # Older versions of transformers saved these constants.
-_OLD_BUFFER = re.compile(r"\.(inv_freq|position_ids|masked_bias|causal_mask|att(n|ention)\.bias)$")
+_OLD_BUFFER = re.compile(
+    r"\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|att(n|ention)\.bias"
+    r"|num_batches_tracked)$"
+)
+# Published models often lack these, which only pretraining uses.
+_PRETRAINING = re.compile(r"pooler\.|masked_spec_embed$|mask_token$")
+# Models like DeepSeek's end with a block that only drafts tokens, which has this norm.
+_DRAFTING = re.compile(r"(.*\.\d+\.)enorm\.weight")
 
 
 def load(
@@ -96,14 +103,20 @@ def _loaded(name: str, cpu_activations: Activations | None, options: dict[str, A
         raise ValueError(f"torchq: cpu_activations is for other tools' models, which {name} is not")
     else:
         paths = [] if options.get("variant") else weight_files(name, hub)
+        kind = class_of(config, name)
         if paths:
-            _check_size(name, config, list(tensors_in(paths).values()), [])
+            # The class may be that of a part, such as CLIP's text encoder.
+            own = getattr(kind, "config_class", None) or type(config)
+            sizes = config if isinstance(config, own) else own.from_pretrained(name, **hub)
+            _check_size(kind, sizes, list(tensors_in(paths).values()), [])
         if not is_quantized:
             refuse_codes(paths)
-        model, report = class_of(config, name).from_pretrained(
-            name, output_loading_info=True, **options
-        )
-    _check_report(name, model, report, is_exact=is_quantized and stated == [type(model).__name__])
+        model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+    is_exact = is_quantized and stated == [type(model).__name__]
+    is_cut = source is None and any(
+        key.endswith(("layers", "layer")) or key == "config" for key in options
+    )
+    _check_report(name, model, report, is_exact=is_exact, is_cut=is_cut)
     return (model, report) if wants_report else model
 
 
@@ -114,17 +127,19 @@ def class_of(config: Any, name: str) -> Any:
     return kind
 
 
-def _check_size(name: str, config: Any, tensors: list[Tensor], codes: list[Tensor]) -> None:
-    kind = class_of(config, name)
+def _check_size(kind: Any, config: Any, tensors: list[Tensor], codes: list[Tensor]) -> None:
     build = partial(getattr(kind, "from_config", kind), copy.deepcopy(config))
     limits.check_fits(build, tensors, codes)
 
 
-def _check_report(name: str, model: Any, report: dict[str, Any], *, is_exact: bool) -> None:
+def _check_report(
+    name: str, model: Any, report: dict[str, Any], *, is_exact: bool, is_cut: bool
+) -> None:
     """Refuses the tensors that transformers would leave out, or fill with random values.
 
     Args:
         is_exact: Whether the files are this very class's. If not, the heads may differ.
+        is_cut: Whether the caller has chosen the number of blocks, which may leave some out.
     """
     prefix, is_whole = (
         f"{model.base_model_prefix}.",
@@ -133,7 +148,7 @@ def _check_report(name: str, model: Any, report: dict[str, Any], *, is_exact: bo
     if missing := sorted(
         key
         for key in report["missing_keys"]
-        if is_exact or ((is_whole or key.startswith(prefix)) and "pooler." not in key)
+        if is_exact or ((is_whole or key.startswith(prefix)) and not _PRETRAINING.search(key))
     ):
         raise ValueError(
             f"torchq: {name} lacks {len(missing)} of its weights, such as {missing[0]!r}"
@@ -143,10 +158,13 @@ def _check_report(name: str, model: Any, report: dict[str, Any], *, is_exact: bo
         for path, module in model.named_modules()
         if isinstance(module, torch.nn.ModuleList)
     )
+    spare = () if is_cut else report["unexpected_keys"]
+    drafting = tuple(block[1] for key in spare if (block := _DRAFTING.match(key)))
     if unused := sorted(
         key
-        for key in report["unexpected_keys"]
-        if (is_exact or key.removeprefix(prefix).startswith(blocks)) and not _OLD_BUFFER.search(key)
+        for key in spare
+        if (is_exact or key.removeprefix(prefix).startswith(blocks))
+        and not (_OLD_BUFFER.search(key) or key.startswith(drafting))
     ):
         raise ValueError(
             f"torchq: {name} has {len(unused)} tensors that a {type(model).__name__} has no use "
@@ -168,7 +186,7 @@ def _converted(
     if "quantization_config" in options:
         raise ValueError(f"torchq: {name} is already quantized, so it takes no quantization_config")
     codes = [part for matrix in source.matrices.values() for part in matrix.parts]
-    _check_size(name, config, list(source.tensors.values()), codes)
+    _check_size(class_of(config, name), config, list(source.tensors.values()), codes)
     config = options.pop("config", config)
     for key in [key for key in options if "dtype" not in key and hasattr(config, key)]:
         setattr(config, key, options.pop(key))

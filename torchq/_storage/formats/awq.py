@@ -21,16 +21,17 @@ def read(source: Source, settings: Settings) -> None:
     known = f"{gptq.KNOWN} zero_point do_fuse fuse_max_seq_len modules_to_fuse"
     layouts = dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",))
     check_settings(settings, known, **gptq.CHOICES, **layouts, bits=[4], desc_act=[False])
+    sizes = [rule.get("group_size") for rule in gptq.rules_of(settings)]
     for layer in source.layers_with("qweight"):
         with reading_layer(layer):
-            source.matrices[f"{layer}.weight"] = _matrix(source, layer, settings)
+            source.matrices[f"{layer}.weight"] = _matrix(source, layer, sizes)
 
 
-def _matrix(source: Source, layer: str, settings: Settings) -> Encoded:
+def _matrix(source: Source, layer: str, sizes: list[object]) -> Encoded:
     words = source.take(layer, "qweight", [torch.int32], None, None)
     scales = source.take(layer, "scales", FLOATS, None, 8 * words.shape[1])
     zeros = source.take(layer, "qzeros", [torch.int32], len(scales), words.shape[1])
-    size = block_size_of(len(words), len(scales), [settings.get("group_size")])
+    size = block_size_of(len(words), len(scales), sizes)
     return Encoded(
         [words, scales, zeros],
         lambda: Codes.integers(_by_output(words), 4, scales.T, size, _by_output(zeros)),

@@ -26,7 +26,7 @@ _FORMATS = (
 )
 # A transform is not among these. It rotates a layer's input, so the weights are wrong without it.
 _KNOWN = """version config_groups ignore kv_cache_scheme sparsity_config global_compression_ratio
-    run_compressed dequantize use_optimized_inference registry_requires_subclass"""
+    run_compressed dequantize use_optimized_inference registry_requires_subclass provider"""
 _KNOWN_IN_GROUP = "targets weights input_activations output_activations"
 _KNOWN_IN_WEIGHTS = """num_bits symmetric group_size block_structure actorder scale_dtype zp_dtype
     observer observer_kwargs"""

@@ -18,15 +18,15 @@ from torchq._storage.formats.source import (
 
 # A layer's tensors show whether it has codes, and what shares a scale.
 _KNOWN = """weight_block_size activation_scheme kv_cache_scheme modules_to_not_convert
-    modules_to_convert ignored_layers dequantize weight_per_tensor act_per_tensor"""
+    modules_to_convert ignored_layers dequantize weight_per_tensor act_per_tensor
+    is_checkpoint_fp8_serialized"""
 _KNOWN_TO_MODELOPT = """producer exclude_modules ignore config_groups group_size kv_cache_quant_algo
     kv_cache_scheme"""
 
 
 def read(source: Source, settings: Settings) -> None:
-    check_settings(
-        settings, _KNOWN, fmt=["e4m3"], scale_fmt=["float", "ue8m0"], expert_dtype=["fp8"]
-    )
+    types = dict.fromkeys(("fmt", "expert_dtype", "store_dtype"), ("e4m3", "float8_e4m3fn", "fp8"))
+    check_settings(settings, _KNOWN, **types, scale_fmt=["float", "ue8m0"])
     _read_layers(source, [settings.get("weight_block_size", (128, 128))])
 
 

@@ -31,7 +31,8 @@ KNOWN = """group_size sym static_groups meta method lm_head modules_to_not_conve
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input
     gradient_accumulate_steps low_gpu_mem_usage to_quant_block_names quant_block_list
     enable_alg_ext packing_format model_free regex_config supported_types act_data_type act_sym
-    act_group_size act_dynamic static_kv_granularity static_attention_granularity"""
+    act_group_size act_dynamic static_kv_granularity static_attention_granularity pack_impl
+    dynamic extra_config"""
 CHOICES: dict[str, Sequence[object]] = {
     "pack_dtype": ["int32"],
     "data_type": ["int", "float", "fp"],
@@ -50,20 +51,21 @@ _SUBTRACTED = {
 
 def read(source: Source, settings: Settings) -> None:
     versions = dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2"))
-    check_settings(settings, f"{KNOWN} bits desc_act dynamic extra_config", **CHOICES, **versions)
-    # Some layers may have settings of their own. Their sizes tell which.
-    rules = [settings, *_rules(settings, "dynamic"), *_rules(settings, "extra_config")]
-    limits.check_count(len(rules), limits.GROUPS, "the number of different rules for layers")
-    for rule in rules[1:]:
-        check_settings(rule, f"{KNOWN} bits desc_act", **CHOICES)
+    check_settings(settings, f"{KNOWN} bits desc_act", **CHOICES, **versions)
+    rules = rules_of(settings)
     for layer in source.layers_with("qweight"):
         with reading_layer(layer):
             source.matrices[f"{layer}.weight"] = _matrix(source, layer, rules)
 
 
-def _rules(settings: Settings, name: str) -> list[Settings]:
-    rules = dict(settings.get(name) or {}).values()
-    return list({repr(rule): rule for rule in rules if isinstance(rule, dict)}.values())
+def rules_of(settings: Settings) -> list[Settings]:
+    """Returns the settings, and then those that some layers have instead. Sizes tell which."""
+    stated = (dict(settings.get(name) or {}) for name in ("dynamic", "extra_config"))
+    rules = {repr(x): x for each in stated for x in each.values() if isinstance(x, dict)}
+    limits.check_count(len(rules), limits.GROUPS, "the number of different rules for layers")
+    for rule in rules.values():
+        check_settings(rule, f"{KNOWN} bits desc_act", **CHOICES)
+    return [settings, *rules.values()]
 
 
 def _matrix(source: Source, layer: str, rules: list[Settings]) -> Encoded:

@@ -29,7 +29,8 @@ _COUNTS = {
     re.compile(r"vocab_size$"): 16_777_216,
 }
 # transformers prints a config's strings as they are, but not the names of classes.
-_CONTROL, _LABELS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"), ("id2label", "label2id")
+_CONTROL = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LABELS = "id2label", "label2id"
 
 
 def check_count(count: int, limit: int, things: str) -> None:

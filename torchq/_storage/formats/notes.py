@@ -2,7 +2,6 @@
 
 from torchq._models.slots import Slot
 from torchq._qtypes import find_qtype
-from torchq._storage.formats.codes import Codes
 
 
 class Notes:
@@ -10,15 +9,19 @@ class Notes:
 
     def __init__(self) -> None:
         self._names: dict[str, dict[str, None]] = {}
+        self._told: set[str] = set()
 
     def add(self, remark: str, name: str = "") -> None:
         """The names will take the place of ``{}`` in the remark."""
         self._names.setdefault(remark, {})[name] = None
 
-    def lines(self) -> list[str]:
+    def new_lines(self) -> list[str]:
+        """Returns the remarks that no earlier call has."""
+        told, self._told = self._told, set(self._names)
         return [
             remark.replace("{}", repr(first) + (f" and {len(others)} more" if others else ""))
             for remark, (first, *others) in self._names.items()
+            if remark not in told
         ]
 
 
@@ -31,8 +34,3 @@ def check_exportable(slot: Slot, name: str, form: str, advice: str) -> None:
         raise refusal(name, form, "GPTQ has reordered its inputs", advice)
     if find_qtype(slot.matrix.qtype).bits > 8:
         raise refusal(name, form, f"it is {slot.matrix.qtype}", advice)
-
-
-def codes_to_export(slot: Slot, name: str, form: str, advice: str) -> Codes:
-    check_exportable(slot, name, form, advice)
-    return Codes.of(slot.matrix)

@@ -1,6 +1,6 @@
 """Hands out a file's settings, each checked for its type and range, and notes which were read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # The greatest counts, by key. Those of blocks and experts are llama.cpp's own.
@@ -54,6 +54,11 @@ class Metadata:
             choices = " or ".join(map(repr, dict.fromkeys(allowed)))
             raise ValueError(f"its {key} is {value!r:.80}, and must be {choices}")
         return value
+
+    def skip(self, beginnings: Iterable[str]) -> None:
+        """Marks as read every key that has one of these beginnings."""
+        skipped = tuple(map(self._full, beginnings))
+        self._unread = {key: None for key in self._unread if not key.startswith(skipped)}
 
     def unread(self, prefix: str) -> list[str]:
         return [key for key in self._unread if key.startswith(prefix)]

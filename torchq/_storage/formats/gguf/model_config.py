@@ -22,11 +22,15 @@ from torchq._storage.formats.notes import Notes
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-# llama.cpp computes nothing from these keys, for these architectures.
+# llama.cpp computes nothing from these keys, for these architectures. The last two are groups,
+# which describe a vision tower that has its own file.
 _UNUSED_KEYS = (
     "attention.layer_norm_epsilon",
     "expert_shared_feed_forward_length",
     "rope.scaling.finetuned",
+    "use_parallel_residual",
+    "vision.",
+    "mm.",
 )
 # These change nothing at these values.
 _NEUTRAL_KEYS = {
@@ -40,6 +44,7 @@ _NEUTRAL_KEYS = {
     "general.quantization_version": (2,),
     "general.type": ("model",),
     "pooling_type": (0,),
+    "tensor_data_layout": ("Meta AI original pth",),
     # Converters fill this from two attributes, of which one replaces the gain and one scales it.
     "rope.scaling.yarn_attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (1, -1),
@@ -84,8 +89,7 @@ def read(
     if architecture.name.startswith("granite"):
         # For Granite, llama.cpp takes this to say whether there is any rotation.
         metadata.choice("rope.scaling.finetuned", True)
-    for key in _UNUSED_KEYS:
-        metadata.take(key, None)
+    metadata.skip(_UNUSED_KEYS)
     for key, values in _NEUTRAL_KEYS.items():
         metadata.choice(key, *values)
     metadata.integer("expert_count", 0)

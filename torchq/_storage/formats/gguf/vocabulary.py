@@ -83,8 +83,9 @@ def read(path: Path) -> Any:
 
     transformers reads the vocabulary, but guesses many of the rules from the architecture.
     """
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in copied(path).items()}
-    split = word_splits.USUAL_NAMES.get(str(own.get("pre")))
+    own = {key.removeprefix("tokenizer.ggml."): x for key, x in header.opened(path)[0].items()}
+    # Files of Qwen1.5 are older than this key, whose value for them is their architecture's name.
+    split = word_splits.USUAL_NAMES.get(str(own.get("pre", own.get("general.architecture"))))
     if own.get("model") == "gpt2" and split is None:
         cause = f"torchq: the tokenizer of {path} splits words as {own.get('pre')!r:.80}"
         raise ValueError(printable(f"{cause}; torchq knows {', '.join(word_splits.PATTERNS)}"))

@@ -1,6 +1,5 @@
 """Writes a language model as a GGUF file."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,11 +15,12 @@ from torchq._calibration.options import FormatLimits
 from torchq._models.slots import Slot, slots_of
 from torchq._recipes import Recipe, Weights
 from torchq._storage import atomic
+from torchq._storage.formats.codes import Codes
 from torchq._storage.formats.gguf import blocks, generation, model_config, vocabulary
 from torchq._storage.formats.gguf.architectures import decoder_of
 from torchq._storage.formats.gguf.metadata import Metadata
 from torchq._storage.formats.gguf.parameters import HEAD, TABLE, Parameter, parameters_of
-from torchq._storage.formats.notes import Notes, codes_to_export, refusal
+from torchq._storage.formats.notes import Notes, check_exportable, refusal
 from torchq._text import printable
 from torchq.nn._layers import QuantizedLayer
 
@@ -67,14 +67,12 @@ def exact_recipe(name: str, model: Any) -> Recipe:
     return Recipe.of(name)
 
 
-def container_for(model: Any, tokenizer: Any) -> FormatLimits:
+def container_for(model: Any, tokenizer: Any, notes: Notes) -> FormatLimits:
     """Checks that GGUF can describe the float model, which may be empty, and sizes its file.
 
-    It warns now of what the file won't hold, so that the caller can stop before any work.
+    It notes now what the file won't hold, so that the caller can stop before any work.
     """
-    settings = _plan(model, tokenizer, notes := Notes()).settings
-    for line in notes.lines():
-        warnings.warn(f"torchq: in a GGUF file, {line}", stacklevel=2)
+    settings = _plan(model, tokenizer, notes).settings
     values = (x for each in settings.values() for x in (each if type(each) is list else [each]))
     size = sum(8 + len(each.encode()) if isinstance(each, str) else 4 for each in values)
     for module in model.modules():
@@ -217,7 +215,8 @@ def _matrix(name: str, slot: Slot, notes: Notes) -> tuple[str | None, Tensor]:
     if slot.size[1] % 32:
         notes.add("the rows of {} are not whole blocks of 32, so they went as floats", name)
         return None, slot.as_matrix(slot.decoded_weight()).cpu()
-    codes = codes_to_export(slot, name, "GGUF", _ADVICE)
+    check_exportable(slot, name, "GGUF", _ADVICE)
+    codes = Codes.of(slot.matrix)
     try:
         kind, data = blocks.encode(codes)
     except ValueError as error:
