@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
@@ -109,3 +110,24 @@ def test_a_distributed_checkpoint_round_trips(tmp_path):
     set_model_state_dict(target, state)
     target.gain = source.gain
     assert_same_bits(target(tokens()), source(tokens()))
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_accelerate_loads_a_state_item_by_item(place, tmp_path):
+    def build(qtype):
+        layers = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8))
+        return torchq.quantize_model(layers, Recipe(torchq.Weights(qtype, 32)))
+
+    def loaded(qtype):
+        options = {"offload_folder": tmp_path / "offloaded", "offload_buffers": True}
+        devices = {"0": "cpu", "1": place}
+        return accelerate.load_checkpoint_and_dispatch(build(qtype), path, devices, **options)
+
+    source, path, x = build("nf4"), str(tmp_path / "state.safetensors"), torch.randn(64)
+    safetensors.torch.save_model(source, path)
+    assert_same_bits((model := loaded("nf4"))(x), source(x))
+    torchq.save(model, tmp_path / "again.safetensors")
+    assert_same_bits(torchq.load(build("nf4"), tmp_path / "again.safetensors")(x), source(x))
+    model[0].load_state_dict(source[0].state_dict())
+    with pytest.raises(ValueError, match="_extra_state"):
+        loaded("int4")

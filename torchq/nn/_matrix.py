@@ -1,5 +1,6 @@
 """A layer's quantized weights, as plain buffers."""
 
+import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -72,6 +73,7 @@ class Matrix(Migrating):
         tensor_scale: Tensor | None
     # This is empty. It has the dtype that the codes decode to, and is never offloaded.
     dtype_marker: Tensor
+    __jit_unused_properties__ = __jit_ignored_attributes__ = [DESCRIPTION]  # noqa: RUF012
 
     @torch.inference_mode(False)
     def __init__(self, weight: QTensor) -> None:
@@ -87,7 +89,15 @@ class Matrix(Migrating):
             self.register_buffer(name, part)
         marker = stored.codes.new_empty(0, dtype=stored.dtype)
         self.register_buffer("dtype_marker", marker, persistent=False)
+        self._buffers[DESCRIPTION] = None
         _announce()
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """The description, for loaders such as accelerate's, which assign each item as a buffer."""
+        state: dict[str, Tensor] = {}
+        self._describe(state, "")
+        return state[DESCRIPTION]
 
     def forward(self) -> Tensor:
         """Returns the weights as a read-only QTensor, or as plain values in a recorded graph."""
@@ -189,13 +199,19 @@ class Matrix(Migrating):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        describe(destination, prefix + DESCRIPTION, self._description())
+        self._describe(destination, prefix)
+
+    def _describe(self, state: dict[str, Any], prefix: str) -> None:
+        """Pads to a size that depends on the scheme, since some loaders compare only shapes."""
+        size = 256 + zlib.crc32(f"{self.qtype} {self.axis} {self.block_size}".encode()) % 256
+        describe(state, prefix + DESCRIPTION, self._description(), size)
 
     def _accept_state(self, loading: Loading) -> bool:
         """Refuses codes of another scheme, which torch would load if they had the right shape."""
         state, prefix = loading.state, loading.prefix
         is_same = matches_description(loading, prefix + DESCRIPTION, self._description())
         state.pop(prefix + DESCRIPTION, None)
+        self._buffers[DESCRIPTION] = None
         if is_same and (dtype := state.get(f"{prefix}codes", self.codes).dtype) != self.codes.dtype:
             loading.errors.append(f"torchq: {prefix}codes are {dtype}, and not {self.qtype}")
             return False
@@ -213,6 +229,7 @@ class Matrix(Migrating):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._buffers[DESCRIPTION] = None
         self._check_unpickled()
         _announce()
 

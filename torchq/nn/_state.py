@@ -51,10 +51,12 @@ class Migrating(Module):
         return True
 
 
-def describe(state: dict[str, Any], key: str, fields: Mapping[str, Any]) -> None:
+def describe(state: dict[str, Any], key: str, fields: Mapping[str, Any], size: int = 0) -> None:
     """Adds fields to a description. It is JSON in a tensor, so that any file or dict keeps it."""
     text = json.dumps(_fields_of(state.get(key)) | dict(fields), separators=(",", ":"))
-    state[key] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    state[key] = torch.frombuffer(
+        bytearray((text + " " * (size - len(text))).encode()), dtype=torch.uint8
+    )
 
 
 def matches_description(loading: Loading, key: str, fields: Mapping[str, Any]) -> bool:
