@@ -259,3 +259,15 @@ def test_a_model_that_was_loaded_in_inference_mode_trains(path):
         model = torchq.load(on_meta(), path)
     model(tokens()).sum().backward()
     assert model.norm.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    "view",
+    [torch.arange(6.0)[::2][1:2], torch.tensor(2.0).expand(1), torch.tensor([1 + 2j]).conj()],
+)
+def test_a_buffer_that_is_an_odd_view_round_trips(view, tmp_path):
+    source, target = torch.nn.Linear(64, 8), torch.nn.Linear(64, 8)
+    source.register_buffer("view", view)
+    target.register_buffer("view", torch.zeros(1, dtype=view.dtype))
+    torchq.save(torchq.quantize_model(source), tmp_path / "layer.safetensors")
+    assert torch.equal(torchq.load(target, tmp_path / "layer.safetensors").view, view)

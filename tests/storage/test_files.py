@@ -14,6 +14,7 @@ import torch
 from tiny_models import Mixed, quantized_mixed, rewrite_checkpoint
 
 import torchq
+from torchq._storage.atomic import replacing_in
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -165,3 +166,13 @@ def test_a_model_is_always_saved_as_the_same_bytes(shard_size, tmp_path):
         model.save_pretrained(tmp_path, max_shard_size=shard_size)
         contents.add(tuple(file.read_bytes() for file in sorted(tmp_path.iterdir())))
     assert len(contents) == 1
+
+
+def test_no_file_is_replaced_if_another_has_no_place(tmp_path):
+    for name in ("config", "pooling"):
+        (tmp_path / name).write_text("former")
+    with pytest.raises(FileExistsError), replacing_in(tmp_path) as drafts:
+        (drafts / "pooling").mkdir()
+        for name in ("config", "pooling/config"):
+            (drafts / name).write_text("new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["former", "former"]

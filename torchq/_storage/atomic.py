@@ -62,10 +62,10 @@ def _drafting(folder: Path) -> Iterator[Path]:
         places = {p: folder / p.relative_to(drafts) for p in drafts.rglob("*") if p.is_file()}
         for draft, path in places.items():
             _check_is_writable(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
         for draft, path in sorted(places.items()):
-            path.parent.mkdir(parents=True, exist_ok=True)
             _move(draft, path, (path if path.exists() else usual).stat())
 
 

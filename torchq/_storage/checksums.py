@@ -11,7 +11,9 @@ from torch import Tensor
 def of_tensor(name: str, tensor: Tensor) -> str:
     """Covers the name, the dtype and the shape too, so that a file needs only a set of these."""
     heading = f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-    values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    values = tensor.detach().cpu().contiguous()
+    # One element counts as contiguous with any stride, but its bytes can't be viewed so.
+    values = values.as_strided([values.numel()], [1]).view(torch.uint8)
     # `Tensor.numpy` would forbid resizing the tensor from then on, which FSDP does.
     return _digest(heading.encode(), np.from_dlpack(values))
 

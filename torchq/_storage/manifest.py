@@ -198,6 +198,8 @@ def _without_aliases(tensors: Mapping[str, Any]) -> tuple[dict[str, Tensor], dic
             )
         if tensor.is_meta:
             raise ValueError(f"torchq: {name!r} is on the meta device, so it has no values to save")
+        # safetensors would write the values from before a lazy conjugation or negation.
+        tensor = tensor.resolve_conj().resolve_neg()
         place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         first = first_names.setdefault(place if tensor.numel() else name, name)
         if first == name:
