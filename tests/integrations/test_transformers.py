@@ -325,3 +325,13 @@ def test_codes_are_not_quantized_as_if_they_were_weights(tmp_path):
     save_file({key: x.clone() for key, x in tensors.items()}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="is already quantized"):
         hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=TorchQConfig())
+
+
+def test_a_state_dict_that_saving_would_ignore_is_refused(tmp_path):
+    model = torchq.quantize_model(build("llama"), "int4")
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model.save_pretrained(tmp_path, state_dict=state)
+    state["model.norm.weight"] *= 2
+    with pytest.raises(ValueError, match=r"has another 'model\.norm\.weight'"):
+        model.save_pretrained(tmp_path, state_dict=state)
+    assert_same_model(type(model).from_pretrained(tmp_path), model)

@@ -5,6 +5,7 @@ import importlib
 from copy import deepcopy
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -15,6 +16,7 @@ from torchq._integrations.transformers.quantizer import _Quantizer
 from torchq._migrations import trainable_layers
 from torchq._models import adapters, offloading
 from torchq._models.dtype_anchor import ANCHOR, Anchor
+from torchq._storage import checksums
 
 
 def refuse_other_methods(model: Module) -> None:
@@ -67,6 +69,8 @@ def _wrap_methods() -> None:
         if internals.was_quantized(self):
             # This ties offloaded weights again, or transformers would save one tensor twice.
             offloading.index(self)
+        if _method_of(self) == METHOD and not internals.saves_only_adapters(self):
+            _check_is_own_state(self, args[2] if args[2:] else kwargs.get("state_dict"))
         return save(self, *args, **kwargs)
 
     def read_adapter(*args: Any, **kwargs: Any) -> Any:
@@ -74,6 +78,19 @@ def _wrap_methods() -> None:
 
     methods.save_pretrained = save_pretrained
     methods.load_adapter = trainable_layers.for_transformers(methods.load_adapter, read_adapter)
+
+
+def _check_is_own_state(model: Module, given: dict[str, Any] | None) -> None:
+    """transformers would ignore the given state, as it does for any quantized model."""
+    own = model.state_dict() if given else {}
+    for name, tensor in (given or {}).items():
+        if type(own.get(name)) is not Tensor or tensor.is_meta or own[name].is_meta:
+            continue
+        if checksums.of_tensor(name, tensor) != checksums.of_tensor(name, own[name]):
+            raise ValueError(
+                "torchq: save_pretrained writes a quantized model's own tensors, but the "
+                f"state_dict has another {name!r}; load it into the model first"
+            )
 
 
 def _pretrained_models(model: Module) -> list[Any]:
