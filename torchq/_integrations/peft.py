@@ -45,25 +45,18 @@ class FloatingCopies(ModuleDict):
         super().add_module(name, module)
 
 
-class PeftListener:
-    def model_will_change(self, model: Module) -> None:
-        """Has nothing to check."""
-
-    def model_changed(self, model: Module) -> None:
-        """Brings the adapters that are already there up to date with their layers."""
-        if any(map(_is_pefts, model.modules())):
-            _wrap_peft()
-        for wrapper in adapters.wrappers(model):
-            for name, child in wrapper.named_children():
-                if name in _HOLDERS_OF_COPIES:
-                    _watch_copies(wrapper, child)
-            # PEFT takes this kind for an nn.Linear while it is quantized, and would merge wrongly.
-            kind = kind_of(adapters.unwrapped(wrapper))
-            if "fan_in_fan_out" in vars(wrapper) and kind and kind.name == "TransposedLinear":
-                wrapper.fan_in_fan_out = True
-
-    def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
-        """Has nowhere to keep the record."""
+def update_adapters(model: Module) -> None:
+    """Brings the adapters that are already there up to date with their layers."""
+    if any(map(_is_pefts, model.modules())):
+        _wrap_peft()
+    for wrapper in adapters.wrappers(model):
+        for name, child in wrapper.named_children():
+            if name in _HOLDERS_OF_COPIES:
+                _watch_copies(wrapper, child)
+        # PEFT takes this kind for an nn.Linear while it is quantized, and would merge wrongly.
+        kind = kind_of(adapters.unwrapped(wrapper))
+        if "fan_in_fan_out" in vars(wrapper) and kind and kind.name == "TransposedLinear":
+            wrapper.fan_in_fan_out = True
 
 
 def on_submodule_added(parent: Module, name: str, child: Any) -> Module | None:

@@ -3,35 +3,28 @@
 The core knows none of its listeners. They are in `torchq._integrations`.
 """
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec
 
 from torch.nn import Module
 
-
-class Listener(Protocol):
-    def model_will_change(self, model: Module) -> None:
-        """Is called before anything changes, and may raise to refuse the model."""
-
-    def model_changed(self, model: Module) -> None:
-        """Is called once layers have been quantized, loaded or made floating again."""
-
-    def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
-        """Is called after `model_changed` with the caller's choices, as JSON can hold them."""
+_P = ParamSpec("_P")
 
 
-LISTENERS: list[Listener] = []
+class Event(Generic[_P]):
+    """Calls each of its listeners in turn."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[_P, None]] = []
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        for listener in self.listeners:
+            listener(*args, **kwargs)
 
 
-def notify_model_will_change(model: Module) -> None:
-    for listener in LISTENERS:
-        listener.model_will_change(model)
-
-
-def notify_model_changed(model: Module) -> None:
-    for listener in LISTENERS:
-        listener.model_changed(model)
-
-
-def notify_model_quantized(model: Module, record: dict[str, Any]) -> None:
-    for listener in LISTENERS:
-        listener.model_quantized(model, record)
+# Before anything changes. A listener may raise to refuse the model.
+notify_model_will_change: Event[[Module]] = Event()
+# Once layers have been quantized, loaded or made floating again.
+notify_model_changed: Event[[Module]] = Event()
+# After that, with the caller's choices, as JSON can hold them.
+notify_model_quantized: Event[[Module, dict[str, Any]]] = Event()

@@ -58,26 +58,10 @@ class TransposedLinearKind(LayerKind):
         layer.nx, layer.nf = layer.weight.shape
 
 
-class TransformersListener:
-    """Keeps a model's config in step with its layers, or `save_pretrained` would lose them."""
-
-    def model_will_change(self, model: Module) -> None:
-        if _involves_transformers(model):
-            from torchq._integrations.transformers.quantization_state import refuse_other_methods
-
-            refuse_other_methods(model)
-
-    def model_changed(self, model: Module) -> None:
-        if _involves_transformers(model):
-            from torchq._integrations.transformers.quantization_state import update_marks
-
-            update_marks(model)
-
-    def model_quantized(self, model: Module, record: dict[str, Any]) -> None:
-        if _involves_transformers(model):
-            from torchq._integrations.transformers.quantization_state import keep_record
-
-            keep_record(model, record)
+def forward_to(name: str, model: Module, *arguments: Any) -> None:
+    """Passes an event on to this function of `quantization_state`, if it concerns transformers."""
+    if _involves_transformers(model):
+        getattr(importlib.import_module(_STATE), name)(model, *arguments)
 
 
 def on_submodule_added(parent: Module, name: str, child: Module | None) -> None:
