@@ -126,6 +126,30 @@ def test_a_parent_writes_to_the_parameter_and_asks_its_dtype_for_nothing():
         model(torch.ones(64))
 
 
+def shrink(layer, x):
+    layer.weight.copy_(0.5 * layer.weight)
+
+
+def shrink_data(layer, x):
+    layer.weight.data = 0.5 * layer.weight
+
+
+def shrink_rows(layer, x):
+    layer.weight[:] *= 0.5
+
+
+@pytest.mark.parametrize("use", [shrink, shrink_data, shrink_rows])
+def test_upkeep_in_training_keeps_the_float_values_or_is_refused(use):
+    model, x = torchq.prepare_qat(Reading(linear(), use), "int2"), torch.ones(64)
+    expected = 0.5 * model.layer.weight.detach()
+    with torch.no_grad():
+        model.decode(x)
+    refused = pytest.raises(RuntimeError, match=r"lose its float values|read-only")
+    with refused, torch.set_grad_enabled(use is shrink_data):
+        model(x)
+    assert_same_bits(model.layer.weight.detach(), expected)
+
+
 class Twice(nn.Module):
     def __init__(self, layer, gains):
         super().__init__()
@@ -205,6 +229,7 @@ SECOND_USES = {
     "norm": lambda pair, x: pair.norm(x),
     "weight": lambda pair, x: F.conv1d(x, pair.conv.weight),
     "untraceable call": lambda pair, x: pair.conv(x) if x.any() else x,
+    "untraceable norm": lambda pair, x: pair.norm(x) if x.any() else x,
     "untraceable read": lambda pair, x: F.conv1d(x, pair.conv.weight) if x.any() else x,
 }
 
@@ -214,6 +239,7 @@ def test_a_norm_is_not_folded_if_a_module_above_uses_half_of_the_pair(name):
     model = Reading(nn.Sequential(Pair()), lambda m, x: m(x) + SECOND_USES[name](m[0], x))
     trained = torchq.prepare_qat(model.eval())(x := torch.randn(2, 8, 5))
     assert relative_error(torchq.convert(model)(x), trained) < 1e-3
+    assert not model.layer[0].norm._forward_pre_hooks
 
 
 def test_looking_for_other_uses_leaves_no_trace_and_still_folds():

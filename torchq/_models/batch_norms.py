@@ -18,8 +18,14 @@ from torchq._tensor import encoding
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
-from torchq._torch_internals import buffer_table, child_table, has_forward_hooks
+from torchq._torch_internals import (
+    buffer_table,
+    child_table,
+    forward_hook_tables,
+    has_forward_hooks,
+)
 from torchq.nn._kinds import kind_of
+from torchq.nn._kinds.convolution import watch_norm
 
 
 def takes_a_norm(layer: Any) -> bool:
@@ -37,7 +43,8 @@ def can_fold(convolution: Any, norm: Any) -> bool:
         and type(norm) in BATCH_NORMS
         and norm.running_var is not None
         and norm.num_features == convolution.out_channels
-        and not (has_forward_hooks(norm) or has_forward_hooks(convolution, before=False))
+        and all(hook is watch_norm for t in forward_hook_tables(norm) for hook in t.values())
+        and not has_forward_hooks(convolution, before=False)
     )
 
 
@@ -140,11 +147,6 @@ def remove_norm(model: Module, norm: Module) -> None:
             setattr(parent, role, nn.Folded().train(norm.training))
 
 
-def pair(layer: Any, norm_place: tuple[Module, str], was_traced: bool) -> None:
-    """Tells a prepared layer of the batch norm that `convert` will fold into it."""
-    layer._folds, layer._norm_place, layer._pair_was_traced = True, norm_place, was_traced
-
-
 def is_paired(layer: Module) -> bool:
     return bool(vars(layer).get("_folds"))
 
@@ -177,6 +179,7 @@ def fold_bias_and_remove_norm(layer: Any) -> None:
         centred = layer.output_range - norm.running_mean
         moved = centred * layer._factor()[:, 0] + (0 if norm.bias is None else norm.bias)
         layer.output_range = moved.sort(0).values.float()
+    layer._unpair()
     remove_norm(layer._norm_place[0], norm)
 
 

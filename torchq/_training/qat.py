@@ -124,7 +124,7 @@ def prepare_qat(
                     attach_quantizers(layer, quantizers)
                 mark_prepared(job.layers)
             if len(job.layers) == 1 and job.layers[0] in norms:
-                batch_norms.pair(job.layers[0], norms[job.layers[0]], fold_batch_norm is True)
+                job.layers[0]._pair(norms[job.layers[0]], fold_batch_norm is True)
                 offloading.bring_back(batch_norms.with_norm(job.layers[0])[1])
         adjust_parents(model)
     for job in planned.withheld:

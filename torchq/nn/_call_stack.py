@@ -23,16 +23,22 @@ def is_running(module: Module, method: str | None = None) -> bool:
     return any(_receiver(frame) is module for frame in frames)
 
 
-def is_computing(reader: FrameType) -> bool:
+def is_computing(reader: FrameType, is_upkeep: bool) -> bool:
     """Returns whether the code in this frame is computing a module's result.
 
     It is if it runs under a `forward`, under another method of a module that was given a tensor,
     or in a backward pass, where checkpointing repeats those.
+
+    Args:
+        is_upkeep: Whether other methods than `forward` are taken to be maintaining parameters.
     """
     package = reader.f_globals.get("__name__", "").partition(".")[0]
     if package in _PARAMETER_MANAGERS and reader.f_code.co_name != "forward":
         return False
-    return is_in_backward() or any(map(_is_computing_method, _frames(reader)))
+    return is_in_backward() or any(
+        frame.f_code.co_name == "forward" or (not is_upkeep and _is_given_a_tensor(frame))
+        for frame in _frames(reader)
+    )
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -45,11 +51,8 @@ def _receiver(frame: FrameType) -> object:
     return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
 
 
-def _is_computing_method(frame: FrameType) -> bool:
-    name = frame.f_code.co_name
-    if name == "forward":
-        return True
-    if name.startswith("__") or not isinstance(_receiver(frame), Module):
+def _is_given_a_tensor(frame: FrameType) -> bool:
+    if frame.f_code.co_name.startswith("__") or not isinstance(_receiver(frame), Module):
         return False
     given = inspect.getargvalues(frame)
     return any(isinstance(given.locals.get(argument), Tensor) for argument in given.args)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -30,7 +30,8 @@ _ABOUT_PARAMETER = {
     "__len__",
 }
 _ABOUT_PARAMETER |= {"grad", "backward", "register_hook"}
-_USED_BY_PARENTS: WeakSet[Module] = WeakSet()
+# For each layer whose weight a parent has computed with, whether that was last done as upkeep.
+_USED_BY_PARENTS: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
 
 
 class FakeQuantizedLayer(PreparedLayer):
@@ -42,14 +43,14 @@ class FakeQuantizedLayer(PreparedLayer):
             return member
         if torch.compiler.is_dynamo_compiling():
             return self._rounded_weight(name)
-        if not is_computing(sys._getframe(1)):
+        if not is_computing(sys._getframe(1), self._is_upkeep()):
             return member
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return self._rounded_weight(name)
         # A weight of another class is sharded or symbolic, and so isn't computed with as it is.
         if type(member) not in (Parameter, Tensor):
             return member
-        return RoundedOnUse.of(member, partial(self._used_by_parent, name))
+        return RoundedOnUse.of(member, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value.parameter if isinstance(value, RoundedOnUse) else value)
@@ -92,8 +93,12 @@ class FakeQuantizedLayer(PreparedLayer):
         return getattr(self, f"{name}_quantizer")(self._unrounded(name))  # type: ignore[no-any-return]
 
     def _used_by_parent(self, name: str) -> Tensor:
-        _USED_BY_PARENTS.add(self)
+        _USED_BY_PARENTS[self] = self._is_upkeep()
         return self._rounded_weight(name)
+
+    def _is_upkeep(self) -> bool:
+        """Code that trains with no gradient is as a rule clipping, averaging or initializing."""
+        return self.training and not torch.is_grad_enabled()
 
 
 class RoundedOnUse(Tensor):
@@ -103,19 +108,30 @@ class RoundedOnUse(Tensor):
     """
 
     parameter: Tensor
+    _layer: Module
     _round: Callable[[object], Tensor]
     # By this, torch takes a tensor of any class for a Parameter.
     _is_param = True
 
     @staticmethod
-    def of(parameter: Tensor, rounded: Callable[[], Tensor]) -> "RoundedOnUse":
+    def of(parameter: Tensor, layer: FakeQuantizedLayer, name: str) -> "RoundedOnUse":
         weight = parameter.as_subclass(RoundedOnUse)
-        weight.parameter, weight._round = parameter, lru_cache(1)(lambda _: read_only(rounded()))
+        weight.parameter, weight._layer = parameter, layer
+        weight._round = lru_cache(1)(lambda _: read_only(layer._used_by_parent(name)))
         return weight
 
     def rounded(self) -> Tensor:
         writes = None if self.parameter.is_inference() else write_count(self.parameter)
         return self._round((writes, torch.is_grad_enabled()))
+
+    def _check_new_values(self, values: object) -> None:
+        """Refuses what may come from the rounded values, which would undo all small steps."""
+        if self._layer in _USED_BY_PARENTS and isinstance(values, Tensor):  # noqa: SIM102
+            if _USED_BY_PARENTS[self._layer] or values.grad_fn is not None:
+                raise RuntimeError(
+                    "torchq: a prepared layer's weight reads as rounded here, so writing it back "
+                    "would lose its float values; read and write .weight.data instead"
+                )
 
     @classmethod
     def __torch_function__(
@@ -127,6 +143,9 @@ class RoundedOnUse(Tensor):
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         unwrap = partial(tree_map_only, cls, lambda weight: weight.parameter)
+        if name in ("copy_", "__set__", "__setitem__") and isinstance(args[0], cls):  # noqa: SIM102
+            if name != "__set__" or func.__self__.__name__ == "data":  # type: ignore[attr-defined]
+                args[0]._check_new_values(args[-1])
         if name in ("__get__", "__set__"):
             is_about_parameter = func.__self__.__name__ not in _VIEWS  # type: ignore[attr-defined]
         else:

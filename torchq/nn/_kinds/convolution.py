@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from torchq._linear_op import IMAGE_SCHEME, InputScheme
 from torchq._qtypes import find_qtype
 from torchq._recipes import Activations, Recipe, Weights
-from torchq._torch_internals import is_in_backward
+from torchq._torch_internals import forward_hook_tables, is_in_backward
 from torchq.nn._call_stack import is_running
 from torchq.nn._fake_quantize import gathered
 from torchq.nn._kinds.kind import Call, LayerKind
@@ -205,6 +205,12 @@ class Folded(torch.nn.Identity):
     """
 
 
+def watch_norm(norm: torch.nn.Module, inputs: tuple[Tensor]) -> None:
+    """A hook that keeps a batch norm unfolded if it is called alone. Pickles name it."""
+    if not torch.jit.is_scripting():
+        vars(norm)["_folds_into"][0]._unpair_if_called_alone()
+
+
 class _PreparedConvolution(_Convolution, PreparedFilters):
     """Rounds its filters as they will be once `convert` has folded in the batch norm, if any.
 
@@ -236,19 +242,32 @@ class _PreparedConvolution(_Convolution, PreparedFilters):
 
     def _used_by_parent(self, name: str) -> Tensor:
         # Folding would change the weight that the parent gets.
-        self._folds = False
+        self._unpair()
         return super()._used_by_parent(name)
 
-    def _is_called_alone(self) -> bool:
-        """Returns whether this call comes from other code than that in which the pair was found."""
+    def _pair(self, norm_place: tuple[torch.nn.Module, str], was_traced: bool) -> None:
+        """Takes note of the batch norm that `convert` will fold in."""
+        self._folds, self._norm_place, self._pair_was_traced = True, norm_place, was_traced
+        if was_traced:
+            self._norm()._folds_into = (self,)
+            self._norm().register_forward_pre_hook(watch_norm)
+
+    def _unpair(self) -> None:
+        if self._folds and vars(self._norm()).pop("_folds_into", None):
+            hooks = forward_hook_tables(self._norm())[0]
+            del hooks[next(key for key, hook in hooks.items() if hook is watch_norm)]
+        self._folds = False
+
+    def _unpair_if_called_alone(self) -> None:
+        """Acts on a call from other code than that in which the pair was found."""
         if torch.compiler.is_compiling() or not (self._folds and self._pair_was_traced):
-            return False
-        return not (is_in_backward() or is_running(self._norm_place[0], "forward"))
+            return
+        if not (is_in_backward() or is_running(self._norm_place[0], "forward")):
+            self._unpair()
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
-            if self._is_called_alone():
-                self._folds = False
+        if not torch.jit.is_scripting():
+            self._unpair_if_called_alone()
         if self._folds and not self.weight_quantizer.offsets:
             weight, early = self._float_weight(), self._early_factor()
             matrix = self.weight_quantizer(weight.flatten(1) * early) / early
