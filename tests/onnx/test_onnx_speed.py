@@ -29,8 +29,11 @@ def in_runtime(model, example, inputs, folder, target=None):
 
 def trained(model):
     torchq.prepare_qat(model, "int8-static")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for _ in range(30):
-        model(images(16))
+        optimizer.zero_grad()
+        model(images(16)).square().mean().backward()
+        optimizer.step()
     return torchq.convert(model.eval())
 
 

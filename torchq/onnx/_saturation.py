@@ -15,15 +15,16 @@ from torch import Tensor
 from torchq.onnx._records import Int8Rows
 
 _GREATEST_PAIR = 128
-# A second rounding adds the square of its step to the first one's variance of 1. Seven bits have 4.
-_MOST_ADDED_VARIANCE = 2.5
+# A second rounding adds the square of its step to the first one's variance of 1. Seven bits have 4,
+# and normally distributed weights need less than this.
+_MOST_ADDED_VARIANCE = 2.0
 
 
 def without_saturation(rows: Int8Rows) -> Int8Rows:
     """Returns int8 codes whose pairs fit, or else the same codes plus 128, as uint8.
 
     Those are for an odd number of channels, such as an image's, and for weights so evenly spread
-    that they would lose a whole bit.
+    that they would lose more than half a bit.
     """
     outputs, channels = rows.codes.shape[:2]
     if channels % 2 == 0:

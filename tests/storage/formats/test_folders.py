@@ -6,6 +6,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 
 import torchq
 from torchq._integrations.transformers.foreign_files import is_quantized
+from torchq._integrations.transformers.load import class_of
 from torchq.transformers import load
 
 pytestmark = pytest.mark.filterwarnings("error:torchq")
@@ -183,6 +185,7 @@ def test_terminal_escapes_stay_text(change, tmp_path):
 UNDER_A_CAP = """
 import resource, sys, time
 from transformers import LlamaForCausalLM
+from torchq._integrations.transformers.load import class_of
 from torchq.transformers import load
 load(sys.argv[1])
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -230,3 +233,10 @@ def test_counts_past_the_limits_or_the_files_are_refused_in_little_memory_and_ti
     assert done.returncode == 0, done.stderr[-2000:]
     for line, (*_, message) in zip(done.stdout.splitlines(), EXCESSES, strict=True):
         assert line.startswith("torchq: ") and message in line
+
+
+@pytest.mark.parametrize(("classes", "head"), [(10, "ForImageClassification"), (0, "")])
+def test_a_model_of_timm_keeps_its_classifier(classes, head):
+    # Its own config's class would need timm.
+    config = SimpleNamespace(model_type="timm_wrapper", architectures=None, num_labels=classes)
+    assert class_of(config, "resnet").__name__ == f"AutoModel{head}"

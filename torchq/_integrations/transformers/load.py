@@ -121,7 +121,10 @@ def _loaded(name: str, cpu_activations: Activations | None, options: dict[str, A
 
 
 def class_of(config: Any, name: str) -> Any:
-    wanted = (config.architectures or ["AutoModel"])[0]
+    # timm's configs name no class, and their base model would lose the classifier.
+    classifies = config.model_type == "timm_wrapper" and config.num_labels
+    default = "AutoModelForImageClassification" if classifies else "AutoModel"
+    wanted = (config.architectures or [default])[0]
     if not hasattr(kind := getattr(transformers, str(wanted), None), "from_pretrained"):
         raise ValueError(f"torchq: transformers has no class {wanted!r:.200}, which {name} needs")
     return kind
