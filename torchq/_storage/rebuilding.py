@@ -67,7 +67,7 @@ def rebuild(
                 parts = _parts(checkpoint, entry)
                 if entry.matrix not in matrices:
                     device, dtype = place(name, _like_weight(slots[label]))
-                    matrices[entry.matrix] = read_matrix(checkpoint, label, device, dtype)
+                    matrices[entry.matrix] = _matrix_of(entry, parts, device, dtype)
                     labels[matrices[entry.matrix]] = label
                 weights[slots[label]] = _checked_weight(
                     entry, slots[label], matrices[entry.matrix], parts
@@ -97,11 +97,18 @@ def read_matrix(
 ) -> nn.Matrix:
     """Copies a matrix out of the file. For the meta device it reads nothing but the shapes."""
     entry = checkpoint.manifest.entries[label]
-    parts = {name: part for name, part in _parts(checkpoint, entry).items() if name in PARTS}
+    return _matrix_of(entry, _parts(checkpoint, entry), device, dtype)
+
+
+def _matrix_of(
+    entry: Entry, parts: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> nn.Matrix:
+    parts = {name: part for name, part in parts.items() if name in PARTS}
     if device.type == "meta":
         parts = {name: part.to("meta") for name, part in parts.items()}
     stored = saving.restore_matrix(parts | entry.scheme._asdict(), entry.size, dtype)
-    return nn.Matrix(QTensor(Cell(stored))).to(device)
+    matrix = nn.Matrix(QTensor(Cell(stored)))
+    return matrix if stored.codes.device == device else matrix.to(device)
 
 
 def _open_layers(checkpoint: Checkpoint, find: Finder) -> None:
