@@ -15,6 +15,7 @@ import public_interface
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from released_models import (
     PRETRAINED,
     STATIC,
@@ -64,6 +65,13 @@ def assert_gives(model, release, name, bound=2e-3):
         output = model(tokens())
     # A last bit's difference in one layer can move the next layer's input by a step.
     assert relative_error(getattr(output, "logits", output), outputs_of(release)[name]) < bound
+
+
+def unpickled_transformer(path):
+    holds_kernels = path.parent == SECOND and stem_of(path) in ("mixtral", "fused")
+    if holds_kernels and Version(transformers.__version__).release < (5, 27):
+        pytest.skip("the pickle holds objects of transformers 5.27, which older ones can't read")
+    return torch.load(path, weights_only=False)
 
 
 def architecture_of(stem):
@@ -150,7 +158,7 @@ def test_a_folder_of_save_pretrained(path):
 
 @stored(*(f"{name}.pickle.pt" for name in PRETRAINED))
 def test_a_pickled_model_of_transformers(path):
-    model, expected = torch.load(path, weights_only=False), (path.parent, stem_of(path))
+    model, expected = unpickled_transformer(path), (path.parent, stem_of(path))
     assert_gives(model, *expected)
     assert model.dtype == torch.float32
     model.save_pretrained("again")
@@ -160,7 +168,7 @@ def test_a_pickled_model_of_transformers(path):
 
 
 def test_a_pickled_decoder_is_still_fused():
-    model = torch.load(SECOND / "fused.pickle.pt", weights_only=False)
+    model = unpickled_transformer(SECOND / "fused.pickle.pt")
     with served(True):
         assert_gives(model, SECOND, "fused")
 
