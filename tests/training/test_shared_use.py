@@ -150,6 +150,21 @@ def test_upkeep_in_training_keeps_the_float_values_or_is_refused(use):
     assert_same_bits(model.layer.weight.detach(), expected)
 
 
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_rounded_values_are_not_written_back_through_data(with_gradients):
+    def shrink_from(source):
+        return lambda layer, x: layer.weight.data.copy_(0.5 * source(layer.weight))
+
+    model = torchq.prepare_qat(Reading(linear(), shrink_from(lambda w: w.data)), "int2")
+    expected, x = 0.5 * model.layer.weight.detach(), torch.ones(64)
+    with torch.set_grad_enabled(with_gradients):
+        model(x)
+        model.use = shrink_from(lambda w: w)
+        with pytest.raises(RuntimeError, match="lose its float values"):
+            model(x)
+    assert_same_bits(model.layer.weight.detach(), expected)
+
+
 class Twice(nn.Module):
     def __init__(self, layer, gains):
         super().__init__()

@@ -124,13 +124,21 @@ class RoundedOnUse(Tensor):
         writes = None if self.parameter.is_inference() else write_count(self.parameter)
         return self._round((writes, torch.is_grad_enabled()))
 
+    def _float_data(self) -> "RoundedOnUse":
+        """Stands for the parameter's `data`, which reads unrounded but has its writes checked."""
+        values = self.parameter.data
+        data = values.as_subclass(RoundedOnUse)
+        data.parameter, data._layer, data._is_param = values, self._layer, False
+        data._round = lambda _: values
+        return data
+
     def _check_new_values(self, values: object) -> None:
         """Refuses what may come from the rounded values, which would undo all small steps."""
         if self._layer in _USED_BY_PARENTS and isinstance(values, Tensor):  # noqa: SIM102
             if _USED_BY_PARENTS[self._layer] or values.grad_fn is not None:
                 raise RuntimeError(
                     "torchq: a prepared layer's weight reads as rounded here, so writing it back "
-                    "would lose its float values; read and write .weight.data instead"
+                    "would lose its float values; compute from .weight.data, or use parameters()"
                 )
 
     @classmethod
@@ -143,14 +151,12 @@ class RoundedOnUse(Tensor):
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         unwrap = partial(tree_map_only, cls, lambda weight: weight.parameter)
-        if name in ("copy_", "__set__", "__setitem__") and isinstance(args[0], cls):  # noqa: SIM102
-            if name != "__set__" or func.__self__.__name__ == "data":  # type: ignore[attr-defined]
-                args[0]._check_new_values(args[-1])
-        if name in ("__get__", "__set__"):
-            is_about_parameter = func.__self__.__name__ not in _VIEWS  # type: ignore[attr-defined]
-        else:
-            is_about_parameter = name in _ABOUT_PARAMETER
-        if is_about_parameter:
+        attribute = func.__self__.__name__ if name in ("__get__", "__set__") else None  # type: ignore[attr-defined]
+        if (name, attribute) == ("__get__", "data"):
+            return args[0]._float_data()
+        if (name in ("copy_", "__setitem__") or attribute == "data") and isinstance(args[0], cls):
+            args[0]._check_new_values(args[-1])
+        if name in _ABOUT_PARAMETER or attribute not in (None, *_VIEWS):
             args, kwargs = unwrap((args, kwargs))
         elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
             # The first argument is written to. torch.nn.init passes it by name.
