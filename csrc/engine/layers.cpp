@@ -125,31 +125,4 @@ void add_max_pool(Schedule& schedule, const Value& x, const Window& window, cons
                }));
 }
 
-void add_attention(Schedule& schedule, const Attention& a) {
-  const int64_t bands = ceil_div(a.queries, kQueriesInTask), stride = a.heads * a.width;
-  const int64_t work = a.sequences * a.queries * a.keys * stride / 4;
-  const LayerKernels* kernels = &layer_kernels();
-  schedule.add(
-      a.sequences * a.heads * bands, work,
-      attention_scratch_floats(a.keys, a.width) * sizeof(float),
-      [=](int64_t begin, int64_t end, Worker& worker) {
-        float* scratch = reinterpret_cast<float*>(worker.scratch);
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t pair = task / bands, sequence = pair / a.heads, head = pair % a.heads;
-          const int64_t queries = sequence * a.queries * stride + head * a.width;
-          const int64_t keys = sequence * a.keys * stride + head * a.width;
-          const float* mask =
-              a.mask ? a.mask + sequence * a.mask_strides[0] + head * a.mask_strides[1] : nullptr;
-          const AttentionJob job{
-              a.query + queries, a.key + keys, a.value + keys, a.output + queries, a.keys,
-              a.width,           stride,       a.scale,        a.is_causal,        mask,
-              a.mask_strides[2]};
-          if (std::exchange(worker.prepared, pair) != pair)
-            kernels->prepare_attention(job, scratch);
-          const int64_t first = task % bands * kQueriesInTask;
-          kernels->attend(job, first, lesser<int64_t>(a.queries - first, kQueriesInTask), scratch);
-        }
-      });
-}
-
 }  // namespace torchq::cpu

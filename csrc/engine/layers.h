@@ -22,18 +22,4 @@ void add_depthwise(Schedule&, const Value& x, const Window&, const float* filter
 // The output has the form of x, and if that is codes, the same Affines.
 void add_max_pool(Schedule&, const Value& x, const Window&, const Value& output);
 
-// Each array is [sequences][tokens][heads * width].
-struct Attention {
-  const float *query, *key, *value;
-  float* output;
-  int64_t sequences, queries, keys, heads, width;
-  float scale;
-  bool is_causal;
-  // [sequences][heads][queries][keys], or null. Its keys are adjacent.
-  const float* mask;
-  int64_t mask_strides[3];
-};
-
-void add_attention(Schedule&, const Attention&);
-
 }  // namespace torchq::cpu

@@ -14,6 +14,12 @@ namespace torchq::cpu {
 struct Worker {
   uint8_t* scratch;
   int64_t prepared = -1;  // the stage's own label for what the scratch holds
+
+  // Gives this thread's copy of values that each thread has computed for itself.
+  template <class T>
+  T* local(T* data) const {
+    return data;
+  }
 };
 
 // Stages are added first, and run later. Each starts once the one before it has ended.

@@ -3,8 +3,8 @@
 // nothing. Any buffer of codes or scratch has kSlack spare bytes, which they may read and write.
 #pragma once
 
+#include "kernels/cpu/attention.h"
 #include "kernels/cpu/epilogue.h"
-#include "kernels/cpu/kv_cache.h"
 
 namespace torchq::cpu {
 
@@ -48,17 +48,6 @@ struct NormJob {
   float epsilon;
 };
 
-// One head of one sequence. Rows are `stride` floats apart in all four arrays.
-struct AttentionJob {
-  const float *query, *key, *value;
-  float* output;
-  int64_t keys, width, stride;
-  float scale;
-  bool is_causal;
-  const float* mask;  // added to the scores, or null
-  int64_t mask_stride;
-};
-
 enum class CellKind : uint8_t { Tanh, Relu, Gru, Lstm };
 
 // One row of one step. The gates come in two shares. The new state takes the place of the old.
@@ -68,20 +57,6 @@ struct CellJob {
   float *cell, *hidden;  // only an LSTM has the first, and only a GRU reads the second
   int64_t size;
 };
-
-constexpr int kQueriesInTask = 48;
-
-// Rows of keys and values are padded to whole blocks of 64 floats.
-TORCHQ_INLINE int64_t attention_scratch_floats(int64_t keys, int64_t width) {
-  return (2 * (width + 64) + kQueriesInTask) * (keys + 64) + kQueriesInTask * (width + 64);
-}
-
-constexpr int kMostParts = 24;
-
-TORCHQ_INLINE int64_t cache_scratch_floats(const PageLayout& layout) {
-  return (2 * kQueriesInTask + kPageTokens) * layout.padded_width() +
-         kQueriesInTask * (kPageTokens + 16);
-}
 
 struct LayerKernels {
   Extremes (*extremes)(const float* values, int64_t count);
@@ -105,10 +80,8 @@ struct LayerKernels {
                     int64_t end_window);
   void (*max_pool)(const Windows&, Array output, int64_t first_window, int64_t end_window);
   void (*layer_norm)(const NormJob&, int64_t first_row, int64_t end_row);
-  // The first arranges the keys and values in the scratch, for any number of calls to the second.
-  void (*prepare_attention)(const AttentionJob&, float* scratch);
-  void (*attend)(const AttentionJob&, int64_t first_query, int queries, float* scratch);
   void (*update_cell)(const CellJob&);
+  AttentionKernels attention;
 
   // The rest are for decoders. Each of the first five takes one row.
   void (*rms_norm)(const RmsNorm&, const float* input, int64_t count, float* output);
@@ -122,15 +95,6 @@ struct LayerKernels {
   void (*multiply_floats)(Array weights, int64_t rows, const float* input, int64_t columns,
                           float* output);
   void (*add_scaled)(Array values, float factor, int64_t count, float* totals);
-  void (*write_cache)(const Pages&, const Entries&, const Positioning&, int64_t first_token,
-                      int64_t end_token, float* scratch);
-  void (*read_cache)(const Pages&, const Entries&, int64_t tokens, float* scratch);
-  // Writes one part for each of at most kQueriesInTask queries.
-  void (*attend_to_cache)(const Pages&, const Queries&, const AttentionTile&, float* scratch);
-  // Turns one token's parts, as [heads][count], into its attention. The count is at most
-  // kMostParts. Each head may have a *sink*, which is a score that takes weight but has no value.
-  void (*join_parts)(const float* parts, int64_t heads, int64_t count, int64_t width, Array sinks,
-                     float* output);
 };
 
 extern const LayerKernels kPortableLayers;

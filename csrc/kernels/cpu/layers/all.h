@@ -17,9 +17,7 @@ namespace {
 constexpr LayerKernels kLayers = {
     extremes,          round,           round_planes, round_blocks, gather,
     to_stored_order,   recentre,        depthwise,    max_pool,     layer_norm,
-    prepare_attention, attend,          update_cell,  rms_norm,     gate,
-    clamp_and_gate,    multiply_floats, add_scaled,   write_cache,  read_cache,
-    attend_to_cache,   join_parts};
+    update_cell, kAttention, rms_norm, gate, clamp_and_gate, multiply_floats, add_scaled};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kernels/cpu/layers/activations.h"
-#include "kernels/cpu/layers/float_matmul.h"
+#include "kernels/cpu/layers/attention.h"
 #include "kernels/cpu/layers/kv_cache.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
@@ -190,6 +190,8 @@ void join_parts(const float* parts, int64_t heads, int64_t count, int64_t width,
     });
   }
 }
+
+constexpr AttentionKernels kAttention = {prepare_attention, attend, write_cache, read_cache, attend_to_cache, join_parts};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

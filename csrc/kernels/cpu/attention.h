@@ -80,4 +80,44 @@ struct AttentionTile {
   int64_t token_stride, head_stride;
 };
 
+// One head of one sequence. Rows are `stride` floats apart in all four arrays.
+struct AttentionJob {
+  const float *query, *key, *value;
+  float* output;
+  int64_t keys, width, stride;
+  float scale;
+  bool is_causal;
+  const float* mask;  // added to the scores, or null
+  int64_t mask_stride;
+};
+
+constexpr int kQueriesInTask = 48;
+
+// Rows of keys and values are padded to whole blocks of 64 floats.
+TORCHQ_INLINE int64_t attention_scratch_floats(int64_t keys, int64_t width) {
+  return (2 * (width + 64) + kQueriesInTask) * (keys + 64) + kQueriesInTask * (width + 64);
+}
+
+constexpr int kMostParts = 24;
+
+TORCHQ_INLINE int64_t cache_scratch_floats(const PageLayout& layout) {
+  return (2 * kQueriesInTask + kPageTokens) * layout.padded_width() +
+         kQueriesInTask * (kPageTokens + 16);
+}
+
+struct AttentionKernels {
+  // The first arranges the keys and values in the scratch, for any number of calls to the second.
+  void (*prepare_attention)(const AttentionJob&, float* scratch);
+  void (*attend)(const AttentionJob&, int64_t first_query, int queries, float* scratch);
+  void (*write_cache)(const Pages&, const Entries&, const Positioning&, int64_t first_token,
+                      int64_t end_token, float* scratch);
+  void (*read_cache)(const Pages&, const Entries&, int64_t tokens, float* scratch);
+  // Writes one part for each of at most kQueriesInTask queries.
+  void (*attend_to_cache)(const Pages&, const Queries&, const AttentionTile&, float* scratch);
+  // Turns one token's parts, as [heads][count], into its attention. The count is at most
+  // kMostParts. Each head may have a *sink*, which is a score that takes weight but has no value.
+  void (*join_parts)(const float* parts, int64_t heads, int64_t count, int64_t width, Array sinks,
+                     float* output);
+};
+
 }  // namespace torchq::cpu
