@@ -1,6 +1,7 @@
 #include "engine/layers.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/scales.h"
 
@@ -43,11 +44,6 @@ Affine affine_for(const Extremes* parts, int64_t count) {
   return {scale, static_cast<int32_t>(asymmetric_zero_point(low, scale, 0.0f, 255.0f))};
 }
 
-BlockJob block_job(const float* input, const Value& blocks) {
-  return {input,         blocks.channels, blocks.block, static_cast<int8_t*>(blocks.data),
-          blocks.scales, blocks.row_sums};
-}
-
 }  // namespace
 
 Value add_rounding(Schedule& schedule, const Value& x, std::optional<Affine> calibrated) {
@@ -83,23 +79,60 @@ Value add_rounding(Schedule& schedule, const Value& x, std::optional<Affine> cal
   return codes;
 }
 
-void add_block_rounding(Schedule& schedule, const Value& x, const Value& blocks) {
-  schedule.add(x.rows(), x.elements(), 0,
-               [job = block_job(x.floats(), blocks)](int64_t begin, int64_t end, Worker&) {
-                 layer_kernels().round_blocks(job, begin, end);
+void add_block_rounding(Schedule& schedule, RowSource source, const Value& blocks) {
+  const int64_t in_row = ceil_div(blocks.channels, blocks.block);
+  const auto round = [=](int64_t first, int64_t rows, const float* values) {
+    layer_kernels().round_blocks(
+        {values, blocks.channels, blocks.block, static_cast<int8_t*>(blocks.row(first).data),
+         blocks.scales + first * in_row, blocks.row_sums + first},
+        0, rows);
+  };
+  schedule.add(blocks.rows(), blocks.rows() * (blocks.channels + source.work_in_row),
+               source.scratch_bytes, [=](int64_t begin, int64_t end, Worker& worker) {
+                 source.for_each_tile(begin, end, worker.scratch, true, round);
                });
 }
 
-void add_layer_norm(Schedule& schedule, const NormJob& job, int64_t rows,
-                    const std::optional<Value>& blocks) {
-  schedule.add(rows, 2 * rows * job.columns, 0, [=](int64_t begin, int64_t end, Worker&) {
-    constexpr int64_t kRowsInCache = 8;
-    for (int64_t row = begin; row < end; row += kRowsInCache) {
-      const int64_t stop = lesser(row + kRowsInCache, end);
-      layer_kernels().layer_norm(job, row, stop);
-      if (blocks) layer_kernels().round_blocks(block_job(job.output, *blocks), row, stop);
+void add_float_linear(Schedule& schedule, const FloatLinearJob& job) {
+  constexpr int64_t kRows = 32, kOutputs = 16;
+  const int64_t pieces = ceil_div(job.outputs, kOutputs);
+  schedule.add(ceil_div(job.rows, kRows) * pieces, job.rows * job.outputs * job.columns / 2, 0,
+               [=](int64_t task, int64_t end, Worker&) {
+                 for (; task < end; ++task) {
+                   const int64_t row = task / pieces * kRows, first = task % pieces * kOutputs;
+                   layer_kernels().float_linear(
+                       {job.input + row * job.columns, job.weights + first * job.columns,
+                        job.bias.data ? job.bias + first : Array{},
+                        job.output + row * job.output_stride + first, lesser(job.rows - row, kRows),
+                        lesser(job.outputs - first, kOutputs), job.columns, job.output_stride});
+                 }
+               });
+}
+
+// Sums are taken over bands of pixels and then over those, which keeps a large image's accurate.
+void add_mean(Schedule& schedule, const Value& x, float* output) {
+  const int64_t band = greater<int64_t>(std::sqrt(x.pixels()), 16);
+  const int64_t bands = ceil_div(x.pixels(), band);
+  float* const sums = schedule.borrow<float>(x.samples * bands * x.channels);
+  const auto add_up = [channels = x.channels](float* rows, int64_t count, float factor, float* to) {
+    std::fill_n(to, channels, 0.0f);
+    const RowOperand total{to, 0, 0, false};
+    layer_kernels().run_row_op({RowOp::MulAdd, static_cast<int>(count), 1, static_cast<int>(channels),
+                                1, 0, {}, total, {rows, channels, 0, false}, {&factor, 0, 0, true}, total});
+  };
+  schedule.add(x.samples * bands, x.elements() / 2, 0, [=](int64_t task, int64_t end, Worker&) {
+    for (; task < end; ++task) {
+      const int64_t first = task % bands * band;
+      add_up(x.floats(task / bands * x.pixels() + first), lesser(x.pixels() - first, band), 1,
+             sums + task * x.channels);
     }
   });
+  schedule.add(x.samples, x.samples * bands * x.channels, 0, [=](int64_t sample, int64_t end, Worker&) {
+    for (; sample < end; ++sample) {
+      add_up(sums + sample * bands * x.channels, bands, 1.0f / x.pixels(), output + sample * x.channels);
+    }
+  });
+  schedule.release(sums);
 }
 
 void add_depthwise(Schedule& schedule, const Value& x, const Window& window, const float* filters,

@@ -1,6 +1,7 @@
 // Adds the layers around the products to a schedule.
 #pragma once
 
+#include "engine/rows.h"
 #include "engine/value.h"
 
 namespace torchq::cpu {
@@ -9,11 +10,12 @@ namespace torchq::cpu {
 // `choose_qparams` would give it.
 Value add_rounding(Schedule&, const Value& x, std::optional<Affine> calibrated);
 
-// Rounds floats to blocks.
-void add_block_rounding(Schedule&, const Value& x, const Value& blocks);
+void add_block_rounding(Schedule&, RowSource, const Value& blocks);
 
-// Also rounds each row while it is in cache, if there are `blocks` to take it.
-void add_layer_norm(Schedule&, const NormJob&, int64_t rows, const std::optional<Value>& blocks);
+void add_float_linear(Schedule&, const FloatLinearJob&);
+
+// Writes the mean of each sample's pixels.
+void add_mean(Schedule&, const Value& x, float* output);
 
 // x is floats or codes, and `filters` is as LayerKernels::depthwise takes it.
 void add_depthwise(Schedule&, const Value& x, const Window&, const float* filters, const Finishing&,

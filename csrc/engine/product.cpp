@@ -91,7 +91,7 @@ class Bands {
     float band_scale = 1;
     epilogue.spoiled_scale = &band_scale;
     const std::optional<Value>& residual = finishing_.residual;
-    if (residual && residual->calibrated) epilogue.residual_affine = *residual->calibrated;
+    if (residual && residual->calibrated) epilogue.residual_scale = residual->calibrated->scale;
     multiply(epilogue);
     for (int64_t row = task.first_row; row < task.first_row + task.rows; ++row) {
       const float scales =
@@ -296,13 +296,22 @@ void add_packing(Schedule& schedule, const uint8_t* codes, const PackedMatrix& p
                [=](int64_t begin, int64_t end, Worker& worker) {
                  for (int64_t index = begin; index < end; ++index) {
                    const Panel panel(packed, index);
-                   const auto* rows = reinterpret_cast<const int8_t*>(codes) +
+                   auto* rows = reinterpret_cast<int8_t*>(const_cast<uint8_t*>(codes)) +
                                       panel.first_output * packed.columns();
                    packed.kernels->pack({rows, panel.outputs, packed.channels, packed.taps,
                                          packed.input, panel.codes, panel.sums},
                                         worker.scratch);
                  }
                });
+}
+
+void unpack(const PackedMatrix& packed, uint8_t* codes) {
+  for (int64_t index = 0; index < packed.groups * packed.panels_in_group(); ++index) {
+    const Panel panel(packed, index);
+    auto* rows = reinterpret_cast<int8_t*>(codes) + panel.first_output * packed.columns();
+    packed.kernels->unpack(
+        {rows, panel.outputs, packed.channels, packed.taps, packed.input, panel.codes, panel.sums});
+  }
 }
 
 void add_product(Schedule& schedule, const Value& x, const Window& window,
@@ -355,15 +364,10 @@ void add_product(Schedule& schedule, const Value& x, const Window& window,
                  const WeightMatrix& weights, int64_t groups, const Finishing& finishing,
                  const Value& output) {
   if (output.elements() == 0) return;
-  if (x.form == Form::Codes)
-    return add_product_of_codes(schedule, x, window, weights, groups, finishing, output);
-  add_product(schedule,
-              {weights, x.rows(), x.row(0), {}, {}, x.scales, greater<int64_t>(x.block, 1)},
-              finishing.at(output, 0, 0, 0));
+  add_product_of_codes(schedule, x, window, weights, groups, finishing, output);
 }
 
-void add_product(Schedule& schedule, const LinearArgs& args,
-                 const std::optional<Epilogue>& epilogue) {
+void add_product(Schedule& schedule, const LinearArgs& args) {
   const LinearPlan plan = product_kernels().plan_linear(args);
   const LinearJob job{args, schedule.borrow<uint8_t>(plan.arranged_bytes)};
   const int64_t columns = args.weights.columns;
@@ -372,9 +376,7 @@ void add_product(Schedule& schedule, const LinearArgs& args,
                [=](int64_t begin, int64_t end, Worker&) { plan.arrange(job, begin, end); });
   schedule.add(plan.tasks, work_of(args.rows, args.weights.rows, columns), plan.scratch_bytes,
                [=](int64_t begin, int64_t end, Worker& worker) {
-                 LinearJob finished = job;
-                 finished.epilogue = epilogue ? &*epilogue : nullptr;
-                 plan.multiply(finished, begin, end, worker.scratch);
+                 plan.multiply(job, begin, end, worker.scratch);
                });
   schedule.release(job.arranged);
 }

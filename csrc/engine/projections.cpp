@@ -16,9 +16,8 @@ struct Staged {
 
 class Projections {
  public:
-  Projections(int64_t rows, std::span<const Projection> layers, float* output, bool adds_to_output)
+  Projections(int64_t rows, std::span<const Projection> layers, std::span<float* const> outputs)
       : columns_(layers[0].weights.columns) {
-    const int64_t stride = outputs_of(layers);
     products_.reserve(layers.size());
     for (const Projection& layer : layers) {
       const int64_t block = rows < layer.min_rows ? 0 : layer.input_block;
@@ -26,36 +25,37 @@ class Projections {
                         rows,
                         {nullptr, block == 0 ? Dtype::F32 : Dtype::I8},
                         layer.bias,
-                        {output},
+                        {outputs[products_.size()]},
                         nullptr,
                         greater<int64_t>(block, 1)},
                        nullptr},
-                      layer.input_scale,
-                      layer.input_order};
-      product.job.output_stride = stride, product.job.adds_to_output = adds_to_output;
+                      layer.input_scale};
       product.plan = product_kernels().plan_linear(product.job);
       product.shares_input = !products_.empty() && read_alike(products_.back(), product);
       product.staged = product.shares_input ? products_.back().staged : stage(product);
       products_.push_back(product);
-      output += layer.weights.rows, tasks += product.plan.tasks;
+      tasks += product.plan.tasks, work += work_of(rows, layer.weights.rows, columns_);
       scratch_bytes = greater(scratch_bytes, product.plan.scratch_bytes);
     }
-    scratch_bytes = greater<int64_t>(scratch_bytes, columns_ * (2 * sizeof(float) + 1));
+    scratch_bytes = greater<int64_t>(scratch_bytes, row_bytes());
   }
 
-  template <class Source>
-  void prepare(const Source& source, int64_t first_row, int64_t end_row, uint8_t* staging,
-               uint8_t* scratch) const {
-    float* const values = reinterpret_cast<float*>(scratch);
-    for (int64_t row = first_row; row < end_row; ++row) {
-      source(row, values);
+  // The scratch of `prepare` has this much for one row, and then the source's own.
+  int64_t row_bytes() const { return round_up(columns_ + kSlack, 64); }
+
+  void prepare(const RowSource& source, int64_t begin, int64_t end, uint8_t* staging,
+               uint8_t* scratch, bool publishes) const {
+    source.for_each_tile(begin, end, scratch + row_bytes(), publishes,
+                         [&](int64_t first, int64_t rows, const float* values) {
       for (const Product& product : products_) {
         if (product.shares_input) continue;
         const LinearJob job = product.on(staging);
-        round_row(job, product.input_scale, row, in_order(product.input_order, values));
-        product.plan.arrange(job, row, row + 1);
+        for (int64_t r = 0; r < rows; ++r) {
+          round_row(job, product.input_scale, first + r, values + r * columns_, scratch);
+        }
+        product.plan.arrange(job, first, first + rows);
       }
-    }
+    });
   }
 
   void multiply(int64_t begin, int64_t end, uint8_t* staging, uint8_t* scratch) const {
@@ -66,13 +66,12 @@ class Projections {
     }
   }
 
-  int64_t tasks = 0, staging_bytes = 0, scratch_bytes = 0;
+  int64_t tasks = 0, work = 0, staging_bytes = 0, scratch_bytes = 0;
 
  private:
   struct Product {
     LinearJob job;
     const float* input_scale;
-    const int64_t* input_order;
     LinearPlan plan = {};
     Staged staged = {};
     bool shares_input = false;  // with the one before it
@@ -91,11 +90,7 @@ class Projections {
     const WeightMatrix &first = a.job.weights, &second = b.job.weights;
     const bool scale_alike = a.input_scale && b.input_scale ? *a.input_scale == *b.input_scale
                                                             : a.input_scale == b.input_scale;
-    const bool order_alike =
-        a.input_order && b.input_order
-            ? std::equal(a.input_order, a.input_order + first.columns, b.input_order)
-            : a.input_order == b.input_order;
-    return scale_alike && order_alike && a.plan.arrange == b.plan.arrange &&
+    return scale_alike && a.plan.arrange == b.plan.arrange &&
            a.job.input_block == b.job.input_block &&
            first.parameters.qtype.name == second.parameters.qtype.name &&
            first.block_columns == second.block_columns && first.is_shifted() == second.is_shifted();
@@ -111,22 +106,14 @@ class Projections {
             take(job.rows * blocks * sizeof(float)), take(product.plan.arranged_bytes)};
   }
 
-  // A reordered row goes just after the row itself. No index can reach outside it.
-  float* in_order(const int64_t* order, float* values) const {
-    if (!order) return values;
-    for (int64_t column = 0; column < columns_; ++column)
-      values[columns_ + column] = values[lesser<uint64_t>(order[column], columns_ - 1)];
-    return values + columns_;
-  }
-
-  void round_row(const LinearJob& job, const float* calibrated, int64_t row, float* values) const {
+  void round_row(const LinearJob& job, const float* calibrated, int64_t row, const float* values,
+                 uint8_t* codes) const {
     void* const input = (job.input + row * columns_).data;
     if (!job.has_integer_input()) return void(std::memcpy(input, values, columns_ * sizeof(float)));
     float* const scales =
         const_cast<float*>(job.input_scales) + row * ceil_div(columns_, job.input_block);
     if (calibrated) {
       // Recentring writes whole vectors, which would reach into another thread's row.
-      uint8_t* const codes = reinterpret_cast<uint8_t*>(values + columns_);
       const bool met_nan = kernels_.round(values, columns_, {*calibrated, 128}, codes);
       kernels_.recentre(codes, columns_, codes);
       std::memcpy(input, codes, columns_);
@@ -154,33 +141,27 @@ bool has_kernels(const Projection& layer) {
   return (layer.input_block == 0 || takes(Dtype::I8)) && (!may_float || takes(Dtype::F32));
 }
 
-int64_t outputs_of(std::span<const Projection> layers) {
-  int64_t outputs = 0;
-  for (const Projection& layer : layers) outputs += layer.weights.rows;
-  return outputs;
-}
-
 void add_projections(Schedule& schedule, int64_t rows, RowSource source,
-                     std::span<const Projection> layers, float* output, bool adds_to_output) {
-  const auto all = std::make_shared<const Projections>(rows, layers, output, adds_to_output);
-  const int64_t columns = layers[0].weights.columns;
-  const int64_t work = work_of(rows, outputs_of(layers), columns);
+                     std::span<const Projection> layers, std::span<float* const> outputs) {
+  const auto all = std::make_shared<const Projections>(rows, layers, outputs);
+  const int64_t scratch_bytes = greater(all->scratch_bytes, all->row_bytes() + source.scratch_bytes);
   if (rows <= kFewRows) {
     // Each thread prepares the rows for itself, which takes less time than waiting for another.
-    return schedule.add(all->tasks, work, all->staging_bytes + all->scratch_bytes,
-                        [=](int64_t begin, int64_t end, Worker& worker) {
+    return schedule.add(all->tasks, all->work, all->staging_bytes + scratch_bytes,
+                        [=, source = std::move(source)](int64_t begin, int64_t end, Worker& worker) {
                           uint8_t* const scratch = worker.scratch + all->staging_bytes;
-                          if (std::exchange(worker.prepared, 0) != 0)
-                            all->prepare(source, 0, rows, worker.scratch, scratch);
+                          if (std::exchange(worker.prepared, 0) != 0 || begin == 0)
+                            all->prepare(source, 0, rows, worker.scratch, scratch, begin == 0);
                           all->multiply(begin, end, worker.scratch, scratch);
                         });
   }
   uint8_t* const staging = schedule.borrow<uint8_t>(all->staging_bytes);
-  schedule.add(rows, 2 * rows * columns, all->scratch_bytes,
-               [=](int64_t begin, int64_t end, Worker& worker) {
-                 all->prepare(source, begin, end, staging, worker.scratch);
+  const int64_t work = rows * (layers[0].weights.columns + source.work_in_row);
+  schedule.add(rows, work, scratch_bytes,
+               [=, source = std::move(source)](int64_t begin, int64_t end, Worker& worker) {
+                 all->prepare(source, begin, end, staging, worker.scratch, true);
                });
-  schedule.add(all->tasks, work, all->scratch_bytes,
+  schedule.add(all->tasks, all->work, all->scratch_bytes,
                [=](int64_t begin, int64_t end, Worker& worker) {
                  all->multiply(begin, end, staging, worker.scratch);
                });
@@ -204,9 +185,9 @@ void add_grouped_projections(Schedule& schedule, std::span<const RowGroup> group
     Projection layer = stack;
     layer.weights = some_rows(stack.weights, group.layer * outputs, outputs);
     if (layer.bias.data) layer.bias = layer.bias + group.layer * outputs;
-    Projections products(group.rows, {&layer, 1}, output + group.first_row * outputs, false);
-    tasks += products.tasks;
-    work += work_of(group.rows, outputs, stack.weights.columns);
+    float* const first = output + group.first_row * outputs;
+    Projections products(group.rows, {&layer, 1}, {&first, 1});
+    tasks += products.tasks, work += products.work;
     staging_bytes = greater(staging_bytes, products.staging_bytes);
     scratch_bytes = greater(scratch_bytes, products.scratch_bytes);
     all->push_back({group, std::move(products), tasks});
@@ -217,8 +198,10 @@ void add_grouped_projections(Schedule& schedule, std::span<const RowGroup> group
          begin = each++->end_task) {
       const int64_t first_row = each->group.first_row;
       if (std::exchange(worker.prepared, first_row) != first_row) {
-        each->products.prepare([&](int64_t row, float* values) { source(first_row + row, values); },
-                               0, each->group.rows, worker.scratch, scratch);
+        const auto rows = [&](int64_t row, int64_t count, uint8_t* spare, bool) {
+          return source.rows(first_row + row, count, spare, false);
+        };
+        each->products.prepare({rows, source.tile}, 0, each->group.rows, worker.scratch, scratch, false);
       }
       const int64_t first_task = each->end_task - each->products.tasks;
       each->products.multiply(begin - first_task, end - first_task, worker.scratch, scratch);

@@ -56,7 +56,7 @@ class Steps {
                   {{rows, 1, 1, gates_}, Form::Floats, from_hidden_});
     } else {
       add_projections(schedule_, rows, rows_of(layer_.hidden, width_), {&layer_.recurrent, 1},
-                      from_hidden_);
+                      {&from_hidden_, 1});
     }
     // A gate takes about as long as quantizing four elements.
     schedule_.add(rows, 4 * rows * gates_, 0, [this, first_row](int64_t row, int64_t end, Worker&) {
@@ -65,7 +65,7 @@ class Steps {
     });
     if (!layer_.projection) return;
     add_projections(schedule_, rows, rows_of(unprojected_, size_), {&*layer_.projection, 1},
-                    layer_.hidden);
+                    {&layer_.hidden, 1});
     schedule_.add(rows, rows * width_, 0, [this, first_row](int64_t row, int64_t end, Worker&) {
       publish(first_row, row, end);
     });

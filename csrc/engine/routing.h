@@ -1,6 +1,8 @@
 // Sorts the choices that tokens have made by expert, so that each expert's weights are read once.
 #pragma once
 
+#include <memory>
+
 #include "engine/projections.h"
 
 namespace torchq::cpu {
@@ -16,5 +18,11 @@ struct TORCHQ_EXPORT Routing {
   std::vector<RowGroup> groups;
   std::vector<int64_t> choice_of_row, row_of_choice;
 };
+
+// Multiplies each choice's row by its expert. A row of `x` serves `sharing` adjacent choices. The
+// output has a row for each choice, in their own order.
+TORCHQ_EXPORT void add_experts(Schedule&, std::shared_ptr<const Routing>, const float* x,
+                               int64_t sharing, const Projection& stack, int64_t experts,
+                               float* output);
 
 }  // namespace torchq::cpu

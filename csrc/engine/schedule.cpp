@@ -114,6 +114,10 @@ void Schedule::release(const void* data) {
   for (Buffer& buffer : buffers_) buffer.is_free |= buffer.memory.data == data;
 }
 
+void Schedule::release_all() {
+  for (Buffer& buffer : buffers_) buffer.is_free = true;
+}
+
 void Schedule::run() {
   int threads = 1;
   for (const Stage& stage : stages_) threads = std::max(threads, stage.threads);

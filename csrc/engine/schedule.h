@@ -14,12 +14,7 @@ namespace torchq::cpu {
 struct Worker {
   uint8_t* scratch;
   int64_t prepared = -1;  // the stage's own label for what the scratch holds
-
-  // Gives this thread's copy of values that each thread has computed for itself.
-  template <class T>
-  T* local(T* data) const {
-    return data;
-  }
+  template <class T> T* local(T* data) const { return data; }
 };
 
 // Stages are added first, and run later. Each starts once the one before it has ended.
@@ -30,6 +25,7 @@ class TORCHQ_EXPORT Schedule {
   Schedule();
 
   int threads() const { return threads_; }
+  int64_t work() const { return work_; }  // of the stages that have yet to run
 
   // `work` is in units of quantizing one element, and decides how many threads are worth waking.
   void add(int64_t tasks, int64_t work, int64_t scratch_bytes, Tasks run);
@@ -47,6 +43,7 @@ class TORCHQ_EXPORT Schedule {
   }
   // Lets the stages that are added from now on reuse the memory. Any other pointer is ignored.
   void release(const void* data);
+  void release_all();
 
   // Runs the stages, and forgets them. More can be added afterwards, on the same memory.
   void run();

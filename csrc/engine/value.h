@@ -33,6 +33,8 @@ struct Value : Shape {
   // For codes. With a calibrated Affine, each sample has that one, unless it held a NaN.
   Affine* affines = nullptr;
   std::optional<Affine> calibrated = {};
+  // A residual reads this, since the codes' range was chosen for their other readers.
+  BFloat16* wide = nullptr;
   // For blocks.
   int64_t block = 0;
   float *scales = nullptr, *row_sums = nullptr;
@@ -69,6 +71,7 @@ struct Value : Shape {
 
   void release(Schedule& schedule) const {
     schedule.release(data);
+    if (wide) schedule.release(wide);
     if (scales) schedule.release(scales);
   }
 };
@@ -101,7 +104,7 @@ struct Window {
 // What is done to a layer's totals, as an Epilogue says. The arrays have a float for each output.
 struct Finishing {
   const float *gain = nullptr, *bias = nullptr;
-  std::optional<Value> residual = {};  // floats, or codes
+  std::optional<Value> residual = {};  // floats, or codes with a wide form
   float low = -__builtin_inff(), high = __builtin_inff();
   Activation activation = Activation::None;
 
@@ -114,8 +117,9 @@ struct Finishing {
     epilogue.row_stride = output.channels;
     const int64_t first = sample * output.pixels();
     if (residual) {
-      epilogue.residual = residual->row(first + row) + channel;
-      epilogue.residual_affine = residual->affine(sample);
+      const Array all = residual->wide ? Array{residual->wide, Dtype::BF16} : residual->row(0);
+      epilogue.residual = all + ((first + row) * output.channels + channel);
+      epilogue.residual_scale = residual->affine(sample).scale;
     }
     if (output.form == Form::Planes) {
       epilogue.column_stride = output.pixels();
@@ -126,6 +130,7 @@ struct Finishing {
     if (output.extremes) epilogue.extremes = output.extremes + sample;
     if (output.form == Form::Codes) {
       epilogue.output_affine = *output.calibrated;
+      if (output.wide) epilogue.wide = output.wide + (first + row) * output.channels + channel;
       epilogue.spoiled_scale = &output.affines[sample].scale;
     }
     return epilogue;

@@ -24,12 +24,15 @@ enum class Activation : uint8_t { None, Gelu, GeluTanh, Silu, Hardswish };
 // output = activation(clamp((total + shift * weight_sum) * factor * gain + bias + residual))
 //
 // Each array starts at the first row and output of the job that it is given to. Those that are null
-// are left out. The residual and the output are float32, or uint8 codes.
+// are left out. The output is float32 or uint8 codes, and the residual float32 or bfloat16.
 struct Epilogue {
   const float *weight_sums = nullptr, *gain = nullptr, *bias = nullptr;  // for each output
   float shift = 0, factor = 1;
   Array residual, output;
-  Affine residual_affine, output_affine;
+  float residual_scale = 1;
+  Affine output_affine;
+  // Codes may have this beside them, with the steps from their zero point before any were clipped.
+  BFloat16* wide = nullptr;
   float low = -__builtin_inff(), high = __builtin_inff();
   Activation activation = Activation::None;
   // A column stride other than 1 gives each output a plane of its own, in which rows are adjacent.

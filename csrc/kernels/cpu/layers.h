@@ -5,6 +5,8 @@
 
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/epilogue.h"
+#include "kernels/cpu/row_ops.h"
+#include "kernels/cpu/scans.h"
 
 namespace torchq::cpu {
 
@@ -41,13 +43,6 @@ struct BlockJob {
   float *scales, *row_sums;
 };
 
-struct NormJob {
-  const float *input, *weight, *bias;  // the last two may be null
-  float* output;
-  int64_t columns;
-  float epsilon;
-};
-
 enum class CellKind : uint8_t { Tanh, Relu, Gru, Lstm };
 
 // One row of one step. The gates come in two shares. The new state takes the place of the old.
@@ -79,22 +74,14 @@ struct LayerKernels {
   void (*depthwise)(const Windows&, const float* filters, const Epilogue&, int64_t first_window,
                     int64_t end_window);
   void (*max_pool)(const Windows&, Array output, int64_t first_window, int64_t end_window);
-  void (*layer_norm)(const NormJob&, int64_t first_row, int64_t end_row);
   void (*update_cell)(const CellJob&);
-  AttentionKernels attention;
 
-  // The rest are for decoders. Each of the first five takes one row.
-  void (*rms_norm)(const RmsNorm&, const float* input, int64_t count, float* output);
-  // activation(gates) * values, for SiLU and both kinds of GELU.
-  void (*gate)(Activation, const float* gates, const float* values, int64_t count, float* output);
-  // gate * sigmoid(sharpness * gate) * (value + 1), for gates and values that alternate. Gates are
-  // first held below the limit, and values within it.
-  void (*clamp_and_gate)(float limit, float sharpness, const float* pairs, int64_t count,
-                         float* output);
-  // The product of the input with each row of a floating matrix.
-  void (*multiply_floats)(Array weights, int64_t rows, const float* input, int64_t columns,
-                          float* output);
-  void (*add_scaled)(Array values, float factor, int64_t count, float* totals);
+  void (*run_row_op)(const RowJob&);
+  void (*float_linear)(const FloatLinearJob&);
+  void (*short_convolution)(const ShortConvolutionJob&);
+  void (*delta_rule)(const DeltaRuleJob&);
+  void (*state_space)(const StateSpaceJob&);
+  AttentionKernels attention;
 };
 
 extern const LayerKernels kPortableLayers;

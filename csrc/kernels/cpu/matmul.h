@@ -17,8 +17,6 @@ constexpr int kFewRows = 3;
 struct LinearJob : LinearArgs {
   uint8_t* arranged;                   // the input as `multiply` reads it
   const Epilogue* epilogue = nullptr;  // takes the place of `bias` and `output`
-  int64_t output_stride = weights.rows;
-  bool adds_to_output = false;
 };
 
 // Both buffers are aligned to 64 bytes, and each thread has a scratch buffer of its own.
@@ -50,7 +48,7 @@ constexpr int64_t kMaxPackedColumns = 1 << 16;
 
 // Packs one panel. Rows are stored as [channels][taps], and packed as [taps][channels].
 struct PackJob {
-  const int8_t* codes;
+  int8_t* codes;
   int outputs;
   int64_t channels, taps;
   PackedFor input;
@@ -88,6 +86,7 @@ struct ProductKernels {
   // Returns the input itself if that will do.
   const uint8_t* (*adapt)(const uint8_t* input, int64_t count, PackedFor, uint8_t* scratch);
   void (*pack)(const PackJob&, uint8_t* scratch);
+  void (*unpack)(const PackJob&);
   void (*multiply_panel)(const PanelJob&, const Epilogue&);
 };
 

@@ -5,10 +5,9 @@
 
 #include "kernels/registry.h"
 #include "platform/recycling.h"
-#include "torch/bindings/decoder.h"
-#include "torch/bindings/dicts.h"
 #include "torch/bindings/linear.h"
 #include "torch/bindings/program.h"
+#include "torch/bindings/watches.h"
 #include "torch/ops/fork_safety.h"
 #include "torch/ops/types.h"
 
@@ -31,9 +30,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("linear", torchq::python::linear);
   m.def("embedding_bag", torchq::python::embedding_bag);
   torchq::python::bind_programs(m);
-  torchq::python::bind_decoder(m);
-  m.def("count_values", torchq::python::count_values);
-  m.def("hold_the_same", torchq::python::hold_the_same);
+  torchq::python::bind_watches(m);
   m.def("release_recycled_memory", torchq::cpu::release_recycled_memory);
   m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });
   // Takes a storage's address. torch binds this in its CUDA builds alone.

@@ -85,20 +85,6 @@ TensorTriple recur(const RecurrenceCall& call) {
   return {output.to(dtype), hidden.to(dtype), cell.to(dtype)};
 }
 
-// Moves each row to the place of its choice.
-void add_unsorting(Schedule& schedule, const Routing& routing, const float* sorted, int64_t width,
-                   float* output) {
-  const int64_t choices = routing.row_of_choice.size();
-  schedule.add(choices, choices * width, 0, [=, &routing](int64_t choice, int64_t end, Worker&) {
-    for (; choice < end; ++choice) {
-      const int64_t row = routing.row_of_choice[choice];
-      float* const place = output + choice * width;
-      row == Routing::kNoRow ? std::fill_n(place, width, 0.0f)
-                             : std::copy_n(sorted + row * width, width, place);
-    }
-  });
-}
-
 Tensor expert_linear(const ExpertCall& call) {
   check_experts(call);
   if (call.columns || call.x.scalar_type() == at::kDouble) return composed_experts(call);
@@ -107,22 +93,12 @@ Tensor expert_linear(const ExpertCall& call) {
   if (!stack || call.choices.numel() == 0) return composed_experts(call);
 
   const Tensor x = contiguous_floats(call.x), choices = checked_choices(call);
-  const Routing routing({choices.const_data_ptr<int64_t>(), static_cast<size_t>(choices.numel())},
-                        call.experts);
+  const auto routing = std::make_shared<const Routing>(
+      std::span(choices.const_data_ptr<int64_t>(), choices.numel()), call.experts);
   const Tensor result = empty_floats({choices.size(0), choices.size(1), outputs});
-  const bool is_in_order = routing.choice_of_row == routing.row_of_choice &&
-                           std::ranges::is_sorted(routing.choice_of_row);
-  const RowSource rows = rows_of(x.const_data_ptr<float>(), columns);
-  const int64_t sharing = choices.size(1) / x.size(1);
-
   Schedule schedule;
-  float* const output = result.mutable_data_ptr<float>();
-  float* const sorted = is_in_order ? output : schedule.borrow<float>(result.numel());
-  add_grouped_projections(
-      schedule, routing.groups,
-      [&](int64_t row, float* values) { rows(routing.choice_of_row[row] / sharing, values); },
-      stack->projection, call.experts, sorted);
-  if (!is_in_order) add_unsorting(schedule, routing, sorted, outputs, output);
+  add_experts(schedule, routing, x.const_data_ptr<float>(), choices.size(1) / x.size(1),
+              stack->projection, call.experts, result.mutable_data_ptr<float>());
   schedule.run();
   return result.to(call.x.scalar_type());
 }

@@ -23,6 +23,49 @@ TORCHQ_INLINE F exponential(F x) {
   return multiply_add(series, r, splat(1.0f)) * F(U(shifted) << 23);
 }
 
+// Gives 0 and infinity where those are the nearest floats, or nearly.
+TORCHQ_INLINE F unbounded_exponential(F x) {
+  const F half = exponential(x * 0.5f);
+  return x < -87 ? F{} : x > 80 ? half * half : exponential(x);
+}
+
+TORCHQ_INLINE F magnitude_of(F x) { return F(U(x) & 0x7fffffff); }
+
+TORCHQ_INLINE F square_root(F x) {
+#if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
+  return _mm512_sqrt_ps(x);
+#elif defined(TORCHQ_X86)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < kWidth; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
+// log(1 + x) = 2 atanh(x / (2 + x)), for x from -0.3 to 1.
+TORCHQ_INLINE F log_one_plus(F x) {
+  const F t = x / (2 + x), square = t * t;
+  F series = splat(2.0f / 13);
+  for (const float term : {2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f})
+    series = multiply_add(series, square, splat(term));
+  return series * t;
+}
+
+TORCHQ_INLINE F logarithm(F x) {
+  const F normal = x < FLT_MIN ? x * 0x1p24f : x;
+  // x = m 2ⁿ, with m within a factor of √2 of 1.
+  const I n = (I(normal) - 0x3f3504f3) >> 23;
+  const F exponent = __builtin_convertvector(n, F) - (x < FLT_MIN ? splat(24.0f) : F{});
+  const F finite =
+      multiply_add(exponent, splat(0.693147181f), log_one_plus(F(U(normal) - (U(n) << 23)) - 1));
+  const F infinity = splat(__builtin_inff());
+  return x > 0 ? (x == infinity ? x : finite) : x == 0 ? -infinity : splat(__builtin_nanf(""));
+}
+
+TORCHQ_INLINE F softplus(F x) {
+  return (x > 0 ? x : F{}) + log_one_plus(exponential(-magnitude_of(x)));
+}
+
 TORCHQ_INLINE F sigmoid(F x) { return 1 / (1 + exponential(-x)); }
 
 // Near zero the quotient would lose its precision, so a series takes over.
@@ -36,10 +79,8 @@ TORCHQ_INLINE F hyperbolic_tangent(F x) {
 // their products would be subnormal, which is slow.
 TORCHQ_INLINE F softmax_weight(F distance) { return distance < -60 ? F{} : exponential(distance); }
 
-// The normal distribution's tail comes from formula 26.2.19 of Abramowitz and Stegun, which is a
-// polynomial to the power -16.
-TORCHQ_INLINE F gelu(F x) {
-  const F size = F(U(x) & 0x7fffffff);
+// One over the normal distribution's two tails, from formula 26.2.19 of Abramowitz and Stegun.
+TORCHQ_INLINE F inverse_tails(F size) {
   F base = splat(0.0000053830f);
   base = multiply_add(base, size, splat(0.0000488906f));
   base = multiply_add(base, size, splat(0.0000380036f));
@@ -50,7 +91,17 @@ TORCHQ_INLINE F gelu(F x) {
   // A large power overflows to infinity, which gives the right tail of 0. A small one would
   // underflow, which is slow.
   base *= base, base *= base, base *= base, base *= base;
-  return multiply_add(size / base, splat(-0.5f), x > 0 ? x : F{});
+  return base;
+}
+
+TORCHQ_INLINE F gelu(F x) {
+  const F size = magnitude_of(x);
+  return multiply_add(size / inverse_tails(size), splat(-0.5f), x > 0 ? x : F{});
+}
+
+TORCHQ_INLINE F error_function(F x) {
+  const F size = 1 - 1 / inverse_tails(magnitude_of(x) * 1.41421356f);
+  return x < 0 ? -size : size;
 }
 
 template <Activation activation>

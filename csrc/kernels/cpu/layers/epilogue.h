@@ -48,23 +48,35 @@ struct Pass {
   float residual_gain, low, high;
   Array residual, output;
   int64_t residual_stride, output_stride;
+  // With this, the clamp is not yet to the range of the codes.
+  BFloat16* wide = nullptr;
+  float zero_point = 0;
 };
 
 // Returns the extremes of the floats that it writes, or of the positions of the codes.
-template <class Residual, class Output>
+template <class Residual, class Output, bool has_wide = false>
 TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
   constexpr bool kWritesCodes = std::is_same_v<Output, uint8_t>;
   const F low = splat(pass.low), high = splat(pass.high), residual_gain = splat(pass.residual_gain);
   const int64_t residual_stride = pass.residual_stride, output_stride = pass.output_stride;
   const auto* const residual = static_cast<const Residual*>(pass.residual.data);
   auto* const output = static_cast<Output*>(pass.output.data);
+  [[maybe_unused]] auto* const wide = reinterpret_cast<uint16_t*>(pass.wide);
+  [[maybe_unused]] const float zero_point = pass.zero_point;
   const auto value = [&](int r, int v, F gain, F bias, auto lanes) TORCHQ_INLINE_LAMBDA {
     F total = multiply_add(block.totals[r * block.stride + v], gain, bias);
     if constexpr (!std::is_void_v<Residual>) {
       total = multiply_add(load(residual + r * residual_stride + v * kWidth, lanes), residual_gain,
                            total);
     }
-    return bound(total, low, high);
+    total = bound(total, low, high);
+    if constexpr (has_wide) {
+      // A NaN may be lost here, but it spoils the whole sample's scale.
+      store_raw(wide + r * output_stride + v * kWidth, I((U(total - zero_point) + 0x8000) >> 16),
+                lanes);
+      total = bound(total, F{}, splat(255.0f));
+    }
+    return total;
   };
 
   ExtremeLanes seen;
@@ -105,11 +117,11 @@ TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
   return seen.total();
 }
 
-template <class Output>
+template <class Output, bool has_wide = false>
 TORCHQ_INLINE Extremes run_pass_to(const Pass& pass, const Block& block) {
-  if (!pass.residual.data) return run_pass<void, Output>(pass, block);
-  return pass.residual.dtype == Dtype::U8 ? run_pass<uint8_t, Output>(pass, block)
-                                          : run_pass<float, Output>(pass, block);
+  if (!pass.residual.data) return run_pass<void, Output, has_wide>(pass, block);
+  return pass.residual.dtype == Dtype::BF16 ? run_pass<BFloat16, Output, has_wide>(pass, block)
+                                            : run_pass<float, Output, has_wide>(pass, block);
 }
 
 template <Activation activation>
@@ -149,16 +161,19 @@ TORCHQ_INLINE void aim_at_codes(Pass& pass, int vectors, Affine affine) {
     pass.bias[v] = pass.bias[v] * inverse + zero_point;
   }
   pass.residual_gain *= inverse;
-  pass.low = lesser(greater(pass.low * inverse + zero_point, 0.0f), 255.0f);
-  pass.high = lesser(greater(pass.high * inverse + zero_point, 0.0f), 255.0f);
+  pass.zero_point = zero_point;
+  for (float* end : {&pass.low, &pass.high}) {
+    *end = *end * inverse + zero_point;
+    if (!pass.wide) *end = lesser(greater(*end, 0.0f), 255.0f);
+  }
 }
 
 // Rows of the output are far apart, so each misses the cache. The products can hide that.
 TORCHQ_NOINLINE void prefetch_rows(const Epilogue& e, int64_t first_row, int rows, int outputs) {
   if (e.column_stride != 1) return;
-  for (const Array& array : {e.output, e.residual}) {
+  for (const Array& array : {e.output, e.residual, Array{e.wide, Dtype::BF16}}) {
     if (!array.data) continue;
-    const int size = array.dtype == Dtype::U8 ? 1 : 4;
+    const int size = element_size(array.dtype);
     for (int r = 0; r < rows; ++r) {
       for (int i = 0; i < outputs * size; i += 64)
         prefetch<64>(array.data, (first_row + r) * e.row_stride * size + i);
@@ -170,17 +185,16 @@ TORCHQ_NOINLINE void finish(const Epilogue& e, const Block& block, int64_t first
                             int64_t first_output) {
   Pass pass;
   const int vectors = block.vectors();
-  const Affine residual = e.residual.dtype == Dtype::U8 ? e.residual_affine : Affine{};
   for_each_vector(0, block.outputs, [&](int first, auto lanes) TORCHQ_INLINE_LAMBDA {
     const auto of = [&](const float* values, float absent) TORCHQ_INLINE_LAMBDA {
       return values ? load(values + first_output + first, lanes) : splat(absent);
     };
     const F gain = pass.gain[first / kWidth] = of(e.gain, 1) * e.factor;
-    F bias = of(e.bias, 0) - residual.zero_point * residual.scale;
+    F bias = of(e.bias, 0);
     if (e.weight_sums) bias = multiply_add(of(e.weight_sums, 0) * e.shift, gain, bias);
     pass.bias[first / kWidth] = bias;
   });
-  pass.residual_gain = residual.scale, pass.low = e.low, pass.high = e.high;
+  pass.residual_gain = e.residual_scale, pass.low = e.low, pass.high = e.high;
   pass.residual =
       e.residual.data ? e.residual + (first_row * e.row_stride + first_output) : Array{};
   pass.residual_stride = e.row_stride;
@@ -208,8 +222,10 @@ TORCHQ_NOINLINE void finish(const Epilogue& e, const Block& block, int64_t first
     raise_to(&e.extremes->greatest, written.greatest);
     return raise_to(&e.extremes->least, written.least);
   }
+  if (e.wide) pass.wide = e.wide + first_row * e.row_stride + first_output;
   aim_at_codes(pass, vectors, e.output_affine);
-  const Extremes written = run_pass_to<uint8_t>(pass, block);
+  const Extremes written =
+      e.wide ? run_pass_to<uint8_t, true>(pass, block) : run_pass_to<uint8_t>(pass, block);
   const float span = bit_cast<float>(written.greatest) - bit_cast<float>(written.least);
   if (span != span && e.spoiled_scale) {
     float nan = __builtin_nanf("");

@@ -97,6 +97,21 @@ void pack(const PackJob& job, uint8_t* scratch) {
   }
 }
 
+void unpack_panel(const PackJob& job) {
+  const int64_t line_stride = ceil_div(job.outputs, kWidth) * kLineBytes;
+  const uint8_t flip = kMixesSigns && job.input == PackedFor::Blocks ? 0x80 : 0;
+  int8_t* row = job.codes;
+  for (int output = 0; output < job.outputs; ++output, row += job.channels * job.taps) {
+    const uint8_t* const lane = job.panel + output * kColumnsInLane;
+    for (int64_t tap = 0, column = 0; tap < job.taps; ++tap) {
+      for (int64_t channel = 0; channel < job.channels; ++channel, ++column) {
+        row[channel * job.taps + tap] =
+            lane[column / kColumnsInLane * line_stride + column % kColumnsInLane] ^ flip;
+      }
+    }
+  }
+}
+
 template <class Field, class Code>
 TORCHQ_INLINE Field load_line(const Code* line) {
   if constexpr (std::is_same_v<Field, Bytes>) {

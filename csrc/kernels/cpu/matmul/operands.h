@@ -136,7 +136,7 @@ class InputScaleCursor {
 TORCHQ_INLINE void prefetch_outputs(const LinearJob& args, int64_t first_row, int rows,
                                     int64_t first_column, int count) {
   if (args.epilogue) return;
-  const int64_t size = element_size(args.output.dtype), stride = args.output_stride * size;
+  const int64_t size = element_size(args.output.dtype), stride = args.weights.rows * size;
   const char* row = static_cast<char*>(args.output.data) + first_row * stride + first_column * size;
   for (int r = 0; r < rows; ++r, row += stride) {
     for (int i = 0; i < count * size; i += 64) __builtin_prefetch(row + i, 1, 3);
@@ -151,11 +151,10 @@ TORCHQ_NOINLINE void write_outputs(const LinearJob& args, F* totals, int vectors
   }
   F bias[kTileVectors] = {};
   if (args.bias.data) read(args.bias + first_column, count, reinterpret_cast<float*>(bias));
-  as_values(args.output + (first_row * args.output_stride + first_column), [&](auto* output) {
-    for (int r = 0; r < rows; ++r, output += args.output_stride, totals += vectors_in_row) {
+  as_values(args.output + (first_row * args.weights.rows + first_column), [&](auto* output) {
+    for (int r = 0; r < rows; ++r, output += args.weights.rows, totals += vectors_in_row) {
       for_each_vector(0, count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-        const F result = totals[i / kWidth] + bias[i / kWidth];
-        store(output + i, args.adds_to_output ? result + load(output + i, lanes) : result, lanes);
+        store(output + i, totals[i / kWidth] + bias[i / kWidth], lanes);
       });
     }
   });

@@ -1,0 +1,123 @@
+// Quick looks at all that a captured graph depends on, for torchq/_graph/snapshot.py. They run for
+// each token, when the weights have pushed all of it out of the cache, so they fetch ahead.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+
+#include <cstring>
+
+#include "torch/bindings/linear.h"
+
+namespace torchq::python {
+
+// Tells whether some dicts and lists hold the very objects that they did.
+class ContainerWatch {
+ public:
+  // `entries` has pairs of a dict and a key, where the dict's other keys don't matter.
+  ContainerWatch(const py::list& containers, const std::vector<std::pair<py::dict, py::object>>& entries) {
+    for (const py::handle each : containers) {
+      containers_.push_back(py::reinterpret_borrow<py::object>(each));
+      sizes_.push_back(for_each_item(each.ptr(), [&](PyObject* item) { hold(item); }));
+    }
+    for (const auto& [dict, key] : entries) {
+      entries_.emplace_back(dict, key);
+      hold(PyDict_GetItem(dict.ptr(), key.ptr()));
+    }
+  }
+
+  bool is_unchanged() const {
+    constexpr size_t kAhead = 12;
+    const py::object* next = items_.data();
+    bool is_same = true;
+    for (size_t i = 0; i < containers_.size(); ++i) {
+      __builtin_prefetch(containers_[lesser(i + kAhead, containers_.size() - 1)].ptr());
+      PyObject* const each = containers_[i].ptr();
+      if ((PyDict_Check(each) ? PyDict_GET_SIZE(each) : PyList_GET_SIZE(each)) != sizes_[i]) return false;
+      if (sizes_[i] != 0) for_each_item(each, [&](PyObject* item) { is_same &= next++->ptr() == item; });
+    }
+    for (const auto& [dict, key] : entries_)
+      is_same &= next++->ptr() == PyDict_GetItem(dict.ptr(), key.ptr());
+    return is_same;
+  }
+
+ private:
+  // Returns the container's size.
+  template <class Visit>
+  static Py_ssize_t for_each_item(PyObject* container, Visit visit) {
+    if (PyDict_Check(container)) {
+      PyObject *key, *value;
+      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);)
+        visit(key), visit(value);
+      return PyDict_GET_SIZE(container);
+    }
+    TORCH_CHECK(PyList_Check(container), "torchq: only dicts and lists can be watched");
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(container); ++i) visit(PyList_GET_ITEM(container, i));
+    return PyList_GET_SIZE(container);
+  }
+
+  void hold(PyObject* item) { items_.push_back(py::reinterpret_borrow<py::object>(item)); }
+
+  std::vector<py::object> containers_, items_;
+  std::vector<Py_ssize_t> sizes_;
+  std::vector<std::pair<py::object, py::object>> entries_;
+};
+
+// Tells whether tensors have the memory and the dtype that they had, and whether those that have
+// been `copied` have the same contents. A write through `.data` leaves no other trace.
+class TensorWatch {
+ public:
+  TensorWatch(const std::vector<Tensor>& shared, const std::vector<Tensor>& copied) {
+    for (const Tensor& tensor : shared) watch(tensor);
+    for (const Tensor& tensor : copied) {
+      const int64_t bytes =
+          tensor.numel() == 0 ? 0 : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
+      const char* first = static_cast<const char*>(tensor.const_data_ptr());
+      watch(tensor).contents.assign(first, first + bytes);
+    }
+  }
+
+  bool is_unchanged() const {
+    for (const Watched& w : watched_) {
+      const auto* tensor = reinterpret_cast<const char*>(w.tensor.unsafeGetTensorImpl());
+      for (size_t i = 0; i < sizeof(c10::TensorImpl); i += 64) __builtin_prefetch(tensor + i);
+      __builtin_prefetch(w.owner.unsafeGetStorageImpl());
+      if (!w.contents.empty()) __builtin_prefetch(w.data), __builtin_prefetch(w.contents.data());
+    }
+    return std::ranges::all_of(watched_, [](const Watched& w) {
+      return w.tensor.is_cpu() && w.tensor.const_data_ptr() == w.data &&
+             w.tensor.scalar_type() == w.dtype && w.tensor.sizes() == at::IntArrayRef(w.sizes) &&
+             w.tensor.strides() == at::IntArrayRef(w.strides) &&
+             (w.contents.empty() || std::memcmp(w.data, w.contents.data(), w.contents.size()) == 0);
+    });
+  }
+
+ private:
+  // `owner` keeps the memory alive even if the tensor is given other memory.
+  struct Watched {
+    Tensor tensor;
+    c10::Storage owner;
+    const void* data;
+    at::ScalarType dtype;
+    c10::SmallVector<int64_t, 2> sizes, strides;
+    std::vector<char> contents;
+  };
+
+  Watched& watch(const Tensor& tensor) {
+    return watched_.emplace_back(Watched{tensor, tensor.storage(), tensor.const_data_ptr(), tensor.scalar_type(),
+                                         {tensor.sizes().begin(), tensor.sizes().end()},
+                                         {tensor.strides().begin(), tensor.strides().end()}, {}});
+  }
+
+  std::vector<Watched> watched_;
+};
+
+inline void bind_watches(py::module_& m) {
+  py::class_<ContainerWatch>(m, "ContainerWatch")
+      .def(py::init<const py::list&, const std::vector<std::pair<py::dict, py::object>>&>())
+      .def("is_unchanged", &ContainerWatch::is_unchanged);
+  py::class_<TensorWatch>(m, "TensorWatch")
+      .def(py::init<const std::vector<Tensor>&, const std::vector<Tensor>&>())
+      .def("is_unchanged", &TensorWatch::is_unchanged);
+}
+
+}  // namespace torchq::python
