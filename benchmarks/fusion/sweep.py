@@ -1,0 +1,274 @@
+"""Fuses each generating architecture of transformers at a tiny size, and checks the result.
+
+    python -m benchmarks.fusion.sweep [--jobs N] [--group GROUP] [model_type ...]
+
+The fused and unfused models generate along the same tokens, from prompts of several lengths.
+Each call is made twice, since the first of a kind may run the ordinary code to capture it.
+
+    fused      The logits agree, and the repeats ran no quantized layer of a block as a module.
+    partly     They agree, but some such layers ran as modules.
+    unfused    They agree, but all of them did.
+    WRONG      They differ.
+    failed     The fused model raised, crashed or hung.
+    not built  The unfused model doesn't generate. It is left out of the share.
+"""
+
+import argparse
+import copy
+import gc
+import logging
+import multiprocessing
+import re
+import resource
+import signal
+import sys
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import huggingface_hub.constants
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import Module, ModuleList
+
+import torchq
+from benchmarks.models.coverage import RECIPE
+from benchmarks.models.tiny_configs import GROUPS, build, inputs_for, plain_tokens
+from torchq.nn._layers import QuantizedLayer
+from torchq.transformers import fuse_decoder
+
+TOLERANCE, MOST_SECONDS, MOST_BYTES = 2e-3, 60, 8 << 30
+# Rounding may flip a close choice of expert or of key. Unlike a fault, that goes with other tokens.
+CHOOSERS, RETRIES = r"(?i)expert|moe|router|indexer", 3
+# These lists of modules hold something other than blocks.
+NOT_BLOCKS = r"merger|projector|embed|heads"
+
+
+class Call(NamedTuple):
+    """With no new tokens, it calls `forward`, which gives logits for the whole prompt."""
+
+    lengths: tuple[int, ...]
+    new_tokens: int
+
+
+# With a window of 8, some prompts cross it, and others leave that to the decoded tokens.
+CALLS = Call((7, 4), 5), Call((11,), 3), Call((9, 13), 3), Call((6,), 6), Call((12, 7), 0)
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    detail: str
+
+
+def logits_of(model: Any, call: Call, seed: int = 0) -> Tensor:
+    """Returns a row for each token that isn't padding.
+
+    The new tokens are forced, and random, since a random model tends to repeat one token.
+    """
+    inputs, batch = inputs_for(model, call.lengths, seed), len(call.lengths)
+    generator = torch.Generator().manual_seed(seed + 1000)
+    forced = plain_tokens(call.new_tokens or 10, batch, generator=generator)
+    torch.manual_seed(seed)
+    if not call.new_tokens:
+        if model.config.is_encoder_decoder:
+            return model(**inputs, decoder_input_ids=forced.T.contiguous()).logits.flatten(0, 1)
+        logits, mask = model(**inputs).logits, inputs["attention_mask"].bool()
+        width = min(logits.shape[1], mask.shape[1])
+        return logits[:, -width:][mask[:, -width:]]
+    seen: list[Tensor] = []
+
+    def force(_: Tensor, scores: Tensor) -> Tensor:
+        seen.append(scores.clone())
+        return torch.full_like(scores, -torch.inf).scatter(1, forced[len(seen) - 1, :, None], 0.0)
+
+    model.generate(
+        **inputs,
+        max_new_tokens=call.new_tokens,
+        do_sample=False,
+        num_beams=1,
+        logits_processor=transformers.LogitsProcessorList([force]),
+    )
+    if len(seen) != call.new_tokens:
+        raise RuntimeError(f"generate took {len(seen)} steps, and not {call.new_tokens}")
+    return torch.cat(seen)
+
+
+def error_of(actual: Tensor, expected: Tensor) -> float:
+    """Returns the worst token's relative error. Both models must ban the same logits."""
+    banned = expected <= torch.finfo(expected.dtype).min
+    if actual.shape != expected.shape or not torch.equal(actual[banned], expected[banned]):
+        return torch.inf
+    actual, expected = actual.masked_fill(banned, 0), expected.masked_fill(banned, 0)
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+
+
+def layers_of_blocks(model: Module) -> dict[Module, str]:
+    """Names the quantized layers that are within a list of blocks."""
+    return {
+        layer: name
+        for path, blocks in model.named_modules()
+        if isinstance(blocks, ModuleList) and not re.search(NOT_BLOCKS, path)
+        for name, layer in blocks.named_modules(prefix=path)
+        if isinstance(layer, QuantizedLayer)
+    }
+
+
+@contextmanager
+def watching(layers: dict[Module, str]) -> Iterator[set[str]]:
+    """Gathers the names of the layers that run. A hook would make a fused model fall back."""
+    codes, ran = {type(layer).forward.__code__ for layer in layers}, set()
+
+    def notice(frame: FrameType, *_: object) -> None:
+        if frame.f_code in codes and (name := layers.get(frame.f_locals["self"])):
+            ran.add(name)
+
+    earlier = sys.gettrace()
+    sys.settrace(notice)
+    try:
+        yield ran
+    finally:
+        sys.settrace(earlier)
+
+
+@contextmanager
+def reasons_given() -> Iterator[list[str]]:
+    """Gathers what torchq warns of or logs. The list is filled on leaving."""
+    logger, handler, reasons = logging.getLogger("torchq"), BufferingHandler(1 << 20), []
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield reasons
+    logger.removeHandler(handler)
+    messages = [str(w.message) for w in caught] + [r.getMessage() for r in handler.buffer]
+    ours = (message for message in messages if message.startswith("torchq"))
+    reasons += dict.fromkeys(text.split("because ", 1)[-1][:200] for text in ours)
+
+
+def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome:
+    """Fuses a copy of the model. `needed` names the layers that the unfused model ran."""
+    with reasons_given() as reasons:
+        fused = fuse_decoder(copy.deepcopy(model))
+        first = {call: logits_of(fused, call) for call in CALLS}
+        with watching(layers_of_blocks(fused)) as ran:
+            again = {call: logits_of(fused, call) for call in CALLS}
+    chooses = any(re.search(CHOOSERS, f"{n} {type(m).__name__}") for n, m in model.named_modules())
+    worst, flips = 0.0, 0
+    for call in CALLS:
+        error = max(error_of(results[call], expected[call]) for results in (first, again))
+        for seed in range(1, 1 + RETRIES * chooses):
+            if TOLERANCE < error < torch.inf:
+                error = error_of(logits_of(fused, call, seed), logits_of(model, call, seed))
+                flips += 1
+        if error > TOLERANCE:
+            return Outcome("WRONG", f"error {error:.1e} in {call}")
+        worst = max(worst, error)
+    if not ran:
+        return Outcome("fused", f"error {worst:.1e}" + f", on retry {flips}" * bool(flips))
+    places = sorted({re.split(r"\.\d", name)[0] for name in ran})
+    where = f"{len(ran)} of {len(needed)} layers, in {', '.join(places)}"
+    return Outcome("unfused" if ran >= needed else "partly", "; ".join([where, *reasons[:3]]))
+
+
+def describe(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    text = " ".join(str(error).split())[:160]
+    return f"{type(error).__name__}: {text} ({Path(frame.filename).name}:{frame.lineno})"
+
+
+def examine(group: str, model_type: str, pipe: Connection) -> None:
+    """Runs in a child. Before each stage it sends the outcome that holds if it dies there."""
+    signal.alarm(MOST_SECONDS)
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    verdict = "not built"
+    try:
+        pipe.send(Outcome(verdict, ""))
+        model = torchq.quantize_model(build(model_type, group), RECIPE, progress=False)
+        with watching(layers_of_blocks(model)) as needed:
+            expected = {call: logits_of(model, call) for call in CALLS}
+        if not needed or any(error_of(logits, logits) for logits in expected.values()):
+            raise ValueError("it runs no quantized layer of a block, or its logits aren't finite")
+        pipe.send(Outcome(verdict := "failed", ""))
+        pipe.send(judge(model, expected, needed))
+    except Exception as error:
+        pipe.send(Outcome(verdict, describe(error)))
+
+
+def outcomes_of(cases: list[tuple[str, str]], jobs: int) -> Iterator[tuple[str, str, Outcome]]:
+    """Forks for each case. A pool would be lost with the first child that crashed."""
+    context, waiting, running = multiprocessing.get_context("fork"), cases[::-1], {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            case, (reader, writer) = waiting.pop(), context.Pipe(duplex=False)
+            child = context.Process(target=examine, args=(*case, writer))
+            child.start()
+            writer.close()
+            running[child.sentinel] = case, child, reader
+        for sentinel in wait(list(running)):
+            case, child, reader = running.pop(sentinel)
+            child.join()
+            outcome = Outcome("not built", "")
+            with suppress(EOFError):
+                while reader.poll():
+                    outcome = reader.recv()
+            if code := child.exitcode:
+                cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+                verdict = "not built" if outcome.verdict == "not built" else "failed"
+                outcome = Outcome(verdict, "it hung" if code == -signal.SIGALRM else str(cause))
+            yield *case, outcome
+
+
+def line(group: str, model_type: str, outcome: Outcome) -> str:
+    return f"{group:8}{model_type:26}{outcome.verdict:10}{outcome.detail}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model_types", nargs="*", metavar="model_type")
+    parser.add_argument("--group", choices=GROUPS, action="append", help="by default, all")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models to run at once")
+    arguments = parser.parse_args()
+    chosen, groups = set(arguments.model_types), arguments.group or list(GROUPS)
+    cases = [(g, kind) for g in groups for kind in GROUPS[g] if not chosen or kind in chosen]
+    if unknown := chosen - {kind for _, kind in cases}:
+        parser.error(f"not in {' or '.join(groups)}: {', '.join(sorted(unknown))}")
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    # What is imported on first use is then imported once, and not in each child.
+    logits_of(torchq.quantize_model(build("llama"), RECIPE, progress=False), CALLS[0])
+    gc.freeze()
+
+    results = []
+    for result in outcomes_of(cases, arguments.jobs):
+        results.append(result)
+        print(line(*result), flush=True)
+    print("\nNot fused:")
+    rest = [result for result in results if result[2].verdict != "fused"]
+    for result in sorted(rest, key=lambda result: (result[2].verdict, result[:2])):
+        print(line(*result))
+    print()
+    for group in groups:
+        counts = Counter(outcome.verdict for g, _, outcome in results if g == group)
+        if built := counts.total() - counts["not built"]:
+            fused = counts.pop("fused", 0)
+            others = "".join(f", {count} {verdict}" for verdict, count in sorted(counts.items()))
+            print(f"{group}: {fused} of {built} fuse ({fused / built:.0%}){others}")
+    sys.exit(any(outcome.verdict in ("WRONG", "failed") for *_, outcome in results))
+
+
+if __name__ == "__main__":
+    main()
