@@ -41,7 +41,7 @@ from torch.nn import Module, ModuleList
 
 import torchq
 from benchmarks.models.coverage import RECIPE
-from benchmarks.models.tiny_configs import GROUPS, build, inputs_for, plain_tokens
+from benchmarks.models.tiny_configs import GROUPS, build, inputs_for, lacks_media, plain_tokens
 from torchq.nn._layers import QuantizedLayer
 from torchq.transformers import fuse_decoder
 
@@ -162,18 +162,19 @@ def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome
         with watching(layers_of_blocks(fused)) as ran:
             again = {call: logits_of(fused, call) for call in CALLS}
     chooses = any(re.search(CHOOSERS, f"{n} {type(m).__name__}") for n, m in model.named_modules())
-    worst, flips = 0.0, 0
+    worst, flipped = 0.0, False
     for call in CALLS:
         error = max(error_of(results[call], expected[call]) for results in (first, again))
         for seed in range(1, 1 + RETRIES * chooses):
             if TOLERANCE < error < torch.inf:
                 error = error_of(logits_of(fused, call, seed), logits_of(model, call, seed))
-                flips += 1
+                flipped = True
         if error > TOLERANCE:
             return Outcome("WRONG", f"error {error:.1e} in {call}")
         worst = max(worst, error)
     if not ran:
-        return Outcome("fused", f"error {worst:.1e}" + f", on retry {flips}" * bool(flips))
+        notes = ", after a flipped choice" * flipped + ", with text only" * lacks_media(model)
+        return Outcome("fused", f"error {worst:.1e}{notes}")
     places = sorted({re.split(r"\.\d", name)[0] for name in ran})
     where = f"{len(ran)} of {len(needed)} layers, in {', '.join(places)}"
     return Outcome("unfused" if ran >= needed else "partly", "; ".join([where, *reasons[:3]]))
@@ -195,8 +196,10 @@ def examine(group: str, model_type: str, pipe: Connection) -> None:
         model = torchq.quantize_model(build(model_type, group), RECIPE, progress=False)
         with watching(layers_of_blocks(model)) as needed:
             expected = {call: logits_of(model, call) for call in CALLS}
-        if not needed or any(error_of(logits, logits) for logits in expected.values()):
-            raise ValueError("it runs no quantized layer of a block, or its logits aren't finite")
+        if not needed:
+            raise ValueError("it runs no quantized layer of a block")
+        if any(error_of(logits, logits) for logits in expected.values()):
+            raise ValueError("its logits aren't finite")
         pipe.send(Outcome(verdict := "failed", ""))
         pipe.send(judge(model, expected, needed))
     except Exception as error:

@@ -7,9 +7,10 @@ A default config is shrunk by rules on its fields' names, and then by a table of
 """
 
 import copy
+import functools
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 Fields = dict[str, Any]
+Inputs = dict[str, Tensor]
+Noise = Callable[..., Tensor]
 
 GROUPS: dict[str, dict[str, str]] = {
     "causal": dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -37,13 +40,14 @@ _CAPS = {
     r"max_\w*(positions|position_embeddings|seq_len)|n_positions|n_ctx|context_length": 256,
     r"original_max_position_embeddings|position_embedding_size": 64,
     r"sliding_window(_size)?|(attention|keep)_(window|chunk)_size|(mamba_)?chunk_size": WINDOW,
-    r"local_attention|local_radius|attention_window|\w*attn_chunk_length|floor_scale|\w*n_floor": WINDOW,
+    r"local_attention|local_radius|attention_window|\w*attn_chunk_length": WINDOW,
+    r"floor_scale|log_scaling_n_floor": WINDOW,
     r"index_topk|indexer_budget|heavily_compressed_attention": WINDOW,
     r"index_(kpool|block_size|compression|topk_blocks|num_\w+_tokens)": 2,
     r"\w*(soft_?cap|softcapping)|swiglu_limit": 2,
     r"\w*(key_value|kv|linear_num_key)_(n_)?heads": 2,
     r"mamba_(n|num)_heads": 8,
-    r"\w*_heads?(?<!_dim_head)(?<!_d_head)(?<!^d_head)(?<!^dim_head)": 4,
+    r"\w*_heads|n_head": 4,
     r"base_channels": 32,
     r"num_filters": 4,
     r"num_res_blocks": 1,
@@ -59,8 +63,9 @@ _CAPS = {
     r"(moe|expert|share)\w*_(size|dim)": 32,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|d_ff|dff|d_inner|dim_ff|mlp_dim": 96,
     r"\w*(hidden_size|hidden_dim|embed_dim|embedding_size|output_dim|projection_dim)": WIDTH,
-    r"d_model|n_embd|emb_dim|embedding_dim|word_embed_proj_dim|lru_width|conv_dim|hidden_sizes": WIDTH,
-    r"\w*(_channels|codebook_dim|codebook_size|num_embeddings|lowrank|projector_(in|out)put_dim|adapter_\w+_(dim|size))": WIDTH,
+    r"d_model|n_embd|emb_dim|embedding_dim|word_embed_proj_dim|lru_width|conv_dim": WIDTH,
+    r"\w*(_channels|codebook_(dim|size)|num_embeddings|lowrank)|hidden_sizes": WIDTH,
+    r"projector_(in|out)put_dim|adapter_\w+_(dim|size)": WIDTH,
     r"(max_|min_)?image_size|max_img_size": IMAGE,
     r"patch_size": PATCH,
     r"num_position_embeddings": 36,
@@ -93,7 +98,7 @@ _EXCEPTIONS: dict[str, Fields] = {
     "gemma4_text": _layers(_SLIDING, _FULL, _SLIDING, _FULL)
     | {"num_kv_shared_layers": 2, "global_head_dim": 32, "use_double_wide_mlp": True}
     | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
-    | {"final_logit_softcapping": 30.0},
+    | {"final_logit_softcapping": 2.0},
     "gemma4_unified_text|diffusion_gemma_text": {"global_head_dim": 32},
     "gemma4_vision": {"pooling_kernel_size": 2, "num_key_value_heads": 4},
     "gemma3n_text": _layers(_SLIDING, _FULL, _SLIDING, _FULL)
@@ -124,11 +129,17 @@ _EXCEPTIONS: dict[str, Fields] = {
     "mistral4": {"head_dim": 24, "rope_parameters": {"partial_rotary_factor": 1 / 3}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 2.0}},
     "dory": _layers(_SLIDING, _FULL, _SLIDING)
-    | {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    | {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
+    | {"initializer_range": 1.0},
     "dots3_note_text": _layers("indexed_attention", "indexed_attention", _SLIDING)
     | {"mlp_layer_types": ["dense", "sparse", "sparse"], "head_dim": 24}
     | {"per_layer_config": {2: {"kv_lora_rank": 16}}},
-    "hrm_text": {"num_layers_per_stack": None, "H_cycles": 1, "L_cycles": 2},
+    "hrm_text": {
+        "num_layers_per_stack": None,
+        "embedding_scale": 4.0,
+        "H_cycles": 1,
+        "L_cycles": 2,
+    },
     "kolibri1_1": _layers(_SLIDING, "indexed_attention", "indexed_attention")
     | {
         "index_layers": [1],
@@ -179,12 +190,12 @@ _EXCEPTIONS: dict[str, Fields] = {
         "num_global_layers": 2,
     },
     "molmo[23]_adapter": {"vision_feature_layer": [1, 0]},
-    "minicpm\\w*": {"insert_layer_id": 0},
+    "minicpm.*": {"insert_layer_id": 0},
     "qwen(2_5_omni|3_omni_moe)_thinker": {"vision_start_token_id": 300},
     "muse_(glimmer|spark)": {"out_hidden_size": 4 * WIDTH},
     "step3p5": {"sliding_window": WINDOW},
     "vipllava": {"vision_feature_layers": [-1, -2]},
-    "(sam|got_ocr2|deepseek_ocr2_sam)_vision_model|unlimited_ocr_sam\\w*": {"window_size": 2},
+    "(sam|got_ocr2|deepseek_ocr2_sam)_vision_model|unlimited_ocr_sam.*": {"window_size": 2},
     "(long)?t5|switch_transformers|.*encoder-decoder": {"decoder_start_token_id": 0},
     "speecht5": {"vocab_size": VOCABULARY},
     "voxtral": {"audio_token_id": 300},
@@ -204,52 +215,25 @@ _EXCEPTIONS: dict[str, Fields] = {
 }
 # The parts that a default config leaves out.
 _PARTS: dict[str, Fields] = {"gemma4": {"vision_config": {}}}
-# How many placeholders stand for an image or a sound, if not 4. With None, there is only text.
-_PLACEHOLDERS: dict[str, int | None] = {
-    **dict.fromkeys(
-        ["deepseek_vl", "janus", "llava", "ovis2", "paligemma", "video_llava", "vipllava"], 16
-    ),
-    **dict.fromkeys(["llava_next", "llava_next_video", "llava_onevision"], 36),
-    **dict.fromkeys(["got_ocr2", "step3p7", "minicpmv4_6", "minicpmv4_7"], 1),
-    **dict.fromkeys(["audioflamingo3", "musicflamingo", "qwen2_audio"], 8),
+# How many placeholders stand for an image or a sound, where that isn't 4.
+_PLACEHOLDERS = {
+    "got_ocr2|step3p7|minicpmv4_[67]": 1,
     "florence2": 2,
     "unlimited_ocr": 3,
-    "granite4_vision": 10,
-    "hunyuan_vl": 8,
     "hy_v4_vl": 6,
+    "hunyuan_vl|audioflamingo3|musicflamingo|qwen2_audio": 8,
+    "granite4_vision": 10,
+    "deepseek_vl|janus|(video_|vip)?llava|ovis2|paligemma": 16,
+    "llava_(next|next_video|onevision)": 36,
     "deepseek_ocr2": 145,
-    **dict.fromkeys(
-        [
-            "apertus1p5",
-            "chameleon",
-            "emu3",
-            "deepseek_vl_hybrid",
-            "gemma4_unified",
-            "granite_docling",
-            "kosmos-2.5",
-            "molmo2",
-            "molmo3",
-            "nemotron_h_omni",
-            "ovis2_5",
-            "phi4_multimodal",
-            "inkling_mm_model",
-            "inkling2",
-            "inkling2_loop",
-        ],
-        None,
-    ),
-    **dict.fromkeys(
-        [
-            "fun_asr_nano",
-            "moss_transcribe_diarize",
-            "granite_speech",
-            "granite_speech_plus",
-            "nemo_speechlm",
-            "qwen3_asr",
-        ],
-        None,
-    ),
 }
+# These are given only text, since their other inputs have layouts of their own.
+_TEXT_ONLY = (
+    "apertus1p5|chameleon|deepseek_vl_hybrid|emu3|gemma4_unified|granite_docling|inkling2"
+    "|inkling2_loop|inkling_mm_model|kosmos-2.5|molmo[23]|nemotron_h_omni|ovis2_5|phi4_multimodal"
+    "|fun_asr_nano|granite_speech.*|moss_transcribe_diarize|nemo_speechlm|omniasr|qwen3_asr"
+    "|evolla|fuyu|t5gemma2"
+)
 
 
 def build(model_type: str, group: str = "causal") -> Any:
@@ -268,7 +252,7 @@ def build(model_type: str, group: str = "causal") -> Any:
     return model
 
 
-def inputs_for(model: Any, lengths: Sequence[int], seed: int = 0) -> dict[str, Tensor]:
+def inputs_for(model: Any, lengths: Sequence[int], seed: int = 0) -> Inputs:
     """Returns `generate`'s inputs for prompts with these numbers of plain tokens.
 
     Each prompt also has an image or a sound, if the model takes one. A decoder's prompts are padded
@@ -276,12 +260,14 @@ def inputs_for(model: Any, lengths: Sequence[int], seed: int = 0) -> dict[str, T
     """
     config, generator = model.config, torch.Generator().manual_seed(seed)
     accepted = inspect.signature(model.forward).parameters
-    count = _PLACEHOLDERS.get(config.model_type, 4)
-    media = {} if count is None else _media(model, len(lengths), generator)
+    count = next((n for p, n in _PLACEHOLDERS.items() if re.fullmatch(p, config.model_type)), 4)
+    sees = getattr(config, "vision_config", None) or model.main_input_name == "pixel_values"
+    kind, make = ("image", _images) if sees else ("audio", _sounds)
+    noise = functools.partial(torch.randn, generator=generator)
+    media = {} if lacks_media(model) else make(config, accepted, len(lengths), noise)
     if media and config.is_encoder_decoder and "input_ids" not in accepted:
         return media
-    kind = "image" if any("pixel" in name or "patches" in name for name in media) else "audio"
-    names = f"{kind}_token_id", f"{kind}_token_index", "image_patch_id"
+    names = f"{kind}_token_id", f"{kind}_token_index"
     placeholder = next((id for name in names if (id := getattr(config, name, None))), None)
     inserted = [placeholder] * count if media and placeholder else []
     if inserted and (start := getattr(config, "vision_start_token_id", None)):
@@ -296,11 +282,13 @@ def inputs_for(model: Any, lengths: Sequence[int], seed: int = 0) -> dict[str, T
     if inserted:
         for name in accepted.keys() & {"mm_token_type_ids", "token_type_ids"}:
             media[name] = (ids == placeholder).long()
-    padding = getattr(config.get_text_config(), "pad_token_id", None) or 0
-    return {
-        "input_ids": ids.where(ids >= 0, max(padding, 0)),
-        "attention_mask": (ids >= 0).long(),
-    } | media
+    mask, padding = ids >= 0, getattr(config.get_text_config(), "pad_token_id", None) or 0
+    return media | {"input_ids": ids.where(mask, max(padding, 0)), "attention_mask": mask.long()}
+
+
+def lacks_media(model: Any) -> bool:
+    """Says whether the model takes an image or a sound that `inputs_for` can't make."""
+    return bool(re.fullmatch(_TEXT_ONLY, model.config.model_type))
 
 
 def plain_tokens(*shape: int, generator: torch.Generator) -> Tensor:
@@ -348,7 +336,7 @@ def _shrunk(fields: Fields, tokens: dict[int, int]) -> Fields:
 
 
 def _kept_layers(fields: Fields, shrunk: Fields) -> Fields:
-    """Keeps the first layer of each type, up to four, and the last layer if there is room."""
+    """Keeps the first layer of each type, up to four, and a twin of the commonest if it fits."""
     name = next((n for n in ("num_hidden_layers", "depth", "num_layers") if fields.get(n)), None)
     depth = fields[name] if name else len(fields.get("layers_block_type") or [])
     if type(depth) is not int or not depth:
@@ -361,7 +349,8 @@ def _kept_layers(fields: Fields, shrunk: Fields) -> Fields:
         (i < dense, [v[i] for v in columns.values()], [i in v for v in numbers.values()])
         for i in range(depth)
     ]
-    kept = sorted({*map(types.index, types), depth - 1})[:4]
+    twin = max(range(depth), key=lambda i: (types.count(types[i]), i))
+    kept = sorted(list(dict.fromkeys([*map(types.index, types), twin]))[:4])
     result = {n: [v[i] for i in kept] for n, v in columns.items()}
     result |= {n: [j for j, i in enumerate(kept) if i in v] for n, v in numbers.items()}
     return result | ({name: len(kept)} if name else {})
@@ -377,94 +366,68 @@ def _merged(fields: Fields, changes: Fields) -> Fields:
 
 def _randomize(model: Any) -> None:
     """Makes each part matter. The usual start has even attention, idle norms and closed gates."""
-    buffers = [
-        (n, b)
-        for n, b in model.named_buffers()
-        if re.search("correction_bias|expert_bias|layer_scalar", n)
-    ]
+    learned = "correction_bias|expert_bias|layer_scalar"
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if re.search(learned, name)]
     for name, tensor in [*model.named_parameters(), *buffers]:
         if not tensor.is_floating_point() or not tensor.numel():
             continue
         if re.search("A_log|dt_bias|dt_proj.bias", name):
             # A recurrent state then lasts for several tokens.
             tensor.normal_(-1, 0.5)
-        elif tensor.squeeze().ndim < 2 or "norm" in name.split(".")[-2:][0]:
+        elif tensor.squeeze().ndim < 2 or re.search(r"norm\w*\.\w+$", name):
             tensor.add_(torch.randn_like(tensor), alpha=0.2)
         else:
             is_filter = tensor.ndim > 3 or "conv" in name
             tensor.normal_(0, (tensor[0].numel() if is_filter else tensor.shape[-1]) ** -0.5)
 
 
-def _media(model: Any, batch: int, generator: torch.Generator) -> dict[str, Tensor]:
-    """Returns an image or a sound for each prompt, laid out as the model's processor would."""
-    config, accepted = model.config, inspect.signature(model.forward).parameters
-    kind, side = config.model_type, IMAGE // PATCH
+def _sounds(config: Any, accepted: Container[str], batch: int, noise: Noise) -> Inputs:
+    """Returns a sound for each prompt, laid out as the model's processor would, if it takes one."""
+    kind = config.model_type
+    if re.fullmatch("moonshine.*|speecht5|speech-encoder-decoder", kind):
+        return {"input_values": noise(batch, 4000)}
+    if "input_features" not in accepted:
+        return {}
+    audio = getattr(config, "audio_config", None) or getattr(config, "encoder_config", config)
+    mels = getattr(audio, "feature_projection_input_dim", getattr(audio, "num_mel_bins", 80))
+    frames_first = re.fullmatch("speech_to_text|canary|cohere_asr|seamless.*", kind)
+    features = noise(batch, FRAMES, mels) if frames_first else noise(batch, mels, FRAMES)
+    masks = [name for name in ("input_features_mask", "feature_attention_mask") if name in accepted]
+    return {"input_features": features} | dict.fromkeys(masks, torch.ones(batch, FRAMES).long())
 
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator)
 
-    def each(*values: Any) -> Tensor:
-        return torch.tensor([values] * batch)
-
-    def accepted_of(**inputs: Tensor) -> dict[str, Tensor]:
-        return {name: value for name, value in inputs.items() if name in accepted}
-
-    vision = getattr(config, "vision_config", None)
-    if vision is None and model.main_input_name != "pixel_values":
-        audio = getattr(config, "audio_config", None) or getattr(config, "encoder_config", config)
-        mels, mask = getattr(audio, "num_mel_bins", 80), each(*[1] * FRAMES)
-        if kind in ("moonshine", "moonshine_streaming", "speecht5", "speech-encoder-decoder"):
-            return {"input_values": noise(batch, 4000)}
-        if "input_features" not in accepted:
-            return {}
-        sound = noise(batch, mels, FRAMES)
-        if re.fullmatch("speech_to_text|canary|cohere_asr", kind):
-            sound = sound.mT.contiguous()
-        if re.fullmatch("seamless.*", kind):
-            return {"input_features": noise(batch, FRAMES, 160)}
-        return accepted_of(
-            input_features=sound, input_features_mask=mask, feature_attention_mask=mask
-        )
+def _images(config: Any, accepted: Container[str], batch: int, noise: Noise) -> Inputs:
+    """Returns an image for each prompt, laid out as the model's processor would."""
+    kind, vision, side = config.model_type, getattr(config, "vision_config", None), IMAGE // PATCH
+    image, patches = (3, IMAGE, IMAGE), (side**2, 3 * PATCH**2)
+    # `fields` has the values that describe one image.
+    shape, fields = (batch, *image), {}
     if "image_grid_thw" in accepted:
         frames = getattr(vision, "temporal_patch_size", getattr(vision, "patch_temporal", 1))
-        shape = (
-            (3, PATCH, PATCH) if kind in ("kimi_k25", "paddleocr_vl") else (3 * frames * PATCH**2,)
+        patch = (
+            (3, PATCH, PATCH) if kind in ("kimi_k25", "paddleocr_vl") else (frames * patches[1],)
         )
-        return accepted_of(
-            pixel_values=noise(batch * side**2, *shape),
-            image_grid_thw=each(1, side, side),
-            image_merge_sizes=torch.full([batch], 2),
-        )
-    patches = noise(batch, side**2, 3 * PATCH**2)
-    if "image_position_ids" in accepted:
+        shape, fields = (batch * side**2, *patch), {"image_grid_thw": (1, side, side)}
+        if "image_merge_sizes" in accepted:
+            fields["image_merge_sizes"] = 2
+    elif "image_position_ids" in accepted:
         places = [(x, y) for y in range(side) for x in range(side)]
-        return {"pixel_values": patches, "image_position_ids": each(*places)}
-    if "spatial_shapes" in accepted:
-        mask = each(*[1] * side**2)
-        return {
-            "pixel_values": patches,
-            "spatial_shapes": each(side, side),
-            "pixel_attention_mask": mask,
-        }
-    if "target_sizes" in accepted:
-        return {
-            "pixel_values": noise(1, 3, PATCH, batch * side * IMAGE),
-            "target_sizes": each(side, side),
-        }
-    if kind == "mllama":
-        tiles = noise(batch, 1, 4, 3, IMAGE, IMAGE)
-        return {
-            "pixel_values": tiles,
-            "aspect_ratio_ids": each(6),
-            "aspect_ratio_mask": each([1] * 4),
-        }
-    images = noise(batch, 3, IMAGE, IMAGE)
-    if re.fullmatch("idefics[23]|smolvlm", kind):
-        return {"pixel_values": images[:, None]}
-    if hasattr(config, "image_grid_pinpoints"):
-        return {"pixel_values": noise(batch, 2, 3, IMAGE, IMAGE), "image_sizes": each(IMAGE, IMAGE)}
-    if getattr(vision, "model_type", None) == "pixtral":
-        return {"pixel_values": images, "image_sizes": each(IMAGE, IMAGE)}
-    if "qformer_input_ids" in accepted:
-        return {"pixel_values": images, "qformer_input_ids": each(5, 6, 7)}
-    return {"pixel_values_images" if kind == "video_llava" else "pixel_values": images}
+        shape, fields = (batch, *patches), {"image_position_ids": places}
+    elif "spatial_shapes" in accepted:
+        shape = batch, *patches
+        fields = {"spatial_shapes": (side, side), "pixel_attention_mask": [1] * side**2}
+    elif "target_sizes" in accepted:
+        shape, fields = (1, 3, PATCH, batch * side * IMAGE), {"target_sizes": (side, side)}
+    elif "qformer_input_ids" in accepted:
+        fields = {"qformer_input_ids": (5, 6, 7)}
+    elif hasattr(config, "image_grid_pinpoints"):
+        shape, fields = (batch, 2, *image), {"image_sizes": (IMAGE, IMAGE)}
+    elif getattr(vision, "model_type", None) == "pixtral":
+        fields = {"image_sizes": (IMAGE, IMAGE)}
+    elif kind == "mllama":
+        shape = batch, 1, 4, *image
+        fields = {"aspect_ratio_ids": [6], "aspect_ratio_mask": [[1] * 4]}
+    elif kind in ("idefics2", "idefics3", "smolvlm"):
+        shape = batch, 1, *image
+    pixels = {"pixel_values_images" if kind == "video_llava" else "pixel_values": noise(shape)}
+    return pixels | {name: torch.tensor([value] * batch) for name, value in fields.items()}
