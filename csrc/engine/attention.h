@@ -20,6 +20,17 @@ class TORCHQ_EXPORT Mask {
 
   // Whether no query sees a later key than its own, where the last query's own is the last key.
   bool is_causal(int64_t queries) const;
+
+  Dtype dtype() const { return data_.dtype; }
+  // Throws unless it has that many sequences, heads and queries, or broadcasts to them.
+  void check_covers(int64_t sequences, int64_t heads, int64_t queries) const;
+  // Narrows the keys that a query sees, and gives it the row if that does more.
+  void apply(int64_t sequence, int64_t head, int64_t number, Query&) const;
+
+ private:
+  Array data_;
+  int64_t sizes_[4], strides_[3], row_strides_[3];  // a broadcast axis has strides of 0
+  std::vector<MaskRow> rows_;
 };
 
 // score = softcap * tanh(scale * query . key / softcap) + mask, or without the cap if that is 0.

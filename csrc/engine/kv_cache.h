@@ -5,6 +5,7 @@
 // a sequence, for a beam, a prefix or a draft, copies only its table.
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "engine/schedule.h"
@@ -23,6 +24,10 @@ struct CacheFormat {
 struct Heads {
   float* data;
   int64_t token_stride, head_stride;
+
+  float* at(int64_t token, int64_t head) const {
+    return data + token * token_stride + head * head_stride;
+  }
 };
 
 // Some tokens of one sequence, which are adjacent rows of a step. A step's tokens are flat: it is a
@@ -38,11 +43,11 @@ class TORCHQ_EXPORT KvCache {
   // Each sequence starts empty, at the token `start`.
   KvCache(const CacheFormat&, int64_t sequences, int64_t start);
 
-  const CacheFormat& format() const;
-  int64_t sequences() const;
+  const CacheFormat& format() const { return format_; }
+  int64_t sequences() const { return sequences_.size(); }
   // A sequence holds the tokens from its start up to its length.
-  int64_t start(int64_t sequence) const;
-  int64_t length(int64_t sequence) const;
+  int64_t start(int64_t sequence) const { return at(sequence).start; }
+  int64_t length(int64_t sequence) const { return at(sequence).length; }
   int64_t bytes() const;  // counts a shared page once
 
   // Sequence i becomes what `sources[i]` was. This forks, reorders and drops sequences.
@@ -53,9 +58,36 @@ class TORCHQ_EXPORT KvCache {
   void set_length(int64_t sequence, int64_t length);
   // Frees the pages that have left a sliding window.
   void forget_before(int64_t sequence, int64_t token);
+  // Lets each sequence share the leading pages that equal those of the sequence before it, as the
+  // beams of one prompt do. It looks at the tokens that are held, and ends any reservation.
+  void share_equal_pages();
+
+  PageLayout layout() const;
+  // Appends the pages that have a sequence's tokens from `begin` to `end`, and returns the number
+  // of the first. Throws unless those are held or reserved, and for writing, in pages of its own.
+  int64_t list_pages(int64_t sequence, int64_t begin, int64_t end, bool for_writing,
+                     std::vector<uint8_t*>& pages) const;
+
+ private:
+  class Pool;
+  using Page = std::shared_ptr<uint8_t>;
+
+  struct Sequence {
+    int64_t start, length;
+    int64_t end;              // of the tokens that are held or reserved
+    std::vector<Page> pages;  // from the one that has `start`
+  };
+
+  const Sequence& at(int64_t sequence) const;
+  Sequence& at(int64_t sequence);
+
+  CacheFormat format_;
+  std::shared_ptr<Pool> pool_;
+  std::vector<Sequence> sequences_;
 };
 
-// Each copies between rows of floats and the segments' tokens, which are held or reserved.
+// Each copies between rows of floats and the segments' tokens, which are held or reserved. A stage
+// notes its pages when it is added, so the cache must not free them until it has run.
 TORCHQ_EXPORT void add_cache_write(Schedule&, const KvCache&, std::span<const Segment>,
                                    const Heads& keys, const Heads& values);
 TORCHQ_EXPORT void add_cache_read(Schedule&, const KvCache&, std::span<const Segment>,

@@ -1,11 +1,11 @@
-// A decoder's keys and values, and the jobs that write them and attend to them.
+// The jobs of attention, which reads its keys and values from *pages* of 64 tokens. A cache keeps
+// its pages, and attention without one makes them in scratch. One head's share of a page is:
 //
-// Each head of each sequence has a run of *pages*. A page holds 64 tokens as int16 or int8 codes,
-// with a scale for each key and each value:
+//   | keys [width / 2][64][2] | values [32][padded width][2] | key scales [64] | value scales [64]
+//   |
 //
-//   | keys [width][64] | values [64][padded width] | key scales [64] | value scales [64] |
-//
-// Keys are transposed, so that both of attention's products broadcast a float against a line.
+// Codes are int16 or int8. They come in pairs along the axis that each product sums over, so both
+// products broadcast a pair against a line. A page in scratch may hold floats, which aren't paired.
 #pragma once
 
 #include "core/dtype.h"
@@ -13,29 +13,31 @@
 namespace torchq::cpu {
 
 constexpr int kPageTokens = 64;
-// Lines are read in whole multiples of this many codes, which is two of the widest vectors.
-constexpr int kLineUnit = 32;
+constexpr int kMostLanes = 16;  // of any instruction set's vectors
 
 struct PageLayout {
-  int64_t width;
-  int code_bytes;
+  int64_t key_width, value_width;
+  int key_bytes, value_bytes;  // both are 4 for floats
 
-  TORCHQ_INLINE int64_t padded_width() const { return round_up(width, kLineUnit); }
-  TORCHQ_INLINE int64_t values_at() const { return width * kPageTokens * code_bytes; }
+  TORCHQ_INLINE int64_t padded_key_width() const { return round_up(key_width, 2 * kMostLanes); }
+  TORCHQ_INLINE int64_t padded_value_width() const { return round_up(value_width, kMostLanes); }
+  TORCHQ_INLINE int64_t values_at() const {
+    return round_up(key_width, 2) * kPageTokens * key_bytes;
+  }
   TORCHQ_INLINE int64_t scales_at() const {
-    return values_at() + padded_width() * kPageTokens * code_bytes;
+    return values_at() + padded_value_width() * kPageTokens * value_bytes;
   }
   TORCHQ_INLINE int64_t bytes() const { return scales_at() + 2 * kPageTokens * sizeof(float); }
 };
 
-// The pages of one head. Those before `first_page` have left a sliding window, and are gone.
+// One head's share of the pages from `first` to `end`.
 struct Pages {
   PageLayout layout;
-  uint8_t* data;
-  int64_t first_page;
+  uint8_t* const* table;
+  int64_t first, end, head_offset;
 
   TORCHQ_INLINE uint8_t* operator[](int64_t page) const {
-    return data + (page - first_page) * layout.bytes();
+    return table[page - first] + head_offset;
   }
 };
 
@@ -45,79 +47,71 @@ struct RmsNorm {
   float epsilon = 0, shift = 0;
 };
 
-// What is done to each query or key before they meet. `cos` and `sin` are [tokens][rotary_width].
-struct Positioning {
-  RmsNorm norm;
-  const float *cos = nullptr, *sin = nullptr;
-  int64_t rotary_width = 0;
-};
-
-// One head's keys and values of some tokens, outside the cache. Tokens are `stride` floats apart.
-struct Entries {
+// One head's keys and values, as rows of floats, for some adjacent slots of a page.
+struct PageRows {
   float *keys, *values;
-  int64_t stride;
-  int64_t past;  // the count of tokens before the first of these
+  int64_t key_stride, value_stride;
+  int first_slot, tokens;
 };
 
-// The queries that share one head of the cache. They are numbered as [tokens][group].
-struct Queries {
+// A bias hides its key if it is this far below the greatest of its row.
+constexpr float kHidingBias = 1e8f;
+
+// A row of a mask hides the keys outside this range. A plain one does nothing else.
+struct MaskRow {
+  int64_t begin, end;
+  float greatest;
+  bool is_plain;
+};
+
+// One head of one token.
+struct Query {
   const float* data;
-  int64_t stride, group, past;
-  Positioning positioning;
-  float scale;
-  int64_t window;       // how many tokens a query sees, with its own
-  const uint8_t* mask;  // zero for each hidden token, padded to whole pages; or null
+  float* output;
+  int64_t begin, end;  // the tokens that it may see
+  const void* mask;    // null if that is plain
+  int64_t first_key;   // the token that the mask starts at
+  float greatest_bias;
+  float sink;  // -infinity if there is none
 };
 
-// A *part* is one query's attention to some of the pages, before it is normalized:
+// A cache is summed in *parts*, which threads can share. They are cut by position alone and merged
+// in order, so a query's result has the same bits however it is batched. Before it is normalized,
+// a query's attention to one or more parts is:
 //
 //   | weighted values [width] | greatest score | sum of the weights |
 TORCHQ_INLINE int64_t part_floats(int64_t width) { return width + 2; }
 
+// The first parts are short, so that even a short cache has several.
+TORCHQ_INLINE int64_t end_of_part(int64_t page) { return (page | (page < 32 ? 3 : 15)) + 1; }
+
+constexpr int kMostQueries = 64;
+
+// Queries that share a head of the keys.
 struct AttentionTile {
-  int64_t first_query, queries, first_page, end_page;
-  float* parts;  // that of query 0
-  int64_t token_stride, head_stride;
+  const Query* queries;
+  int count;
+  int64_t first_page, end_page;
+  float scale, softcap;
+  Dtype mask_dtype;
+  bool is_cached;  // if so, each output is a part, and sinks are left to `join_parts`
 };
 
-// One head of one sequence. Rows are `stride` floats apart in all four arrays.
-struct AttentionJob {
-  const float *query, *key, *value;
-  float* output;
-  int64_t keys, width, stride;
-  float scale;
-  bool is_causal;
-  const float* mask;  // added to the scores, or null
-  int64_t mask_stride;
-};
-
-constexpr int kQueriesInTask = 48;
-
-// Rows of keys and values are padded to whole blocks of 64 floats.
-TORCHQ_INLINE int64_t attention_scratch_floats(int64_t keys, int64_t width) {
-  return (2 * (width + 64) + kQueriesInTask) * (keys + 64) + kQueriesInTask * (width + 64);
-}
-
-constexpr int kMostParts = 24;
-
-TORCHQ_INLINE int64_t cache_scratch_floats(const PageLayout& layout) {
-  return (2 * kQueriesInTask + kPageTokens) * layout.padded_width() +
-         kQueriesInTask * (kPageTokens + 16);
+TORCHQ_INLINE int64_t attention_scratch_bytes(const PageLayout& layout) {
+  const int64_t widths = layout.padded_key_width() + layout.padded_value_width();
+  return (kMostQueries + kPageTokens) * (widths + kPageTokens) * sizeof(float);
 }
 
 struct AttentionKernels {
-  // The first arranges the keys and values in the scratch, for any number of calls to the second.
-  void (*prepare_attention)(const AttentionJob&, float* scratch);
-  void (*attend)(const AttentionJob&, int64_t first_query, int queries, float* scratch);
-  void (*write_cache)(const Pages&, const Entries&, const Positioning&, int64_t first_token,
-                      int64_t end_token, float* scratch);
-  void (*read_cache)(const Pages&, const Entries&, int64_t tokens, float* scratch);
-  // Writes one part for each of at most kQueriesInTask queries.
-  void (*attend_to_cache)(const Pages&, const Queries&, const AttentionTile&, float* scratch);
-  // Turns one token's parts, as [heads][count], into its attention. The count is at most
-  // kMostParts. Each head may have a *sink*, which is a score that takes weight but has no value.
-  void (*join_parts)(const float* parts, int64_t heads, int64_t count, int64_t width, Array sinks,
-                     float* output);
+  bool multiplies_codes;  // whether pages of int16 are faster than pages of floats
+  MaskRow (*scan_mask)(Array row, int keys);
+  // Floats can only be written from the first slot, and not read.
+  void (*write_page)(const PageLayout&, const PageRows&, uint8_t* page, float* scratch);
+  void (*read_page)(const PageLayout&, const PageRows&, uint8_t* page, float* scratch);
+  void (*attend)(const Pages&, const AttentionTile&, float* scratch);
+  // Turns one token's parts into its attention. Each head has room for `room`, and uses `count`.
+  void (*join_parts)(const float* parts, int64_t heads, int64_t room, int64_t count, int64_t width,
+                     const float* sinks, float* output);
 };
 
 }  // namespace torchq::cpu

@@ -1,28 +1,14 @@
-// Writes keys and values to the pages of kernels/cpu/kv_cache.h, and reads them back.
+// Writes keys and values to the pages of kernels/cpu/attention.h, and reads them back.
 #pragma once
 
-#include "kernels/cpu/layers/norm.h"
+#include "kernels/cpu/layers/attention_matmul.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-// Normalizes one query or key, and turns each pair of its elements by its token's angle.
-TORCHQ_NOINLINE void position(const Positioning& p, int64_t token, const float* from, int width,
-                              float* to) {
-  if (p.norm.weight.data) {
-    rms_norm(p.norm, from, width, to);
-  } else {
-    memcpy(to, from, width * sizeof(float));
-  }
-  const int half = p.rotary_width / 2;
-  const float *cos = p.cos + token * p.rotary_width, *sin = p.sin + token * p.rotary_width;
-  for_each_vector(0, half, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-    const int j = half + i;
-    const F first = load(to + i, lanes), second = load(to + j, lanes);
-    store(to + i, first * load(cos + i, lanes) - second * load(sin + i, lanes), lanes);
-    store(to + j, second * load(cos + j, lanes) + first * load(sin + j, lanes), lanes);
-  });
-}
+// Sums of products must fit an int32. So the codes of a query or a key have a Euclidean norm below
+// the root of 2^31, and a value's codes times the sum of a page's weights are below 2^31.
+constexpr float kGreatestNorm = 46000, kGreatestValueCode = 8191, kGreatestWeightSum = 262000;
 
 template <int distance = 1>
 TORCHQ_INLINE F hadamard_of_lanes(F x, int size) {
@@ -35,12 +21,14 @@ TORCHQ_INLINE F hadamard_of_lanes(F x, int size) {
 
 // A few channels of a key can be a hundred times the others, which would leave those few codes of
 // 8 bits. So keys and queries both go through a Hadamard transform, which spreads each channel over
-// many and keeps their products. The transform is its own inverse. `x` is padded to whole vectors.
-TORCHQ_NOINLINE void spread_outliers(const PageLayout& layout, F* x) {
-  if (layout.code_bytes != 1) return;
-  const int size = layout.width & -layout.width, vectors = ceil_div(layout.width, kWidth);
+// many and keeps their products. The transform is its own inverse. `to` is padded to whole vectors.
+TORCHQ_NOINLINE const float* spread_outliers(const float* from, int width, float* to) {
+  const int size = width & -width, vectors = ceil_div(width, kWidth);
   const float norm = 1 / __builtin_sqrtf(size);
-  for (int v = 0; v < vectors; ++v) x[v] = hadamard_of_lanes(x[v] * norm, size);
+  F* const x = reinterpret_cast<F*>(to);
+  for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+    x[i / kWidth] = hadamard_of_lanes(load(from + i, lanes) * norm, size);
+  });
   for (int distance = 1; distance * kWidth < size; distance *= 2) {
     for (int v = 0; v < vectors; ++v) {
       if (v & distance) continue;
@@ -48,78 +36,221 @@ TORCHQ_NOINLINE void spread_outliers(const PageLayout& layout, F* x) {
       x[v] = a + b, x[v + distance] = a - b;
     }
   }
+  return to;
 }
 
-// Writes the codes of a padded line, and returns their scale. That is NaN if x is not finite.
-template <class Code>
-TORCHQ_INLINE float encode_line(const F* x, int vectors, Code* codes) {
-  constexpr float kGreatestCode = sizeof(Code) == 1 ? 127 : 32767;
-  I greatest{};
-  for (int v = 0; v < vectors; ++v) greatest = Greater{}(greatest, I(x[v]) & 0x7fffffff);
-  const float size = F(across_lanes(greatest, Greater{}))[0];
-  const float scale = greater(size, 1e-30f) / kGreatestCode + (size - size), inverse = 1 / scale;
-  for (int v = 0; v < vectors; ++v)
-    store_raw(codes + v * kWidth, nearest_int(x[v] * inverse), Whole{});
-  return scale;
+TORCHQ_INLINE F square_root(F x) {
+#if TORCHQ_VECTOR_BYTES == 64
+  return _mm512_sqrt_ps(x);
+#elif TORCHQ_VECTOR_BYTES == 32
+  return _mm256_sqrt_ps(x);
+#else
+  for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
 }
 
+// The scales of up to kWidth rows. That of a row which is not finite is NaN.
+template <bool bounds_norm>
+TORCHQ_NOINLINE F choose_scales(const float* const* rows, int count, int width,
+                                float greatest_code) {
+  I sizes[kWidth];
+  F squares[kWidth];
+  for (int r = 0; r < kWidth; ++r) {
+    I size{};
+    F square{};
+    for_each_vector(0, r < count ? width : 0, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+      const F x = load(rows[r] + i, lanes);
+      size = Greater{}(size, I(x) & 0x7fffffff), square = multiply_add(x, x, square);
+    });
+    sizes[r] = size, squares[r] = square;
+  }
+  const F size = F(across_each(sizes, Greater{}));
+  F scales = size * (1 / greatest_code);
+  if constexpr (bounds_norm)
+    scales = Greater{}(scales, square_root(across_each(squares, Add{})) * (1 / kGreatestNorm));
+  return scales + (size - size);
+}
+
+TORCHQ_INLINE F inverse_of(F scales) { return 1 / Greater{}(scales, splat(1e-37f)); }
+
+// The low bits of each lane are x * factor, rounded.
+TORCHQ_INLINE I to_codes(F x, float factor) {
+  return I(multiply_add(x, splat(factor), splat(0x1.8p23f)));
+}
+
+// Rounds up to kWidth queries or keys to rows of codes, and returns their scales.
 template <class Code>
+TORCHQ_INLINE F encode_rows(const float* const* rows, int count, int width, Code* codes,
+                            int64_t stride) {
+  const F scales = choose_scales<true>(rows, count, width, sizeof(Code) == 1 ? 127 : 32767);
+  const F inverses = inverse_of(scales);
+  for (int r = 0; r < count; ++r) {
+    const float* const row = rows[r];
+    for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+      store_raw(codes + r * stride + i, to_codes(load(row + i, lanes), inverses[r]), Whole{});
+    });
+  }
+  return scales;
+}
+
 struct Page {
-  TORCHQ_INLINE Page(const Pages& pages, int64_t index)
-      : keys(reinterpret_cast<Code*>(pages[index])),
-        values(reinterpret_cast<Code*>(pages[index] + pages.layout.values_at())),
-        key_scales(reinterpret_cast<float*>(pages[index] + pages.layout.scales_at())),
+  TORCHQ_INLINE Page(const PageLayout& layout, uint8_t* data)
+      : keys(data),
+        values(data + layout.values_at()),
+        key_scales(reinterpret_cast<float*>(data + layout.scales_at())),
         value_scales(key_scales + kPageTokens) {}
 
-  Code *const keys, *const values;
+  uint8_t *const keys, *const values;
   float *const key_scales, *const value_scales;
 };
 
 // Calls visit with a zero of the codes' type.
 template <class Visit>
-TORCHQ_INLINE void with_code_type(const PageLayout& layout, Visit visit) {
-  layout.code_bytes == 1 ? visit(int8_t{}) : visit(int16_t{});
+TORCHQ_INLINE void with_code_type(int bytes, Visit visit) {
+  bytes == 1 ? visit(int8_t{}) : visit(int16_t{});
 }
 
-void write_cache(const Pages& pages, const Entries& entries, const Positioning& positioning,
-                 int64_t first_token, int64_t end_token, float* scratch) {
-  const int width = pages.layout.width, padded = pages.layout.padded_width();
-  F* const line = reinterpret_cast<F*>(scratch);
-  memset(scratch, 0, padded * sizeof(float));
-  with_code_type(pages.layout, [&](auto code) {
-    using Code = decltype(code);
-    Code* const key = reinterpret_cast<Code*>(scratch + padded);
-    for (int64_t token = first_token; token < end_token; ++token) {
-      const Page<Code> page(pages, (entries.past + token) / kPageTokens);
-      const int slot = (entries.past + token) % kPageTokens;
-      position(positioning, token, entries.keys + token * entries.stride, width, scratch);
-      spread_outliers(pages.layout, line);
-      page.key_scales[slot] = encode_line(line, padded / kWidth, key);
-      for (int i = 0; i < width; ++i) page.keys[i * kPageTokens + slot] = key[i];
-      memcpy(scratch, entries.values + token * entries.stride, width * sizeof(float));
-      page.value_scales[slot] = encode_line(line, padded / kWidth, page.values + slot * padded);
+// Turns kWidth rows of 32-bit lanes into columns of a page's keys. It reads whole quads.
+TORCHQ_INLINE void transpose_keys(const void* rows, int64_t row_bytes, int lanes, uint8_t* to) {
+  for (int i = 0; i < lanes; i += 4) {
+    I columns[4];
+    load_transposed(static_cast<const int32_t*>(rows) + i, row_bytes, columns);
+#pragma GCC unroll 4
+    for (int c = 0; c < 4; ++c) {
+      if (i + c < lanes) store_vector(to + (i + c) * kPageTokens * 4, columns[c]);
     }
-  });
+  }
 }
 
-void read_cache(const Pages& pages, const Entries& entries, int64_t tokens, float* scratch) {
-  const int width = pages.layout.width, padded = pages.layout.padded_width();
-  memset(scratch, 0, padded * sizeof(float));
-  with_code_type(pages.layout, [&](auto code) {
-    using Code = decltype(code);
-    for (int64_t token = 0; token < tokens; ++token) {
-      const Page<Code> page(pages, (entries.past + token) / kPageTokens);
-      const int slot = (entries.past + token) % kPageTokens;
-#pragma GCC unroll 1
-      for (int i = 0; i < width; ++i) {
-        scratch[i] = page.keys[i * kPageTokens + slot] * page.key_scales[slot];
-        entries.values[token * entries.stride + i] =
-            page.values[slot * padded + i] * page.value_scales[slot];
-      }
-      spread_outliers(pages.layout, reinterpret_cast<F*>(scratch));
-      memcpy(entries.keys + token * entries.stride, scratch, width * sizeof(float));
+// Each of the next two writes `count` tokens, which is at most kWidth, from the `first` of `given`.
+template <class Code>
+TORCHQ_INLINE void write_keys(const PageLayout& layout, const PageRows& given, int first, int count,
+                              const Page& page, float* scratch) {
+  constexpr int kPairBytes = 2 * sizeof(Code);
+  const int width = layout.key_width, padded = layout.padded_key_width(), pairs = (width + 1) / 2;
+  const int slot = given.first_slot + first;
+  const float* rows[kWidth];
+  for (int r = 0; r < count; ++r) {
+    rows[r] = given.keys + (first + r) * given.key_stride;
+    if (sizeof(Code) == 1) rows[r] = spread_outliers(rows[r], width, scratch + r * padded);
+  }
+  Code* const codes = reinterpret_cast<Code*>(scratch + kWidth * padded);
+  const F scales = encode_rows(rows, count, width, codes, padded);
+  if (count == kWidth && sizeof(Code) == 2) {
+    store(page.key_scales + slot, scales);
+    return transpose_keys(codes, padded * sizeof(Code), pairs, page.keys + slot * kPairBytes);
+  }
+  for (int r = 0; r < count; ++r) {
+    page.key_scales[slot + r] = scales[r];
+    uint8_t* const column = page.keys + (slot + r) * kPairBytes;
+    for (int i = 0; i < pairs; ++i)
+      memcpy(column + i * kPageTokens * kPairBytes, codes + r * padded + 2 * i, kPairBytes);
+  }
+}
+
+template <class Code>
+TORCHQ_INLINE void write_values(const PageLayout& layout, const PageRows& given, int first,
+                                int count, const Page& page) {
+  constexpr int kBits = 8 * sizeof(Code);
+  const int width = layout.value_width, padded = layout.padded_value_width();
+  const float* rows[kWidth];
+  for (int r = 0; r < count; ++r) rows[r] = given.values + (first + r) * given.value_stride;
+  const F scales =
+      choose_scales<false>(rows, count, width, sizeof(Code) == 1 ? 127 : kGreatestValueCode);
+  const F inverses = inverse_of(scales);
+  for (int r = 0, slot = given.first_slot + first; r < count; ++r, ++slot) {
+    page.value_scales[slot] = scales[r];
+    auto* const line = reinterpret_cast<CodePair<Code>*>(page.values) + slot / 2 * padded;
+    const int shift = slot % 2 * kBits;
+    const uint32_t own = ((1u << kBits) - 1) << shift;
+    const float* const row = rows[r];
+    for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+      const U codes = U(to_codes(load(row + i, lanes), inverses[r])) << shift;
+      store_raw(line + i, I((codes & own) | (U(load_raw(line + i, Whole{})) & ~own)), Whole{});
+    });
+  }
+}
+
+// Copies rows and pads them to whole vectors. The result has a NaN if any row is not finite.
+TORCHQ_INLINE F copy_rows(const float* from, int64_t stride, int count, int width, float* to,
+                          int padded) {
+  U check{};
+  for (int r = 0; r < count; ++r) {
+    for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+      const F x = load(from + r * stride + i, lanes);
+      store(to + r * padded + i, x), check |= U(x - x);
+    });
+  }
+  return F(check);
+}
+
+TORCHQ_INLINE void write_floats(const PageLayout& layout, const PageRows& given, const Page& page,
+                                float* scratch) {
+  const int width = layout.key_width, padded = layout.padded_key_width();
+  for (int first = 0; first < given.tokens; first += kWidth) {
+    const float* rows = given.keys + first * given.key_stride;
+    int64_t stride = given.key_stride;
+    if (const int count = lesser(given.tokens - first, kWidth); count < kWidth || width % 4 != 0) {
+      memset(scratch, 0, kWidth * padded * sizeof(float));
+      copy_rows(rows, stride, count, width, scratch, padded);
+      rows = scratch, stride = padded;
     }
-  });
+    transpose_keys(rows, stride * sizeof(float), width, page.keys + first * sizeof(float));
+  }
+  for (int i = 0; i < 2 * kPageTokens; i += kWidth) store(page.key_scales + i, splat(1.0f));
+
+  // A hidden value's weight of 0 wouldn't cancel a NaN, so that moves to its scale, as with codes.
+  float* const values = reinterpret_cast<float*>(page.values);
+  const int line = layout.padded_value_width();
+  const auto copy_values = [&](int first, int count) {
+    return !has_nan(copy_rows(given.values + first * given.value_stride, given.value_stride, count,
+                              layout.value_width, values + first * line, line));
+  };
+  if (copy_values(0, given.tokens)) return;
+  for (int slot = 0; slot < given.tokens; ++slot) {
+    if (copy_values(slot, 1)) continue;
+    memset(values + slot * line, 0, line * sizeof(float));
+    page.value_scales[slot] = __builtin_nanf("");
+  }
+}
+
+void write_page(const PageLayout& layout, const PageRows& given, uint8_t* data, float* scratch) {
+  const Page page(layout, data);
+  if (layout.key_bytes == 4) return write_floats(layout, given, page, scratch);
+  for (int first = 0; first < given.tokens; first += kWidth) {
+    const int count = lesser(given.tokens - first, kWidth);
+    with_code_type(layout.key_bytes, [&](auto code) {
+      write_keys<decltype(code)>(layout, given, first, count, page, scratch);
+    });
+    with_code_type(layout.value_bytes, [&](auto code) {
+      write_values<decltype(code)>(layout, given, first, count, page);
+    });
+  }
+}
+
+void read_page(const PageLayout& layout, const PageRows& given, uint8_t* data, float* scratch) {
+  const Page page(layout, data);
+  const auto code = [](const uint8_t* codes, int bytes, int64_t index) -> float {
+    return bytes == 1 ? load_vector<int8_t>(codes + index)
+                      : load_vector<int16_t>(codes + 2 * index);
+  };
+  const int64_t padded = layout.padded_value_width();
+  for (int token = 0, slot = given.first_slot; token < given.tokens; ++token, ++slot) {
+    float* const key = given.keys + token * given.key_stride;
+    for (int i = 0; i < layout.key_width; ++i) {
+      key[i] = code(page.keys, layout.key_bytes, (i / 2 * kPageTokens + slot) * 2 + i % 2) *
+               page.key_scales[slot];
+    }
+    if (layout.key_bytes == 1)
+      memcpy(key, spread_outliers(key, layout.key_width, scratch),
+             layout.key_width * sizeof(float));
+    for (int i = 0; i < layout.value_width; ++i) {
+      given.values[token * given.value_stride + i] =
+          code(page.values, layout.value_bytes, (slot / 2 * padded + i) * 2 + slot % 2) *
+          page.value_scales[slot];
+    }
+  }
 }
 
 }  // namespace

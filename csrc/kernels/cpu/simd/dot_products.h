@@ -5,8 +5,8 @@
 //   load_quads                each quad from an address of its own, a stride apart
 //   multiply_add              a * b + c, fused or not
 //   add_products              adds the products of each lane's elements to a sum, for Bytes (codes,
-//                             then int8 inputs) and, unless kFullBytes, for Words
-//   load_widened              int8 codes as Words, unless kFullBytes
+//                             then int8 inputs) and, on AVX-512 or without kFullBytes, for Words
+//   load_widened              int8 codes as Words, where those have products
 //   finish_sums               turns sums of Bytes into int32
 //   kFullBytes                whether Bytes may use all 8 bits. If not, codes are below 128, and
 //                             until it is finished a sum is two 16-bit halves, which wrap around.
@@ -36,6 +36,15 @@ TORCHQ_INLINE F multiply_add(F a, F b, F c) { return fused_multiply_add(a, b, c)
 
 TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "vm"(inputs));
+  return sums;
+}
+
+TORCHQ_INLINE Words load_widened(const uint8_t* from) {
+  return Words(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+
+TORCHQ_INLINE I add_products(I sums, Words codes, Words inputs) {
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
   return sums;
 }
 

@@ -1,0 +1,347 @@
+#include "engine/attention.h"
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+
+#include "kernels/cpu/layers.h"
+#include "platform/threads.h"
+
+namespace torchq::cpu {
+namespace {
+
+// With fewer than these, rounding to int16 saves too little to be worth its error.
+constexpr int64_t kLeastQueriesForCodes = 64, kLeastKeysForCodes = 112;
+// More rows than this make enough tasks without cutting the cache into parts.
+constexpr int64_t kMostRowsForParts = 16;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(std::string("torchq: ") + message);
+}
+
+int64_t group_size(const Scoring& scoring, int64_t key_heads) {
+  require(scoring.heads > 0 && key_heads > 0 && scoring.heads % key_heads == 0,
+          "attention's heads must be a positive multiple of its keys' heads");
+  return scoring.heads / key_heads;
+}
+
+// Whole panels of the products and whole vectors, unless one tile can take all the queries.
+int64_t tile_size(int64_t queries) { return queries <= kMostQueries ? kMostQueries : 48; }
+
+// Describes all but the data and output of the query that is `number` in its sequence.
+void describe(const Scoring& scoring, int64_t sequence, int64_t head, int64_t number,
+              int64_t first_key, int64_t end_key, Query& query) {
+  query.first_key = query.begin = first_key;
+  query.end = scoring.is_causal ? lesser(end_key, first_key + number + 1) : end_key;
+  query.mask = nullptr;
+  query.sink = scoring.sinks ? scoring.sinks[head] : -std::numeric_limits<float>::infinity();
+  if (scoring.mask) scoring.mask->apply(sequence, head, number, query);
+}
+
+AttentionTile tile_of(const Scoring& scoring, const Query* queries, int count, int64_t first_page,
+                      int64_t end_page, bool is_cached) {
+  return {queries,
+          count,
+          first_page,
+          end_page,
+          scoring.scale,
+          scoring.softcap,
+          scoring.mask ? scoring.mask->dtype() : Dtype::U8,
+          is_cached};
+}
+
+// A task is a tile of the queries that share a head of the keys, which are numbered as
+// [rows][group]. Where there are few rows, as for one new token, it takes one part of their pages.
+// Neighbouring sequences that share those pages share the tile, which reads the pages once.
+class CachedTasks {
+ public:
+  CachedTasks(Schedule& schedule, const CachedAttention& attention)
+      : a_(attention),
+        kernels_(layer_kernels().attention),
+        layout_(a_.cache->layout()),
+        key_heads_(a_.cache->format().heads),
+        group_(group_size(a_.scoring, key_heads_)) {
+    require(a_.new_keys.has_value() == a_.new_values.has_value(),
+            "attention takes new keys and new values together");
+    list_sequences();
+    if (a_.new_keys && !writes_) {
+      std::vector<Segment> segments;
+      for (const CachedQueries& queries : a_.queries) segments.push_back(queries.segment);
+      add_cache_write(schedule, *a_.cache, segments, *a_.new_keys, *a_.new_values);
+    }
+    list_tiles();
+    parts_ = schedule.borrow<float>(rows_ * row_floats());
+  }
+
+  int64_t count() const { return key_heads_ * tiles_.size(); }
+  int64_t work() const { return work_; }
+  const float* parts() const { return parts_; }
+
+  void run(int64_t task, Worker& worker) const {
+    const int64_t key_head = floor_div(task, tiles_.size());
+    const Tile& tile = tiles_[task - key_head * tiles_.size()];
+    float* const scratch = reinterpret_cast<float*>(worker.scratch);
+    const Sequence* s = &sequences_[tile.sequence];
+    const Pages pages{layout_, pages_.data() + s->table, s->first_page, s->end_page,
+                      key_head * layout_.bytes()};
+    const auto local = [&](Heads x) { return x.data = worker.local(x.data), x; };
+    const int64_t newest = s->segment.position / kPageTokens;
+    if (writes_ && tile.first_page <= newest && newest < tile.end_page) {
+      const int64_t row = s->segment.first_row;
+      kernels_.write_page(
+          layout_,
+          {local(*a_.new_keys).at(row, key_head), local(*a_.new_values).at(row, key_head), 0, 0,
+           static_cast<int>(s->segment.position % kPageTokens), 1},
+          pages[newest], scratch);
+    }
+    const Heads given = local(a_.query);
+    Query queries[kMostQueries];
+    int64_t row = floor_div(tile.first, group_), member = tile.first - row * group_;
+    for (int i = 0; i < tile.count; ++i, ++member) {
+      if (member == group_) member = 0, ++row;
+      while (row >= s->segment.first_row + s->segment.tokens) ++s;
+      const int64_t head = key_head * group_ + member;
+      describe(a_.scoring, s->segment.sequence, head, s->first_query + row - s->segment.first_row,
+               s->first_key, s->end_key, queries[i]);
+      queries[i].data = given.at(row, head);
+      queries[i].output = parts_ + row * row_floats() +
+                          (head * most_parts_ + tile.part) * part_floats(layout_.value_width);
+    }
+    kernels_.attend(pages,
+                    tile_of(a_.scoring, queries, tile.count, tile.first_page, tile.end_page, true),
+                    scratch);
+  }
+
+  void join(int64_t begin, int64_t end, float* output) const {
+    const int64_t heads = a_.scoring.heads, width = layout_.value_width;
+    const Sequence* s = sequences_.data();
+    for (int64_t row = begin; row < end; ++row) {
+      while (row >= s->segment.first_row + s->segment.tokens) ++s;
+      kernels_.join_parts(parts_ + row * row_floats(), heads, most_parts_, s->parts, width,
+                          a_.scoring.sinks, output + row * heads * width);
+    }
+  }
+
+ private:
+  struct Sequence : CachedQueries {
+    int64_t table, first_page, end_page;  // the first is where its pages are in `pages_`
+    int64_t parts = 0;
+  };
+
+  struct Tile {
+    int64_t sequence;  // that of its first query
+    int64_t first, count, part, first_page, end_page;
+  };
+
+  int64_t row_floats() const {
+    return a_.scoring.heads * most_parts_ * part_floats(layout_.value_width);
+  }
+
+  void list_sequences() {
+    // The task that reads a single token's page can write it too, if no other task reads it.
+    writes_ = a_.new_keys && group_ <= kMostQueries;
+    sequences_.reserve(a_.queries.size());
+    for (const CachedQueries& q : a_.queries) {
+      const Segment& segment = q.segment;
+      require(segment.first_row == rows_ && segment.tokens >= 0 && q.first_query >= 0,
+              "the rows of cached attention must follow one another from 0");
+      if (segment.tokens == 0) continue;
+      if (a_.scoring.mask) {
+        a_.scoring.mask->check_covers(segment.sequence + 1, a_.scoring.heads,
+                                      q.first_query + segment.tokens);
+      }
+      writes_ &= segment.tokens == 1 && q.first_key <= segment.position &&
+                 segment.position < q.end_key &&
+                 (sequences_.empty() || sequences_.back().segment.sequence < segment.sequence);
+      const int64_t table = pages_.size();
+      pages_.reserve(
+          greater<int64_t>(table == 0 ? (q.end_key - q.first_key) / kPageTokens + 3 : 0, 0));
+      if (writes_) {
+        a_.cache->list_pages(segment.sequence, segment.position, segment.position + 1, true,
+                             pages_);
+        pages_.pop_back();
+      }
+      const int64_t first =
+          a_.cache->list_pages(segment.sequence, q.first_key, q.end_key, false, pages_);
+      sequences_.push_back({q, table, first, first + static_cast<int64_t>(pages_.size()) - table});
+      rows_ += segment.tokens;
+      work_ += segment.tokens * (pages_.size() - table);
+    }
+    work_ *= a_.scoring.heads * (layout_.key_width + layout_.value_width) * kPageTokens / 4;
+  }
+
+  // Where a sequence's next part starts and ends.
+  std::pair<int64_t, int64_t> next_part(const Sequence& s, int64_t page) const {
+    return {page, rows_ > kMostRowsForParts ? s.end_page : lesser(end_of_part(page), s.end_page)};
+  }
+
+  bool share_pages(const Sequence& a, const Sequence& b, int64_t first, int64_t end) const {
+    const auto table = [&](const Sequence& s) {
+      return pages_.begin() + s.table + (first - s.first_page);
+    };
+    return a.first_page == b.first_page && first < b.end_page &&
+           next_part(b, first).second == end &&
+           std::equal(table(a), table(a) + (end - first), table(b));
+  }
+
+  void list_tiles() {
+    const int64_t count = sequences_.size();
+    for (int64_t i = 0; i < count; ++i) {
+      Sequence& s = sequences_[i];
+      int64_t page = s.first_page;
+      do {
+        const auto [first_page, end_page] = next_part(s, page);
+        page = end_page;
+        const int64_t part = s.parts++;
+        if (i > 0 && share_pages(s, sequences_[i - 1], first_page, end_page)) continue;
+        int64_t last = i;
+        while (last + 1 < count && first_page < end_page &&
+               share_pages(sequences_[last], sequences_[last + 1], first_page, end_page))
+          ++last;
+        const Segment& final = sequences_[last].segment;
+        const int64_t begin = s.segment.first_row * group_;
+        const int64_t end = (final.first_row + final.tokens) * group_,
+                      size = tile_size(end - begin);
+        for (int64_t first = begin; first < end; first += size)
+          tiles_.push_back({i, first, lesser(size, end - first), part, first_page, end_page});
+      } while (page < s.end_page);
+      most_parts_ = greater(most_parts_, s.parts);
+    }
+  }
+
+  const CachedAttention a_;  // its cache and queries are read only by the constructor
+  const AttentionKernels& kernels_;
+  const PageLayout layout_;
+  const int64_t key_heads_, group_;
+  std::vector<Sequence> sequences_;
+  std::vector<uint8_t*> pages_;
+  std::vector<Tile> tiles_;
+  int64_t rows_ = 0, work_ = 0, most_parts_ = 1;
+  bool writes_;
+  float* parts_;
+};
+
+}  // namespace
+
+Mask::Mask(Array data, const int64_t (&sizes)[4], const int64_t (&strides)[3]) : data_(data) {
+  require(data.dtype == Dtype::U8 || data.dtype == Dtype::F32, "a mask must be bytes or floats");
+  require(*std::min_element(sizes, sizes + 4) >= 0 && sizes[3] <= INT32_MAX - kMostLanes,
+          "a mask's sizes are out of range");
+  std::copy_n(sizes, 4, sizes_);
+  int64_t distinct[3], count = 1;
+  for (int axis = 2; axis >= 0; --axis) {
+    distinct[axis] = strides[axis] == 0 ? lesser<int64_t>(sizes[axis], 1) : sizes[axis];
+    strides_[axis] = distinct[axis] == 1 ? 0 : strides[axis];
+    row_strides_[axis] = distinct[axis] == 1 ? 0 : count;
+    count *= distinct[axis];
+  }
+  rows_.resize(count);
+  const auto scan = layer_kernels().attention.scan_mask;
+  parallel_for(count, count * sizes[3] / 4, [&](int64_t row, int64_t end) {
+    for (; row < end; ++row) {
+      const int64_t outer = floor_div(row, distinct[2]), sequence = floor_div(outer, distinct[1]);
+      rows_[row] =
+          scan(data + (sequence * strides_[0] + (outer - sequence * distinct[1]) * strides_[1] +
+                       (row - outer * distinct[2]) * strides_[2]),
+               sizes[3]);
+    }
+  });
+}
+
+bool Mask::is_causal(int64_t queries) const {
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    const int64_t query = row_strides_[2] == 0 ? 0 : row % sizes_[2];
+    if (rows_[row].end > greater<int64_t>(sizes_[3] - queries + query + 1, 0)) return false;
+  }
+  return true;
+}
+
+void Mask::check_covers(int64_t sequences, int64_t heads, int64_t queries) const {
+  const int64_t wanted[] = {sequences, heads, queries};
+  for (int axis = 0; axis < 3; ++axis) {
+    require(sizes_[axis] == 1 || sizes_[axis] >= wanted[axis],
+            "the attention mask has too few sequences, heads or queries");
+  }
+}
+
+inline void Mask::apply(int64_t sequence, int64_t head, int64_t number, Query& query) const {
+  const auto offset = [&](const int64_t* strides) {
+    return sequence * strides[0] + head * strides[1] + number * strides[2];
+  };
+  const MaskRow& row = rows_[offset(row_strides_)];
+  query.begin = query.first_key + row.begin;
+  query.end = lesser(query.end, query.first_key + row.end);
+  if (row.is_plain) return;
+  query.mask = (data_ + offset(strides_)).data, query.greatest_bias = row.greatest;
+}
+
+// A task is a tile of the queries that share a head of the keys, which are numbered as
+// [queries][group]. Each thread makes that head's pages as it comes to need them:
+//
+//   scratch   | the kernels' own | pages | their table |
+void add_attention(Schedule& schedule, const Attention& a, float* output) {
+  const int64_t group = group_size(a.scoring, a.key_heads), heads = a.scoring.heads;
+  require(a.key_width > 0 && a.value_width > 0, "attention's widths must be positive");
+  require(std::min({a.sequences, a.queries, a.keys, a.first_sequence}) >= 0,
+          "attention's sizes can't be negative");
+  if (a.scoring.mask)
+    a.scoring.mask->check_covers(a.first_sequence + a.sequences, heads, a.queries);
+  const AttentionKernels* kernels = &layer_kernels().attention;
+  const int64_t count = a.queries * group, size = tile_size(count), tiles = ceil_div(count, size);
+  const bool in_codes =
+      kernels->multiplies_codes && count >= kLeastQueriesForCodes && a.keys >= kLeastKeysForCodes;
+  const PageLayout layout{a.key_width, a.value_width, in_codes ? 2 : 4, in_codes ? 2 : 4};
+  const int64_t pages = ceil_div(a.keys, kPageTokens), pages_at = attention_scratch_bytes(layout);
+  const int64_t table_at = pages_at + pages * layout.bytes();
+  const auto run = [=](int64_t task, int64_t end, Worker& worker) {
+    float* const scratch = reinterpret_cast<float*>(worker.scratch);
+    uint8_t** const table = reinterpret_cast<uint8_t**>(worker.scratch + table_at);
+    const auto local = [&](Heads x) { return x.data = worker.local(x.data), x; };
+    const Heads given = local(a.query), keys = local(a.key), values = local(a.value);
+    for (; task < end; ++task) {
+      const int64_t pair = floor_div(task, tiles), first = (task - pair * tiles) * size;
+      const int64_t sequence = floor_div(pair, a.key_heads);
+      const int64_t key_head = pair - sequence * a.key_heads;
+      const int in_tile = lesser(size, count - first);
+      Query queries[kMostQueries];
+      int64_t number = floor_div(first, group), member = first - number * group;
+      int64_t first_key = a.keys, end_key = 0;
+      for (int i = 0; i < in_tile; ++i, ++member) {
+        if (member == group) member = 0, ++number;
+        const int64_t head = key_head * group + member, row = sequence * a.queries + number;
+        describe(a.scoring, a.first_sequence + sequence, head, number, 0, a.keys, queries[i]);
+        queries[i].data = given.at(row, head);
+        queries[i].output = output + (row * heads + head) * a.value_width;
+        first_key = lesser(first_key, queries[i].begin), end_key = greater(end_key, queries[i].end);
+      }
+      if (std::exchange(worker.prepared, pair) != pair) std::fill_n(table, pages, nullptr);
+      for (int64_t page = first_key / kPageTokens; page * kPageTokens < end_key; ++page) {
+        if (table[page]) continue;
+        table[page] = worker.scratch + pages_at + page * layout.bytes();
+        const int64_t token = page * kPageTokens, row = sequence * a.keys + token;
+        kernels->write_page(layout,
+                            {keys.at(row, key_head), values.at(row, key_head), keys.token_stride,
+                             values.token_stride, 0,
+                             static_cast<int>(lesser<int64_t>(a.keys - token, kPageTokens))},
+                            table[page], scratch);
+      }
+      kernels->attend({layout, table, 0, pages, 0},
+                      tile_of(a.scoring, queries, in_tile, 0, pages, false), scratch);
+    }
+  };
+  schedule.add(a.sequences * a.key_heads * tiles,
+               a.sequences * a.queries * a.keys * heads * (a.key_width + a.value_width) / 8,
+               table_at + pages * sizeof(uint8_t*), run);
+}
+
+AttentionParts add_attention(Schedule& schedule, const CachedAttention& attention) {
+  const auto tasks = std::make_shared<const CachedTasks>(schedule, attention);
+  schedule.add(tasks->count(), tasks->work(), attention_scratch_bytes(attention.cache->layout()),
+               [tasks](int64_t task, int64_t end, Worker& worker) {
+                 for (; task < end; ++task) tasks->run(task, worker);
+               });
+  return {[tasks](int64_t begin, int64_t end, float* output) { tasks->join(begin, end, output); },
+          tasks->parts()};
+}
+
+}  // namespace torchq::cpu
