@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -239,6 +240,18 @@ def has_forward_hooks(module: Module, *, before: bool = True) -> bool:
 def forward_hook_tables(module: Module) -> list[dict[int, Any]]:
     """Returns the hooks that run before and after `forward`, which no public function lists."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+@cache
+def tables_that_forward_ignores() -> frozenset[str]:
+    """Names a module's attributes for backward passes and state dicts, and its hooks' options."""
+    used = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+    return frozenset(vars(Module())) - used
+
+
+def storage_use_count(tensor: Tensor) -> int:
+    """Counts the tensors that share this one's memory, which no public function does."""
+    return torch._C._storage_Use_Count(storage_address(tensor))  # type: ignore[attr-defined, no-any-return]
 
 
 def has_global_forward_hooks() -> bool:

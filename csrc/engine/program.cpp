@@ -348,12 +348,7 @@ class Program::Pass {
     const auto [key_heads, key_width, value_width] = step.keys;
     const int64_t first_key = run_.numbers[step.first_key], end_key = run_.numbers[step.end_key];
     Scoring scoring = step.scoring;
-    if (step.mask) {
-      scoring.mask = &run_.masks[*step.mask];
-      require(scoring.mask->fits(whole_.samples, scoring.heads, whole_.pixels(), end_key - first_key),
-              "an attention mask doesn't fit ", whole_.pixels(), " queries and ",
-              end_key - first_key, " keys");
-    }
+    if (step.mask) scoring.mask = &run_.masks[*step.mask];
     const Heads query = heads(0, scoring.heads, key_width, whole_);
     if (!step.cache) {
       const Shape keys{whole_.samples, end_key};

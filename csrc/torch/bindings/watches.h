@@ -10,56 +10,54 @@
 
 namespace torchq::python {
 
-// Tells whether some dicts and lists hold the very objects that they did.
+// Tells whether some dicts and lists hold the very objects that they did, and whether other objects
+// have the same classes.
 class ContainerWatch {
  public:
-  // `entries` has pairs of a dict and a key, where the dict's other keys don't matter.
-  ContainerWatch(const py::list& containers, const std::vector<std::pair<py::dict, py::object>>& entries) {
-    for (const py::handle each : containers) {
-      containers_.push_back(py::reinterpret_borrow<py::object>(each));
-      sizes_.push_back(for_each_item(each.ptr(), [&](PyObject* item) { hold(item); }));
-    }
-    for (const auto& [dict, key] : entries) {
-      entries_.emplace_back(dict, key);
-      hold(PyDict_GetItem(dict.ptr(), key.ptr()));
-    }
+  // `entries` has pairs of a mapping and a key, where the mapping's other keys don't matter.
+  ContainerWatch(std::vector<py::object> containers,
+                 std::vector<std::pair<py::object, py::object>> entries)
+      : containers_(std::move(containers)), entries_(std::move(entries)) {
+    for_each_item([&](PyObject* item) { items_.push_back(py::reinterpret_borrow<py::object>(item)); });
   }
 
   bool is_unchanged() const {
-    constexpr size_t kAhead = 12;
-    const py::object* next = items_.data();
+    size_t next = 0;
     bool is_same = true;
-    for (size_t i = 0; i < containers_.size(); ++i) {
-      __builtin_prefetch(containers_[lesser(i + kAhead, containers_.size() - 1)].ptr());
-      PyObject* const each = containers_[i].ptr();
-      if ((PyDict_Check(each) ? PyDict_GET_SIZE(each) : PyList_GET_SIZE(each)) != sizes_[i]) return false;
-      if (sizes_[i] != 0) for_each_item(each, [&](PyObject* item) { is_same &= next++->ptr() == item; });
-    }
-    for (const auto& [dict, key] : entries_)
-      is_same &= next++->ptr() == PyDict_GetItem(dict.ptr(), key.ptr());
+    for_each_item([&](PyObject* item) { is_same &= next < items_.size() && items_[next++].ptr() == item; });
     return is_same;
   }
 
  private:
-  // Returns the container's size.
+  // Each container's items end with a null.
   template <class Visit>
-  static Py_ssize_t for_each_item(PyObject* container, Visit visit) {
-    if (PyDict_Check(container)) {
-      PyObject *key, *value;
-      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);)
-        visit(key), visit(value);
-      return PyDict_GET_SIZE(container);
+  void for_each_item(Visit visit) const {
+    constexpr size_t kAhead = 12;
+    for (size_t i = 0; i < containers_.size(); ++i) {
+      __builtin_prefetch(containers_[lesser(i + kAhead, containers_.size() - 1)].ptr());
+      PyObject *const each = containers_[i].ptr(), *key, *value;
+      if (PyDict_Check(each)) {
+        for (Py_ssize_t at = 0, left = PyDict_GET_SIZE(each); left-- > 0 && PyDict_Next(each, &at, &key, &value);)
+          visit(key), visit(value);
+      } else if (PyList_Check(each)) {
+        for (Py_ssize_t at = 0; at < PyList_GET_SIZE(each); ++at) visit(PyList_GET_ITEM(each, at));
+      } else {
+        visit(reinterpret_cast<PyObject*>(Py_TYPE(each)));
+      }
+      visit(nullptr);
     }
-    TORCH_CHECK(PyList_Check(container), "torchq: only dicts and lists can be watched");
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(container); ++i) visit(PyList_GET_ITEM(container, i));
-    return PyList_GET_SIZE(container);
+    for (const auto& [mapping, key] : entries_) {
+      if (PyDict_Check(mapping.ptr())) {
+        visit(PyDict_GetItem(mapping.ptr(), key.ptr()));
+      } else {
+        visit(PySequence_Contains(mapping.ptr(), key.ptr()) == 1 ? py::object(mapping[key]).ptr() : nullptr);
+      }
+    }
   }
 
-  void hold(PyObject* item) { items_.push_back(py::reinterpret_borrow<py::object>(item)); }
-
-  std::vector<py::object> containers_, items_;
-  std::vector<Py_ssize_t> sizes_;
-  std::vector<std::pair<py::object, py::object>> entries_;
+  const std::vector<py::object> containers_;
+  const std::vector<std::pair<py::object, py::object>> entries_;
+  std::vector<py::object> items_;
 };
 
 // Tells whether tensors have the memory and the dtype that they had, and whether those that have
@@ -113,7 +111,7 @@ class TensorWatch {
 
 inline void bind_watches(py::module_& m) {
   py::class_<ContainerWatch>(m, "ContainerWatch")
-      .def(py::init<const py::list&, const std::vector<std::pair<py::dict, py::object>>&>())
+      .def(py::init<std::vector<py::object>, std::vector<std::pair<py::object, py::object>>>())
       .def("is_unchanged", &ContainerWatch::is_unchanged);
   py::class_<TensorWatch>(m, "TensorWatch")
       .def(py::init<const std::vector<Tensor>&, const std::vector<Tensor>&>())

@@ -31,7 +31,7 @@ TORCHQ_INLINE F unbounded_exponential(F x) {
 
 TORCHQ_INLINE F magnitude_of(F x) { return F(U(x) & 0x7fffffff); }
 
-TORCHQ_INLINE F square_root(F x) {
+TORCHQ_INLINE F roots_of(F x) {
 #if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
   return _mm512_sqrt_ps(x);
 #elif defined(TORCHQ_X86)

@@ -100,7 +100,7 @@ TORCHQ_INLINE int64_t index_within(float index, int limit) {
 }
 
 #define TORCHQ_MAP(operands, ...)                                                            \
-  return map_groups<operands>(job, []([[maybe_unused]] F a, [[maybe_unused]] F b,            \
+  return map_groups<operands>(job, [&]([[maybe_unused]] F a, [[maybe_unused]] F b,            \
                                       [[maybe_unused]] F c) TORCHQ_INLINE_LAMBDA { return __VA_ARGS__; })
 #define TORCHQ_EACH_GROUP(operands, ...)                                                     \
   return for_each_group<operands>(job, [=](float* result, auto a, [[maybe_unused]] auto b,   \
@@ -115,8 +115,8 @@ void run_row_op(const RowJob& job) {
     case RowOp::Abs: TORCHQ_MAP(1, magnitude_of(a));
     case RowOp::Exp: TORCHQ_MAP(1, unbounded_exponential(a));
     case RowOp::Log: TORCHQ_MAP(1, logarithm(a));
-    case RowOp::Sqrt: TORCHQ_MAP(1, square_root(a));
-    case RowOp::Rsqrt: TORCHQ_MAP(1, 1 / square_root(a));
+    case RowOp::Sqrt: TORCHQ_MAP(1, roots_of(a));
+    case RowOp::Rsqrt: TORCHQ_MAP(1, 1 / roots_of(a));
     case RowOp::Tanh: TORCHQ_MAP(1, hyperbolic_tangent(a));
     case RowOp::Sigmoid: TORCHQ_MAP(1, sigmoid(a));
     case RowOp::Softplus: TORCHQ_MAP(1, softplus(a));

@@ -1,0 +1,19 @@
+"""What tracing is told of other libraries, which `torchq._integrations` fills in."""
+
+from collections.abc import Callable
+from typing import Any
+
+# A call may change an argument of these classes, such as a cache, and the graph then does so too.
+STATE_TYPES: list[type] = []
+
+# For the class of an argument, a function that stands in for it more cheaply than a copy would. It
+# takes the `Arguments`, the value and its variable, and returns None to leave it to them.
+STAND_INS: dict[type, Callable[[Any, Any, str], Any]] = {}
+
+# For the name of a model's function, one of ours that takes its arguments. It returns the same
+# result, and new values for any arguments that the model's writes to; or None, to leave the call.
+# The two are compared on the traced call, so a name that means something else does no harm.
+EQUIVALENTS: dict[str, Callable[..., tuple[Any, dict[str, Any]] | None]] = {}
+
+# Each tells the hooks that a graph can stand in for.
+INERT_HOOKS: list[Callable[[Any], bool]] = []

@@ -1,0 +1,297 @@
+"""Records the calls that a model makes to torch, while it runs on real tensors."""
+
+import operator
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchq._graph.memory import Alias, Copying
+from torchq._graph.nodes import PLAIN_TYPES, CaptureError, Node, TensorInfo, leaves_of, map_leaves
+from torchq._graph.numbers import Number, TracedFloat, TracedInt, plain
+from torchq._torch_internals import (
+    is_any_autocast_enabled,
+    is_in_func_transform,
+    shares_storage,
+    write_count,
+)
+
+# The answers to these follow from the dtypes and ranks of the inputs, which a graph fixes.
+_FIXED = re.compile(
+    r"dtype|device|n?dim|ndimension|layout|itemsize|element_size|requires_grad_?|grad_fn|names"
+    r"|is_(?!nonzero|same_size|set_to)\w+|get_device|result_type|_version|_base|_set_grad_enabled"
+)
+_LAYOUT = re.compile(r"stride|storage_offset|data_ptr|(untyped_)?storage|numpy|array|dlpack|set_?")
+_RESHAPING = re.compile(r"(un)?squeeze_|transpose_|t_|swap\w+_|resize\w*_|as_strided_")
+_RANDOM = re.compile(
+    r"rand|dropout|bernoulli|nomial|normal_?$|uniform|poisson|exponential|gumbel|rrelu|gamma$"
+    r"|cauchy|geometric|dirichlet"
+)
+_CASTS = re.compile(r"to|type|type_as|cpu|float|half|bfloat16|double|long|int|bool|\w*dropout(\dd)?")
+_IN_PLACE_OPERATORS = re.compile(r"__i(add|sub|mul|\w*div|mod|pow|and|or|xor|\wshift|matmul)__")
+_PRODUCTS = "torchq.linear", "torchq.convolution", "torchq._expert_linear"
+_MOST_LISTED = 256
+
+
+@cache
+def _describe(function: Any) -> tuple[str, Any, bool]:
+    """Returns a function's op, the function that replays it, and whether it writes."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
+        return name, operator.attrgetter(name), False
+    if type(function).__module__ == "torch._ops":
+        return str(function).removesuffix(".default"), function, False
+    if match := _IN_PLACE_OPERATORS.fullmatch(name):
+        return match[1], function, True
+    if name.startswith("__"):
+        kept = name in ("__bool__", "__int__", "__float__", "__index__", "__len__")
+        return name if kept else name.strip("_"), function, name == "__setitem__"
+    if name.endswith("_") and not _RESHAPING.fullmatch(name):
+        return name[:-1], function, True
+    return name, function, False
+
+
+def _place() -> str:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torchq"):
+        frame = frame.f_back
+    code = frame and frame.f_code
+    return getattr(code, "co_qualname", code.co_name) if code else ""
+
+
+def _key(value: Any) -> Any:
+    kind = type(value)
+    if kind is Node:
+        return value
+    if kind in (tuple, list):
+        return kind, *map(_key, value)
+    if kind is slice:
+        return kind, _key(value.start), _key(value.stop), _key(value.step)
+    return (kind, repr(value)) if kind in PLAIN_TYPES or kind is dict else id(value)
+
+
+class Tracer(TorchFunctionMode):
+    """Makes a node of each call. It holds no tensor but those that the model holds too.
+
+    Attributes:
+        is_symbolic: Whether sizes and numbers are variables. If not, each is pinned as it is read.
+    """
+
+    def __init__(self, *, is_symbolic: bool) -> None:
+        super().__init__()
+        self.is_symbolic, self.is_paused = is_symbolic, False
+        self.nodes: list[Node] = []
+        self._known: dict[object, Node] = {}
+        self._aliases: dict[int, tuple[weakref.ref[Tensor], Alias]] = {}
+        self._found: list[weakref.ref[Tensor]] = []
+
+    def add(self, op: str, function: Any, args: Any, kwargs: Any, example: Any) -> Node:
+        """Returns a node for the call, which is an earlier one if that made the same call."""
+        has_effect = op == "guard" or "assert" in op or bool(_RANDOM.search(op))
+        key = op, function, _key(args), *((name, _key(each)) for name, each in kwargs.items())
+        if (node := self._known.get(key)) is None:
+            node = Node(op, function, args, kwargs, example, has_effect)
+            node.follows_product = op in _PRODUCTS or (
+                op != "size" and any(each.follows_product for each in node.inputs())
+            )
+            node.place = _place() if type(example) is TensorInfo else ""
+            self.nodes.append(node)
+            if op == "guard" or not has_effect:
+                self._known[key] = node
+        return node
+
+    def pin(self, node: Node) -> None:
+        if self.is_paused:
+            return
+        if node.follows_product:
+            raise CaptureError(f"what it does depends on the values in a tensor, in {_place()}")
+        self.add("guard", None, (node, node.example), {}, None)
+
+    def compute(self, function: Callable[..., Any], *numbers: Any) -> Any:
+        result = function(*map(plain, numbers))
+        if self.is_paused:
+            return result
+        args = tuple(map(self.node_of, numbers))
+        return self.number(self.add(function.__name__, function, args, {}, result))
+
+    def number(self, node: Node) -> Any:
+        """Returns what the model is given for a node that is no tensor."""
+        kind = {int: TracedInt, float: TracedFloat}.get(type(node.example))
+        if kind and self.is_symbolic:
+            return kind(self, node)
+        self.pin(node)
+        return node.example
+
+    def bind(self, tensor: Tensor, alias: Alias) -> None:
+        self._aliases[id(tensor)] = weakref.ref(tensor), alias
+
+    def alias_of(self, tensor: Tensor) -> Alias:
+        reference, alias = self._aliases.get(id(tensor), (None, None))
+        if alias is None or reference is None or reference() is not tensor:
+            alias = self.bind_constant(tensor, weakref.ref(tensor))
+            self._found.append(weakref.ref(tensor))
+        return alias
+
+    def bind_constant(self, tensor: Tensor, reference: Callable[[], Tensor | None]) -> Alias:
+        was_paused, self.is_paused = self.is_paused, True
+        if not tensor.is_cpu:
+            raise CaptureError(f"it uses a tensor on {tensor.device}")
+        node = Node("constant", reference, (), example=TensorInfo.of(tensor))
+        self.is_paused = was_paused
+        self.nodes.append(node)
+        self.bind(tensor, alias := Alias.fresh(node, "one of the model's own tensors"))
+        return alias
+
+    def node_of(self, leaf: Any) -> Any:
+        if issubclass(type(leaf), Number):
+            return leaf.source if leaf.recorder is self else plain(leaf)
+        return self.alias_of(leaf).read(self.add) if isinstance(leaf, Tensor) else leaf
+
+    def has_lost_constants(self) -> bool:
+        """A tensor that came from nowhere, and is gone now, was made where tracing can't see."""
+        return any(reference() is None for reference in self._found)
+
+    def has_leaked(self) -> bool:
+        """Returns whether something still holds a tensor that the call made."""
+        return any(
+            reference() is not None and alias.memory.owner is None
+            for reference, alias in self._aliases.values()
+        )
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        op, replay, writes = _describe(function)
+        given = leaves_of((args, kwargs))
+        real_args, real_kwargs = args, kwargs
+        if any(issubclass(type(leaf), Number) for leaf in given):
+            real_args, real_kwargs = map_leaves(plain, (args, kwargs))
+        if self.is_paused or _FIXED.fullmatch(op):
+            return function(*real_args, **real_kwargs)
+        if op in ("shape", "size", "numel", "nelement", "__len__"):
+            return self._size(op, args[0], *real_args[1:], **real_kwargs)
+
+        tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
+        self._check_call(op, args, kwargs, given)
+        if kwargs.get("inplace"):
+            writes, kwargs = True, kwargs | {"inplace": False}
+        elif writes:
+            replay = Copying(function)
+        elif replay in (Tensor.view, Tensor.view_as) and torch.dtype not in map(type, given):
+            # The graph's tensors may have other strides than the model's.
+            replay = Tensor.reshape if op == "view" else Tensor.reshape_as
+        if writes:
+            self.alias_of(args[0]).check_writable()
+        node_args, node_kwargs = map_leaves(self.node_of, (args, kwargs))
+        counts = [(each, write_count(each)) for each in tensors if not each.is_inference()]
+        result = function(*real_args, **real_kwargs)
+
+        if _CASTS.fullmatch(op) and (result is args[0] or isinstance(result, str)):
+            return result
+        if writes:
+            node = self.add(op, replay, node_args, node_kwargs, TensorInfo.of(args[0]))
+            self.alias_of(args[0]).write(node, self.add)
+            return result
+        if any(write_count(each) != count for each, count in counts):
+            raise CaptureError(f"{op} writes to one of its arguments, in {_place()}")
+        node = self.add(op, replay, node_args, node_kwargs, _example_of(result))
+        if op.startswith("__") or op == "format":
+            self.pin(node)
+            return result
+        return self._traced(result, (node,), tensors)
+
+    def _check_call(self, op: str, args: Any, kwargs: dict[str, Any], given: list[Any]) -> None:
+        if _LAYOUT.fullmatch(op):
+            if self.alias_of(args[0]).read(self.add).op != "constant" or op.startswith("set"):
+                raise CaptureError(f"it uses a tensor's {op}, in {_place()}")
+        elif _RESHAPING.fullmatch(op) or kwargs.get("out") is not None:
+            raise CaptureError(f"it calls {op} in place, in {_place()}")
+        elif op in ("batch_norm", "instance_norm") and args[1] is not None:
+            if kwargs.get("training") or kwargs.get("use_input_stats"):
+                raise CaptureError("it updates a norm's statistics")
+        elif is_any_autocast_enabled() or is_in_func_transform() or torch.is_grad_enabled():
+            raise CaptureError(f"it uses autocast, autograd or torch.func, in {_place()}")
+        for leaf in given:
+            if not isinstance(leaf, (Tensor, type, *PLAIN_TYPES)):
+                raise CaptureError(f"it gives {op} a {type(leaf).__name__}, in {_place()}")
+
+    def _size(self, op: str, tensor: Tensor, dim: int | None = None) -> Any:
+        node, shape = self.node_of(tensor), tensor.shape
+        sizes: Any = list(shape)
+        if node.op != "constant":
+            sizes = [
+                self.number(self.add("size", Tensor.size, (node, d), {}, size))
+                for d, size in enumerate(shape)
+            ]
+        if op == "__len__":
+            return int(sizes[0]) if sizes else len(tensor)
+        if op in ("numel", "nelement"):
+            count = 1
+            for size in sizes:
+                count *= size
+            return count
+        return torch.Size(sizes) if dim is None else sizes[dim]
+
+    def _traced(self, result: Any, path: tuple[Node, ...], given: list[Tensor]) -> Any:
+        """Returns the result as the model is to see it. `path` leads to it from the call's node."""
+        node = path[-1]
+        if isinstance(result, Tensor):
+            return self._traced_tensor(result, path, given)
+        if isinstance(result, tuple | list):
+            if len(result) > _MOST_LISTED:
+                raise CaptureError(f"it splits a tensor into {len(result)} pieces, in {_place()}")
+            count = self.add("len", len, (node,), {}, len(result))
+            count.follows_product = False
+            self.pin(count)
+            items = [
+                self._traced(
+                    each,
+                    (*path, self.add("item_of", operator.getitem, (node, i), {}, _example_of(each))),
+                    given,
+                )
+                for i, each in enumerate(result)
+            ]
+            return type(result)(items)
+        if type(result) not in PLAIN_TYPES:
+            raise CaptureError(f"{node.op} gives it a {type(result).__name__}, in {_place()}")
+        return None if result is None else self.number(node)
+
+    def _traced_tensor(self, result: Tensor, path: tuple[Node, ...], given: list[Tensor]) -> Tensor:
+        node = path[-1]
+        if not result.is_cpu:
+            raise CaptureError(f"it makes a tensor on {result.device}, in {_place()}")
+        if "squeeze" in node.op and "unsqueeze" not in node.op:
+            rank = self.add("rank", Tensor.dim, (node,), {}, result.ndim)
+            rank.follows_product = False
+            self.pin(rank)
+        source = next((each for each in given if shares_storage(result, each)), None)
+        if source is None:
+            is_weight = not node.example.is_plain and not node.follows_product
+            self.bind(result, Alias.fresh(node, "a weight" if is_weight else None))
+            return result
+        alias = self.alias_of(source)
+        if any(result is each for each in given):
+            # With other sizes this may be a new tensor, so it mustn't take its argument's node.
+            result = result.view_as(result)
+        if path[0].args and path[0].args[0] is alias.node:
+            self.bind(result, alias.viewed(path))
+        else:
+            # Neither could follow a write to the other.
+            alias.memory.owner = alias.memory.owner or f"a tensor that {node.op} has viewed"
+            self.bind(result, Alias.fresh(node, alias.memory.owner))
+        return result
+
+
+def _example_of(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return TensorInfo.of(result)
+    return tuple(map(_example_of, result)) if isinstance(result, tuple | list) else result
