@@ -1,7 +1,7 @@
 #include "engine/attention.h"
 
 #include <algorithm>
-#include <limits>
+
 #include <stdexcept>
 
 #include "kernels/cpu/layers.h"
@@ -34,19 +34,16 @@ void describe(const Scoring& scoring, int64_t sequence, int64_t head, int64_t nu
   query.first_key = query.begin = first_key;
   query.end = scoring.is_causal ? lesser(end_key, first_key + number + 1) : end_key;
   query.mask = nullptr;
-  query.sink = scoring.sinks ? scoring.sinks[head] : -std::numeric_limits<float>::infinity();
+  query.head = head;
   if (scoring.mask) scoring.mask->apply(sequence, head, number, query);
 }
 
 AttentionTile tile_of(const Scoring& scoring, const Query* queries, int count, int64_t first_page,
                       int64_t end_page, bool is_cached) {
-  return {queries,
-          count,
-          first_page,
-          end_page,
-          scoring.scale,
-          scoring.softcap,
-          scoring.mask ? scoring.mask->dtype() : Dtype::U8,
+  return {queries,       count,
+          first_page,    end_page,
+          scoring.scale, scoring.softcap,
+          scoring.sinks, scoring.mask ? scoring.mask->dtype() : Dtype::U8,
           is_cached};
 }
 

@@ -72,7 +72,7 @@ struct Query {
   const void* mask;    // null if that is plain
   int64_t first_key;   // the token that the mask starts at
   float greatest_bias;
-  float sink;  // -infinity if there is none
+  int head;
 };
 
 // A cache is summed in *parts*, which threads can share. They are cut by position alone and merged
@@ -93,6 +93,7 @@ struct AttentionTile {
   int count;
   int64_t first_page, end_page;
   float scale, softcap;
+  const float* sinks;  // for each head, or null
   Dtype mask_dtype;
   bool is_cached;  // if so, each output is a part, and sinks are left to `join_parts`
 };

@@ -39,6 +39,31 @@ TORCHQ_NOINLINE const float* spread_outliers(const float* from, int width, float
   return to;
 }
 
+// Calls visit with the width, which is a constant if it is a common one: loops over a row are so
+// short that their own cost shows.
+template <class Visit>
+TORCHQ_INLINE void with_width(int width, Visit visit) {
+  if constexpr (kUnrollsRareCases) {
+    if (width == 32) return visit(std::integral_constant<int, 32>{});
+    if (width == 64) return visit(std::integral_constant<int, 64>{});
+  }
+  visit(width);
+}
+
+// As across_each, for the first `count` vectors. Up to kWidth of the others are overwritten.
+template <class V, class Combine>
+TORCHQ_INLINE V across_rows(V* v, int count, V neutral, Combine combine) {
+  if (kWidth > 4 && count <= 4) {
+    for (int r = 1; r < 4; ++r) v[r] = r < count ? v[r] : neutral;
+    V result = across_each<4>(v, combine);
+    for (int size = 4; size < kWidth; size *= 2)
+      result = combine(V(evens(I(result), I(neutral))), V(odds(I(result), I(neutral))));
+    return result;
+  }
+  for (int r = count; r < kWidth; ++r) v[r] = neutral;
+  return across_each(v, combine);
+}
+
 TORCHQ_INLINE F square_root(F x) {
 #if TORCHQ_VECTOR_BYTES == 64
   return _mm512_sqrt_ps(x);
@@ -52,23 +77,27 @@ TORCHQ_INLINE F square_root(F x) {
 
 // The scales of up to kWidth rows. That of a row which is not finite is NaN.
 template <bool bounds_norm>
-TORCHQ_NOINLINE F choose_scales(const float* const* rows, int count, int width,
+TORCHQ_NOINLINE F choose_scales(const float* const* rows, int count, int any_width,
                                 float greatest_code) {
   I sizes[kWidth];
   F squares[kWidth];
-  for (int r = 0; r < kWidth; ++r) {
-    I size{};
-    F square{};
-    for_each_vector(0, r < count ? width : 0, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-      const F x = load(rows[r] + i, lanes);
-      size = Greater{}(size, I(x) & 0x7fffffff), square = multiply_add(x, x, square);
-    });
-    sizes[r] = size, squares[r] = square;
-  }
-  const F size = F(across_each(sizes, Greater{}));
+  with_width(any_width, [&](auto width) TORCHQ_INLINE_LAMBDA {
+    for (int r = 0; r < count; ++r) {
+      I size{};
+      F square{};
+      for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+        const F x = load(rows[r] + i, lanes);
+        size = Greater{}(size, I(x) & 0x7fffffff), square = multiply_add(x, x, square);
+      });
+      sizes[r] = size;
+      if constexpr (bounds_norm) squares[r] = square;
+    }
+  });
+  const F size = F(across_rows(sizes, count, I{}, Greater{}));
   F scales = size * (1 / greatest_code);
   if constexpr (bounds_norm)
-    scales = Greater{}(scales, square_root(across_each(squares, Add{})) * (1 / kGreatestNorm));
+    scales = Greater{}(scales,
+                       square_root(across_rows(squares, count, F{}, Add{})) * (1 / kGreatestNorm));
   return scales + (size - size);
 }
 
@@ -79,18 +108,29 @@ TORCHQ_INLINE I to_codes(F x, float factor) {
   return I(multiply_add(x, splat(factor), splat(0x1.8p23f)));
 }
 
+constexpr int even_word(int word) { return 2 * word; }
+
+TORCHQ_INLINE Words low_halves(I a, I b) { return shuffled<even_word>(Words(a), Words(b)); }
+
 // Rounds up to kWidth queries or keys to rows of codes, and returns their scales.
 template <class Code>
-TORCHQ_INLINE F encode_rows(const float* const* rows, int count, int width, Code* codes,
-                            int64_t stride) {
-  const F scales = choose_scales<true>(rows, count, width, sizeof(Code) == 1 ? 127 : 32767);
+TORCHQ_NOINLINE F encode_rows(const float* const* rows, int count, int any_width, Code* codes,
+                              int64_t stride) {
+  const F scales = choose_scales<true>(rows, count, any_width, sizeof(Code) == 1 ? 127 : 32767);
   const F inverses = inverse_of(scales);
-  for (int r = 0; r < count; ++r) {
-    const float* const row = rows[r];
-    for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-      store_raw(codes + r * stride + i, to_codes(load(row + i, lanes), inverses[r]), Whole{});
-    });
-  }
+  with_width(any_width, [&](auto width) TORCHQ_INLINE_LAMBDA {
+    for (int r = 0; r < count; ++r, codes += stride) {
+      const float *const row = rows[r], inverse = inverses[r];
+      int i = 0;
+      for (; sizeof(Code) == 2 && i + 2 * kWidth <= width; i += 2 * kWidth) {
+        store_vector(codes + i, low_halves(to_codes(load(row + i), inverse),
+                                           to_codes(load(row + i + kWidth), inverse)));
+      }
+      for_each_vector(i, width, [&](int j, auto lanes) TORCHQ_INLINE_LAMBDA {
+        store_raw(codes + j, to_codes(load(row + j, lanes), inverse), Whole{});
+      });
+    }
+  });
   return scales;
 }
 
@@ -137,12 +177,11 @@ TORCHQ_INLINE void write_keys(const PageLayout& layout, const PageRows& given, i
   }
   Code* const codes = reinterpret_cast<Code*>(scratch + kWidth * padded);
   const F scales = encode_rows(rows, count, width, codes, padded);
+  memcpy(page.key_scales + slot, &scales, count * sizeof(float));
   if (count == kWidth && sizeof(Code) == 2) {
-    store(page.key_scales + slot, scales);
     return transpose_keys(codes, padded * sizeof(Code), pairs, page.keys + slot * kPairBytes);
   }
   for (int r = 0; r < count; ++r) {
-    page.key_scales[slot + r] = scales[r];
     uint8_t* const column = page.keys + (slot + r) * kPairBytes;
     for (int i = 0; i < pairs; ++i)
       memcpy(column + i * kPageTokens * kPairBytes, codes + r * padded + 2 * i, kPairBytes);
@@ -153,35 +192,44 @@ template <class Code>
 TORCHQ_INLINE void write_values(const PageLayout& layout, const PageRows& given, int first,
                                 int count, const Page& page) {
   constexpr int kBits = 8 * sizeof(Code);
-  const int width = layout.value_width, padded = layout.padded_value_width();
+  const int padded = layout.padded_value_width(), first_slot = given.first_slot + first;
   const float* rows[kWidth];
   for (int r = 0; r < count; ++r) rows[r] = given.values + (first + r) * given.value_stride;
-  const F scales =
-      choose_scales<false>(rows, count, width, sizeof(Code) == 1 ? 127 : kGreatestValueCode);
+  const F scales = choose_scales<false>(rows, count, layout.value_width,
+                                        sizeof(Code) == 1 ? 127 : kGreatestValueCode);
   const F inverses = inverse_of(scales);
-  for (int r = 0, slot = given.first_slot + first; r < count; ++r, ++slot) {
-    page.value_scales[slot] = scales[r];
-    auto* const line = reinterpret_cast<CodePair<Code>*>(page.values) + slot / 2 * padded;
-    const int shift = slot % 2 * kBits;
-    const uint32_t own = ((1u << kBits) - 1) << shift;
-    const float* const row = rows[r];
-    for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-      const U codes = U(to_codes(load(row + i, lanes), inverses[r])) << shift;
-      store_raw(line + i, I((codes & own) | (U(load_raw(line + i, Whole{})) & ~own)), Whole{});
-    });
-  }
+  memcpy(page.value_scales + first_slot, &scales, count * sizeof(float));
+  auto* line = reinterpret_cast<CodePair<Code>*>(page.values) + first_slot / 2 * padded;
+  with_width(layout.value_width, [&](auto width) TORCHQ_INLINE_LAMBDA {
+    // The first and the last line may have a neighbour's codes, which stay.
+    for (int r = -(first_slot % 2); r < count; r += 2, line += padded) {
+      const int low = greater(r, 0), high = lesser(r + 1, count - 1);
+      const float *const low_row = rows[low], *const high_row = rows[high];
+      const float low_inverse = inverses[low], high_inverse = inverses[high];
+      constexpr uint32_t kLow = (1u << kBits) - 1;
+      const uint32_t stays = r < 0 ? kLow : r + 1 == count ? ~kLow : 0;
+      for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+        U pairs = (U(to_codes(load(low_row + i, lanes), low_inverse)) & kLow) |
+                  U(to_codes(load(high_row + i, lanes), high_inverse)) << kBits;
+        if (stays) pairs = (pairs & ~stays) | (U(load_raw(line + i, Whole{})) & stays);
+        store_raw(line + i, I(pairs), Whole{});
+      });
+    }
+  });
 }
 
 // Copies rows and pads them to whole vectors. The result has a NaN if any row is not finite.
-TORCHQ_INLINE F copy_rows(const float* from, int64_t stride, int count, int width, float* to,
-                          int padded) {
+TORCHQ_NOINLINE F copy_rows(const float* from, int64_t stride, int count, int any_width, float* to,
+                            int padded) {
   U check{};
-  for (int r = 0; r < count; ++r) {
-    for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-      const F x = load(from + r * stride + i, lanes);
-      store(to + r * padded + i, x), check |= U(x - x);
-    });
-  }
+  with_width(any_width, [&](auto width) TORCHQ_INLINE_LAMBDA {
+    for (int r = 0; r < count; ++r) {
+      for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+        const F x = load(from + r * stride + i, lanes);
+        store(to + r * padded + i, x), check |= U(x - x);
+      });
+    }
+  });
   return F(check);
 }
 

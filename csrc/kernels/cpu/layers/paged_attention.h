@@ -1,5 +1,5 @@
 // A tile's attention, one page at a time. Each query keeps its greatest score so far, and scales
-// its sums down when a later page has a greater one. Scores are in units of ln 2.
+// its sums down when a later page has a greater one.
 //
 //   scratch   | queries | results | scores, then weights [queries][64] | a page as floats |
 //
@@ -14,7 +14,6 @@ namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 constexpr int kPageVectors = kPageTokens / kWidth;
-constexpr float kLog2E = 1.44269504f, kHidden = -__builtin_inff();
 
 // 2^x for x <= 0, within 2e-7, or if it is coarse within 4e-6. It is exactly 1 at 0. Very small
 // weights change nothing, and their products would be subnormal, which is slow, so they are 0.
@@ -81,8 +80,6 @@ TORCHQ_INLINE void scale_row(const float* from, float factor, int width, float* 
   });
 }
 
-constexpr int even_word(int word) { return 2 * word; }
-
 // With `in_codes`, queries and weights are rounded to int16.
 template <bool in_codes>
 class TileAttention {
@@ -93,26 +90,26 @@ class TileAttention {
         tile_(tile),
         given_(tile.queries),
         count_(tile.count),
-        query_stride_(layout_.padded_key_width() / kLaneElements),
+
         vectors_(ceil_div(layout_.value_width, kWidth)),
         queries_(scratch),
-        results_(reinterpret_cast<F*>(scratch + count_ * query_stride_)),
+        results_(
+            reinterpret_cast<F*>(scratch + count_ * layout_.padded_key_width() / kLaneElements)),
         scores_(results_ + count_ * vectors_),
         spare_(reinterpret_cast<float*>(scores_ + count_ * kPageVectors)) {}
 
   void run() {
-    int64_t begin = INT64_MAX, end = 0;
-    for (int r = 0; r < count_; ++r) {
-      const Query& query = given_[r];
-      if (query.begin < query.end)
-        begin = lesser(begin, query.begin), end = greater(end, query.end);
-      plain_begin_ = greater(plain_begin_, query.begin);
-      plain_end_ = lesser(plain_end_, query.mask || tile_.softcap != 0 ? 0 : query.end);
+    int64_t begin = INT64_MAX, end = 0, last_begin = 0, first_end = INT64_MAX;
+    bool has_masks = false;
+    for (const Query* query = given_; query < given_ + count_; ++query) {
+      begin = lesser(begin, query->begin), last_begin = greater(last_begin, query->begin);
+      end = greater(end, query->end), first_end = lesser(first_end, query->end);
+      has_masks |= query->mask != nullptr;
     }
     const int64_t first_page = greater(tile_.first_page, begin / kPageTokens);
     const int64_t end_page = lesser(tile_.end_page, ceil_div(end, kPageTokens));
     if (first_page < end_page) {
-      if (tile_.is_cached) {
+      if (tile_.is_cached && first_page == pages_.first) {
         for (int i = 0; i < layout_.values_at(); i += 256)
           prefetch<256, Cache::Second>(pages_[first_page], i);
       }
@@ -123,7 +120,14 @@ class TileAttention {
       const bool is_first = page == first_page;
       start_part();
       const int64_t stop = tile_.is_cached ? lesser(end_of_part(page), end_page) : end_page;
-      for (; page < stop; ++page) add_page(page);
+      for (; page < stop; ++page) {
+        const int64_t token = page * kPageTokens;
+        Region region{0, count_, slot_of(begin - token), slot_of(end - token), !has_masks};
+        if (region.first_slot != slot_of(last_begin - token) ||
+            region.end_slot != slot_of(first_end - token))
+          region = region_of(token);
+        if (region.first_slot < region.end_slot) add_page(page, region);
+      }
       finish_part(is_first);
     } while (page < end_page);
   }
@@ -131,27 +135,44 @@ class TileAttention {
  private:
   static constexpr int kLaneElements = in_codes ? 2 : 1, kRoom = kMostQueries + kWidth;
 
-  // The queries that see some of a page, and the slots and vectors that any of them sees.
+  // The queries that see some of a page, and the slots that any of them sees.
   struct Region {
-    int first, end, first_slot, end_slot, first_vector, end_vector;
+    int first, end, first_slot, end_slot;
+    bool is_plain;  // whether each sees all of those, with nothing added
   };
+
+  static int slot_of(int64_t offset) {
+    return lesser<int64_t>(greater<int64_t>(offset, 0), kPageTokens);
+  }
+
+  Region region_of(int64_t token) const {
+    Region region{count_, 0, kPageTokens, 0, false};
+    for (int r = 0; r < count_; ++r) {
+      const int from = slot_of(given_[r].begin - token), to = slot_of(given_[r].end - token);
+      if (from >= to) continue;
+      region = {lesser(region.first, r), r + 1, lesser(region.first_slot, from),
+                greater(region.end_slot, to), false};
+    }
+    return region;
+  }
 
   TORCHQ_NOINLINE void read_queries() {
     const int width = layout_.key_width, padded = layout_.padded_key_width();
     const float scale = tile_.softcap != 0 ? tile_.scale / tile_.softcap : tile_.scale * kLog2E;
     for (int first = 0; first < count_; first += kWidth) {
-      const int count = lesser(count_ - first, kWidth);
-      const float* rows[kWidth];
-      for (int r = 0; r < count; ++r) {
-        rows[r] = given_[first + r].data;
-        if (layout_.key_bytes == 1) rows[r] = spread_outliers(rows[r], width, spare_ + r * padded);
+      const int end = lesser(first + kWidth, count_);
+      for (int r = first; r < end; ++r) {
+        query_rows_[r] = given_[r].data,
+        weight_rows_[r] = reinterpret_cast<float*>(scores_ + r * kPageVectors);
+        if (layout_.key_bytes != 1) continue;
+        float* const to = in_codes ? spare_ + (r - first) * padded : queries_ + r * padded;
+        query_rows_[r] = spread_outliers(query_rows_[r], width, to);
       }
-      float* const to = queries_ + first * query_stride_;
       F scales = splat(scale);
       if constexpr (in_codes) {
-        scales *= encode_rows(rows, count, width, reinterpret_cast<int16_t*>(to), padded);
-      } else {
-        for (int r = 0; r < count; ++r) copy_rows(rows[r], 0, 1, width, to + r * padded, 0);
+        int16_t* const codes = reinterpret_cast<int16_t*>(queries_) + first * padded;
+        scales *= encode_rows(query_rows_ + first, end - first, width, codes, padded);
+        for (int r = first; r < end; ++r) query_rows_[r] = queries_ + r * padded / 2;
       }
       store(query_scales_ + first, scales);
     }
@@ -159,83 +180,72 @@ class TileAttention {
 
   void start_part() {
     memset(results_, 0, count_ * vectors_ * sizeof(F));
-    memset(sums_, 0, round_up(count_, kWidth) * sizeof(F));
+    memset(sums_, 0, count_ * sizeof(F));
     for (int r = 0; r < count_ + kWidth - 1; r += kWidth)
       store(greatest_ + r, splat(-__FLT_MAX__)), store(factors_ + r, splat(1.0f));
   }
 
   TORCHQ_NOINLINE void finish_part(bool is_first) {
-    const int width = layout_.value_width;
     for (int first = 0; first < count_; first += kWidth) {
-      const int count = lesser(count_ - first, kWidth);
-      F sums = across_each(sums_ + first, Add{});
-      if (!tile_.is_cached) {
-        float sinks[kWidth] = {};
-        for (int r = 0; r < count; ++r) sinks[r] = given_[first + r].sink;
-        sums = normalizer(load(greatest_ + first), sums, load(sinks));
-      }
-      for (int r = first; r < first + count; ++r) {
-        float* const output = given_[r].output;
-        Part part{reinterpret_cast<float*>(results_ + r * vectors_), greatest_[r], sums[r - first]};
-        if (!tile_.is_cached) {
-          scale_row(part.values, part.sum, width, output);
-          continue;
+      const int count = lesser(count_ - first, kWidth), stride = vectors_ * kWidth;
+      const F sums = across_rows(sums_ + first, count, F{}, Add{});
+      const Query* const queries = given_ + first;
+      const float* const results = reinterpret_cast<float*>(results_) + first * stride;
+      if (tile_.is_cached) {
+        for (int r = 0, width = layout_.value_width; r < count; ++r) {
+          float* const output = queries[r].output;
+          Part part{results + r * stride, greatest_[first + r], sums[r]};
+          if (is_first) scale_row(part.values, 1, width, output);
+          if (!is_first) part = merge_parts(part_at(output, width), part, width, output);
+          output[width] = part.greatest, output[width + 1] = part.sum;
         }
-        if (is_first) scale_row(part.values, 1, width, output);
-        if (!is_first) part = merge_parts(part_at(output, width), part, width, output);
-        output[width] = part.greatest, output[width + 1] = part.sum;
+        continue;
       }
+      F sinks = splat(kHidden);
+      for (int r = 0; tile_.sinks && r < count; ++r) sinks[r] = tile_.sinks[queries[r].head];
+      const F factors = normalizer(load(greatest_ + first), sums, sinks);
+      with_width(layout_.value_width, [&](auto width) TORCHQ_INLINE_LAMBDA {
+        for (int r = 0; r < count; ++r)
+          scale_row(results + r * stride, factors[r], width, queries[r].output);
+      });
     }
   }
 
-  void add_page(int64_t index) {
-    const int64_t token = index * kPageTokens;
-    const bool is_plain = plain_begin_ <= token && token + kPageTokens <= plain_end_;
-    const Region region =
-        is_plain ? Region{0, count_, 0, kPageTokens, 0, kPageVectors} : region_of(token);
-    if (region.first >= region.end) return;
+  void add_page(int64_t index, const Region& region) {
     const Page page(layout_, pages_[index]);
-    multiply(layout_.key_bytes,
-             {queries_, query_stride_, 0, lanes_for(layout_.key_width), page.keys, kPageTokens,
-              scores_, kPageVectors, query_scales_, nullptr, page.values},
-             region, region.first_vector, region.end_vector);
-    if (is_plain) {
-      weigh<true, true>(token, page, region);
-    } else if (kUnrollsRareCases && region.end_vector - region.first_vector == kPageVectors) {
-      weigh<false, true>(token, page, region);
-    } else {
-      weigh<false, false>(token, page, region);
+    const uint8_t *next_keys = nullptr, *next_values = nullptr;
+    if (tile_.is_cached) {
+      // After a head's last page comes the next head's first.
+      next_keys =
+          index + 1 < pages_.end ? pages_[index + 1] : pages_[pages_.first] + layout_.bytes();
+      next_values = next_keys + layout_.values_at();
+      for (int i = 0; i < 2; ++i)
+        prefetch<256, Cache::Second>(next_keys, layout_.scales_at() + 256 * i);
     }
-    const bool has_next = tile_.is_cached && index + 1 < pages_.end;
-    multiply(layout_.value_bytes,
-             {reinterpret_cast<float*>(scores_), kPageTokens, region.first_slot / kLaneElements,
-              lanes_for(region.end_slot), page.values, layout_.padded_value_width(), results_,
-              vectors_, factors_, kept_, has_next ? pages_[index + 1] : page.values},
-             region, 0, vectors_);
+    // A value that is not finite spoils its score instead, where a mask can hide it.
+    for (int i = 0; i < kPageTokens; i += kWidth) {
+      const F scales = load(page.value_scales + i), check = scales - scales;
+      store(key_scales_ + i, load(page.key_scales + i) + check),
+          store(value_scales_ + i, check == 0 ? scales : F{});
+    }
+    const int first_vector = region.first_slot / kWidth,
+              end_vector = (region.end_slot + kWidth - 1) / kWidth;
+    multiply(layout_.key_bytes,
+             {query_rows_, 0, lanes_for(layout_.key_width), page.keys, kPageTokens, scores_,
+              kPageVectors, query_scales_, key_scales_, nullptr, next_keys},
+             region, first_vector, end_vector);
+    for (int r = region.first; tile_.softcap != 0 && r < region.end; ++r)
+      cap_scores(scores_ + r * kPageVectors + first_vector, end_vector - first_vector,
+                 tile_.softcap * kLog2E);
+    weigh_span(index * kPageTokens, region);
+    multiply(
+        layout_.value_bytes,
+        {weight_rows_, region.first_slot / kLaneElements, lanes_for(region.end_slot), page.values,
+         layout_.padded_value_width(), results_, vectors_, factors_, nullptr, kept_, next_values},
+        region, 0, vectors_);
   }
 
   static int lanes_for(int elements) { return (elements + kLaneElements - 1) / kLaneElements; }
-
-  Region region_of(int64_t token) const {
-    int first = count_, end = 0;
-    int64_t first_slot = kPageTokens, end_slot = 0;
-    for (int r = 0; r < count_; ++r) {
-      const int64_t from = greater<int64_t>(given_[r].begin - token, 0);
-      const int64_t to = lesser<int64_t>(given_[r].end - token, kPageTokens);
-      if (from >= to) continue;
-      first = lesser(first, r), end = r + 1;
-      first_slot = lesser(first_slot, from), end_slot = greater(end_slot, to);
-    }
-    // Two vectors of weights make one of codes.
-    constexpr int kUnit = kLaneElements * kWidth;
-    const int from = first_slot, to = end_slot;
-    return {first,
-            end,
-            from,
-            to,
-            from / kUnit * kLaneElements,
-            (to + kUnit - 1) / kUnit * kLaneElements};
-  }
 
   void multiply(int bytes, PageProduct p, const Region& region, int v, int end_vector) const {
     if constexpr (in_codes || !kMultipliesCodes) {
@@ -260,106 +270,62 @@ class TileAttention {
     if (!in_codes && bytes == 4) multiply_page<float>(p, region.first, region.end, v, end_vector);
   }
 
-  // Applies the softcap and the mask to one query's scores, and returns their maxima by lane.
-  TORCHQ_INLINE F mask_scores(const Query& query, int64_t token, const float* key_scales,
-                              int first_vector, int end_vector, F* scores) const {
-    const int begin = lesser<int64_t>(greater<int64_t>(query.begin - token, 0), kPageTokens);
-    const int end = greater<int64_t>(lesser<int64_t>(query.end - token, kPageTokens), begin);
-    const float softcap = tile_.softcap * kLog2E;
-    const auto each = [&](auto change) TORCHQ_INLINE_LAMBDA {
-      F peak = splat(kHidden);
-#pragma GCC unroll 4
-      for (int v = first_vector; v < end_vector; ++v) {
-        const F score = change(scores[v] * load(key_scales + v * kWidth), v * kWidth);
-        const U place = U(lane_indices() + (v * kWidth - begin));
-        scores[v] = place < static_cast<uint32_t>(end - begin) ? score : splat(kHidden);
-        peak = Greater{}(peak, scores[v]);
-      }
-      return peak;
-    };
-    if (softcap != 0) {
-      cap_scores(key_scales, softcap, first_vector, end_vector, scores);
-      key_scales = kOnes.values;
-    }
-    if (!query.mask || begin == end) return each([&](F score, int) { return score; });
-    // A mask can't be read before its first key, or after the last one that is seen.
-    const auto with_mask = [&](const auto* mask, auto change) TORCHQ_INLINE_LAMBDA {
-      std::remove_const_t<std::remove_pointer_t<decltype(mask)>> copy[kPageTokens];
-      if (token < query.first_key) {
-        memset(copy, 0, sizeof(copy));
-        memcpy(copy + begin, mask + (token + begin - query.first_key),
-               (end - begin) * sizeof(*mask));
-      }
-      mask = token < query.first_key ? copy : mask + (token - query.first_key);
-      return each([&](F score, int i) TORCHQ_INLINE_LAMBDA {
-        if (i >= end) return score;
-        return change(
-            score, i + kWidth <= end ? load_raw(mask + i, Whole{}) : load_raw(mask + i, end - i));
-      });
-    };
-    if (tile_.mask_dtype == Dtype::U8) {
-      return with_mask(static_cast<const uint8_t*>(query.mask),
-                       [&](F score, I byte) { return byte != 0 ? score : splat(kHidden); });
-    }
-    return with_mask(static_cast<const float*>(query.mask), [&](F score, I bits) {
-      // The least float would overflow. This still swallows the score, as that does in torch.
-      score = multiply_add(Greater{}(F(bits), splat(-2e38f)), splat(kLog2E), score);
-      return is_hidden_by(F(bits), query.greatest_bias) ? splat(kHidden) : score;
-    });
+  static TORCHQ_NOINLINE void cap_scores(F* scores, int vectors, float softcap) {
+    for (int v = 0; v < vectors; ++v) scores[v] = softcap * hyperbolic_tangent(scores[v]);
   }
 
-  static TORCHQ_NOINLINE void cap_scores(const float* key_scales, float softcap, int v, int end,
-                                         F* scores) {
-    for (; v < end; ++v)
-      scores[v] = softcap * hyperbolic_tangent(scores[v] * load(key_scales + v * kWidth));
+  // Weighs the least aligned span of the page that has the region.
+  template <int slots = kPageTokens>
+  void weigh_span(int64_t token, const Region& region) {
+    if constexpr (kUnrollsRareCases && slots > kLaneElements * kMostLanes) {
+      if ((region.first_slot ^ (region.end_slot - 1)) < slots / 2)
+        return weigh_span<slots / 2>(token, region);
+    }
+    weigh<slots / kWidth>(token, region, region.first_slot & -slots);
   }
 
-  static constexpr struct Ones {
-    constexpr Ones() : values{} {
-      for (float& value : values) value = 1;
-    }
-    float values[kPageTokens];
-  } kOnes{};
-
-  // Turns the products with the keys into the weights of the values. A slot that is hidden may hold
+  // Turns the scores into the weights of the values. A slot that is hidden may hold
   // anything, even NaN. The queries are independent, so separate loops let their chains overlap.
-  template <bool is_plain, bool is_whole>
-  TORCHQ_NOINLINE void weigh(int64_t token, const Page& page, const Region& region) {
+  template <int vectors>
+  TORCHQ_NOINLINE void weigh(int64_t token, const Region region, int slot) {
     const int first = region.first, end = region.end;
-    const int first_vector = is_whole ? 0 : region.first_vector;
-    const int end_vector = is_whole ? kPageVectors : region.end_vector;
-    const float *const key_scales = page.key_scales, *const value_scales = page.value_scales;
-    F* const all_scores = scores_;
-    F peaks[kRoom], totals[kRoom];
-    for (int r = end; (r - first) % kWidth != 0; ++r) peaks[r] = splat(kHidden), totals[r] = F{};
-    for (int r = first; r < end; ++r) {
-      F* const scores = all_scores + r * kPageVectors;
-      F peak = splat(kHidden);
-      if constexpr (is_plain) {
-#pragma GCC unroll 8
-        for (int v = 0; v < kPageVectors; ++v)
-          peak = Greater{}(peak, scores[v] *= load(key_scales + v * kWidth));
-      } else {
-        peak = mask_scores(given_[r], token, key_scales, first_vector, end_vector, scores);
+    F* const all_scores = scores_ + slot / kWidth;
+    F peaks[kRoom], totals[kRoom], value_scales[vectors];
+    for (int v = 0; v < vectors; ++v) value_scales[v] = load(value_scales_ + slot + v * kWidth);
+    if (!region.is_plain) {
+      (tile_.mask_dtype == Dtype::U8 ? mask_rows<vectors, uint8_t>
+                                     : mask_rows<vectors, float>)(all_scores + first * kPageVectors,
+                                                                  given_ + first, end - first,
+                                                                  token + slot, peaks + first);
+    } else if (region.end_slot - region.first_slot < vectors * kWidth) {
+      for (int r = first; r < end; ++r) {
+        peaks[r] =
+            keep_scores<vectors>(all_scores + r * kPageVectors, region.first_slot - slot,
+                                 region.end_slot - slot, [&](F score, int) { return score; });
       }
-      peaks[r] = peak;
+    } else {
+      for (int r = first; r < end; ++r) {
+        F peak = all_scores[r * kPageVectors];
+#pragma GCC unroll 8
+        for (int v = 1; v < vectors; ++v) peak = Greater{}(peak, all_scores[r * kPageVectors + v]);
+        peaks[r] = peak;
+      }
     }
     for (int r = first; r < end; r += kWidth) {
       const F before = load(greatest_ + r);
-      const F greatest = Greater{}(before, across_each(peaks + r, Greater{}));
+      const F greatest =
+          Greater{}(before, across_rows(peaks + r, end - r, splat(kHidden), Greater{}));
       store(greatest_ + r, greatest), store(kept_ + r, power_of_two(before - greatest));
     }
     for (int r = first; r < end; ++r) {
       F* const scores = all_scores + r * kPageVectors;
       const F greatest = splat(greatest_[r]);
       F sum = sums_[r] * kept_[r], peak{}, total{};
-#pragma GCC unroll 4
-      for (int v = first_vector; v < end_vector; ++v) {
+#pragma GCC unroll 8
+      for (int v = 0; v < vectors; ++v) {
         F weight = power_of_two<in_codes>(scores[v] - greatest);
-        sum += weight;
-        const F scaled = weight * load(value_scales + v * kWidth);
-        scores[v] = weight = is_plain ? scaled : weight == 0 ? F{} : scaled;
-        peak = Greater{}(peak, weight), total += weight;
+        sum += weight, scores[v] = weight *= value_scales[v];
+        peak = v == 0 ? weight : Greater{}(peak, weight), total = v == 0 ? weight : total + weight;
       }
       sums_[r] = sum;
       if constexpr (in_codes) peaks[r] = peak, totals[r] = total;
@@ -368,17 +334,18 @@ class TileAttention {
       float inverses[kRoom];
       for (int r = first; r < end; r += kWidth) {
         // A NaN in the totals passes through.
-        const F factors = Greater{}(across_each(totals + r, Add{}) * (1 / kGreatestWeightSum),
-                                    across_each(peaks + r, Greater{}) * (1.0f / 32767));
+        const F factors =
+            Greater{}(across_rows(totals + r, end - r, F{}, Add{}) * (1 / kGreatestWeightSum),
+                      across_rows(peaks + r, end - r, F{}, Greater{}) * (1.0f / 32767));
         store(factors_ + r, factors), store(inverses + r, inverse_of(factors));
       }
       for (int r = first; r < end; ++r) {
-        F* const weights = all_scores + r * kPageVectors;
+        const F* const weights = all_scores + r * kPageVectors;
+        F* const codes = scores_ + r * kPageVectors + slot / kWidth / 2;
 #pragma GCC unroll 4
-        for (int v = first_vector; v < end_vector; v += 2) {
-          weights[v / 2] = F(shuffled<even_word>(Words(to_codes(weights[v], inverses[r])),
-                                                 Words(to_codes(weights[v + 1], inverses[r]))));
-        }
+        for (int v = 0; v < vectors; v += 2)
+          codes[v / 2] = F(
+              low_halves(to_codes(weights[v], inverses[r]), to_codes(weights[v + 1], inverses[r])));
       }
     }
   }
@@ -387,14 +354,15 @@ class TileAttention {
   const PageLayout layout_;
   const AttentionTile& tile_;
   const Query* const given_;
-  const int count_, query_stride_, vectors_;
+  const int count_, vectors_;
   float* const queries_;
   F *const results_, *const scores_;
   float* const spare_;
-  int64_t plain_begin_ = 0, plain_end_ = INT64_MAX;  // all queries see these, with nothing added
+  float key_scales_[kPageTokens], value_scales_[kPageTokens];
   // For each query. `factors_` has the scales of its weights' codes.
   float query_scales_[kRoom], greatest_[kRoom], kept_[kRoom], factors_[kRoom];
   F sums_[kMostQueries];
+  const float *query_rows_[kMostQueries], *weight_rows_[kMostQueries];
 };
 
 }  // namespace
