@@ -1,9 +1,9 @@
 #include "engine/attention.h"
 
 #include <algorithm>
+#include <memory>
 
-#include <stdexcept>
-
+#include "engine/require.h"
 #include "kernels/cpu/layers.h"
 #include "platform/threads.h"
 
@@ -14,10 +14,6 @@ namespace {
 constexpr int64_t kLeastQueriesForCodes = 64, kLeastKeysForCodes = 112;
 // More rows than this make enough tasks without cutting the cache into parts.
 constexpr int64_t kMostRowsForParts = 16;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("torchq: ") + message);
-}
 
 int64_t group_size(const Scoring& scoring, int64_t key_heads) {
   require(scoring.heads > 0 && key_heads > 0 && scoring.heads % key_heads == 0,
@@ -81,17 +77,17 @@ class CachedTasks {
     const Sequence* s = &sequences_[tile.sequence];
     const Pages pages{layout_, pages_.data() + s->table, s->first_page, s->end_page,
                       key_head * layout_.bytes()};
-    const auto local = [&](Heads x) { return x.data = worker.local(x.data), x; };
+
     const int64_t newest = s->segment.position / kPageTokens;
     if (writes_ && tile.first_page <= newest && newest < tile.end_page) {
       const int64_t row = s->segment.first_row;
-      kernels_.write_page(
-          layout_,
-          {local(*a_.new_keys).at(row, key_head), local(*a_.new_values).at(row, key_head), 0, 0,
-           static_cast<int>(s->segment.position % kPageTokens), 1},
-          pages[newest], scratch);
+      kernels_.write_page(layout_,
+                          {a_.new_keys->local(worker).at(row, key_head),
+                           a_.new_values->local(worker).at(row, key_head), 0, 0,
+                           static_cast<int>(s->segment.position % kPageTokens), 1},
+                          pages[newest], scratch);
     }
-    const Heads given = local(a_.query);
+    const Heads given = a_.query.local(worker);
     Query queries[kMostQueries];
     int64_t row = floor_div(tile.first, group_), member = tile.first - row * group_;
     for (int i = 0; i < tile.count; ++i, ++member) {
@@ -137,7 +133,7 @@ class CachedTasks {
   void list_sequences() {
     // The task that reads a single token's page can write it too, if no other task reads it.
     writes_ = a_.new_keys && group_ <= kMostQueries;
-    sequences_.reserve(a_.queries.size());
+    sequences_.reserve(a_.queries.size()), pages_.reserve(32), tiles_.reserve(8);
     for (const CachedQueries& q : a_.queries) {
       const Segment& segment = q.segment;
       require(segment.first_row == rows_ && segment.tokens >= 0 && q.first_query >= 0,
@@ -151,9 +147,8 @@ class CachedTasks {
                  segment.position < q.end_key &&
                  (sequences_.empty() || sequences_.back().segment.sequence < segment.sequence);
       const int64_t table = pages_.size();
-      pages_.reserve(
-          greater<int64_t>(table == 0 ? (q.end_key - q.first_key) / kPageTokens + 3 : 0, 0));
       if (writes_) {
+        // This checks that the page is its own.
         a_.cache->list_pages(segment.sequence, segment.position, segment.position + 1, true,
                              pages_);
         pages_.pop_back();
@@ -197,8 +192,8 @@ class CachedTasks {
           ++last;
         const Segment& final = sequences_[last].segment;
         const int64_t begin = s.segment.first_row * group_;
-        const int64_t end = (final.first_row + final.tokens) * group_,
-                      size = tile_size(end - begin);
+        const int64_t end = (final.first_row + final.tokens) * group_;
+        const int64_t size = tile_size(end - begin);
         for (int64_t first = begin; first < end; first += size)
           tiles_.push_back({i, first, lesser(size, end - first), part, first_page, end_page});
       } while (page < s.end_page);
@@ -261,17 +256,6 @@ void Mask::check_covers(int64_t sequences, int64_t heads, int64_t queries) const
   }
 }
 
-inline void Mask::apply(int64_t sequence, int64_t head, int64_t number, Query& query) const {
-  const auto offset = [&](const int64_t* strides) {
-    return sequence * strides[0] + head * strides[1] + number * strides[2];
-  };
-  const MaskRow& row = rows_[offset(row_strides_)];
-  query.begin = query.first_key + row.begin;
-  query.end = lesser(query.end, query.first_key + row.end);
-  if (row.is_plain) return;
-  query.mask = (data_ + offset(strides_)).data, query.greatest_bias = row.greatest;
-}
-
 // A task is a tile of the queries that share a head of the keys, which are numbered as
 // [queries][group]. Each thread makes that head's pages as it comes to need them:
 //
@@ -293,8 +277,9 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
   const auto run = [=](int64_t task, int64_t end, Worker& worker) {
     float* const scratch = reinterpret_cast<float*>(worker.scratch);
     uint8_t** const table = reinterpret_cast<uint8_t**>(worker.scratch + table_at);
-    const auto local = [&](Heads x) { return x.data = worker.local(x.data), x; };
-    const Heads given = local(a.query), keys = local(a.key), values = local(a.value);
+
+    const Heads given = a.query.local(worker), keys = a.key.local(worker),
+                values = a.value.local(worker);
     for (; task < end; ++task) {
       const int64_t pair = floor_div(task, tiles), first = (task - pair * tiles) * size;
       const int64_t sequence = floor_div(pair, a.key_heads);

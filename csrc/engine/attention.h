@@ -25,7 +25,16 @@ class TORCHQ_EXPORT Mask {
   // Throws unless it has that many sequences, heads and queries, or broadcasts to them.
   void check_covers(int64_t sequences, int64_t heads, int64_t queries) const;
   // Narrows the keys that a query sees, and gives it the row if that does more.
-  void apply(int64_t sequence, int64_t head, int64_t number, Query&) const;
+  void apply(int64_t sequence, int64_t head, int64_t number, Query& query) const {
+    const auto offset = [&](const int64_t* strides) {
+      return sequence * strides[0] + head * strides[1] + number * strides[2];
+    };
+    const MaskRow& row = rows_[offset(row_strides_)];
+    query.begin = query.first_key + row.begin;
+    query.end = lesser(query.end, query.first_key + row.end);
+    if (row.is_plain) return;
+    query.mask = (data_ + offset(strides_)).data, query.greatest_bias = row.greatest;
+  }
 
  private:
   Array data_;

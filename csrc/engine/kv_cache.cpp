@@ -3,21 +3,29 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <stdexcept>
 #include <unordered_set>
 #include <utility>
 
+#include "engine/require.h"
 #include "kernels/cpu/layers.h"
 
 namespace torchq::cpu {
 namespace {
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("torchq: ") + message);
-}
-
 int64_t page_of(int64_t token) { return token / kPageTokens; }
 int64_t pages_before(int64_t token) { return ceil_div(token, kPageTokens); }
+
+// Copies no more than it must, since beams do this at every token.
+void copy_slots(const PageLayout& layout, int64_t heads, int64_t slots, const uint8_t* from,
+                uint8_t* to) {
+  const auto copy = [&](int64_t at, int64_t bytes) { memcpy(to + at, from + at, bytes); };
+  const int64_t pair = 2 * layout.key_bytes;
+  for (; heads > 0; --heads, from += layout.bytes(), to += layout.bytes()) {
+    for (int64_t at = 0; at < layout.values_at(); at += kPageTokens * pair) copy(at, slots * pair);
+    copy(layout.values_at(), round_up(slots, 2) * layout.padded_value_width() * layout.value_bytes);
+    copy(layout.scales_at(), layout.bytes() - layout.scales_at());
+  }
+}
 
 void add_cache_copy(Schedule& schedule, const KvCache& cache, std::span<const Segment> segments,
                     const Heads& keys, const Heads& values, bool writes) {
@@ -58,9 +66,8 @@ void add_cache_copy(Schedule& schedule, const KvCache& cache, std::span<const Se
           if (first > 0 && sorted[first - 1].first == page) continue;
           for (int64_t i = first; i < count && sorted[i].first == page; ++i) {
             const Run& run = sorted[i].second;
-            const auto rows = [&](Heads x) {
-              if (writes) x.data = worker.local(x.data);
-              return x.at(run.first_row, head);
+            const auto rows = [&](const Heads& x) {
+              return (writes ? x.local(worker) : x).at(run.first_row, head);
             };
             copy(layout,
                  {rows(keys), rows(values), keys.token_stride, values.token_stride, run.first_slot,
@@ -160,10 +167,12 @@ void KvCache::reserve(int64_t sequence, int64_t tokens) {
     const bool exists = index < s.pages.size();
     if (exists && s.pages[index].use_count() == 1) continue;
     Page own = pool_->take(sequences());
-    // Slots that stay empty are zeroed, so that pages with the same tokens have the same bytes.
     if (exists) {
-      memcpy(own.get(), s.pages[index].get(), pool_->page_bytes);
-    } else if (page * kPageTokens < s.length || end < (page + 1) * kPageTokens) {
+      const int64_t slots = std::clamp<int64_t>(s.end - page * kPageTokens, 0, kPageTokens);
+      copy_slots(layout(), format_.heads, slots, s.pages[index].get(), own.get());
+    } else if (page * kPageTokens < s.length || end < (page + 1) * kPageTokens ||
+               layout().padded_value_width() > format_.value_width) {
+      // What stays empty is zeroed, so that pages with the same tokens have the same bytes.
       memset(own.get(), 0, pool_->page_bytes);
     }
     (exists ? s.pages[index] : s.pages.emplace_back()) = std::move(own);

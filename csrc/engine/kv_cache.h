@@ -25,6 +25,9 @@ struct Heads {
   float* data;
   int64_t token_stride, head_stride;
 
+  Heads local(const Worker& worker) const {
+    return {worker.local(data), token_stride, head_stride};
+  }
   float* at(int64_t token, int64_t head) const {
     return data + token * token_stride + head * head_stride;
   }
@@ -59,7 +62,7 @@ class TORCHQ_EXPORT KvCache {
   // Frees the pages that have left a sliding window.
   void forget_before(int64_t sequence, int64_t token);
   // Lets each sequence share the leading pages that equal those of the sequence before it, as the
-  // beams of one prompt do. It looks at the tokens that are held, and ends any reservation.
+  // beams of one prompt do. It is for after `set_length`, since it may share a reserved page.
   void share_equal_pages();
 
   PageLayout layout() const;

@@ -24,12 +24,11 @@ void torchq::cpu::parallel_region(int64_t count, int64_t, RangeFunction function
     team.emplace_back(function, begin, lesser(begin + size, count), context);
 }
 
-// Fresh memory is full of NaN.
+// Fresh memory is full of NaN, or of huge numbers.
 Allocation torchq::cpu::allocate_workspace(size_t bytes) {
   void* data;
   CHECK(posix_memalign(&data, 64, bytes) == 0);
-  ++allocations;
-  return {memset(data, 0xff, bytes), {data, free}};
+  return {memset(data, ++allocations % 3 ? 0xff : 0x7f, bytes), {data, free}};
 }
 
 std::mt19937 random_bits;
@@ -111,8 +110,6 @@ struct Options {
   Scoring scoring;
 };
 
-double greatest_error[2];
-
 // Compares one query's result with its attention to `count` keys from `first`.
 void check_query(const float* actual, const float* query, Rows& keys, Rows& values, int64_t first,
                  int64_t count, int64_t key_head, const Scoring& scoring, int64_t head,
@@ -140,8 +137,6 @@ void check_query(const float* actual, const float* query, Rows& keys, Rows& valu
     const double expected = total == 0 ? 0 : sums[i] / total;
     CHECK(std::isnan(actual[i]) == std::isnan(expected));
     if (std::isnan(expected)) continue;
-    greatest_error[is_rounded] =
-        std::max(greatest_error[is_rounded], std::abs(actual[i] - expected));
     CHECK(std::abs(actual[i] - expected) <= (total == 0 ? 0 : is_rounded ? 6e-4 : 1e-5));
   }
 }
@@ -207,7 +202,7 @@ std::pair<Rows, Rows> read(const KvCache& cache, int64_t sequence, int64_t begin
 
 void check_rounding(const float* held, const float* given, int64_t width, int bytes) {
   for (int64_t i = 0; i < width; ++i)
-    CHECK(std::abs(held[i] - given[i]) < (bytes == 1 ? 0.05 : 4e-4));
+    CHECK(std::abs(held[i] - given[i]) < (bytes == 1 ? 0.05 : 2.5e-4));
 }
 
 CacheFormat random_format() {
@@ -387,7 +382,7 @@ template <class Call>
 bool is_refused(Call call) {
   try {
     call();
-  } catch (const std::invalid_argument&) {
+  } catch (const std::runtime_error&) {
     return true;
   }
   return false;
@@ -430,8 +425,5 @@ int main(int count, char** arguments) {
     check_causal_masks();
     check_refusals();
     puts(isa.c_str());
-    fprintf(stderr, "greatest errors: %.1e in floats, %.1e in codes\n", greatest_error[0],
-            greatest_error[1]);
-    greatest_error[0] = greatest_error[1] = 0;
   }
 }

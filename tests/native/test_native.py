@@ -50,10 +50,23 @@ def test_cuda_threads_reach_each_element_once(tmp_path):
     assert subprocess.run([build(tmp_path, "indexing_check")]).returncode == 0
 
 
+def build_attention_check(folder, *more, compiler="c++"):
+    engine = [CSRC / f"engine/{name}.cpp" for name in ("attention", "kv_cache", "schedule")]
+    flags = ["-std=c++20", "-pthread"]
+    return build(folder, "attention_check", *flags, *engine, *more, compiler=compiler)
+
+
+def test_attention_and_its_cache(tmp_path):
+    sanitizers = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    program = build_attention_check(tmp_path, *sanitizers, *kernel_objects(), *CPUINFO)
+    assert subprocess.check_output([program, "25"], text=True).split()[-1] == "portable"
+
+
 def check_kernels(folder, objects, emulator, expected, *flags, compiler="c++"):
     """`expected` has the instruction sets that each processor should find and pass."""
-    for name in ("kernel_check", "linear_check", "layer_check"):
-        program = build(folder, name, *objects, *flags, compiler=compiler)
+    names = ("kernel_check", "linear_check", "layer_check")
+    programs = [build(folder, name, *objects, *flags, compiler=compiler) for name in names]
+    for program in [*programs, build_attention_check(folder, *objects, *flags, compiler=compiler)]:
         for processor, isas in expected.items():
             output = subprocess.check_output([emulator, "-cpu", processor, program], text=True)
             assert output.split() == isas

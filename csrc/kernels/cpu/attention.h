@@ -1,8 +1,7 @@
 // The jobs of attention, which reads its keys and values from *pages* of 64 tokens. A cache keeps
 // its pages, and attention without one makes them in scratch. One head's share of a page is:
 //
-//   | keys [width / 2][64][2] | values [32][padded width][2] | key scales [64] | value scales [64]
-//   |
+//   | keys [width / 2][64][2] | values [32][padded width][2] | key scales | value scales |
 //
 // Codes are int16 or int8. They come in pairs along the axis that each product sums over, so both
 // products broadcast a pair against a line. A page in scratch may hold floats, which aren't paired.
@@ -39,12 +38,6 @@ struct Pages {
   TORCHQ_INLINE uint8_t* operator[](int64_t page) const {
     return table[page - first] + head_offset;
   }
-};
-
-// x / sqrt(mean(x²) + epsilon) * (weight + shift). There is no norm if the weight is absent.
-struct RmsNorm {
-  Array weight;
-  float epsilon = 0, shift = 0;
 };
 
 // One head's keys and values, as rows of floats, for some adjacent slots of a page.

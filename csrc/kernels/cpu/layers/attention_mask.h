@@ -1,13 +1,10 @@
 // Finds the keys that a row of an attention mask hides, and applies it to scores.
 #pragma once
 
-#include "kernels/cpu/elementwise/load_store.h"
+#include "kernels/cpu/layers/softmax.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
-
-// Scores are in units of ln 2.
-constexpr float kLog2E = 1.44269504f, kHidden = -__builtin_inff();
 
 TORCHQ_INLINE I is_hidden_by(F bias, float greatest) { return greatest - bias >= kHidingBias; }
 

@@ -133,6 +133,7 @@ template <class Element>
 TORCHQ_NOINLINE void multiply_page(const PageProduct& p, int first, int end, int v,
                                    int end_vector) {
   constexpr int kHeight = kUnrollsRareCases || !kIsCode<Element> ? kPanelRows : 1;
+  // Where registers are few, only the lowest panels can be four vectors wide.
   constexpr int kWideHeight = kPanelVectors == 4 || kHeight == 1 ? kHeight : 2;
   for (; (kPanelVectors == 4 || end - first <= kWideHeight) && v + 4 <= end_vector; v += 4)
     multiply_columns<Element, 4, kWideHeight>(p, first, end, v, p.next);

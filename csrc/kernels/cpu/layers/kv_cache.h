@@ -8,7 +8,7 @@ namespace {
 
 // Sums of products must fit an int32. So the codes of a query or a key have a Euclidean norm below
 // the root of 2^31, and a value's codes times the sum of a page's weights are below 2^31.
-constexpr float kGreatestNorm = 46000, kGreatestValueCode = 8191, kGreatestWeightSum = 262000;
+constexpr float kGreatestNorm = 46000, kGreatestValueCode = 16383, kGreatestWeightSum = 131000;
 
 template <int distance = 1>
 TORCHQ_INLINE F hadamard_of_lanes(F x, int size) {
@@ -50,7 +50,7 @@ TORCHQ_INLINE void with_width(int width, Visit visit) {
   visit(width);
 }
 
-// As across_each, for the first `count` vectors. Up to kWidth of the others are overwritten.
+// As across_each, with the same order, for the first `count` vectors. It overwrites the others.
 template <class V, class Combine>
 TORCHQ_INLINE V across_rows(V* v, int count, V neutral, Combine combine) {
   if (kWidth > 4 && count <= 4) {
@@ -62,17 +62,6 @@ TORCHQ_INLINE V across_rows(V* v, int count, V neutral, Combine combine) {
   }
   for (int r = count; r < kWidth; ++r) v[r] = neutral;
   return across_each(v, combine);
-}
-
-TORCHQ_INLINE F square_root(F x) {
-#if TORCHQ_VECTOR_BYTES == 64
-  return _mm512_sqrt_ps(x);
-#elif TORCHQ_VECTOR_BYTES == 32
-  return _mm256_sqrt_ps(x);
-#else
-  for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
-  return x;
-#endif
 }
 
 // The scales of up to kWidth rows. That of a row which is not finite is NaN.

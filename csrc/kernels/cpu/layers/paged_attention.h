@@ -1,7 +1,7 @@
 // A tile's attention, one page at a time. Each query keeps its greatest score so far, and scales
 // its sums down when a later page has a greater one.
 //
-//   scratch   | queries | results | scores, then weights [queries][64] | a page as floats |
+//   scratch   | queries | results | scores, then weights [queries][64] | spare |
 //
 // No query's arithmetic depends on the others in its tile.
 #pragma once
@@ -15,71 +15,6 @@ namespace {
 
 constexpr int kPageVectors = kPageTokens / kWidth;
 
-// 2^x for x <= 0, within 2e-7, or if it is coarse within 4e-6. It is exactly 1 at 0. Very small
-// weights change nothing, and their products would be subnormal, which is slow, so they are 0.
-template <bool is_coarse = false>
-TORCHQ_INLINE F power_of_two(F x) {
-#if TORCHQ_VECTOR_BYTES == 64
-  const F fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-#else
-  // The sum's last place is 1, so its low bits are the floor.
-  const F shifted = (x - 0.5f) + 0x1.8p23f, fraction = x - (shifted - 0x1.8p23f);
-#endif
-  F series;
-  if constexpr (is_coarse) {
-    series = multiply_add(splat(0.0134266844f), fraction, splat(0.0522424728f));
-    series = multiply_add(series, fraction, splat(0.241280213f));
-    series = multiply_add(series, fraction, splat(0.693044841f));
-  } else {
-    series = multiply_add(splat(0.00186713007f), fraction, splat(0.00901703071f));
-    series = multiply_add(series, fraction, splat(0.0557999127f));
-    series = multiply_add(series, fraction, splat(0.240164444f));
-    series = multiply_add(series, fraction, splat(0.693151295f));
-  }
-  series = multiply_add(series, fraction, splat(1.0f));
-#if TORCHQ_VECTOR_BYTES == 64
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-64.0f), _CMP_NLT_UQ), series, x);
-#else
-  return x < -64 ? F{} : series * F((U(shifted) + 127) << 23);
-#endif
-}
-
-// What turns weighted values into attention. As in torch, a query that sees no key gives zeros.
-TORCHQ_INLINE F normalizer(F greatest, F sum, F sink) {
-  sink *= kLog2E;
-  const F top = Greater{}(greatest, sink), kept = power_of_two(greatest - top);
-  sum = multiply_add(sum, kept, power_of_two(sink - top));
-  return sum == 0 ? F{} : kept / sum;
-}
-
-// A view of a part.
-struct Part {
-  const float* values;
-  float greatest, sum;
-};
-
-TORCHQ_INLINE Part part_at(const float* data, int width) {
-  return {data, data[width], data[width + 1]};
-}
-
-// `values` may be those of `a`.
-TORCHQ_INLINE Part merge_parts(const Part& a, const Part& b, int width, float* values) {
-  const F lower = power_of_two(splat(-__builtin_fabsf(a.greatest - b.greatest))), one = splat(1.0f);
-  const bool rises = b.greatest > a.greatest;
-  const F for_a = rises ? lower : one, for_b = rises ? one : lower;
-  for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-    const F term = load(b.values + i, lanes) * for_b;
-    store(values + i, multiply_add(load(a.values + i, lanes), for_a, term), lanes);
-  });
-  return {values, rises ? b.greatest : a.greatest, a.sum * for_a[0] + b.sum * for_b[0]};
-}
-
-TORCHQ_INLINE void scale_row(const float* from, float factor, int width, float* to) {
-  for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-    store(to + i, load(from + i, lanes) * factor, lanes);
-  });
-}
-
 // With `in_codes`, queries and weights are rounded to int16.
 template <bool in_codes>
 class TileAttention {
@@ -90,7 +25,6 @@ class TileAttention {
         tile_(tile),
         given_(tile.queries),
         count_(tile.count),
-
         vectors_(ceil_div(layout_.value_width, kWidth)),
         queries_(scratch),
         results_(
@@ -162,7 +96,7 @@ class TileAttention {
     for (int first = 0; first < count_; first += kWidth) {
       const int end = lesser(first + kWidth, count_);
       for (int r = first; r < end; ++r) {
-        query_rows_[r] = given_[r].data,
+        query_rows_[r] = given_[r].data;
         weight_rows_[r] = reinterpret_cast<float*>(scores_ + r * kPageVectors);
         if (layout_.key_bytes != 1) continue;
         float* const to = in_codes ? spare_ + (r - first) * padded : queries_ + r * padded;
@@ -225,18 +159,16 @@ class TileAttention {
     // A value that is not finite spoils its score instead, where a mask can hide it.
     for (int i = 0; i < kPageTokens; i += kWidth) {
       const F scales = load(page.value_scales + i), check = scales - scales;
-      store(key_scales_ + i, load(page.key_scales + i) + check),
-          store(value_scales_ + i, check == 0 ? scales : F{});
+      store(key_scales_ + i, load(page.key_scales + i) + check);
+      store(value_scales_ + i, check == 0 ? scales : F{});
     }
-    const int first_vector = region.first_slot / kWidth,
-              end_vector = (region.end_slot + kWidth - 1) / kWidth;
+    const int first_vector = region.first_slot / kWidth;
+    const int end_vector = (region.end_slot + kWidth - 1) / kWidth;
     multiply(layout_.key_bytes,
              {query_rows_, 0, lanes_for(layout_.key_width), page.keys, kPageTokens, scores_,
               kPageVectors, query_scales_, key_scales_, nullptr, next_keys},
              region, first_vector, end_vector);
-    for (int r = region.first; tile_.softcap != 0 && r < region.end; ++r)
-      cap_scores(scores_ + r * kPageVectors + first_vector, end_vector - first_vector,
-                 tile_.softcap * kLog2E);
+    if (tile_.softcap != 0) cap_scores(region, first_vector, end_vector);
     weigh_span(index * kPageTokens, region);
     multiply(
         layout_.value_bytes,
@@ -270,8 +202,13 @@ class TileAttention {
     if (!in_codes && bytes == 4) multiply_page<float>(p, region.first, region.end, v, end_vector);
   }
 
-  static TORCHQ_NOINLINE void cap_scores(F* scores, int vectors, float softcap) {
-    for (int v = 0; v < vectors; ++v) scores[v] = softcap * hyperbolic_tangent(scores[v]);
+  // The queries' scales have already divided the scores by the cap.
+  TORCHQ_NOINLINE void cap_scores(const Region& region, int first_vector, int end_vector) const {
+    for (int r = region.first; r < region.end; ++r) {
+      F* const scores = scores_ + r * kPageVectors;
+      for (int v = first_vector; v < end_vector; ++v)
+        scores[v] = tile_.softcap * kLog2E * hyperbolic_tangent(scores[v]);
+    }
   }
 
   // Weighs the least aligned span of the page that has the region.
@@ -293,10 +230,10 @@ class TileAttention {
     F peaks[kRoom], totals[kRoom], value_scales[vectors];
     for (int v = 0; v < vectors; ++v) value_scales[v] = load(value_scales_ + slot + v * kWidth);
     if (!region.is_plain) {
-      (tile_.mask_dtype == Dtype::U8 ? mask_rows<vectors, uint8_t>
-                                     : mask_rows<vectors, float>)(all_scores + first * kPageVectors,
-                                                                  given_ + first, end - first,
-                                                                  token + slot, peaks + first);
+      const auto mask =
+          tile_.mask_dtype == Dtype::U8 ? mask_rows<vectors, uint8_t> : mask_rows<vectors, float>;
+      mask(all_scores + first * kPageVectors, given_ + first, end - first, token + slot,
+           peaks + first);
     } else if (region.end_slot - region.first_slot < vectors * kWidth) {
       for (int r = first; r < end; ++r) {
         peaks[r] =

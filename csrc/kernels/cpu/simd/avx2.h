@@ -83,6 +83,8 @@ TORCHQ_INLINE F bound(F value, F low, F high) {
   return _mm256_min_ps(high, _mm256_max_ps(low, value));
 }
 
+TORCHQ_INLINE F square_root(F value) { return _mm256_sqrt_ps(value); }
+
 TORCHQ_INLINE F look_up(const float* sixteen, I index) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen), __m256i(index)),
                           _mm256_permutevar8x32_ps(_mm256_loadu_ps(sixteen + 8), __m256i(index)),

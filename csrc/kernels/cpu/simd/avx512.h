@@ -96,6 +96,8 @@ TORCHQ_INLINE F bound(F value, F low, F high) {
   return _mm512_min_ps(high, _mm512_max_ps(low, value));
 }
 
+TORCHQ_INLINE F square_root(F value) { return _mm512_sqrt_ps(value); }
+
 TORCHQ_INLINE F look_up(const float* sixteen, I index) {
   return _mm512_permutexvar_ps(__m512i(index), _mm512_loadu_ps(sixteen));
 }

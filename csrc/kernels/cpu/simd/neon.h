@@ -71,6 +71,8 @@ TORCHQ_INLINE I nearest_int(F value) { return vcvtnq_s32_f32(value); }
 // Not FMAX and FMIN, which order the two zeros.
 TORCHQ_INLINE F bound(F value, F low, F high) { return lesser(greater(value, low), high); }
 
+TORCHQ_INLINE F square_root(F value) { return vsqrtq_f32(value); }
+
 TORCHQ_INLINE F look_up(const float* sixteen, I index) {
   const U bytes = U(index) * 0x04040404 + 0x03020100;
   return F(vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(sixteen)), uint8x16_t(bytes)));

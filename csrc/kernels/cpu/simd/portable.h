@@ -70,6 +70,11 @@ TORCHQ_INLINE I nearest_int(F value) { return I(value + 0x1.8p23f) & (value == v
 
 TORCHQ_INLINE F bound(F value, F low, F high) { return lesser(greater(value, low), high); }
 
+TORCHQ_INLINE F square_root(F value) {
+  for (int i = 0; i < kWidth; ++i) value[i] = __builtin_sqrtf(value[i]);
+  return value;
+}
+
 TORCHQ_INLINE F look_up(const float* sixteen, I index) {
   return F{sixteen[index[0]], sixteen[index[1]], sixteen[index[2]], sixteen[index[3]]};
 }

@@ -7,6 +7,7 @@
 //   load_float16, store_float16
 //   nearest_int            rounds to even; the low 16 bits of NaN's result are zero
 //   bound                  clamps; NaN passes through
+//   square_root
 //   look_up                each lane's entry in a table of 16
 //   evens, odds            alternate lanes of two vectors
 //
