@@ -34,12 +34,31 @@ void describe(const Scoring& scoring, int64_t sequence, int64_t head, int64_t nu
   if (scoring.mask) scoring.mask->apply(sequence, head, number, query);
 }
 
+// Leaves out the pages before and after those that the queries see.
 AttentionTile tile_of(const Scoring& scoring, const Query* queries, int count, int64_t first_page,
                       int64_t end_page, bool is_cached) {
-  return {queries,       count,
-          first_page,    end_page,
-          scoring.scale, scoring.softcap,
-          scoring.sinks, scoring.mask ? scoring.mask->dtype() : Dtype::U8,
+  int64_t begin = INT64_MAX, end = 0, last_begin = 0, first_end = INT64_MAX;
+  bool has_masks = false;
+  for (const Query& query : std::span(queries, count)) {
+    begin = lesser(begin, query.begin), last_begin = greater(last_begin, query.begin);
+    end = greater(end, query.end), first_end = lesser(first_end, query.end);
+    has_masks |= query.mask != nullptr;
+  }
+  first_page = greater(first_page, begin / kPageTokens);
+  end_page = lesser(end_page, ceil_div(end, kPageTokens));
+  return {queries,
+          count,
+          first_page,
+          end_page,
+          begin,
+          end,
+          last_begin,
+          first_end,
+          has_masks,
+          scoring.scale,
+          scoring.softcap,
+          scoring.sinks,
+          scoring.mask ? scoring.mask->dtype() : Dtype::U8,
           is_cached};
 }
 
@@ -277,7 +296,6 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
   const auto run = [=](int64_t task, int64_t end, Worker& worker) {
     float* const scratch = reinterpret_cast<float*>(worker.scratch);
     uint8_t** const table = reinterpret_cast<uint8_t**>(worker.scratch + table_at);
-
     const Heads given = a.query.local(worker), keys = a.key.local(worker),
                 values = a.value.local(worker);
     for (; task < end; ++task) {
@@ -287,17 +305,16 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
       const int in_tile = lesser(size, count - first);
       Query queries[kMostQueries];
       int64_t number = floor_div(first, group), member = first - number * group;
-      int64_t first_key = a.keys, end_key = 0;
       for (int i = 0; i < in_tile; ++i, ++member) {
         if (member == group) member = 0, ++number;
         const int64_t head = key_head * group + member, row = sequence * a.queries + number;
         describe(a.scoring, a.first_sequence + sequence, head, number, 0, a.keys, queries[i]);
         queries[i].data = given.at(row, head);
         queries[i].output = output + (row * heads + head) * a.value_width;
-        first_key = lesser(first_key, queries[i].begin), end_key = greater(end_key, queries[i].end);
       }
+      const AttentionTile tile = tile_of(a.scoring, queries, in_tile, 0, pages, false);
       if (std::exchange(worker.prepared, pair) != pair) std::fill_n(table, pages, nullptr);
-      for (int64_t page = first_key / kPageTokens; page * kPageTokens < end_key; ++page) {
+      for (int64_t page = tile.first_page; page < tile.end_page; ++page) {
         if (table[page]) continue;
         table[page] = worker.scratch + pages_at + page * layout.bytes();
         const int64_t token = page * kPageTokens, row = sequence * a.keys + token;
@@ -307,8 +324,7 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
                              static_cast<int>(lesser<int64_t>(a.keys - token, kPageTokens))},
                             table[page], scratch);
       }
-      kernels->attend({layout, table, 0, pages, 0},
-                      tile_of(a.scoring, queries, in_tile, 0, pages, false), scratch);
+      kernels->attend({layout, table, 0, pages, 0}, tile, scratch);
     }
   };
   schedule.add(a.sequences * a.key_heads * tiles,

@@ -133,11 +133,13 @@ void check_query(const float* actual, const float* query, Rows& keys, Rows& valu
     total += weight;
     for (int64_t i = 0; i < values.width; ++i) sums[i] += weight * value[i];
   }
+  // Rounding a query and a key to int16 moves their score by about 1e-5 of scale * |q| * |k|.
+  const double bound = is_rounded ? 3e-4 + 5e-5 * scoring.scale * keys.width : 1e-5;
   for (int64_t i = 0; i < values.width; ++i) {
     const double expected = total == 0 ? 0 : sums[i] / total;
     CHECK(std::isnan(actual[i]) == std::isnan(expected));
     if (std::isnan(expected)) continue;
-    CHECK(std::abs(actual[i] - expected) <= (total == 0 ? 0 : is_rounded ? 6e-4 : 1e-5));
+    CHECK(std::abs(actual[i] - expected) <= (total == 0 ? 0 : bound));
   }
 }
 

@@ -85,6 +85,9 @@ struct AttentionTile {
   const Query* queries;
   int count;
   int64_t first_page, end_page;
+  // The least and the greatest of their ranges' ends.
+  int64_t begin, end, last_begin, first_end;
+  bool has_masks;
   float scale, softcap;
   const float* sinks;  // for each head, or null
   Dtype mask_dtype;

@@ -33,15 +33,7 @@ class TileAttention {
         spare_(reinterpret_cast<float*>(scores_ + count_ * kPageVectors)) {}
 
   void run() {
-    int64_t begin = INT64_MAX, end = 0, last_begin = 0, first_end = INT64_MAX;
-    bool has_masks = false;
-    for (const Query* query = given_; query < given_ + count_; ++query) {
-      begin = lesser(begin, query->begin), last_begin = greater(last_begin, query->begin);
-      end = greater(end, query->end), first_end = lesser(first_end, query->end);
-      has_masks |= query->mask != nullptr;
-    }
-    const int64_t first_page = greater(tile_.first_page, begin / kPageTokens);
-    const int64_t end_page = lesser(tile_.end_page, ceil_div(end, kPageTokens));
+    const int64_t first_page = tile_.first_page, end_page = tile_.end_page;
     if (first_page < end_page) {
       if (tile_.is_cached && first_page == pages_.first) {
         for (int i = 0; i < layout_.values_at(); i += 256)
@@ -56,9 +48,10 @@ class TileAttention {
       const int64_t stop = tile_.is_cached ? lesser(end_of_part(page), end_page) : end_page;
       for (; page < stop; ++page) {
         const int64_t token = page * kPageTokens;
-        Region region{0, count_, slot_of(begin - token), slot_of(end - token), !has_masks};
-        if (region.first_slot != slot_of(last_begin - token) ||
-            region.end_slot != slot_of(first_end - token))
+        Region region{0, count_, slot_of(tile_.begin - token), slot_of(tile_.end - token),
+                      !tile_.has_masks};
+        if (region.first_slot != slot_of(tile_.last_begin - token) ||
+            region.end_slot != slot_of(tile_.first_end - token))
           region = region_of(token);
         if (region.first_slot < region.end_slot) add_page(page, region);
       }
