@@ -1,9 +1,9 @@
 #include "engine/attention.h"
 
 #include <algorithm>
-#include <limits>
-#include <stdexcept>
+#include <memory>
 
+#include "engine/require.h"
 #include "kernels/cpu/layers.h"
 #include "platform/threads.h"
 
@@ -14,10 +14,6 @@ namespace {
 constexpr int64_t kLeastQueriesForCodes = 64, kLeastKeysForCodes = 112;
 // More rows than this make enough tasks without cutting the cache into parts.
 constexpr int64_t kMostRowsForParts = 16;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(std::string("torchq: ") + message);
-}
 
 int64_t group_size(const Scoring& scoring, int64_t key_heads) {
   require(scoring.heads > 0 && key_heads > 0 && scoring.heads % key_heads == 0,
@@ -34,18 +30,34 @@ void describe(const Scoring& scoring, int64_t sequence, int64_t head, int64_t nu
   query.first_key = query.begin = first_key;
   query.end = scoring.is_causal ? lesser(end_key, first_key + number + 1) : end_key;
   query.mask = nullptr;
-  query.sink = scoring.sinks ? scoring.sinks[head] : -std::numeric_limits<float>::infinity();
+  query.head = head;
   if (scoring.mask) scoring.mask->apply(sequence, head, number, query);
 }
 
+// Leaves out the pages before and after those that the queries see.
 AttentionTile tile_of(const Scoring& scoring, const Query* queries, int count, int64_t first_page,
                       int64_t end_page, bool is_cached) {
+  int64_t begin = INT64_MAX, end = 0, last_begin = 0, first_end = INT64_MAX;
+  bool has_masks = false;
+  for (const Query& query : std::span(queries, count)) {
+    begin = lesser(begin, query.begin), last_begin = greater(last_begin, query.begin);
+    end = greater(end, query.end), first_end = lesser(first_end, query.end);
+    has_masks |= query.mask != nullptr;
+  }
+  first_page = greater(first_page, begin / kPageTokens);
+  end_page = lesser(end_page, ceil_div(end, kPageTokens));
   return {queries,
           count,
           first_page,
           end_page,
+          begin,
+          end,
+          last_begin,
+          first_end,
+          has_masks,
           scoring.scale,
           scoring.softcap,
+          scoring.sinks,
           scoring.mask ? scoring.mask->dtype() : Dtype::U8,
           is_cached};
 }
@@ -84,17 +96,17 @@ class CachedTasks {
     const Sequence* s = &sequences_[tile.sequence];
     const Pages pages{layout_, pages_.data() + s->table, s->first_page, s->end_page,
                       key_head * layout_.bytes()};
-    const auto local = [&](Heads x) { return x.data = worker.local(x.data), x; };
+
     const int64_t newest = s->segment.position / kPageTokens;
     if (writes_ && tile.first_page <= newest && newest < tile.end_page) {
       const int64_t row = s->segment.first_row;
-      kernels_.write_page(
-          layout_,
-          {local(*a_.new_keys).at(row, key_head), local(*a_.new_values).at(row, key_head), 0, 0,
-           static_cast<int>(s->segment.position % kPageTokens), 1},
-          pages[newest], scratch);
+      kernels_.write_page(layout_,
+                          {a_.new_keys->local(worker).at(row, key_head),
+                           a_.new_values->local(worker).at(row, key_head), 0, 0,
+                           static_cast<int>(s->segment.position % kPageTokens), 1},
+                          pages[newest], scratch);
     }
-    const Heads given = local(a_.query);
+    const Heads given = a_.query.local(worker);
     Query queries[kMostQueries];
     int64_t row = floor_div(tile.first, group_), member = tile.first - row * group_;
     for (int i = 0; i < tile.count; ++i, ++member) {
@@ -140,7 +152,7 @@ class CachedTasks {
   void list_sequences() {
     // The task that reads a single token's page can write it too, if no other task reads it.
     writes_ = a_.new_keys && group_ <= kMostQueries;
-    sequences_.reserve(a_.queries.size());
+    sequences_.reserve(a_.queries.size()), pages_.reserve(32), tiles_.reserve(8);
     for (const CachedQueries& q : a_.queries) {
       const Segment& segment = q.segment;
       require(segment.first_row == rows_ && segment.tokens >= 0 && q.first_query >= 0,
@@ -154,9 +166,8 @@ class CachedTasks {
                  segment.position < q.end_key &&
                  (sequences_.empty() || sequences_.back().segment.sequence < segment.sequence);
       const int64_t table = pages_.size();
-      pages_.reserve(
-          greater<int64_t>(table == 0 ? (q.end_key - q.first_key) / kPageTokens + 3 : 0, 0));
       if (writes_) {
+        // This checks that the page is its own.
         a_.cache->list_pages(segment.sequence, segment.position, segment.position + 1, true,
                              pages_);
         pages_.pop_back();
@@ -200,8 +211,8 @@ class CachedTasks {
           ++last;
         const Segment& final = sequences_[last].segment;
         const int64_t begin = s.segment.first_row * group_;
-        const int64_t end = (final.first_row + final.tokens) * group_,
-                      size = tile_size(end - begin);
+        const int64_t end = (final.first_row + final.tokens) * group_;
+        const int64_t size = tile_size(end - begin);
         for (int64_t first = begin; first < end; first += size)
           tiles_.push_back({i, first, lesser(size, end - first), part, first_page, end_page});
       } while (page < s.end_page);
@@ -264,17 +275,6 @@ void Mask::check_covers(int64_t sequences, int64_t heads, int64_t queries) const
   }
 }
 
-inline void Mask::apply(int64_t sequence, int64_t head, int64_t number, Query& query) const {
-  const auto offset = [&](const int64_t* strides) {
-    return sequence * strides[0] + head * strides[1] + number * strides[2];
-  };
-  const MaskRow& row = rows_[offset(row_strides_)];
-  query.begin = query.first_key + row.begin;
-  query.end = lesser(query.end, query.first_key + row.end);
-  if (row.is_plain) return;
-  query.mask = (data_ + offset(strides_)).data, query.greatest_bias = row.greatest;
-}
-
 // A task is a tile of the queries that share a head of the keys, which are numbered as
 // [queries][group]. Each thread makes that head's pages as it comes to need them:
 //
@@ -296,8 +296,8 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
   const auto run = [=](int64_t task, int64_t end, Worker& worker) {
     float* const scratch = reinterpret_cast<float*>(worker.scratch);
     uint8_t** const table = reinterpret_cast<uint8_t**>(worker.scratch + table_at);
-    const auto local = [&](Heads x) { return x.data = worker.local(x.data), x; };
-    const Heads given = local(a.query), keys = local(a.key), values = local(a.value);
+    const Heads given = a.query.local(worker), keys = a.key.local(worker),
+                values = a.value.local(worker);
     for (; task < end; ++task) {
       const int64_t pair = floor_div(task, tiles), first = (task - pair * tiles) * size;
       const int64_t sequence = floor_div(pair, a.key_heads);
@@ -305,17 +305,16 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
       const int in_tile = lesser(size, count - first);
       Query queries[kMostQueries];
       int64_t number = floor_div(first, group), member = first - number * group;
-      int64_t first_key = a.keys, end_key = 0;
       for (int i = 0; i < in_tile; ++i, ++member) {
         if (member == group) member = 0, ++number;
         const int64_t head = key_head * group + member, row = sequence * a.queries + number;
         describe(a.scoring, a.first_sequence + sequence, head, number, 0, a.keys, queries[i]);
         queries[i].data = given.at(row, head);
         queries[i].output = output + (row * heads + head) * a.value_width;
-        first_key = lesser(first_key, queries[i].begin), end_key = greater(end_key, queries[i].end);
       }
+      const AttentionTile tile = tile_of(a.scoring, queries, in_tile, 0, pages, false);
       if (std::exchange(worker.prepared, pair) != pair) std::fill_n(table, pages, nullptr);
-      for (int64_t page = first_key / kPageTokens; page * kPageTokens < end_key; ++page) {
+      for (int64_t page = tile.first_page; page < tile.end_page; ++page) {
         if (table[page]) continue;
         table[page] = worker.scratch + pages_at + page * layout.bytes();
         const int64_t token = page * kPageTokens, row = sequence * a.keys + token;
@@ -325,8 +324,7 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
                              static_cast<int>(lesser<int64_t>(a.keys - token, kPageTokens))},
                             table[page], scratch);
       }
-      kernels->attend({layout, table, 0, pages, 0},
-                      tile_of(a.scoring, queries, in_tile, 0, pages, false), scratch);
+      kernels->attend({layout, table, 0, pages, 0}, tile, scratch);
     }
   };
   schedule.add(a.sequences * a.key_heads * tiles,

@@ -1,8 +1,7 @@
 // The jobs of attention, which reads its keys and values from *pages* of 64 tokens. A cache keeps
 // its pages, and attention without one makes them in scratch. One head's share of a page is:
 //
-//   | keys [width / 2][64][2] | values [32][padded width][2] | key scales [64] | value scales [64]
-//   |
+//   | keys [width / 2][64][2] | values [32][padded width][2] | key scales | value scales |
 //
 // Codes are int16 or int8. They come in pairs along the axis that each product sums over, so both
 // products broadcast a pair against a line. A page in scratch may hold floats, which aren't paired.
@@ -41,12 +40,6 @@ struct Pages {
   }
 };
 
-// x / sqrt(mean(x²) + epsilon) * (weight + shift). There is no norm if the weight is absent.
-struct RmsNorm {
-  Array weight;
-  float epsilon = 0, shift = 0;
-};
-
 // One head's keys and values, as rows of floats, for some adjacent slots of a page.
 struct PageRows {
   float *keys, *values;
@@ -72,7 +65,7 @@ struct Query {
   const void* mask;    // null if that is plain
   int64_t first_key;   // the token that the mask starts at
   float greatest_bias;
-  float sink;  // -infinity if there is none
+  int head;
 };
 
 // A cache is summed in *parts*, which threads can share. They are cut by position alone and merged
@@ -92,7 +85,11 @@ struct AttentionTile {
   const Query* queries;
   int count;
   int64_t first_page, end_page;
+  // The least and the greatest of their ranges' ends.
+  int64_t begin, end, last_begin, first_end;
+  bool has_masks;
   float scale, softcap;
+  const float* sinks;  // for each head, or null
   Dtype mask_dtype;
   bool is_cached;  // if so, each output is a part, and sinks are left to `join_parts`
 };
