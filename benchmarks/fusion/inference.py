@@ -1,8 +1,14 @@
-"""Whole image, text and speech models beside other runtimes: milliseconds a call, and error."""
+"""Whole image, text and speech models beside other runtimes.
+
+For each shape it gives the milliseconds a call, the share of the CPU's int8 peak, and the speed as
+a ratio to each peer. The share counts the products of linear layers and convolutions, and not those
+within attention.
+"""
 
 import argparse
 import copy
 import logging
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -14,10 +20,14 @@ import torch
 import transformers
 
 import torchq
+from benchmarks.floors import Floors
 from benchmarks.fusion import inference_peers as peers
-from benchmarks.fusion.inference_cases import CASES, TEXTS, Case
+from benchmarks.fusion.inference_cases import CASES, TEXTS, Case, Inputs
+from benchmarks.kept_files import kept
 from benchmarks.ops.cpu import machine
 from benchmarks.timing import race
+
+PEERS = "float", "torch.ao", "ONNX Runtime", "OpenVINO"
 
 
 def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]]:
@@ -25,17 +35,20 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
     model, batches = case.load(), case.data(TEXTS["calibration"])
     example = batches[0]
 
-    def written(name: str, write: Callable[[Path], object]) -> Path:
-        if not (path := folder / f"{name}.onnx").exists():
-            write(path)
-        return path
+    def written(name: str, write: Callable[[Path], object], suffix: str = "onnx") -> Path:
+        return kept(folder / name / f"model.{suffix}", write)
 
     @cache
     def quantized(recipe: str) -> torch.nn.Module:
-        calibration = batches if "static" in recipe else None
-        return torchq.quantize_model(
-            copy.deepcopy(model), recipe, calibration=calibration, progress=False
-        )
+        result = copy.deepcopy(model)
+        if "static" not in recipe:
+            return torchq.quantize_model(result, recipe, progress=False)
+
+        def calibrate(path: Path) -> None:
+            options = {"calibration": batches, "progress": False}
+            torchq.save(torchq.quantize_model(copy.deepcopy(model), recipe, **options), path)
+
+        return torchq.load(result, written(f"calibrated-{recipe}", calibrate, "safetensors"))
 
     def fused(recipe: str) -> peers.Runner:
         source, start = quantized(recipe), time.perf_counter()
@@ -59,22 +72,28 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
     def floats() -> Path:
         return written("float", partial(peers.export_floats, model, example))
 
-    def onnx_runtime() -> peers.Runner:
-        if case.is_convolutional:
-            write = partial(peers.onnx_runtime_static, floats(), batches)
-        else:
-            write = partial(peers.onnx_runtime_dynamic, floats(), model.model.config)
-        return peers.in_onnx_runtime(written("peer", write))
+    def onnx_runtime_static() -> peers.Runner:
+        write = partial(peers.onnx_runtime_static, floats(), batches)
+        return peers.in_onnx_runtime(written("onnxruntime-static", write))
 
-    makers = {
-        "float": lambda: model,
-        "torch.ao": partial(peers.torch_static, model, batches)
-        if case.is_convolutional
-        else partial(peers.torch_dynamic, model),
-        "ONNX Runtime": onnx_runtime,
-        "OpenVINO": lambda: peers.openvino_static(floats(), batches, not case.is_convolutional),
-    }
-    for recipe in ["int8", "int8-static", "int4"] if case.is_convolutional else ["int8", "int4"]:
+    def onnx_runtime_dynamic() -> peers.Runner:
+        write = partial(peers.onnx_runtime_dynamic, floats(), model.model.config)
+        return peers.in_onnx_runtime(written("onnxruntime-dynamic", write))
+
+    def openvino() -> peers.Runner:
+        write = partial(peers.openvino_static, floats(), batches, not case.is_convolutional)
+        return peers.in_openvino(written("openvino", write, "xml"))
+
+    makers = {"float": lambda: model}
+    if case.is_convolutional:
+        makers["torch.ao"] = partial(peers.torch_static, model, batches)
+    else:
+        makers["torch.ao"] = partial(peers.torch_dynamic, model)
+        makers["ONNX Runtime (dynamic)"] = onnx_runtime_dynamic
+    if has_static := case.is_convolutional or case.both_forms:
+        makers["ONNX Runtime (static)"] = onnx_runtime_static
+    makers["OpenVINO"] = openvino
+    for recipe in ["int8", "int8-static", "int4"] if has_static else ["int8", "int4"]:
         makers[recipe] = partial(quantized, recipe)
         makers[f"{recipe} fused"] = partial(fused, recipe)
         makers[f"{recipe} exported"] = partial(exported, recipe)
@@ -82,25 +101,64 @@ def contenders(case: Case, folder: Path) -> dict[str, Callable[[], peers.Runner]
     return makers
 
 
+def layer_products(model: torch.nn.Module, inputs: Inputs) -> int:
+    """Counts the multiplications that the linear layers and convolutions do in one call."""
+    counts = []
+    hooks = [
+        module.register_forward_hook(
+            lambda layer, _, output: counts.append(output.numel() * layer.weight[0].numel())
+        )
+        for module in model.modules()
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d)
+    ]
+    model(*inputs)
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)
+
+
+def without_form(who: str) -> str:
+    return who.partition(" (")[0]
+
+
+def print_ratios(times: list[dict[str, float]]) -> None:
+    theirs = [who for who in times[0] if without_form(who) in PEERS]
+    for who in times[0]:
+        if who not in theirs:
+            for peer in theirs:
+                cells = "".join(f"{each[peer] / each[who]:>8.2f}x" for each in times)
+                print(f"  {f'{who} / {peer}':<48}{cells}", flush=True)
+
+
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     case = CASES[name]
     print(f"{name}, with the error as {case.error.__name__.replace('_', ' ')}", flush=True)
     makers = contenders(case, folder)
-    chosen = options.only or [who for who in makers if who != "OpenVINO" and "int4" not in who]
-    runners = {who: make() for who, make in makers.items() if who in [*chosen, *options.also]}
-    judged = case.data(TEXTS["judged"])
-    times = []
+    usual = [who for who in makers if who != "OpenVINO" and "int4" not in who]
+    chosen = {*(options.only or usual), *options.also}
+    runners = {who: make() for who, make in makers.items() if {who, without_form(who)} & chosen}
+    if absent := chosen - {*makers, *map(without_form, makers)}:
+        print(f"  it has no contender called {' or '.join(sorted(absent))}")
+    floating, judged = makers["float"](), case.data(TEXTS["judged"])
+    peak = Floors().peaks.get("int8", math.nan)
+    times, least_times = [], []
     for cut in case.timed.values():
-        inputs = [cut(tensor).contiguous() for tensor in judged[0]]
+        inputs = tuple(cut(tensor).contiguous() for tensor in judged[0])
+        least_times.append(layer_products(floating, inputs) / peak)
         times.append(
             race({who: partial(run, *inputs) for who, run in runners.items()}, options.seconds)
         )
-    expected = torch.cat([makers["float"]()(*batch) for batch in judged])
-    print(f"  {'':<22}" + "".join(f"{shape:>9}" for shape in case.timed) + f"{'error':>9}")
+    expected = torch.cat([floating(*batch) for batch in judged])
+    shapes = "".join(f"{shape:>14}" for shape in case.timed)
+    print(f"  {f'peak {2 * peak / 1e12:.2f} TOP/s':<24}{shapes}{'error':>9}")
     for who, run in runners.items():
         error = case.error(torch.cat([run(*batch) for batch in judged]), expected)
-        cells = "".join(f"{each[who] * 1e3:>9.2f}" for each in times)
-        print(f"  {who:<22}{cells}{error:>9.4f}", flush=True)
+        cells = "".join(
+            f"{each[who] * 1e3:>9.2f}{least / each[who]:>5.0%}"
+            for each, least in zip(times, least_times, strict=True)
+        )
+        print(f"  {who:<24}{cells}{error:>9.4f}", flush=True)
+    print_ratios(times)
 
 
 @torch.no_grad()
@@ -111,7 +169,7 @@ def main() -> None:
     parser.add_argument("--also", nargs="+", default=[], help="such as OpenVINO or 'int4 fused'")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=3, help="least time spent on a shape")
-    parser.add_argument("--keep", type=Path, help="a folder in which to keep and find ONNX files")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep converted models")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -120,8 +178,7 @@ def main() -> None:
     print(machine())
     with TemporaryDirectory() as temporary:
         for name in options.models:
-            (folder := (options.keep or Path(temporary)) / name).mkdir(parents=True, exist_ok=True)
-            measure(name, folder, options)
+            measure(name, (options.keep or Path(temporary)) / name, options)
 
 
 if __name__ == "__main__":

@@ -37,13 +37,18 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Case:
-    """`data` gives batches for a text of model_cases, and `timed` cuts the first to each shape."""
+    """`data` gives batches for a text of model_cases, and `timed` cuts the first to each shape.
+
+    A convolutional network is quantized statically by the peers, and any other model dynamically.
+    With `both_forms`, either may be the faster, so ONNX Runtime and torchq each run both.
+    """
 
     load: Callable[[], torch.nn.Module]
     data: Callable[[str], list[Inputs]]
     timed: dict[str, Callable[[Tensor], Tensor]]
     error: Callable[[Tensor, Tensor], float]
     is_convolutional: bool = False
+    both_forms: bool = False
 
 
 def images(text: str) -> list[Inputs]:
@@ -51,8 +56,8 @@ def images(text: str) -> list[Inputs]:
     return [(batch,) for batch in crops.split(8)]
 
 
-def sentences(name: str, text: str) -> list[Inputs]:
-    batches = windows(name, text, 16, 128).view(2, 8, 128)
+def sentences(name: str, text: str, length: int = 128) -> list[Inputs]:
+    batches = windows(name, text, 2, 1024).view(2, -1, length)
     return [(tokens, torch.ones_like(tokens)) for tokens in batches]
 
 
@@ -77,6 +82,24 @@ def pretrained(name: str, loader: Any = transformers.AutoModel) -> torch.nn.Modu
     return FirstResult(model.encoder if "whisper" in name else model).eval()
 
 
+def untrained(config: transformers.PreTrainedConfig) -> torch.nn.Module:
+    """An image classifier with seeded random weights, whose activations keep a usual size.
+
+    transformers' initial values make them vanish, and denormal floats are slow.
+    """
+    torch.manual_seed(0)
+    model = FirstResult(transformers.AutoModelForImageClassification.from_config(config))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.BatchNorm2d):
+            module.reset_parameters()
+    torch.optim.swa_utils.update_bn(images(CALIBRATION)[:1], model)
+    return model.eval()
+
+
+def classifier(load: Callable[[], torch.nn.Module], error: Callable[..., float]) -> Case:
+    return Case(load, lambda text: images(text)[:2], ONE_AND_EIGHT, error, both_forms=True)
+
+
 def encoder(name: str) -> Case:
     shapes = {"1x16": lambda x: x[:1, :16], "1x128": lambda x: x[:1], "8x128": lambda x: x}
     return Case(partial(pretrained, name), partial(sentences, name), shapes, relative_error)
@@ -84,6 +107,12 @@ def encoder(name: str) -> Case:
 
 ONE = {"1": lambda x: x[:1]}
 ONE_AND_EIGHT = ONE | {"8": lambda x: x}
+MODERNBERT = "answerdotai/ModernBERT-base"
+SWIN_T = "microsoft/swin-tiny-patch4-window7-224"
+CONVNEXT_T = transformers.ConvNextConfig(num_labels=1000, layer_scale_init_value=1.0)
+EFFICIENTNET_B0 = transformers.EfficientNetConfig(
+    num_labels=1000, image_size=224, width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
+)
 CASES = {
     "resnet-18": Case(networks.resnet18, images, ONE_AND_EIGHT, divergence, True),
     "resnet-50": Case(networks.resnet50, images, ONE_AND_EIGHT, divergence, True),
@@ -104,6 +133,17 @@ CASES = {
         lambda text: [(sound(text),)],
         ONE,
         relative_error,
+    ),
+    "modernbert": Case(
+        partial(pretrained, MODERNBERT),
+        partial(sentences, MODERNBERT, length=512),
+        {"4x128": lambda x: x[0].view(4, 128), "1x512": lambda x: x[:1]},
+        relative_error,
+    ),
+    "convnext-t": classifier(partial(untrained, CONVNEXT_T), relative_error),
+    "efficientnet-b0": classifier(partial(untrained, EFFICIENTNET_B0), relative_error),
+    "swin-t": classifier(
+        partial(pretrained, SWIN_T, transformers.SwinForImageClassification), divergence
     ),
 }
 TEXTS = {"judged": JUDGED, "calibration": CALIBRATION}

@@ -33,6 +33,12 @@ def in_onnx_runtime(path: Path) -> Runner:
 
 def export_floats(model: torch.nn.Module, example: Inputs, path: Path) -> None:
     """Uses the older exporter, whose graphs ONNX Runtime's optimizer knows best."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        # EfficientNet pools by a window larger than the image, which ONNX Runtime's int8
+        # pooling gets wrong.
+        if isinstance(getattr(module, "pooler", None), torch.nn.AvgPool2d):
+            module.pooler = torch.nn.AdaptiveAvgPool2d(1)
     names = list(NAMES[: len(example)])
     axes = {name: {0: "batch"} | ({1: "tokens"} if len(example) > 1 else {}) for name in names}
     torch.onnx.export(
@@ -54,11 +60,14 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def onnx_runtime_static(floats: Path, batches: list[Inputs], path: Path) -> None:
+    """With layer norms in the model, it is faster and more accurate to quantize only products."""
     quantization.quant_pre_process(floats, path, skip_symbolic_shape=True)
+    has_norms = any(node.op_type == "LayerNormalization" for node in onnx.load(path).graph.node)
     quantization.quantize_static(
         path,
         path,
         _Reader(batches),
+        op_types_to_quantize=["Conv", "MatMul", "Gemm"] if has_norms else None,
         per_channel=True,
         reduce_range=not _has_vnni(),
         activation_type=quantization.QuantType.QUInt8,
@@ -67,8 +76,11 @@ def onnx_runtime_static(floats: Path, batches: list[Inputs], path: Path) -> None
 
 def onnx_runtime_dynamic(floats: Path, config: Any, path: Path) -> None:
     """Convolutions stay floating, which is several times as fast as its dynamic ones."""
-    kind = "vit" if config.model_type == "vit" else "bert"
-    sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}
+    kind = config.model_type if config.model_type in ("vit", "swin") else "bert"
+    # Where the sizes vary from stage to stage, the optimizer reads them from the graph.
+    sizes = {}
+    if not hasattr(config, "depths") and hasattr(config, "num_attention_heads"):
+        sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}
     optimize_model(str(floats), kind, **sizes).save_model_to_file(str(path))
     quantization.quantize_dynamic(
         path,
@@ -91,15 +103,24 @@ def torch_dynamic(model: torch.nn.Module) -> Runner:
     return quantize_dynamic(model, {torch.nn.Linear}, dtype=torch.qint8)
 
 
-def openvino_static(floats: Path, batches: list[Inputs], is_transformer: bool) -> Runner:
-    """It needs the packages openvino and nncf. What stays floating is kept in float32."""
+def openvino_static(floats: Path, batches: list[Inputs], is_transformer: bool, path: Path) -> None:
+    """It needs the packages openvino and nncf."""
     import nncf
     import openvino
 
-    core = openvino.Core()
     feeds = nncf.Dataset([[tensor.numpy() for tensor in batch] for batch in batches])
     kind = nncf.ModelType.TRANSFORMER if is_transformer else None
-    model = nncf.quantize(core.read_model(floats), feeds, model_type=kind, subset_size=len(batches))
+    model = openvino.Core().read_model(floats)
+    model = nncf.quantize(model, feeds, model_type=kind, subset_size=len(batches))
+    openvino.save_model(model, path, compress_to_fp16=False)
+
+
+def in_openvino(path: Path) -> Runner:
+    """What stays floating is kept in float32."""
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
     # It is fastest with fixed shapes, so each gets a model of its own.
     compiled: dict[object, Any] = {}
