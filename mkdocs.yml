@@ -48,6 +48,8 @@ nav:
   - CHANGELOG.md
   - Guides:
       - guides/language-model.md
+      - guides/speech.md
+      - guides/images-and-text.md
       - guides/cnn-or-embedder.md
       - guides/fine-tuning.md
       - guides/from-torch-ao.md
