@@ -6,7 +6,6 @@ Importing the package registers the native ops in ``torch.ops.torchq``.
 from torchq import _integrations as _integrations
 from torchq import _migrations as _migrations
 from torchq import mxnet, nn, onnx, onnxifi
-from torchq._fusion.fused import fuse
 from torchq._integrations.torch_ao import from_torch
 from torchq._library import cpu_isa, library_path
 from torchq._models.dequantize_model import dequantize_model
@@ -23,6 +22,7 @@ from torchq._qtypes import (
 from torchq._quantize_model import quantize_model
 from torchq._recipes import Activations, Recipe, Weights
 from torchq._report.report import Report, report
+from torchq._runtime.fuse import fuse
 from torchq._storage.checkpoint import load, save
 from torchq._tensor.functional import (
     dequantize,

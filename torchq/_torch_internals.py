@@ -118,6 +118,12 @@ is_in_func_transform = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
+# No public function says whether a mode such as FlopCounterMode is watching the ops.
+has_dispatch_mode = torch._C._len_torch_dispatch_stack
+# A tensor that is made in the place of a buffer must not be traced as if the model had made it.
+DisableTorchFunction = torch._C.DisableTorchFunction
+
+
 def is_in_forward_ad() -> bool:
     """Returns whether a `dual_level` is open. The public test works on one tensor at a time."""
     return forward_ad._current_level >= 0
@@ -137,24 +143,6 @@ def is_in_backward() -> bool:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Runs the callback when the present backward pass ends. No public hook runs at that time."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-@contextmanager
-def quiet_tracing() -> Iterator[None]:
-    """Stops fake tensors from logging each error that they go on to raise."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
-
-
-def tracing_ones_as_any_size() -> AbstractContextManager[Any]:
-    """Stops torch.export from fixing every size that is 1 in the example, such as a batch's."""
-    from torch.fx.experimental import _config
-
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
 
 
 # torch's own quantized tensors. The public functions can only make one by rounding floats. torch is
@@ -197,6 +185,10 @@ def parameter_table(module: Module) -> dict[str, Any]:
 def buffer_table(module: Module) -> dict[str, Any]:
     """Returns the module's own buffers, for changing them without running any hook."""
     return module._buffers
+
+
+def set_buffer_table(module: Module, table: dict[str, Any]) -> None:
+    vars(module)["_buffers"] = table
 
 
 def child_table(module: Module) -> dict[str, Any]:

@@ -14,10 +14,10 @@ except ImportError as error:
 
 from torchq._integrations.transformers.config import TorchQConfig
 from torchq._integrations.transformers.config import _Request as _Request
-from torchq._integrations.transformers.decoder.fusing import FusedForward as _FusedForward  # noqa: F401
-from torchq._integrations.transformers.decoder.fusing import fuse_decoder
 from torchq._integrations.transformers.export import export
+from torchq._integrations.transformers.fusing.decoder import fuse_decoder
 from torchq._integrations.transformers.load import load
 from torchq._integrations.transformers.quantizer import _Quantizer as _Quantizer
+from torchq._runtime.fused import FusedForward as _FusedForward  # noqa: F401
 
 __all__ = ["TorchQConfig", "export", "fuse_decoder", "load"]

@@ -25,9 +25,6 @@ struct Heads {
   float* data;
   int64_t token_stride, head_stride;
 
-  Heads local(const Worker& worker) const {
-    return {worker.local(data), token_stride, head_stride};
-  }
   float* at(int64_t token, int64_t head) const {
     return data + token * token_stride + head * head_stride;
   }

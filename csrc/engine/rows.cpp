@@ -151,7 +151,9 @@ void RowChain::run(std::span<const Binding> bindings, int64_t first, int64_t row
                 each.table, operand(each.result), operand(each.a), operand(each.b),
                 operand(each.c)});
   }
-  if (published_result) std::copy_n(found[result_].data, rows * result_width(), published_result);
+  if (!published_result) return;
+  const int64_t width = result_width();
+  std::copy_n(scratch + places_[result_] + done * width, rows * width, published_result);
 }
 
 void add_rows(Schedule& schedule, int64_t rows, RowSource source) {

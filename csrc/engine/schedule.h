@@ -14,7 +14,6 @@ namespace torchq::cpu {
 struct Worker {
   uint8_t* scratch;
   int64_t prepared = -1;  // the stage's own label for what the scratch holds
-  template <class T> T* local(T* data) const { return data; }
 };
 
 // Stages are added first, and run later. Each starts once the one before it has ended.

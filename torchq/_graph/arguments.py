@@ -88,6 +88,7 @@ class Arguments:
 
     Attributes:
         checks: Statements over `args` and `kwargs` that define the graph's inputs, or `return MISS`.
+        is_whole: Whether the checks cover all the arguments.
         settings: The objects that were passed as they are.
         replaced: The inputs that are states, and that the call gives new values.
     """
@@ -103,6 +104,7 @@ class Arguments:
         self._copied: list[tuple[Any, str, Any]] = []
         self._states: dict[int, Node] = {}
         self._returned: dict[int, Returned] = {}
+        self.is_whole = False
         self.finishers: list[Any] = []
         self.shared: dict[object, Any] = {}
 

@@ -36,6 +36,7 @@ class Graph:
 
     Attributes:
         replaced: The inputs that are states whose old values nothing needs afterwards.
+        take_snapshot: Records all else that the call read, as it is now.
     """
 
     checks: list[Code]
@@ -43,7 +44,7 @@ class Graph:
     updates: list[Code]
     result: Any
     replaced: set[Node]
-    snapshot: Snapshot
+    take_snapshot: Callable[[], Snapshot]
 
 
 def obstacle_in(module: Module) -> str | None:
@@ -140,11 +141,14 @@ def capture(
     arguments: Arguments,
 ) -> Graph:
     """Runs the module's own `forward` on stand-ins, and leaves it and the arguments as they were."""
+    with torch.inference_mode(False):
+        given = [arguments.stand_in(args, "args"), arguments.stand_in(kwargs, "kwargs")]
+    arguments.is_whole = True
     tracer, before, random_state = arguments.tracer, Snapshot(module), torch.get_rng_state()
     observer = _Observer(tracer, before)
     try:
         with torch.inference_mode(False), torch.no_grad():
-            result, updates = _trace(module, args, kwargs, arguments, observer)
+            result, updates = _trace(module, given.pop(0), given.pop(), arguments, observer)
         if changes := before.changes():
             raise SideEffectError(f"it changes its {changes[0][0]!r} as it runs")
     finally:
@@ -162,17 +166,20 @@ def capture(
             node.args, node.function = (node.function(),), None
 
     names = {name for code in observer.functions for name in (*code.co_names, *code.co_consts) if type(name) is str}
-    snapshot = Snapshot(module, names)
-    for code, namespace in observer.functions.items():
-        snapshot.add_code(code, namespace)
-    snapshot.add(tuple(arguments.settings))
-    return Graph(arguments.checks, tracer.nodes, updates, result, arguments.replaced, snapshot)
+
+    def take_snapshot() -> Snapshot:
+        snapshot = Snapshot(module, names)
+        for code, namespace in observer.functions.items():
+            snapshot.add_code(code, namespace)
+        snapshot.add(tuple(arguments.settings))
+        return snapshot
+
+    return Graph(arguments.checks, tracer.nodes, updates, result, arguments.replaced, take_snapshot)
 
 
 def _trace(
     module: Module, args: Any, kwargs: Any, arguments: Arguments, observer: _Observer
 ) -> tuple[Any, list[Code]]:
-    args, kwargs = arguments.stand_in(args, "args"), arguments.stand_in(kwargs, "kwargs")
     earlier = sys.gettrace()
     try:
         with arguments.tracer:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections import UserDict
+from collections import OrderedDict, UserDict
 from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -212,4 +212,5 @@ class Snapshot:
             elif isinstance(holder, list):
                 holder[:] = before
             else:
-                holder.clear(), holder.update(before)
+                base = dict if isinstance(holder, dict) and not isinstance(holder, OrderedDict) else type(holder)
+                base.clear(holder), base.update(holder, before)

@@ -8,6 +8,7 @@ from torchq._calibration.synthetic_batches import BATCH_MAKERS
 from torchq._integrations import peft
 from torchq._integrations.transformers import listener
 from torchq._models.listeners import (
+    notify_capture,
     notify_model_changed,
     notify_model_quantized,
     notify_model_will_change,
@@ -29,4 +30,5 @@ notify_model_will_change.listeners.append(partial(listener.forward_to, "refuse_o
 notify_model_changed.listeners.append(partial(listener.forward_to, "update_marks"))
 notify_model_changed.listeners.append(peft.update_adapters)
 notify_model_quantized.listeners.append(partial(listener.forward_to, "keep_record"))
+notify_capture.listeners.append(listener.prepare_for_fusing)
 ON_NEW_MATRIX.append(_watch_submodules)

@@ -28,3 +28,5 @@ notify_model_will_change: Event[[Module]] = Event()
 notify_model_changed: Event[[Module]] = Event()
 # After that, with the caller's choices, as JSON can hold them.
 notify_model_quantized: Event[[Module, dict[str, Any]]] = Event()
+# Before a call of a fused module is traced.
+notify_capture: Event[[Module]] = Event()

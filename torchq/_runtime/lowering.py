@@ -104,6 +104,14 @@ class Lowering:
             self.lines.statement("{}", update)
         self.lines.statement("return {}", self.graph.result)
 
+    def forget(self) -> None:
+        """Breaks the cycles that would keep weights alive until Python next collects garbage."""
+        for step in self.lines.items:
+            if type(step) is Step:
+                step.outputs, step.kind = [], None
+        for holder in (self.lines, self.rows, self):
+            vars(holder).clear()
+
     def _lower(self, node: Node) -> Any:
         if node.op == "constant":
             return Constant(node.args[0], _parts_of(node.args[0]))

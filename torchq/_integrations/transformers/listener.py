@@ -92,3 +92,9 @@ def _involves_transformers(model: Module) -> bool:
     return any(each.__module__.startswith("transformers.") for each in classes) or any(
         _IS_INITIALIZED in vars(module) for module in model.modules()
     )
+
+
+def prepare_for_fusing(module: Module) -> None:
+    """Any module may be given one of transformers' caches, once those have been imported."""
+    if "transformers.cache_utils" in sys.modules:
+        importlib.import_module("torchq._integrations.transformers.fusing")

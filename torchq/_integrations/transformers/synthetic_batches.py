@@ -13,7 +13,7 @@ from torch import Tensor
 from torchq._calibration.batches import Batch, run, watching
 from torchq._calibration.synthetic_batches import UnknownInputError, batches_like
 from torchq._integrations.transformers import media
-from torchq._integrations.transformers.decoder.fusing import fuse_decoder
+from torchq._integrations.transformers.fusing.decoder import fuse_decoder
 from torchq._models import offloading
 from torchq._quantize_model import quantize_model
 from torchq._recipes import Recipe, Weights

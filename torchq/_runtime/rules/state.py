@@ -1,5 +1,6 @@
 """Caches of keys and values, and recurrent states."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,15 +17,21 @@ from torchq._runtime.views import View, features
 def _after(low: Lowering, line: Line, shape: list[Size]) -> Deferred:
     """Stands for what a line holds once the latest step has written to it."""
     step = low.lines.items[-1]
-    return Deferred(shape, lambda: low.lines.add("{} if True else {}", line, step))
+
+    @cache
+    def write() -> Line:
+        later = low.lines.add("{}", line, is_unique=True)
+        later.uses.append(step)
+        return later
+
+    return Deferred(shape, write)
 
 
 @rule("pages")
 def _pages(low: Lowering, node: Node) -> Line:
     """Takes the owner of a cache, the format for a new one, and the count of sequences."""
-    owner, form, sequences = node.args
-    line = low.lines.add("{}.pages_for({}, {})", owner, form, sequences)
-    low.memo[line] = form
+    line = low.lines.add("{}({}, {}, {})", node.function, *node.args)
+    low.memo[line] = node.args[1]
     return line
 
 

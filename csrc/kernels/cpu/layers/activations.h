@@ -31,17 +31,6 @@ TORCHQ_INLINE F unbounded_exponential(F x) {
 
 TORCHQ_INLINE F magnitude_of(F x) { return F(U(x) & 0x7fffffff); }
 
-TORCHQ_INLINE F roots_of(F x) {
-#if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
-  return _mm512_sqrt_ps(x);
-#elif defined(TORCHQ_X86)
-  return _mm256_sqrt_ps(x);
-#else
-  for (int lane = 0; lane < kWidth; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
-  return x;
-#endif
-}
-
 // log(1 + x) = 2 atanh(x / (2 + x)), for x from -0.3 to 1.
 TORCHQ_INLINE F log_one_plus(F x) {
   const F t = x / (2 + x), square = t * t;
@@ -74,10 +63,6 @@ TORCHQ_INLINE F hyperbolic_tangent(F x) {
   const F series = multiply_add(square, splat(2.0f / 15), splat(-1.0f / 3));
   return square < 1.0f / 64 ? multiply_add(x * square, series, x) : far;
 }
-
-// The exponential of a score's distance below the greatest. Smaller weights change nothing, and
-// their products would be subnormal, which is slow.
-TORCHQ_INLINE F softmax_weight(F distance) { return distance < -60 ? F{} : exponential(distance); }
 
 // One over the normal distribution's two tails, from formula 26.2.19 of Abramowitz and Stegun.
 TORCHQ_INLINE F inverse_tails(F size) {

@@ -29,7 +29,7 @@ TORCHQ_NOINLINE void multiply_float_tile(const FloatLinearJob& job, const Weight
       }
     }
   });
-  float totals[16], bias[16] = {};
+  float totals[16] = {}, bias[16] = {};
 #pragma GCC unroll 4
   for (int i = 0; i < height * kOutputs; i += kWidth) store(totals + i, across_each(sums + i, Add{}));
   const int outputs = lesser<int64_t>(job.outputs - output, kOutputs);

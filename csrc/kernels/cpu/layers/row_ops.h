@@ -115,8 +115,8 @@ void run_row_op(const RowJob& job) {
     case RowOp::Abs: TORCHQ_MAP(1, magnitude_of(a));
     case RowOp::Exp: TORCHQ_MAP(1, unbounded_exponential(a));
     case RowOp::Log: TORCHQ_MAP(1, logarithm(a));
-    case RowOp::Sqrt: TORCHQ_MAP(1, roots_of(a));
-    case RowOp::Rsqrt: TORCHQ_MAP(1, 1 / roots_of(a));
+    case RowOp::Sqrt: TORCHQ_MAP(1, square_root(a));
+    case RowOp::Rsqrt: TORCHQ_MAP(1, 1 / square_root(a));
     case RowOp::Tanh: TORCHQ_MAP(1, hyperbolic_tangent(a));
     case RowOp::Sigmoid: TORCHQ_MAP(1, sigmoid(a));
     case RowOp::Softplus: TORCHQ_MAP(1, softplus(a));

@@ -1,0 +1,17 @@
+"""Tells fusing about transformers' caches, hooks and recurrent layers. Importing this does so."""
+
+from transformers import cache_utils
+
+from torchq._graph import extensions
+from torchq._integrations.transformers.fusing import paged_layers, recurrences, traced_layers
+from torchq._integrations.transformers.internals import is_capturing_hook
+
+extensions.STATE_TYPES += [
+    kind
+    for kind in vars(cache_utils).values()
+    if isinstance(kind, type) and kind.__module__ == cache_utils.__name__
+]
+extensions.STAND_INS |= dict.fromkeys(paged_layers.ORDINARY_CLASSES, traced_layers.stand_in)
+extensions.STAND_INS |= dict.fromkeys([cache_utils.StaticCache], traced_layers.refuse)
+extensions.EQUIVALENTS |= recurrences.EQUIVALENTS
+extensions.INERT_HOOKS.append(is_capturing_hook)
