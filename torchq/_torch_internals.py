@@ -4,10 +4,9 @@ torch may change these in any release, so this is the file to check when a new v
 Most are plain aliases, which cost nothing to call and which torch.compile still recognises.
 """
 
-import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 

@@ -101,8 +101,7 @@ class CachedTasks {
     if (writes_ && tile.first_page <= newest && newest < tile.end_page) {
       const int64_t row = s->segment.first_row;
       kernels_.write_page(layout_,
-                          {a_.new_keys->at(row, key_head),
-                           a_.new_values->at(row, key_head), 0, 0,
+                          {a_.new_keys->at(row, key_head), a_.new_values->at(row, key_head), 0, 0,
                            static_cast<int>(s->segment.position % kPageTokens), 1},
                           pages[newest], scratch);
     }
@@ -296,8 +295,7 @@ void add_attention(Schedule& schedule, const Attention& a, float* output) {
   const auto run = [=](int64_t task, int64_t end, Worker& worker) {
     float* const scratch = reinterpret_cast<float*>(worker.scratch);
     uint8_t** const table = reinterpret_cast<uint8_t**>(worker.scratch + table_at);
-    const Heads given = a.query, keys = a.key,
-                values = a.value;
+    const Heads given = a.query, keys = a.key, values = a.value;
     for (; task < end; ++task) {
       const int64_t pair = floor_div(task, tiles), first = (task - pair * tiles) * size;
       const int64_t sequence = floor_div(pair, a.key_heads);

@@ -66,9 +66,7 @@ void add_cache_copy(Schedule& schedule, const KvCache& cache, std::span<const Se
           if (first > 0 && sorted[first - 1].first == page) continue;
           for (int64_t i = first; i < count && sorted[i].first == page; ++i) {
             const Run& run = sorted[i].second;
-            const auto rows = [&](const Heads& x) {
-              return x.at(run.first_row, head);
-            };
+            const auto rows = [&](const Heads& x) { return x.at(run.first_row, head); };
             copy(layout,
                  {rows(keys), rows(values), keys.token_stride, values.token_stride, run.first_slot,
                   run.tokens},

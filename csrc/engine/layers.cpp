@@ -117,8 +117,17 @@ void add_mean(Schedule& schedule, const Value& x, float* output) {
   const auto add_up = [channels = x.channels](float* rows, int64_t count, float factor, float* to) {
     std::fill_n(to, channels, 0.0f);
     const RowOperand total{to, 0, 0, false};
-    layer_kernels().run_row_op({RowOp::MulAdd, static_cast<int>(count), 1, static_cast<int>(channels),
-                                1, 0, {}, total, {rows, channels, 0, false}, {&factor, 0, 0, true}, total});
+    layer_kernels().run_row_op({RowOp::MulAdd,
+                                static_cast<int>(count),
+                                1,
+                                static_cast<int>(channels),
+                                1,
+                                0,
+                                {},
+                                total,
+                                {rows, channels, 0, false},
+                                {&factor, 0, 0, true},
+                                total});
   };
   schedule.add(x.samples * bands, x.elements() / 2, 0, [=](int64_t task, int64_t end, Worker&) {
     for (; task < end; ++task) {
@@ -127,11 +136,13 @@ void add_mean(Schedule& schedule, const Value& x, float* output) {
              sums + task * x.channels);
     }
   });
-  schedule.add(x.samples, x.samples * bands * x.channels, 0, [=](int64_t sample, int64_t end, Worker&) {
-    for (; sample < end; ++sample) {
-      add_up(sums + sample * bands * x.channels, bands, 1.0f / x.pixels(), output + sample * x.channels);
-    }
-  });
+  schedule.add(x.samples, x.samples * bands * x.channels, 0,
+               [=](int64_t sample, int64_t end, Worker&) {
+                 for (; sample < end; ++sample) {
+                   add_up(sums + sample * bands * x.channels, bands, 1.0f / x.pixels(),
+                          output + sample * x.channels);
+                 }
+               });
   schedule.release(sums);
 }
 

@@ -26,7 +26,8 @@ bool can_stream(const Step& step, const Shape& shape, const Run& run) {
   if (const auto* convolution = std::get_if<steps::ShortConvolution>(&step.kind))
     return convolution->state.has_value();
   return is_any_of<steps::DeltaRule, steps::StateSpace>(step) ||
-         (shape.pixels() == 1 && !is_any_of<steps::Mean, steps::WriteCache, steps::ReadCache>(step));
+         (shape.pixels() == 1 &&
+          !is_any_of<steps::Mean, steps::WriteCache, steps::ReadCache>(step));
 }
 
 }  // namespace
@@ -51,8 +52,8 @@ Passes::Passes(std::span<const Step> all, const Run& run) {
     return;
   }
   for (const Value& input : run.inputs) {
-    count = greater(count, lesser(input.elements() / kLeastElementsInPass,
-                                  input.rows() / kLeastRowsInPass));
+    count = greater(
+        count, lesser(input.elements() / kLeastElementsInPass, input.rows() / kLeastRowsInPass));
   }
   count = lesser(count, units);
 }

@@ -297,7 +297,7 @@ void add_packing(Schedule& schedule, const uint8_t* codes, const PackedMatrix& p
                  for (int64_t index = begin; index < end; ++index) {
                    const Panel panel(packed, index);
                    auto* rows = reinterpret_cast<int8_t*>(const_cast<uint8_t*>(codes)) +
-                                      panel.first_output * packed.columns();
+                                panel.first_output * packed.columns();
                    packed.kernels->pack({rows, panel.outputs, packed.channels, packed.taps,
                                          packed.input, panel.codes, panel.sums},
                                         worker.scratch);

@@ -150,9 +150,8 @@ class Program::Pass {
     const auto [number, parts, whole] = *std::exchange(unjoined_, {});
     const Value& value = make(number, whole);
     schedule_.add(value.rows(), value.elements(), 0,
-                  [join = parts.join, output = value.floats()](int64_t begin, int64_t end, Worker&) {
-                    join(begin, end, output);
-                  });
+                  [join = parts.join, output = value.floats()](
+                      int64_t begin, int64_t end, Worker&) { join(begin, end, output); });
     schedule_.release(parts.parts);
   }
 
@@ -164,8 +163,8 @@ class Program::Pass {
     require(held.value.form == Form::Floats && held.all_rows == run_.numbers[modulus] &&
                 run_.numbers[divisor] > 0,
             "a fused op can't broadcast ", held.all_rows, " rows");
-    return {held.value.floats(), share(whole_.rows(), begin_), run_.numbers[divisor],
-            held.all_rows, held.first};
+    return {held.value.floats(), share(whole_.rows(), begin_), run_.numbers[divisor], held.all_rows,
+            held.first};
   }
 
   RowSource source(int64_t columns) {
@@ -179,9 +178,9 @@ class Program::Pass {
     const auto joins = [&](const ChainInput& input) {
       return input.value == unjoined_->number && !input.divisor_and_modulus;
     };
-    if (unjoined_ && (program_.last_uses_[unjoined_->number] != index_ ||
-                      unjoined_->whole.rows() != whole_.rows() ||
-                      std::ranges::none_of(given.inputs, joins))) {
+    if (unjoined_ &&
+        (program_.last_uses_[unjoined_->number] != index_ ||
+         unjoined_->whole.rows() != whole_.rows() || std::ranges::none_of(given.inputs, joins))) {
       join_parts();
     }
     std::vector<Binding> bindings;
@@ -204,8 +203,8 @@ class Program::Pass {
     std::vector<Segment>& found = segments_.emplace_back();
     for (int64_t row = 0; row < shape_.rows(); row += found.back().tokens) {
       const int64_t position = (first + row) % tokens;
-      found.push_back({(first + row) / tokens, row, lesser(tokens - position, shape_.rows() - row),
-                       position});
+      found.push_back(
+          {(first + row) / tokens, row, lesser(tokens - position, shape_.rows() - row), position});
     }
     return found;
   }
@@ -294,16 +293,19 @@ class Program::Pass {
     Windowed layer{part(step_->inputs.at(0).value, whole), {}, step.finishing};
     const Shape shape = shape_for(number, whole_);
     if (step_->inputs.size() > 1) {
-      const Value& residual = layer.finishing.residual.emplace(part(step_->inputs[1].value, whole_));
-      require(residual.channels == shape.channels && (residual.form == Form::Floats || residual.wide),
-              "a residual doesn't fit its layer");
+      const Value& residual =
+          layer.finishing.residual.emplace(part(step_->inputs[1].value, whole_));
+      require(
+          residual.channels == shape.channels && (residual.form == Form::Floats || residual.wide),
+          "a residual doesn't fit its layer");
     }
     Value& output = step.calibrated
                         ? hold(number, Value::of_codes(schedule_, shape, step.calibrated), whole_)
                         : make(number, whole_);
     if (step.keeps_floats) output.wide = schedule_.borrow<BFloat16>(output.elements());
     // A layer that works a sample at a time can find its result's range as it writes it.
-    const bool goes_by_sample = is_depthwise || (layer.x.form == Form::Codes && !layer.x.calibrated);
+    const bool goes_by_sample =
+        is_depthwise || (layer.x.form == Form::Codes && !layer.x.calibrated);
     if (program_.needs_range_[number] && goes_by_sample) {
       output.extremes = schedule_.allocate<Extremes>(output.samples);
       std::fill_n(output.extremes, output.samples, Extremes{});
@@ -318,7 +320,8 @@ class Program::Pass {
     const bool takes_blocks = step.packed && step.packed->input == PackedFor::Blocks;
     require(x.form == (takes_blocks ? Form::Blocks : Form::Codes) &&
                 x.channels * step.window.taps() == columns * step.groups &&
-                output.channels == (step.packed ? step.packed->outputs * step.groups : step.stored->rows),
+                output.channels ==
+                    (step.packed ? step.packed->outputs * step.groups : step.stored->rows),
             "a product doesn't fit its input");
     step.packed
         ? add_product(schedule_, x, step.window, *step.packed, finishing, output)
@@ -354,9 +357,9 @@ class Program::Pass {
       const Shape keys{whole_.samples, end_key};
       return add_attention(
           schedule_,
-          {scoring, query, heads(1, key_heads, key_width, keys), heads(2, key_heads, value_width, keys),
-           shape_.samples, shape_.pixels(), end_key, key_heads, key_width, value_width,
-           share(whole_.samples, begin_)},
+          {scoring, query, heads(1, key_heads, key_width, keys),
+           heads(2, key_heads, value_width, keys), shape_.samples, shape_.pixels(), end_key,
+           key_heads, key_width, value_width, share(whole_.samples, begin_)},
           output(scoring.heads * value_width));
     }
     KvCache& cache = cache_at(*step.cache);
@@ -384,7 +387,8 @@ class Program::Pass {
       attention.new_values = heads(2, key_heads, value_width, whole_);
     }
     const int number = step_->outputs.at(0);
-    require(program_.channels_[number] == scoring.heads * value_width, "attention has other channels");
+    require(program_.channels_[number] == scoring.heads * value_width,
+            "attention has other channels");
     unjoined_ = {number, add_attention(schedule_, attention), whole_};
   }
 
@@ -434,11 +438,11 @@ class Program::Pass {
     const Array state = state_at(step.state, count * key_width * width, true);
     require(count % key_heads == 0, "heads can't share the keys");
     add_scan(schedule_, segments(),
-             DeltaRule{heads(0, key_heads, key_width, whole_), heads(1, key_heads, key_width, whole_),
-                       heads(2, count, width, whole_),
+             DeltaRule{heads(0, key_heads, key_width, whole_),
+                       heads(1, key_heads, key_width, whole_), heads(2, count, width, whole_),
                        heads(3, count, step.has_one_decay ? 1 : key_width, whole_),
-                       heads(4, count, 1, whole_), static_cast<float*>(state.data), count, key_heads,
-                       key_width, width, step.has_one_decay},
+                       heads(4, count, 1, whole_), static_cast<float*>(state.data), count,
+                       key_heads, key_width, width, step.has_one_decay},
              output(count * width));
   }
 

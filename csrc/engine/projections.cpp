@@ -47,15 +47,16 @@ class Projections {
                uint8_t* scratch, bool publishes) const {
     source.for_each_tile(begin, end, scratch + row_bytes(), publishes,
                          [&](int64_t first, int64_t rows, const float* values) {
-      for (const Product& product : products_) {
-        if (product.shares_input) continue;
-        const LinearJob job = product.on(staging);
-        for (int64_t r = 0; r < rows; ++r) {
-          round_row(job, product.input_scale, first + r, values + r * columns_, scratch);
-        }
-        product.plan.arrange(job, first, first + rows);
-      }
-    });
+                           for (const Product& product : products_) {
+                             if (product.shares_input) continue;
+                             const LinearJob job = product.on(staging);
+                             for (int64_t r = 0; r < rows; ++r) {
+                               round_row(job, product.input_scale, first + r, values + r * columns_,
+                                         scratch);
+                             }
+                             product.plan.arrange(job, first, first + rows);
+                           }
+                         });
   }
 
   void multiply(int64_t begin, int64_t end, uint8_t* staging, uint8_t* scratch) const {
@@ -144,16 +145,18 @@ bool has_kernels(const Projection& layer) {
 void add_projections(Schedule& schedule, int64_t rows, RowSource source,
                      std::span<const Projection> layers, std::span<float* const> outputs) {
   const auto all = std::make_shared<const Projections>(rows, layers, outputs);
-  const int64_t scratch_bytes = greater(all->scratch_bytes, all->row_bytes() + source.scratch_bytes);
+  const int64_t scratch_bytes =
+      greater(all->scratch_bytes, all->row_bytes() + source.scratch_bytes);
   if (rows <= kFewRows) {
     // Each thread prepares the rows for itself, which takes less time than waiting for another.
-    return schedule.add(all->tasks, all->work, all->staging_bytes + scratch_bytes,
-                        [=, source = std::move(source)](int64_t begin, int64_t end, Worker& worker) {
-                          uint8_t* const scratch = worker.scratch + all->staging_bytes;
-                          if (std::exchange(worker.prepared, 0) != 0 || begin == 0)
-                            all->prepare(source, 0, rows, worker.scratch, scratch, begin == 0);
-                          all->multiply(begin, end, worker.scratch, scratch);
-                        });
+    return schedule.add(
+        all->tasks, all->work, all->staging_bytes + scratch_bytes,
+        [=, source = std::move(source)](int64_t begin, int64_t end, Worker& worker) {
+          uint8_t* const scratch = worker.scratch + all->staging_bytes;
+          if (std::exchange(worker.prepared, 0) != 0 || begin == 0)
+            all->prepare(source, 0, rows, worker.scratch, scratch, begin == 0);
+          all->multiply(begin, end, worker.scratch, scratch);
+        });
   }
   uint8_t* const staging = schedule.borrow<uint8_t>(all->staging_bytes);
   const int64_t work = rows * (layers[0].weights.columns + source.work_in_row);
@@ -201,7 +204,8 @@ void add_grouped_projections(Schedule& schedule, std::span<const RowGroup> group
         const auto rows = [&](int64_t row, int64_t count, uint8_t* spare, bool) {
           return source.rows(first_row + row, count, spare, false);
         };
-        each->products.prepare({rows, source.tile}, 0, each->group.rows, worker.scratch, scratch, false);
+        each->products.prepare({rows, source.tile}, 0, each->group.rows, worker.scratch, scratch,
+                               false);
       }
       const int64_t first_task = each->end_task - each->products.tasks;
       each->products.multiply(begin - first_task, end - first_task, worker.scratch, scratch);

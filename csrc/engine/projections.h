@@ -15,7 +15,7 @@ struct Projection {
   Array bias;
   int64_t input_block = 0;  // 0 leaves the input floating, and so do fewer rows than `min_rows`
   int64_t min_rows = 0;
-  const float* input_scale = nullptr;    // a calibrated one, for the whole row
+  const float* input_scale = nullptr;  // a calibrated one, for the whole row
 };
 
 // Whether there are kernels for its input, whatever the number of rows.
@@ -32,6 +32,6 @@ struct RowGroup {
 
 // The stack has the weights and biases of `layers` equal layers, one below another.
 void add_grouped_projections(Schedule&, std::span<const RowGroup>, RowSource,
-                                           const Projection& stack, int64_t layers, float* output);
+                             const Projection& stack, int64_t layers, float* output);
 
 }  // namespace torchq::cpu

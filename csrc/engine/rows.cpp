@@ -26,7 +26,8 @@ std::array<int64_t, 4> extents_of(const Instruction& each) {
     case RowOp::LookUp:
       return {count, 1};
     default:
-      return {count, count, each.op >= RowOp::Add ? count : 0, each.op >= RowOp::MulAdd ? count : 0};
+      return {count, count, each.op >= RowOp::Add ? count : 0,
+              each.op >= RowOp::MulAdd ? count : 0};
   }
 }
 

@@ -33,45 +33,51 @@ void add_pieces(Schedule& schedule, std::span<const Segment> segments, int64_t h
 void add_scan(Schedule& schedule, std::span<const Segment> segments, const ShortConvolution& c,
               float* output) {
   const Heads outputs{output, c.channels, 0};
-  add_pieces(schedule, segments, 1, c.channels, 2 * c.taps,
-             [=](const Segment& segment, int64_t, int64_t first, int64_t count) {
-               const int64_t held = (segment.sequence * c.channels + first) * c.kept;
-               layer_kernels().short_convolution(
-                   {stream_of(c.input, segment, 0, first), stream_of(outputs, segment, 0, first),
-                    {const_cast<float*>(c.filters) + first, c.channels},
-                    c.state.data ? c.state + held : Array{}, segment.tokens, count, c.taps, c.kept});
-             });
+  add_pieces(
+      schedule, segments, 1, c.channels, 2 * c.taps,
+      [=](const Segment& segment, int64_t, int64_t first, int64_t count) {
+        const int64_t held = (segment.sequence * c.channels + first) * c.kept;
+        layer_kernels().short_convolution({stream_of(c.input, segment, 0, first),
+                                           stream_of(outputs, segment, 0, first),
+                                           {const_cast<float*>(c.filters) + first, c.channels},
+                                           c.state.data ? c.state + held : Array{},
+                                           segment.tokens,
+                                           count,
+                                           c.taps,
+                                           c.kept});
+      });
 }
 
 void add_scan(Schedule& schedule, std::span<const Segment> segments, const DeltaRule& d,
               float* output) {
   const Heads outputs{output, d.heads * d.value_width, d.value_width};
-  add_pieces(schedule, segments, d.heads, d.value_width, d.key_width,
-             [=](const Segment& s, int64_t head, int64_t first, int64_t count) {
-               const int64_t shared = head / (d.heads / d.key_heads);
-               const int64_t held = (s.sequence * d.heads + head) * d.key_width * d.value_width;
-               layer_kernels().delta_rule(
-                   {stream_of(d.query, s, shared), stream_of(d.key, s, shared),
-                    stream_of(d.value, s, head, first), stream_of(d.decay, s, head),
-                    stream_of(d.rate, s, head), stream_of(outputs, s, head, first),
-                    d.state + held + first, s.tokens, d.key_width, count, d.value_width,
-                    d.has_one_decay});
-             });
+  add_pieces(
+      schedule, segments, d.heads, d.value_width, d.key_width,
+      [=](const Segment& s, int64_t head, int64_t first, int64_t count) {
+        const int64_t shared = head / (d.heads / d.key_heads);
+        const int64_t held = (s.sequence * d.heads + head) * d.key_width * d.value_width;
+        layer_kernels().delta_rule({stream_of(d.query, s, shared), stream_of(d.key, s, shared),
+                                    stream_of(d.value, s, head, first), stream_of(d.decay, s, head),
+                                    stream_of(d.rate, s, head), stream_of(outputs, s, head, first),
+                                    d.state + held + first, s.tokens, d.key_width, count,
+                                    d.value_width, d.has_one_decay});
+      });
 }
 
 void add_scan(Schedule& schedule, std::span<const Segment> segments, const StateSpace& m,
               float* output) {
   const Heads outputs{output, m.heads * m.width, m.width};
-  add_pieces(schedule, segments, m.heads, m.width, m.size,
-             [=](const Segment& s, int64_t head, int64_t first, int64_t count) {
-               const int64_t group = head / (m.heads / m.groups);
-               const int64_t held = ((s.sequence * m.heads + head) * m.width + first) * m.size;
-               layer_kernels().state_space(
-                   {stream_of(m.input, s, head, first), stream_of(m.step, s, head),
-                    stream_of(m.writing, s, group), stream_of(m.reading, s, group),
-                    stream_of(outputs, s, head, first), m.rates + head * (m.has_one_rate ? 1 : m.size),
-                    m.state + held, s.tokens, count, m.size, m.has_one_rate});
-             });
+  add_pieces(
+      schedule, segments, m.heads, m.width, m.size,
+      [=](const Segment& s, int64_t head, int64_t first, int64_t count) {
+        const int64_t group = head / (m.heads / m.groups);
+        const int64_t held = ((s.sequence * m.heads + head) * m.width + first) * m.size;
+        layer_kernels().state_space({stream_of(m.input, s, head, first), stream_of(m.step, s, head),
+                                     stream_of(m.writing, s, group), stream_of(m.reading, s, group),
+                                     stream_of(outputs, s, head, first),
+                                     m.rates + head * (m.has_one_rate ? 1 : m.size), m.state + held,
+                                     s.tokens, count, m.size, m.has_one_rate});
+      });
 }
 
 }  // namespace torchq::cpu

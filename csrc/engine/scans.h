@@ -7,7 +7,7 @@
 namespace torchq::cpu {
 
 struct ShortConvolution {
-  Heads input;  // one head
+  Heads input;           // one head
   const float* filters;  // [taps][channels]
   Array state;           // [sequences][channels][kept], or absent
   int64_t channels, taps, kept;
@@ -31,7 +31,8 @@ struct StateSpace {
 };
 
 // The segments must last until the schedule has run.
-TORCHQ_EXPORT void add_scan(Schedule&, std::span<const Segment>, const ShortConvolution&, float* output);
+TORCHQ_EXPORT void add_scan(Schedule&, std::span<const Segment>, const ShortConvolution&,
+                            float* output);
 TORCHQ_EXPORT void add_scan(Schedule&, std::span<const Segment>, const DeltaRule&, float* output);
 TORCHQ_EXPORT void add_scan(Schedule&, std::span<const Segment>, const StateSpace&, float* output);
 

@@ -217,7 +217,10 @@ class Arguments:
         if isinstance(value, dict) or _is_record(value):
             attributes, items = (
                 {key: self.result(each) for key, each in part.items()}
-                for part in (getattr(value, "__dict__", {}), value if isinstance(value, dict) else {})
+                for part in (
+                    getattr(value, "__dict__", {}),
+                    value if isinstance(value, dict) else {},
+                )
             )
             empty = Code("{}({})", (_empty_like, Opaque(_empty_like(value))))
             return Code("{}({}, {}, {})", (_filled, empty, attributes, items))

@@ -165,7 +165,12 @@ def capture(
         if node.op == "constant":
             node.args, node.function = (node.function(),), None
 
-    names = {name for code in observer.functions for name in (*code.co_names, *code.co_consts) if type(name) is str}
+    names = {
+        name
+        for code in observer.functions
+        for name in (*code.co_names, *code.co_consts)
+        if type(name) is str
+    }
 
     def take_snapshot() -> Snapshot:
         snapshot = Snapshot(module, names)

@@ -9,8 +9,17 @@ import torch
 from torch import Tensor
 
 from torchq._graph.nodes import CaptureError, Node
+from torchq._tensor.qtensor import QTensor
+from torchq._torch_internals import shares_storage
 
 AddNode = Callable[..., Node]
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """A QTensor or a sparse tensor has no memory of its own to ask about."""
+    pair = first, second
+    is_dense = all(each.layout == torch.strided and not isinstance(each, QTensor) for each in pair)
+    return is_dense and shares_storage(*pair)
 
 
 @dataclass(eq=False)
@@ -56,7 +65,9 @@ class Alias:
             self.memory.contents = node
         elif len(views) == 1 and views[0].op == "getitem":
             args = whole, views[0].args[1], node
-            self.memory.contents = add("setitem", Copying(operator.setitem), args, {}, whole.example)
+            self.memory.contents = add(
+                "setitem", Copying(operator.setitem), args, {}, whole.example
+            )
         else:
             calls = [(view.function, view.args[1:], view.kwargs) for view in views]
             self.memory.contents = add("write", _write, (whole, calls, node), {}, whole.example)

@@ -151,7 +151,9 @@ class Snapshot:
             for table, name, value in self._entries.values()
             if not are_alike(value, table.get(name, _ABSENT))
         ]
-        found += [("class", each) for each, kind in self._classes.values() if type(each) is not kind]
+        found += [
+            ("class", each) for each, kind in self._classes.values() if type(each) is not kind
+        ]
         for holder, before in self._copies.values():
             if are_alike(before, now := _contents(holder)):
                 continue
@@ -181,7 +183,9 @@ class Snapshot:
                 if type(item) in (list, dict) and id(item) not in self._copies:
                     self._add_equal(holder, item)
         held = [holder for holder, _ in self._copies.values() if isinstance(holder, dict | list)]
-        self._others = [pair for pair in self._copies.values() if not isinstance(pair[0], dict | list)]
+        self._others = [
+            pair for pair in self._copies.values() if not isinstance(pair[0], dict | list)
+        ]
         self._watch = native.ContainerWatch(
             held + [each for each, _ in self._classes.values()],
             [(table, name) for table, name, _ in self._entries.values()],
@@ -212,5 +216,9 @@ class Snapshot:
             elif isinstance(holder, list):
                 holder[:] = before
             else:
-                base = dict if isinstance(holder, dict) and not isinstance(holder, OrderedDict) else type(holder)
+                base = (
+                    dict
+                    if isinstance(holder, dict) and not isinstance(holder, OrderedDict)
+                    else type(holder)
+                )
                 base.clear(holder), base.update(holder, before)

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchq._graph.memory import Alias, Copying
+from torchq._graph.memory import Alias, Copying, share_memory
 from torchq._graph.nodes import PLAIN_TYPES, CaptureError, Node, TensorInfo, leaves_of, map_leaves
 from torchq._graph.numbers import Number, TracedFloat, TracedInt, plain
 from torchq._torch_internals import (
     is_any_autocast_enabled,
     is_in_func_transform,
-    shares_storage,
     write_count,
 )
 
@@ -34,7 +33,9 @@ _RANDOM = re.compile(
     r"rand|dropout|bernoulli|nomial|normal_?$|uniform|poisson|exponential|gumbel|rrelu|gamma$"
     r"|cauchy|geometric|dirichlet"
 )
-_CASTS = re.compile(r"to|type|type_as|cpu|float|half|bfloat16|double|long|int|bool|\w*dropout(\dd)?")
+_CASTS = re.compile(
+    r"to|type|type_as|cpu|float|half|bfloat16|double|long|int|bool|\w*dropout(\dd)?"
+)
 _IN_PLACE_OPERATORS = re.compile(r"__i(add|sub|mul|\w*div|mod|pow|and|or|xor|\wshift|matmul)__")
 _PRODUCTS = "torchq.linear", "torchq.convolution", "torchq._expert_linear"
 _MOST_LISTED = 256
@@ -255,7 +256,10 @@ class Tracer(TorchFunctionMode):
             items = [
                 self._traced(
                     each,
-                    (*path, self.add("item_of", operator.getitem, (node, i), {}, _example_of(each))),
+                    (
+                        *path,
+                        self.add("item_of", operator.getitem, (node, i), {}, _example_of(each)),
+                    ),
                     given,
                 )
                 for i, each in enumerate(result)
@@ -273,7 +277,7 @@ class Tracer(TorchFunctionMode):
             rank = self.add("rank", Tensor.dim, (node,), {}, result.ndim)
             rank.follows_product = False
             self.pin(rank)
-        source = next((each for each in given if shares_storage(result, each)), None)
+        source = next((each for each in given if share_memory(result, each)), None)
         if source is None:
             is_weight = not node.example.is_plain and not node.follows_product
             self.bind(result, Alias.fresh(node, "a weight" if is_weight else None))

@@ -60,7 +60,9 @@ class Builder:
 
     def new(self, dims: Dims, instructions: Sequence[Instruction] = ()) -> View:
         pieces = pieces_of(dims)
-        return self.whole(Buffer(rows_in(pieces), features_in(pieces), None, None, [*instructions]), dims)
+        return self.whole(
+            Buffer(rows_in(pieces), features_in(pieces), None, None, [*instructions]), dims
+        )
 
     def external(self, view: View) -> External:
         """Takes a view out of the engine, as float32."""
@@ -79,7 +81,9 @@ class Builder:
         pieces, source = pieces_of(dims), given.source
         rows, width = rows_in(pieces), features_in(pieces)
         if isinstance(source, Tensor) and not has_rows(pieces):
-            return self.whole(Buffer(ONE, width, constant=source.detach().float().flatten().contiguous()), dims)
+            return self.whole(
+                Buffer(ONE, width, constant=source.detach().float().flatten().contiguous()), dims
+            )
         if not self.lines.is_at_least(rows, ONE):
             raise UnsupportedError("it is empty")
         order = _rows_first(pieces)
@@ -103,7 +107,9 @@ class Builder:
             except UnsupportedError:
                 given = self.external(given)
         pairs = zip(kinds, given.shape, strict=True)
-        dims = tuple(features(self.lines.pin(size)) if kind == "f" else (size,) for kind, size in pairs)
+        dims = tuple(
+            features(self.lines.pin(size)) if kind == "f" else (size,) for kind, size in pairs
+        )
         return self.adopt(given, dims)
 
     def dense(self, view: View, *, copies: bool = False) -> View:
@@ -113,7 +119,9 @@ class Builder:
             return view
         if view.broadcast or is_constant:
             return self.compute("Copy", [view], view.dims)
-        copy = self._once((view.buffer, view.index), lambda: self.compute("Copy", [view], view.dims))
+        copy = self._once(
+            (view.buffer, view.index), lambda: self.compute("Copy", [view], view.dims)
+        )
         return self.whole(copy.buffer, view.dims)
 
     def operand(self, view: View, count: int, *, may_repeat: bool = True) -> Operand:
@@ -123,7 +131,9 @@ class Builder:
             return Operand(view.buffer, *fit, view.broadcast)
         positions = view.index.flat
         if view.buffer.constant is not None:
-            return Operand(Buffer(ONE, len(positions), constant=view.buffer.constant[positions]), 0, count)
+            return Operand(
+                Buffer(ONE, len(positions), constant=view.buffer.constant[positions]), 0, count
+            )
         if view.index.run >= _LEAST_GROUP and view.index.fit(view.index.run):
             return Operand(self.compute("Copy", [view], view.dims).buffer, 0, count)
         operands = [Operand(view.buffer, broadcast=view.broadcast), self._positions(view.index)]
@@ -155,7 +165,9 @@ class Builder:
         views = self.align(operands)
         return self.compute(op, views, views[0].dims)
 
-    def align(self, operands: Sequence[View | External | float], dims: Dims | None = None) -> list[View]:
+    def align(
+        self, operands: Sequence[View | External | float], dims: Dims | None = None
+    ) -> list[View]:
         """Broadcasts the operands to one shape, and gives them one layout."""
         given = [self._scalar(each) if isinstance(each, int | float) else each for each in operands]
         dims = self._common_dims(given) if dims is None else dims
@@ -163,7 +175,9 @@ class Builder:
 
     def _scalar(self, number: float) -> View:
         def make() -> View:
-            return self.whole(Buffer(ONE, 1, constant=torch.tensor([float(number)], dtype=torch.float32)), ())
+            return self.whole(
+                Buffer(ONE, 1, constant=torch.tensor([float(number)], dtype=torch.float32)), ()
+            )
 
         return self._once(repr(float(number)), make)  # type: ignore[no-any-return]
 
@@ -180,7 +194,9 @@ class Builder:
                 dims.append(found[0])
             elif not full or (views and wanted == 1):
                 dims.append(())
-            elif d == -1 if not views else all(isinstance(each[0], Tensor) for each, _ in full):  # type: ignore[index]
+            elif (d == -1 and not any(len(view.index.flat) > 1 for view in views)) or (
+                views and not self.lines.known(full[0][1]).factors
+            ):
                 dims.append(features(self.lines.pin(full[0][1])))
             else:
                 dims.append((full[0][1],))
@@ -203,7 +219,10 @@ class Builder:
         index = view.index.shaped(list(map(features_in, own)))
         index = index.apply("expand", list(map(features_in, dims)))
 
-        counts = [(lines.known(rows_in(a)), lines.known(rows_in(b))) for a, b in zip(dims, own, strict=True)]
+        counts = [
+            (lines.known(rows_in(a)), lines.known(rows_in(b)))
+            for a, b in zip(dims, own, strict=True)
+        ]
         counts = [(wanted, held) for wanted, held in counts if wanted != ONE]
         held = [d for d, (_, count) in enumerate(counts) if count != ONE]
         if view.buffer.constant is not None or len(held) == len(counts):
@@ -240,7 +259,9 @@ class Builder:
             operands.append(self.operand(view, count)), counts.append(count)  # type: ignore[func-returns-value]
         dims = (*view.dims[:dim], *view.dims[dim + 1 :], features(size))
         groups = len(view.index.flat) // count
-        result = self.new(dims, [Instruction(op, groups, counts[-1], operands, (0, size), **fields)])
+        result = self.new(
+            dims, [Instruction(op, groups, counts[-1], operands, (0, size), **fields)]
+        )
         return result.permute([*range(dim), len(dims) - 1, *range(dim, len(dims) - 1)], self.lines)
 
     def reduce(self, op: str, view: View, dims: Sequence[int], number: float = 1.0) -> View:

@@ -29,11 +29,15 @@ def compile_checks(checks: list[Code]) -> Callable[[Any, Any], object]:
 
 def _freeing(statements: list[tuple[str, list[str], list[str]]]) -> Iterable[str]:
     """Lets go of each tensor once nothing more reads it."""
-    last_reads = {name: i for i, (_, made, read) in enumerate(statements) for name in (*made, *read)}
+    last_reads = {
+        name: i for i, (_, made, read) in enumerate(statements) for name in (*made, *read)
+    }
     assigned = {name for _, made, _ in statements for name in made}
     for i, (text, made, read) in enumerate(statements):
         yield text
-        if spent := [n for n in dict.fromkeys((*made, *read)) if last_reads[n] == i and n in assigned]:
+        if spent := [
+            n for n in dict.fromkeys((*made, *read)) if last_reads[n] == i and n in assigned
+        ]:
             yield f"del {', '.join(spent)}"
 
 
@@ -56,8 +60,12 @@ class Compiled:
         self._is_random = any(node.has_effect and node.op != "guard" for node in graph.nodes)
         self._writes_state = schedule.writes_state and not schedule.is_guarded_late
         low.lines.namespace["IN_PLACE"] = self._writes_state
-        is_current = Code("if not ({}() and {}()): return MISS", (snapshot.is_current, watch.is_unchanged))
-        self._run, self.source = _function(low.lines, [*graph.checks, is_current], _freeing(schedule.statements))
+        is_current = Code(
+            "if not ({}() and {}()): return MISS", (snapshot.is_current, watch.is_unchanged)
+        )
+        self._run, self.source = _function(
+            low.lines, [*graph.checks, is_current], _freeing(schedule.statements)
+        )
         self.error: Exception | None = None
         low.forget()
 

@@ -126,7 +126,9 @@ class Fusion:
 
     def tell(self, module: Module, cause: str, *, is_minor: bool = False) -> None:
         """Says once why a module runs its own code."""
-        if (message := f"torchq: a {type(module).__name__} runs unfused, because {cause}") not in self._told:
+        if (
+            message := f"torchq: a {type(module).__name__} runs unfused, because {cause}"
+        ) not in self._told:
             self._told.add(message)
             _logger.info("%s", message)
             if not is_minor:
@@ -135,7 +137,9 @@ class Fusion:
 
 def _attach(module: Module, fusion: Fusion) -> None:
     forward = FusedForward(module, fusion.cache, fusion)
-    vars(module).update(forward=forward, __getstate__=forward.state, _replicate_for_data_parallel=forward.replica)
+    vars(module).update(
+        forward=forward, __getstate__=forward.state, _replicate_for_data_parallel=forward.replica
+    )
 
 
 class _Revival:
@@ -165,7 +169,9 @@ class FusedForward:
     """
 
     def __init__(self, module: Module, cache: str | None, fusion: Fusion | None = None) -> None:
-        self._module: Any = weakref.ref(module, lambda _, me=weakref.ref(self): _forget_graphs(me, _))  # type: ignore[misc]
+        self._module: Any = weakref.ref(
+            module, lambda _, me=weakref.ref(self): _forget_graphs(me, _)
+        )  # type: ignore[misc]
         self.fusion = fusion or Fusion(cache)
         self.graphs: list[Compiled] = []
         self.cause: str | None = None
@@ -186,7 +192,15 @@ class FusedForward:
         return inspect.signature(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__", "__globals__", "__annotations__"):
+        if name not in (
+            "__name__",
+            "__qualname__",
+            "__code__",
+            "__func__",
+            "__self__",
+            "__globals__",
+            "__annotations__",
+        ):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -197,7 +211,9 @@ class FusedForward:
         module = self._module()
         state = type(module).__getstate__(module)
         is_ours = state.get("forward") is self
-        kept = {k: v for k, v in state.items() if k not in INSTALLED or (k == "forward" and not is_ours)}
+        kept = {
+            k: v for k, v in state.items() if k not in INSTALLED or (k == "forward" and not is_ours)
+        }
         return kept | {_REVIVAL: _Revival(module, self.fusion) if is_ours else None}
 
     def replica(self) -> Module:
@@ -232,7 +248,12 @@ class FusedForward:
                 trains and any(each.requires_grad for each in module.parameters())
             ):
                 return "it needs gradients; call it under torch.no_grad() if it doesn't"
-        if is_any_autocast_enabled() or is_in_forward_ad() or is_in_func_transform() or has_dispatch_mode():
+        if (
+            is_any_autocast_enabled()
+            or is_in_forward_ad()
+            or is_in_func_transform()
+            or has_dispatch_mode()
+        ):
             return "it is under autocast, forward-mode autograd, torch.func or a dispatch mode"
         return "a hook is registered for all modules" if has_global_forward_hooks() else None
 
@@ -253,17 +274,26 @@ class FusedForward:
                 return self._run_own_code(module, args, kwargs, cause, is_minor=True)
         return self._capture_and_serve(module, args, kwargs, graphs)
 
-    def _capture_and_serve(self, module: Module, args: Any, kwargs: Any, tried: list[Compiled]) -> Any:
+    def _capture_and_serve(
+        self, module: Module, args: Any, kwargs: Any, tried: list[Compiled]
+    ) -> Any:
         self.fusion.install(module, replaces=False)
-        if any(not each.is_cpu for each in module.parameters()) or torch.get_default_device().type != "cpu":
-            return self._run_own_code(module, args, kwargs, "it is not on the CPU", is_ordinary=True)
+        if (
+            any(not each.is_cpu for each in module.parameters())
+            or torch.get_default_device().type != "cpu"
+        ):
+            return self._run_own_code(
+                module, args, kwargs, "it is not on the CPU", is_ordinary=True
+            )
         if cause := obstacle_in(module):
             self._obstacle = Snapshot(module, set()), cause
             return self._run_own_code(module, args, kwargs, cause)
         self._obstacle = None
         self._credit = min(self._credit + 1, _MOST_GRAPHS * _CALLS_FOR_A_CAPTURE)
         if self._credit < _CALLS_FOR_A_CAPTURE:
-            return self._run_own_code(module, args, kwargs, "each call needs another graph", is_minor=True)
+            return self._run_own_code(
+                module, args, kwargs, "each call needs another graph", is_minor=True
+            )
 
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             is_news = any(graph not in tried for graph in self.graphs)
@@ -291,7 +321,9 @@ class FusedForward:
         self._note(module, str(graph), is_minor=True)
         return result
 
-    def _capture(self, module: Module, args: Any, kwargs: Any) -> tuple[Compiled | CaptureError, Any]:
+    def _capture(
+        self, module: Module, args: Any, kwargs: Any
+    ) -> tuple[Compiled | CaptureError, Any]:
         """Also returns the checks that tell this kind of call, if the arguments allow any."""
         self._drop_obsolete_graphs()
         self._credit -= _CALLS_FOR_A_CAPTURE
@@ -325,7 +357,14 @@ class FusedForward:
             self.fusion.tell(module, cause, is_minor=is_minor and _holds_blocks(module))
 
     def _run_own_code(
-        self, module: Module, args: Any, kwargs: Any, cause: str, *, is_ordinary: bool = False, is_minor: bool = False
+        self,
+        module: Module,
+        args: Any,
+        kwargs: Any,
+        cause: str,
+        *,
+        is_ordinary: bool = False,
+        is_minor: bool = False,
     ) -> Any:
         self._note(module, cause, is_minor=is_minor)
         if not is_minor:
@@ -335,5 +374,13 @@ class FusedForward:
 
 
 def _holds_blocks(module: Module) -> bool:
-    stacks = (each for each in module.modules() if isinstance(each, torch.nn.ModuleList | torch.nn.Sequential))
-    return any(type(vars(block).get("forward")) is FusedForward for stack in stacks for block in stack.children())
+    stacks = (
+        each
+        for each in module.modules()
+        if isinstance(each, torch.nn.ModuleList | torch.nn.Sequential)
+    )
+    return any(
+        type(vars(block).get("forward")) is FusedForward
+        for stack in stacks
+        for block in stack.children()
+    )

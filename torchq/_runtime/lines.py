@@ -136,7 +136,9 @@ class Lines:
     def known(self, size: Size) -> Size:
         """Puts in all that the guards so far have settled."""
         while not self._equal.keys().isdisjoint(size.factors):
-            size = product([size.coefficient, *(self._equal.get(f, Size(1, (f,))) for f in size.factors)])
+            size = product(
+                [size.coefficient, *(self._equal.get(f, Size(1, (f,))) for f in size.factors)]
+            )
         return size
 
     def are_equal(self, first: Size | int, second: Size | int) -> bool:
@@ -152,7 +154,9 @@ class Lines:
             )
             # Sizes that could be 0 are no use to a program, and the guards on its inputs say so.
             if not common.factors:
-                first, second = (Size(s.coefficient // common.coefficient, s.factors) for s in (first, second))
+                first, second = (
+                    Size(s.coefficient // common.coefficient, s.factors) for s in (first, second)
+                )
         for lone, other in sorted([(first, second), (second, first)], key=_newest_first):
             if lone.coefficient == 1 == len(lone.factors) and lone.factors[0] not in other.factors:
                 if all(each.order < lone.factors[0].order for each in other.factors):

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchq._graph.arguments import Code, Returned
 from torchq._graph.capture import Graph
+from torchq._graph.memory import share_memory
 from torchq._graph.nodes import Node, TensorInfo, leaves_of, map_leaves
 from torchq._runtime.chains import Builder, External
 from torchq._runtime.lines import ONE, Line, Lines, Size, UnsupportedError, product
 from torchq._runtime.views import Buffer, Dims, Operand, Step, View, features_in, pieces_of, rows_in
 from torchq._tensor.qtensor import QTensor
-from torchq._torch_internals import shares_storage
 
 Rule = Callable[["Lowering", Node], Any]
 RULES: dict[str, list[Rule]] = {}
@@ -116,7 +116,9 @@ class Lowering:
         if node.op == "constant":
             return Constant(node.args[0], _parts_of(node.args[0]))
         if node.op == "input":
-            line = self.lines.add(node.args[0], hint=node.example if type(node.example) is int else 0)
+            line = self.lines.add(
+                node.args[0], hint=node.example if type(node.example) is int else 0
+            )
             return Size(1, (line,)) if type(node.example) is int else line
         if node.op == "guard":
             return self._guard(*node.args)
@@ -211,9 +213,16 @@ class Lowering:
         if node not in self._replays:
             if node.op == "as_strided" or "." in node.op:
                 # These may rely on the strides that they were traced with.
-                dense = [each for each in node.inputs() if getattr(each.example, "is_contiguous", 0)]
+                dense = [
+                    each for each in node.inputs() if getattr(each.example, "is_contiguous", 0)
+                ]
                 node.args = map_leaves(
-                    lambda x: Code("{}.contiguous()", (x,)) if x in dense and type(self.value(x)) is not Constant else x, node.args
+                    lambda x: (
+                        Code("{}.contiguous()", (x,))
+                        if x in dense and type(self.value(x)) is not Constant
+                        else x
+                    ),
+                    node.args,
                 )
             is_op = type(node.example) is not int and node.op != "item_of"
             self._replays[node] = self.lines.add(
@@ -312,7 +321,9 @@ class Lowering:
         for source in constant.sources:
             if source.layout == torch.strided and type(source) in (Tensor, torch.nn.Parameter):
                 is_shared = not copies and any(
-                    shares_storage(part, source) for each in leaves_of(value) for part in _parts_of(each)
+                    share_memory(part, source)
+                    for each in leaves_of(value)
+                    for part in _parts_of(each)
                 )
                 (self.shared if is_shared else self.copied)[id(source)] = source
         return value
@@ -354,14 +365,21 @@ class Lowering:
     def tensor(self, node: Node, kinds: str) -> View:
         """Returns a floating tensor as a view. `Builder.as_kinds` says what the kinds are."""
         if node.example.dtype not in FLOATS or len(kinds) != len(node.example.shape):
-            raise UnsupportedError(f"it takes {node.example.dtype}, in {len(node.example.shape)} dimensions")
+            raise UnsupportedError(
+                f"it takes {node.example.dtype}, in {len(node.example.shape)} dimensions"
+            )
         operand = self.operand(node)
         if isinstance(operand, int | float):
             raise UnsupportedError("it takes a number")
         return self.rows.as_kinds(operand, kinds)
 
     def step(
-        self, kind: Any, extent: tuple[Size, ...], inputs: list[Operand], *outputs: Dims, **fields: Any
+        self,
+        kind: Any,
+        extent: tuple[Size, ...],
+        inputs: list[Operand],
+        *outputs: Dims,
+        **fields: Any,
     ) -> list[View]:
         """Adds a step, and returns its outputs."""
         step = Step(kind, (*extent, ONE, ONE)[:3], inputs, **fields)  # type: ignore[arg-type]

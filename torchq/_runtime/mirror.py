@@ -26,9 +26,13 @@ class Mirror:
 
     def __init__(self, model: Module, ignored: frozenset[str]) -> None:
         self._ignored, self._lock = ignored, threading.RLock()
-        self._twins: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.WeakKeyDictionary()
+        self._twins: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = (
+            weakref.WeakKeyDictionary()
+        )
         # Each of the model's dicts, with what it held, and the module whose twin it is copied to.
-        self._tables: list[tuple[dict[Any, Any], dict[Any, Any], weakref.ref[Module], str | None]] = []
+        self._tables: list[
+            tuple[dict[Any, Any], dict[Any, Any], weakref.ref[Module], str | None]
+        ] = []
         self._watch: Any = None
         self._class, self._classes = type(model), weakref.WeakKeyDictionary[Module, type]()
         self._model = weakref.ref(model, partial(_forget, weakref.ref(self)))
@@ -63,14 +67,22 @@ class Mirror:
                 target[key] = OrderedDict() if type(value) is OrderedDict else {}
                 self._add_table(module(), key)
             else:
-                target[key] = copy.copy(value) if name is None and key in _MODULE_TABLES else self._translated(value)
+                target[key] = (
+                    copy.copy(value)
+                    if name is None and key in _MODULE_TABLES
+                    else self._translated(value)
+                )
         if name == "_modules" and list(target) != list(now) and target.keys() == now.keys():
             target.update({key: target.pop(key) for key in now})
         before.clear(), before.update(now)
 
     def _is_ignored(self, table: str | None, key: Any, value: Any) -> bool:
         """A `forward` is copied unless it is a fused one, which has a `fusion`."""
-        return table is None and key in self._ignored and (key != "forward" or hasattr(value, "fusion"))
+        return (
+            table is None
+            and key in self._ignored
+            and (key != "forward" or hasattr(value, "fusion"))
+        )
 
     def _translated(self, value: Any) -> Any:
         """Makes an attribute refer to twins, and leaves it as it is if it refers to no module."""
@@ -89,7 +101,9 @@ class Mirror:
     def follow(self) -> bool:
         """Repeats each change to the model on its twins, and returns whether there may be any."""
         watch, model = self._watch, self._model()
-        if model is None or (watch is not None and watch.is_unchanged() and type(model) is self._class):
+        if model is None or (
+            watch is not None and watch.is_unchanged() and type(model) is self._class
+        ):
             return False
         with self._lock:
             for module, twin in list(self._twins.items()):
@@ -100,8 +114,15 @@ class Mirror:
             modules = set(model.modules())
             self._tables = [entry for entry in self._tables if entry[2]() in modules]
             self._classes = weakref.WeakKeyDictionary({each: type(each) for each in modules})
-            held = [table for table, _, _, name in self._tables if name not in tables_that_forward_ignores()]
-            self._class, self._watch = type(model), native.ContainerWatch([*held, *modules - {model}], [])
+            held = [
+                table
+                for table, _, _, name in self._tables
+                if name not in tables_that_forward_ignores()
+            ]
+            self._class, self._watch = (
+                type(model),
+                native.ContainerWatch([*held, *modules - {model}], []),
+            )
         return True
 
 

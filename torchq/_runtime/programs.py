@@ -59,11 +59,18 @@ class ProgramPlan:
 
     def build(self) -> Any:
         planes = [
-            all(type(each.step.rounding) is steps.Round and each.reads().count(buffer) == 1 and each.step.inputs[0].buffer is buffer
-                and each.step.kind.input_extent[1:] != (Size(1), Size(1)) for each in self._readers[buffer])
+            all(
+                type(each.step.rounding) is steps.Round
+                and each.reads().count(buffer) == 1
+                and each.step.inputs[0].buffer is buffer
+                and each.step.kind.input_extent[1:] != (Size(1), Size(1))
+                for each in self._readers[buffer]
+            )
             for buffer in self.inputs
         ]
-        return native.Program(self._channels, planes, self.steps, list(map(self._number, self._outputs)))
+        return native.Program(
+            self._channels, planes, self.steps, list(map(self._number, self._outputs))
+        )
 
     def _number(self, key: Any, width: int | None = None) -> int:
         if key not in self._numbers:
@@ -84,7 +91,11 @@ class ProgramPlan:
             name: self._slot(value, name if name in _SLOTS else "size")
             for name, value in vars(step.kind).items()
         }
-        inputs = [] if placed.computed else [(self._number(x.buffer), x.offset, x.stride) for x in step.inputs]
+        inputs = (
+            []
+            if placed.computed
+            else [(self._number(x.buffer), x.offset, x.stride) for x in step.inputs]
+        )
         if isinstance(step.kind, steps.Windowed):
             source = step.inputs[0].buffer
             if type(step.rounding) is steps.Round and source not in self._codes:
@@ -120,7 +131,11 @@ class ProgramPlan:
         wanted: set[steps.Affine | None] = {None} if result in self._outputs else set()
         for reader in (each.step for each in self._readers.get(result, ())):
             is_windowed = isinstance(reader.kind, steps.Windowed)
-            if not is_windowed or reader.kind.input_extent != step.extent and reader.inputs[0].buffer is result:
+            if (
+                not is_windowed
+                or (reader.kind.input_extent != step.extent
+                and reader.inputs[0].buffer is result)
+            ):
                 return None
             if isinstance(reader.kind, steps.MaxPool):
                 # Rounding and taking the greatest can change places.
@@ -129,7 +144,9 @@ class ProgramPlan:
                 wanted.add(getattr(reader.rounding, "calibrated", None))
             # Only an image's residual is large enough to be worth 16 bits.
             is_image = reader.extent == step.extent and step.extent[2] != Size(1)
-            if _residual_of(reader) is result and (isinstance(step.kind, steps.MaxPool) or not is_image):
+            if _residual_of(reader) is result and (
+                isinstance(step.kind, steps.MaxPool) or not is_image
+            ):
                 return None
         return wanted.pop() if len(wanted) == 1 else None
 
@@ -150,7 +167,9 @@ class ProgramPlan:
             for buffer in placed.computed
             for each in buffer.instructions
         ]  # fmt: skip
-        return steps.Chain(list(registers.values()), instructions, numbers.get((placed.result, None), -1))
+        return steps.Chain(
+            list(registers.values()), instructions, numbers.get((placed.result, None), -1)
+        )
 
     def _register(self, buffer: Buffer, broadcast: Any, placed: Placed) -> Register:
         if buffer.constant is not None:
@@ -159,7 +178,9 @@ class ProgramPlan:
             return Register(RegisterKind.OUTPUT, buffer.width, value=self._number(buffer))
         if buffer in placed.computed:
             return Register(RegisterKind.TEMPORARY, buffer.width)
-        return Register(RegisterKind.INPUT, buffer.width, None, self._number(buffer), self._slot(broadcast))
+        return Register(
+            RegisterKind.INPUT, buffer.width, None, self._number(buffer), self._slot(broadcast)
+        )
 
 
 def _residual_of(step: Step) -> Buffer | None:

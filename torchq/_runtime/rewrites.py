@@ -70,8 +70,13 @@ def rewrite(items: list[Any]) -> tuple[list[Any], Readers]:
 
 def _join_write(step: Step, write: Step) -> None:
     """Attention can write its own tokens' keys and values, which saves a stage."""
-    if isinstance(step.kind, steps.Attention) and [s.hint for s in step.extent] == [s.hint for s in write.extent]:
-        if step.inputs[0].buffer.rows.factors == write.inputs[0].buffer.rows.factors or step.extent == write.extent:
+    if isinstance(step.kind, steps.Attention) and [s.hint for s in step.extent] == [
+        s.hint for s in write.extent
+    ]:
+        if (
+            step.inputs[0].buffer.rows.factors == write.inputs[0].buffer.rows.factors
+            or step.extent == write.extent
+        ):
             step.inputs += write.inputs
             write.inputs = []
 
@@ -91,7 +96,11 @@ def _join_product_and_sum(buffer: Buffer, readers: Readers) -> None:
     for term, other in (total.operands, total.operands[::-1]) if total.op == "Add" else ():
         made = term.buffer.instructions
         if len(made) == 1 and made[0].op == "Mul" and len(readers[term.buffer]) == 1:
-            if _is_dense(term, total) and _is_dense(other, total) and other.buffer is not term.buffer:
+            if (
+                _is_dense(term, total)
+                and _is_dense(other, total)
+                and other.buffer is not term.buffer
+            ):
                 operands = [*made[0].operands, other._replace(stride=made[0].count)]
                 buffer.instructions = [made[0]._replace(op="MulAdd", operands=operands)]
                 return
@@ -103,7 +112,9 @@ def _constants(operands: list[Operand], instruction: Instruction) -> list[Tensor
         if buffer.constant is None:
             return None
         shape = instruction.groups, instruction.count
-        found.append(buffer.constant[offset:].as_strided(shape, (stride, int(not repeats))).flatten())
+        found.append(
+            buffer.constant[offset:].as_strided(shape, (stride, int(not repeats))).flatten()
+        )
     return found
 
 
@@ -111,7 +122,9 @@ def _precedes(item: Any, step: Step) -> bool:
     """Returns whether something could be ready before the step."""
     if type(item) is Step or item.order < step.order:
         return bool(item.order < step.order)
-    return not getattr(item, "is_kept", False) and all(_precedes(each, step) for each in needs_of(item))
+    return not getattr(item, "is_kept", False) and all(
+        _precedes(each, step) for each in needs_of(item)
+    )
 
 
 def _fill_epilogue(step: Step, readers: Readers) -> None:
@@ -129,11 +142,18 @@ def _fill_epilogue(step: Step, readers: Readers) -> None:
         constants = _constants(others, each)
         is_factor = each.op != "MulAdd" or each.operands[2] is not mine[0]
         if stage == 0 and constants and each.op in ("Add", "Mul", "MulAdd") and is_factor:
-            factor = torch.ones(result.width, dtype=torch.float32) if each.op == "Add" else constants[0]
+            factor = (
+                torch.ones(result.width, dtype=torch.float32) if each.op == "Add" else constants[0]
+            )
             kind.gain = (factor if kind.gain is None else factor * kind.gain).contiguous()
             shift = torch.zeros_like(factor) if each.op == "Mul" else constants[-1]
             kind.bias = (shift if kind.bias is None else factor * kind.bias + shift).contiguous()
-        elif stage == 0 and each.op == "Add" and _is_dense(others[0], each) and _precedes(others[0].buffer, step):
+        elif (
+            stage == 0
+            and each.op == "Add"
+            and _is_dense(others[0], each)
+            and _precedes(others[0].buffer, step)
+        ):
             step.inputs, stage = [*step.inputs, others[0]], 1
         elif stage <= 1 + (each.op == "Min") and each.op in ("Max", "Min") and constants:
             bound = float(constants[0][0])

@@ -16,7 +16,9 @@ def plan_scan(
     """Returns the step, its result's heads and width, and the shape of one sequence's state."""
     if name == "short_convolution":
         filters = constant.t().contiguous()
-        kind = steps.ShortConvolution(filters, len(filters), kept or len(filters) - 1, state if kept else None)
+        kind = steps.ShortConvolution(
+            filters, len(filters), kept or len(filters) - 1, state if kept else None
+        )
         return kind, shapes[0][2:], []
     if name == "delta_rule":
         (key_heads, key_width), (heads, width) = shapes[1][2:], shapes[2][2:]

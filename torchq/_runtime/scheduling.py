@@ -79,7 +79,8 @@ class Schedule:
                 for other in self._readers[source]
                 if type(other) is Step
                 and other not in self._done
-                and (type(other.kind), other.rounding, len(other.inputs)) == (type(first.kind), first.rounding, 1)
+                and (type(other.kind), other.rounding, len(other.inputs))
+                == (type(first.kind), first.rounding, 1)
             ),
             key=lambda step: step.order,
         )
@@ -92,7 +93,9 @@ class Schedule:
             return self._place_with_chain(Step(kind, first.extent, first.inputs, outputs), [source])
         blocks = Buffer(source.rows, source.width)
         self._readers[blocks] = dict.fromkeys(layers)
-        self._place_with_chain(Step(first.rounding, first.extent, first.inputs[:1], [blocks]), [source])
+        self._place_with_chain(
+            Step(first.rounding, first.extent, first.inputs[:1], [blocks]), [source]
+        )
         for layer in layers:
             self._place(Placed(replace(layer, inputs=[Operand(blocks), *layer.inputs[1:]])))
 
@@ -132,7 +135,11 @@ class Schedule:
             for buffer in chain
             if not self._done.issuperset(self._readers[buffer])
             or (buffer in wanted and not is_result)
-            or any(type(reader) is Step and buffer in (x.buffer for x in reader.inputs[is_result and buffer in wanted :]) for reader in self._readers[buffer])
+            or any(
+                type(reader) is Step
+                and buffer in (x.buffer for x in reader.inputs[is_result and buffer in wanted :])
+                for reader in self._readers[buffer]
+            )
         ]
         if chain or step.inputs:
             self._place(Placed(step, chain, published))
@@ -161,4 +168,6 @@ class Schedule:
         given = plan.build().run, inputs, *map(list, plan.slots.values())
         call = self._lines.text_of(Code("{}({}, {}, {}, {}, {})", given), uses)
         names = [each.name for each in outputs]
-        self.statements.append((f"[{', '.join(names)}] = {call}", names, [each.name for each in uses]))
+        self.statements.append(
+            (f"[{', '.join(names)}] = {call}", names, [each.name for each in uses])
+        )

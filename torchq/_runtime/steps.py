@@ -217,5 +217,8 @@ def run_alone(
     slices = [(number, 0, each.shape[3]) for number, each in enumerate(inputs)]
     step = NumberedStep(kind, (0, 1, 2), slices, made)
     program = native.Program(channels, [False] * len(inputs), [step], made)
-    caches, states = ([given[name]] * (given[name] is not None) if name in given else [] for name in ("cache", "state"))
+    caches, states = (
+        [given[name]] * (given[name] is not None) if name in given else []
+        for name in ("cache", "state")
+    )
     return program.run(inputs, [*size, 1, given.get("number", 0)], [], caches, states)  # type: ignore[no-any-return]

@@ -204,7 +204,9 @@ class View:
         left: list[Piece] = []
         for piece in pieces_of(self.dims):
             if left and isinstance(left[-1], Size) == isinstance(piece, Size):
-                left[-1] = product([left[-1], piece]) if isinstance(piece, Size) else left[-1] * piece  # type: ignore[operator]
+                left[-1] = (
+                    product([left[-1], piece]) if isinstance(piece, Size) else left[-1] * piece
+                )  # type: ignore[operator]
             else:
                 left.append(piece)
         dims = tuple(_take(size, left, lines) for size in sizes)

@@ -33,9 +33,16 @@ class Program {
                 "torchq: a program got the wrong inputs");
     const py::gil_scoped_release unlocked;
     std::vector<Tensor> outputs(output_count_);
-    cpu::Run run{{}, numbers, {}, caches, {}, [&](size_t position, int64_t rows, int64_t channels) {
-                   return (outputs[position] = empty_rows(rows, channels)).mutable_data_ptr<float>();
-                 }, notice_signals};
+    cpu::Run run{
+        {},
+        numbers,
+        {},
+        caches,
+        {},
+        [&](size_t position, int64_t rows, int64_t channels) {
+          return (outputs[position] = empty_rows(rows, channels)).mutable_data_ptr<float>();
+        },
+        notice_signals};
     for (size_t i = 0; i < inputs.size(); ++i) run.inputs.push_back(value_of(inputs[i], i));
     std::vector<cpu::Mask> scanned;
     scanned.reserve(masks.size());
@@ -54,7 +61,8 @@ class Program {
   }
 
  private:
-  static std::vector<cpu::Step> converted(const py::list& steps, const std::vector<int64_t>& channels) {
+  static std::vector<cpu::Step> converted(const py::list& steps,
+                                          const std::vector<int64_t>& channels) {
     std::vector<cpu::Step> result;
     for (const py::handle step : steps) result.push_back(StepReader(step, channels).read());
     return result;
@@ -68,8 +76,9 @@ class Program {
   // Each of these replaces the tensor with a copy, if it needs one.
   cpu::Value value_of(Tensor& tensor, int number) const {
     const int64_t channels = program_.channels_of(number);
-    TORCH_CHECK(tensor.is_cpu() && tensor.numel() % channels == 0, "torchq: a fused layer can't take a ",
-                tensor.toString(), " of shape ", tensor.sizes());
+    TORCH_CHECK(tensor.is_cpu() && tensor.numel() % channels == 0,
+                "torchq: a fused layer can't take a ", tensor.toString(), " of shape ",
+                tensor.sizes());
     if (tensor.scalar_type() != at::kFloat) tensor = tensor.to(at::kFloat);
     const int64_t rows = tensor.numel() / channels;
     cpu::Value value{{rows, 1, 1, channels}};
@@ -85,7 +94,8 @@ class Program {
   }
 
   static cpu::Mask mask_of(Tensor& mask) {
-    TORCH_CHECK(mask.is_cpu() && mask.dim() == 4, "torchq: a mask can't have the shape ", mask.sizes());
+    TORCH_CHECK(mask.is_cpu() && mask.dim() == 4, "torchq: a mask can't have the shape ",
+                mask.sizes());
     for (int d = 0; d < 3; ++d) {
       if (mask.stride(d) == 0 && mask.size(d) > 1) mask = mask.narrow(d, 0, 1);
     }
@@ -111,27 +121,32 @@ inline void bind_cache(py::module_& m) {
                        int64_t start) {
         const auto [heads, key_width, value_width, key_bytes, value_bytes] = given;
         TORCH_CHECK(std::min({heads, key_width, value_width, sequences}) > 0 && start >= 0 &&
-                        std::min(key_bytes, value_bytes) >= 1 && std::max(key_bytes, value_bytes) <= 2,
+                        std::min(key_bytes, value_bytes) >= 1 &&
+                        std::max(key_bytes, value_bytes) <= 2,
                     "torchq: a cache can't have these sizes");
         return KvCache({heads, key_width, value_width, key_bytes, value_bytes}, sequences, start);
       }))
       .def("fork", [](const KvCache& cache) { return KvCache(cache); })
-      .def_property_readonly("format", [](const KvCache& cache) {
-        const cpu::CacheFormat& f = cache.format();
-        return std::tuple(f.heads, f.key_width, f.value_width, f.key_bytes, f.value_bytes);
-      })
+      .def_property_readonly("format",
+                             [](const KvCache& cache) {
+                               const cpu::CacheFormat& f = cache.format();
+                               return std::tuple(f.heads, f.key_width, f.value_width, f.key_bytes,
+                                                 f.value_bytes);
+                             })
       .def_property_readonly("sequences", &KvCache::sequences)
       .def_property_readonly("start", [](const KvCache& cache) { return cache.start(0); })
       .def_property_readonly("nbytes", &KvCache::bytes)
       .def("share_equal_pages", &KvCache::share_equal_pages)
-      .def("select", [](KvCache& cache, const std::vector<int64_t>& sources) {
-        TORCH_CHECK(!sources.empty() && std::ranges::min(sources) >= 0 &&
-                        std::ranges::max(sources) < cache.sequences(),
-                    "torchq: the cache has ", cache.sequences(), " sequences to choose among");
-        cache.select(sources);
-      })
+      .def("select",
+           [](KvCache& cache, const std::vector<int64_t>& sources) {
+             TORCH_CHECK(!sources.empty() && std::ranges::min(sources) >= 0 &&
+                             std::ranges::max(sources) < cache.sequences(),
+                         "torchq: the cache has ", cache.sequences(), " sequences to choose among");
+             cache.select(sources);
+           })
       .def("keep", [](KvCache& cache, int64_t start, int64_t length) {
-        TORCH_CHECK(greater(start, cache.start(0)) <= length, "torchq: the cache lacks the token ", length);
+        TORCH_CHECK(greater(start, cache.start(0)) <= length, "torchq: the cache lacks the token ",
+                    length);
         for (int64_t sequence = 0; sequence < cache.sequences(); ++sequence) {
           cache.set_length(sequence, length);
           if (start > cache.start(sequence)) cache.forget_before(sequence, start);
@@ -147,7 +162,8 @@ inline void bind_programs(py::module_& m) {
 #undef TORCHQ_NAME
   m.attr("MOST_TAPS") = cpu::kMostTaps;
   py::class_<Program>(m, "Program")
-      .def(py::init<const std::vector<int64_t>&, std::vector<bool>, py::list, const std::vector<int>&>())
+      .def(py::init<const std::vector<int64_t>&, std::vector<bool>, py::list,
+                    const std::vector<int>&>())
       .def("run", &Program::run);
 }
 

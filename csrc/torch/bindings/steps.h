@@ -78,9 +78,17 @@ class StepReader {
       const auto [op, groups, count, limit, number, table, places] =
           given.cast<std::tuple<int, int, int, int, float, py::object,
                                 std::vector<std::tuple<int, int, int, bool>>>>();
-      cpu::Instruction& each = instructions.emplace_back(
-          cpu::Instruction{static_cast<cpu::RowOp>(op), groups, count, limit, number,
-                           array_from(table, int64_t{limit} * count), {}, {}, {}, {}});
+      cpu::Instruction& each =
+          instructions.emplace_back(cpu::Instruction{static_cast<cpu::RowOp>(op),
+                                                     groups,
+                                                     count,
+                                                     limit,
+                                                     number,
+                                                     array_from(table, int64_t{limit} * count),
+                                                     {},
+                                                     {},
+                                                     {},
+                                                     {}});
       cpu::Place* fields[] = {&each.result, &each.a, &each.b, &each.c};
       for (size_t i = 0; i < lesser<size_t>(places.size(), 4); ++i) {
         const auto [index, offset, stride, repeats] = places[i];
@@ -118,8 +126,11 @@ class StepReader {
     };
     return {extent_from(kind_.attr("input_extent")),
             {sweep("down"), sweep("across")},
-            {floats_from(kind_.attr("gain"), outputs_), floats_from(kind_.attr("bias"), outputs_),
-             {}, get<float>("low"), get<float>("high"),
+            {floats_from(kind_.attr("gain"), outputs_),
+             floats_from(kind_.attr("bias"), outputs_),
+             {},
+             get<float>("low"),
+             get<float>("high"),
              static_cast<cpu::Activation>(get<int>("activation"))},
             calibrated(),
             get<bool>("keeps_floats")};
@@ -152,8 +163,9 @@ class StepReader {
     if (name == "Experts") {
       const steps::Experts experts{projection_from(kind_.attr("stack")), count("count")};
       const WeightMatrix& matrix = experts.stack.weights;
-      TORCH_CHECK(matrix.block_rows == matrix.rows || matrix.rows / experts.count % matrix.block_rows == 0,
-                  "torchq: each expert must have blocks of its own");
+      TORCH_CHECK(
+          matrix.block_rows == matrix.rows || matrix.rows / experts.count % matrix.block_rows == 0,
+          "torchq: each expert must have blocks of its own");
       return experts;
     }
     if (name == "Product") {
@@ -168,7 +180,8 @@ class StepReader {
     }
     if (name == "Depthwise") {
       const steps::Windowed layer = windowed();
-      return steps::Depthwise{layer, floats_from(kind_.attr("filters"), layer.window.taps() * outputs_ + 16)};
+      return steps::Depthwise{
+          layer, floats_from(kind_.attr("filters"), layer.window.taps() * outputs_ + 16)};
     }
     if (name == "MaxPool") return steps::MaxPool{windowed()};
     if (name == "Mean") return steps::Mean{get<int>("rows")};
@@ -177,22 +190,30 @@ class StepReader {
       TORCH_CHECK(heads % count("key_heads") == 0, "torchq: heads can't share the keys");
       return steps::Attention{{heads, get<float>("scale"), get<float>("softcap"),
                                get<bool>("is_causal"), floats_from(kind_.attr("sinks"), heads)},
-                              keys(), get<OptionalSlot>("mask"), get<OptionalSlot>("cache"),
-                              get<int>("first_key"), get<int>("end_key")};
+                              keys(),
+                              get<OptionalSlot>("mask"),
+                              get<OptionalSlot>("cache"),
+                              get<int>("first_key"),
+                              get<int>("end_key")};
     }
     if (name == "WriteCache") return steps::WriteCache{get<int>("cache")};
     if (name == "ReadCache") return steps::ReadCache{get<int>("cache"), get<int>("first_key")};
     if (name == "ShortConvolution") {
       return steps::ShortConvolution{floats_from(kind_.attr("filters"), count("taps") * outputs_),
-                                     count("taps"), get<int64_t>("kept"), get<OptionalSlot>("state")};
+                                     count("taps"), get<int64_t>("kept"),
+                                     get<OptionalSlot>("state")};
     }
     if (name == "DeltaRule")
       return steps::DeltaRule{keys(), get<bool>("has_one_decay"), get<int>("state")};
     TORCH_CHECK(name == "StateSpace", "torchq: there is no step ", name);
     const bool has_one_rate = get<bool>("has_one_rate");
     const int64_t rates = count("heads") * (has_one_rate ? 1 : count("size"));
-    return steps::StateSpace{floats_from(kind_.attr("rates"), rates), count("heads"), count("groups"),
-                             count("size"), has_one_rate, get<int>("state")};
+    return steps::StateSpace{floats_from(kind_.attr("rates"), rates),
+                             count("heads"),
+                             count("groups"),
+                             count("size"),
+                             has_one_rate,
+                             get<int>("state")};
   }
 
   const py::handle step_;

@@ -18,13 +18,15 @@ class ContainerWatch {
   ContainerWatch(std::vector<py::object> containers,
                  std::vector<std::pair<py::object, py::object>> entries)
       : containers_(std::move(containers)), entries_(std::move(entries)) {
-    for_each_item([&](PyObject* item) { items_.push_back(py::reinterpret_borrow<py::object>(item)); });
+    for_each_item(
+        [&](PyObject* item) { items_.push_back(py::reinterpret_borrow<py::object>(item)); });
   }
 
   bool is_unchanged() const {
     size_t next = 0;
     bool is_same = true;
-    for_each_item([&](PyObject* item) { is_same &= next < items_.size() && items_[next++].ptr() == item; });
+    for_each_item(
+        [&](PyObject* item) { is_same &= next < items_.size() && items_[next++].ptr() == item; });
     return is_same;
   }
 
@@ -37,7 +39,8 @@ class ContainerWatch {
       __builtin_prefetch(containers_[lesser(i + kAhead, containers_.size() - 1)].ptr());
       PyObject *const each = containers_[i].ptr(), *key, *value;
       if (PyDict_Check(each)) {
-        for (Py_ssize_t at = 0, left = PyDict_GET_SIZE(each); left-- > 0 && PyDict_Next(each, &at, &key, &value);)
+        for (Py_ssize_t at = 0, left = PyDict_GET_SIZE(each);
+             left-- > 0 && PyDict_Next(each, &at, &key, &value);)
           visit(key), visit(value);
       } else if (PyList_Check(each)) {
         for (Py_ssize_t at = 0; at < PyList_GET_SIZE(each); ++at) visit(PyList_GET_ITEM(each, at));
@@ -50,7 +53,8 @@ class ContainerWatch {
       if (PyDict_Check(mapping.ptr())) {
         visit(PyDict_GetItem(mapping.ptr(), key.ptr()));
       } else {
-        visit(PySequence_Contains(mapping.ptr(), key.ptr()) == 1 ? py::object(mapping[key]).ptr() : nullptr);
+        visit(PySequence_Contains(mapping.ptr(), key.ptr()) == 1 ? py::object(mapping[key]).ptr()
+                                                                 : nullptr);
       }
     }
   }
@@ -67,8 +71,10 @@ class TensorWatch {
   TensorWatch(const std::vector<Tensor>& shared, const std::vector<Tensor>& copied) {
     for (const Tensor& tensor : shared) watch(tensor);
     for (const Tensor& tensor : copied) {
-      const int64_t bytes =
-          tensor.numel() == 0 ? 0 : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
+      const int64_t bytes = tensor.numel() == 0
+                                ? 0
+                                : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                                   tensor.element_size());
       const char* first = static_cast<const char*>(tensor.const_data_ptr());
       watch(tensor).contents.assign(first, first + bytes);
     }
@@ -101,9 +107,13 @@ class TensorWatch {
   };
 
   Watched& watch(const Tensor& tensor) {
-    return watched_.emplace_back(Watched{tensor, tensor.storage(), tensor.const_data_ptr(), tensor.scalar_type(),
+    return watched_.emplace_back(Watched{tensor,
+                                         tensor.storage(),
+                                         tensor.const_data_ptr(),
+                                         tensor.scalar_type(),
                                          {tensor.sizes().begin(), tensor.sizes().end()},
-                                         {tensor.strides().begin(), tensor.strides().end()}, {}});
+                                         {tensor.strides().begin(), tensor.strides().end()},
+                                         {}});
   }
 
   std::vector<Watched> watched_;

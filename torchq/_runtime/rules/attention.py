@@ -13,7 +13,14 @@ from torchq._runtime.chains import External
 from torchq._runtime.lines import Line, Size, UnsupportedError
 from torchq._runtime.lowering import Constant, Lowering, rule
 from torchq._runtime.rules.shaping import CASTS, RESHAPES, new_shape
-from torchq._runtime.views import Index, Operand, View, features, features_in, has_rows, pieces_of, rows_in
+from torchq._runtime.views import (
+    Index,
+    View,
+    features,
+    features_in,
+    pieces_of,
+    rows_in,
+)
 
 # A score that is replaced by this much or less has no weight, unless all of its row's are.
 _HIDING = -1e4
@@ -55,7 +62,11 @@ def _heads(low: Lowering, node: Node, *, is_transposed: bool = False) -> View:
     if isinstance(given, View):
         view = given.permute([*range(rank - 2), -1, -2], low.lines) if is_transposed else given
         view = view.without_rows(-1, low.lines)
-        kinds = [isinstance(p, Size) for p in pieces_of(view.dims[:-2]) if low.lines.known(p if isinstance(p, Size) else Size(p)) != Size(1)]
+        kinds = [
+            isinstance(p, Size)
+            for p in pieces_of(view.dims[:-2])
+            if low.lines.known(p if isinstance(p, Size) else Size(p)) != Size(1)
+        ]
         if kinds != sorted(kinds, reverse=True):
             raise UnsupportedError("its heads come before its sequences")
         return view
@@ -80,7 +91,9 @@ def _as_mask(mask: Tensor, shape: list[int], sequences: int, heads: int) -> Tens
     return mask.expand(shape).reshape(sequences, heads, -1, shape[-1])
 
 
-def _attend(low: Lowering, query: View, key: View, value: View, scores: Scores, is_causal: bool) -> View:
+def _attend(
+    low: Lowering, query: View, key: View, value: View, scores: Scores, is_causal: bool
+) -> View:
     lines, rows = low.lines, low.rows
     sequences, tokens = rows_in(pieces_of(query.dims[:-2])), rows_in(query.dims[-2])
     # One token's queries may have been laid out as tokens, to share their keys.
@@ -99,15 +112,22 @@ def _attend(low: Lowering, query: View, key: View, value: View, scores: Scores, 
         raise UnsupportedError("its queries, keys and values are laid out in unlike ways")
     sharing = math.gcd(_sharing(key.index, key_heads), _sharing(value.index, key_heads))
     key, value = (
-        View.of(x.buffer, x.index.shaped([key_heads, x.shape[-1].hint]).apply("__getitem__", slice(None, None, sharing)),
-                ((x.buffer.rows,), features(key_heads // sharing), x.dims[-1]))
+        View.of(
+            x.buffer,
+            x.index.shaped([key_heads, x.shape[-1].hint]).apply(
+                "__getitem__", slice(None, None, sharing)
+            ),
+            ((x.buffer.rows,), features(key_heads // sharing), x.dims[-1]),
+        )
         for x in (key, value)
     )
     widths = key.shape[-1].hint, value.shape[-1].hint
     mask = None
     if scores.bias is not None:
         shape = [lines.known(size) for size in scores.shape]
-        mask = lines.add("{}({}, {}, {}, {})", _as_mask, scores.bias, shape, lines.known(sequences), heads)
+        mask = lines.add(
+            "{}({}, {}, {}, {})", _as_mask, scores.bias, shape, lines.known(sequences), heads
+        )
     kind = steps.Attention(
         heads, key_heads // sharing, *widths, scores.scale, scores.softcap, is_causal, scores.sinks,
         mask, None, Size(0), keys,
@@ -120,7 +140,11 @@ def _attend(low: Lowering, query: View, key: View, value: View, scores: Scores, 
         and all(x.index.covers(x.buffer.width) for x in (key, value))
         and low.memo[source.cache][1:3] == widths
     ):
-        kind.cache, kind.first_key, kind.end_key = source.cache, source.first_key, low.memo[key.buffer]
+        kind.cache, kind.first_key, kind.end_key = (
+            source.cache,
+            source.first_key,
+            low.memo[key.buffer],
+        )
     else:
         inputs += [rows.operand(x, x.shape[-1].hint, may_repeat=False) for x in (key, value)]
     return low.step(kind, (sequences, tokens), inputs, (*query.dims[:-1], value.dims[-1]))[0]
@@ -131,7 +155,9 @@ def _attention(low: Lowering, node: Node) -> View:
     query, key, value = (node.argument(i, name) for i, name in enumerate(("query", "key", "value")))
     if low.number(node.argument(4, "dropout_p", 0.0)):
         raise UnsupportedError("it applies dropout")
-    if key.example.shape[:-3] != query.example.shape[:-3] or len(key.example.shape) != len(query.example.shape):
+    if key.example.shape[:-3] != query.example.shape[:-3] or len(key.example.shape) != len(
+        query.example.shape
+    ):
         raise UnsupportedError("its keys are broadcast")
     views = [_heads(low, each) for each in (query, key, value)]
     scale, mask = low.number(node.kwargs.get("scale")), node.argument(3, "attn_mask")
@@ -152,10 +178,18 @@ def _scores(low: Lowering, argument: Any) -> Scores | None:
 
 @rule("matmul", "bmm", "baddbmm")
 def _product(low: Lowering, node: Node) -> Any:
-    names = ("batch1", "batch2") if node.op == "baddbmm" else ("input", "other" if node.op == "matmul" else "mat2")
-    first, second = (node.argument(i + (node.op == "baddbmm"), name) for i, name in enumerate(names))
+    names = (
+        ("batch1", "batch2")
+        if node.op == "baddbmm"
+        else ("input", "other" if node.op == "matmul" else "mat2")
+    )
+    first, second = (
+        node.argument(i + (node.op == "baddbmm"), name) for i, name in enumerate(names)
+    )
     leading, others = first.example.shape[:-2], second.example.shape[:-2]
-    same = next((d for d, (a, b) in enumerate(zip(leading, others, strict=False)) if a != b), len(others))
+    same = next(
+        (d for d, (a, b) in enumerate(zip(leading, others, strict=False)) if a != b), len(others)
+    )
     if not leading or len(leading) != len(others) or math.prod(others[same:]) != 1:
         raise UnsupportedError("it is no part of attention")
     if (scores := _scores(low, first)) is not None:
@@ -176,9 +210,15 @@ def _product(low: Lowering, node: Node) -> Any:
 
 def _operands(low: Lowering, node: Node) -> tuple[Scores, Any] | None:
     """Finds the scores among two arguments, and returns them with the other."""
-    for mine, other in (node.args, node.args[::-1]) if len(node.args) == 2 and not node.kwargs else ():
+    for mine, other in (
+        (node.args, node.args[::-1]) if len(node.args) == 2 and not node.kwargs else ()
+    ):
         scores = _scores(low, mine)
-        if scores and not (scores.is_weights or scores.has_extra) and mine.example.shape == node.example.shape:
+        if (
+            scores
+            and not (scores.is_weights or scores.has_extra)
+            and mine.example.shape == node.example.shape
+        ):
             return scores, other
     return None
 
@@ -198,13 +238,17 @@ def _scale(low: Lowering, node: Node) -> Scores | None:
 @rule("tanh")
 def _softcap(low: Lowering, node: Node) -> Scores | None:
     scores = _scores(low, node.args[0])
-    is_plain = scores and not (scores.softcap or scores.bias or scores.is_weights or scores.has_extra)
+    is_plain = scores and not (
+        scores.softcap or scores.bias or scores.is_weights or scores.has_extra
+    )
     return replace(scores, softcap=1.0) if scores and is_plain else None
 
 
 @rule("add", "radd")
 def _add_bias(low: Lowering, node: Node) -> Scores | None:
-    if (found := _operands(low, node)) is None or type(getattr(found[1], "example", None)) is not TensorInfo:
+    if (found := _operands(low, node)) is None or type(
+        getattr(found[1], "example", None)
+    ) is not TensorInfo:
         return None
     scores, other = found
     if scores.bias is None:
@@ -223,7 +267,12 @@ def _hide(low: Lowering, node: Node) -> Scores | None:
         if _scores(low, fill):
             mine, fill, keeps = fill, mine, False
     scores = _scores(low, mine)
-    if scores is None or scores.is_weights or scores.has_extra or mine.example.shape != node.example.shape:
+    if (
+        scores is None
+        or scores.is_weights
+        or scores.has_extra
+        or mine.example.shape != node.example.shape
+    ):
         return None
     if not (fill := low.number(fill)) <= _HIDING:
         raise UnsupportedError("it replaces attention's scores by a number that has weight")
@@ -240,7 +289,9 @@ def _maximum(low: Lowering, node: Node) -> Any:
         return [_GreatestScore(node.args[0], [*scores.shape[:-1], Size(1)]), None]
     if type(other) is not Node or scores.has_extra or not (floor := low.number(other)) <= -6e4:
         return None
-    return replace(scores, bias=scores.bias and low.lines.add("{}.clamp(min={})", scores.bias, floor))
+    return replace(
+        scores, bias=scores.bias and low.lines.add("{}.clamp(min={})", scores.bias, floor)
+    )
 
 
 @rule("sub")
@@ -256,12 +307,23 @@ def _centre(low: Lowering, node: Node) -> Scores | None:
 def _add_sinks(low: Lowering, node: Node) -> Scores | None:
     mine, *others = node.argument(0, "tensors")
     scores = _scores(low, mine)
-    if not scores or scores.is_weights or scores.has_extra or len(others) != 1 or len(scores.shape) != 4:
+    if (
+        not scores
+        or scores.is_weights
+        or scores.has_extra
+        or len(others) != 1
+        or len(scores.shape) != 4
+    ):
         return None
     sinks = others[0].args[0] if others[0].op == "expand" else others[0]
     if low.number(node.argument(1, "dim", 0)) % 4 != 3 or others[0].example.shape[3] != 1:
         return None
-    if type(low.value(sinks)) is not Constant or sinks.example.shape != (1, node.example.shape[1], 1, 1):
+    if type(low.value(sinks)) is not Constant or sinks.example.shape != (
+        1,
+        node.example.shape[1],
+        1,
+        1,
+    ):
         return None
     return replace(scores, sinks=low.floats(sinks).flatten(), has_extra=True)
 
@@ -295,5 +357,7 @@ def _regroup(low: Lowering, node: Node) -> Scores | None:
     shape = new_shape(low, node)
     if not all(map(low.lines.are_equal, shape[-2:], scores.shape[-2:])):
         raise UnsupportedError("it mixes attention's queries or keys with its heads")
-    bias = scores.bias and low.lines.add("{}.expand({}).reshape({})", scores.bias, scores.shape, shape)
+    bias = scores.bias and low.lines.add(
+        "{}.expand({}).reshape({})", scores.bias, scores.shape, shape
+    )
     return replace(scores, shape=shape, bias=bias)

@@ -21,9 +21,9 @@ _BINARY = {
     **dict.fromkeys(["rdiv", "rtruediv"], ("Div", False)),
     **dict.fromkeys(["maximum", "clamp_min", "or", "logical_or"], ("Max", True)),
     **dict.fromkeys(["minimum", "clamp_max"], ("Min", True)),
-    **{"sub": ("Sub", True), "rsub": ("Sub", False), "eq": ("Equal", True)},
-    **{"lt": ("Less", True), "gt": ("Less", False)},
-    **{"le": ("LessEqual", True), "ge": ("LessEqual", False)},
+    "sub": ("Sub", True), "rsub": ("Sub", False), "eq": ("Equal", True),
+    "lt": ("Less", True), "gt": ("Less", False),
+    "le": ("LessEqual", True), "ge": ("LessEqual", False),
 }
 _LOGICAL = "and", "or", "logical_and", "logical_or", "invert", "logical_not"
 
@@ -111,12 +111,17 @@ def _clamp(low: Lowering, node: Node, apply: Formula) -> Any:
 
 @formula("gelu")
 def _gelu(low: Lowering, node: Node, apply: Formula) -> Any:
-    return apply("Gelu" if node.kwargs.get("approximate", "none") == "none" else "GeluTanh", node.args[0])
+    return apply(
+        "Gelu" if node.kwargs.get("approximate", "none") == "none" else "GeluTanh", node.args[0]
+    )
 
 
 @formula("softplus")
 def _softplus(low: Lowering, node: Node, apply: Formula) -> Any:
-    if low.number(node.argument(1, "beta", 1)) != 1 or low.number(node.argument(2, "threshold", 20)) < 20:
+    if (
+        low.number(node.argument(1, "beta", 1)) != 1
+        or low.number(node.argument(2, "threshold", 20)) < 20
+    ):
         raise UnsupportedError("it has options that the engine lacks")
     return apply("Softplus", node.args[0])
 

@@ -14,7 +14,7 @@ from torchq._runtime import steps
 from torchq._runtime.lines import ONE, Size, UnsupportedError
 from torchq._runtime.lowering import FLOATS, Constant, Lowering, rule
 from torchq._runtime.rules.shaping import CASTS
-from torchq._runtime.views import Operand, View, features, features_in, pieces_of
+from torchq._runtime.views import Operand, View, features
 from torchq._torch_internals import arguments_by_name
 
 _PARAMETERS = "scale", "zero_point", "offset", "tensor_scale"
@@ -24,7 +24,10 @@ def _arguments(low: Lowering, node: Node, op: Any) -> Any:
     """Returns a call's arguments as attributes, with their defaults and with plain numbers."""
     given = arguments_by_name(op.default, node.args, node.kwargs)
     return SimpleNamespace(
-        **{name: x if type(x) is Node and type(x.example) not in (int, float) else low.number(x) for name, x in given.items()}
+        **{
+            name: x if type(x) is Node and type(x.example) not in (int, float) else low.number(x)
+            for name, x in given.items()
+        }
     )
 
 
@@ -73,7 +76,9 @@ def _projection(low: Lowering, call: Any, weights: Any, block: int) -> steps.Pro
         raise UnsupportedError("there is no CPU kernel for its weights and inputs")
     low.constant(call.codes, copies=False)
     bias, scale = (getattr(call, name, None) for name in ("bias", "input_scale"))
-    return steps.Projection(weights, _floating(low, bias), block, call.input_min_rows, low.floats(scale))
+    return steps.Projection(
+        weights, _floating(low, bias), block, call.input_min_rows, low.floats(scale)
+    )
 
 
 def _calibrated(low: Lowering, scale: Any, zero_point: Any) -> steps.Round:
@@ -83,7 +88,9 @@ def _calibrated(low: Lowering, scale: Any, zero_point: Any) -> steps.Round:
     return steps.Round(steps.Affine(scale, round(zero_point)))
 
 
-def _packed(low: Lowering, call: Any, kind: steps.Product, codes: Tensor, *, for_blocks: bool) -> bool:
+def _packed(
+    low: Lowering, call: Any, kind: steps.Product, codes: Tensor, *, for_blocks: bool
+) -> bool:
     """Gives a product packed weights, if they may be packed."""
     form = for_blocks, kind.groups, kind.down.size * kind.across.size
     packed = low.pack(codes, kind.weights, form) if low.pack and kind.weights.can_pack() else None
@@ -104,13 +111,17 @@ def _linear(low: Lowering, node: Node) -> View:
     rounding: Any = None
     if block and call.input_min_rows <= 1 and weights.takes_blocks(block, 0):
         is_static = call.input_scale is not None
-        rounding = _calibrated(low, call.input_scale, 128) if is_static else steps.RoundBlocks(block)
+        rounding = (
+            _calibrated(low, call.input_scale, 128) if is_static else steps.RoundBlocks(block)
+        )
     if rounding and _packed(low, call, kind, codes, for_blocks=call.input_scale is None):
         kind.bias = low.floats(call.bias)
     else:
         kind, rounding = steps.Linear([_projection(low, call, weights, block)]), None
     dims = (*x.dims[:-1], features(len(codes)))
-    return low.step(kind, extent, [Operand(x.buffer)], dims, rounding=rounding, codes=[id(codes)])[0]
+    return low.step(kind, extent, [Operand(x.buffer)], dims, rounding=rounding, codes=[id(codes)])[
+        0
+    ]
 
 
 @rule("linear")
@@ -157,21 +168,33 @@ def _pad(low: Lowering, node: Node) -> Padded | None:
     if not users <= {"torchq.convolution", "conv1d", "conv2d"}:
         return None
     amounts, axes = low.number(amounts), len(x.example.shape) - 2
-    is_zero = node.argument(2, "mode", "constant") == "constant" and not low.number(node.argument(3, "value"))
+    is_zero = node.argument(2, "mode", "constant") == "constant" and not low.number(
+        node.argument(3, "value")
+    )
     if not is_zero or min(amounts) < 0 or len(amounts) > 2 * axes:
         raise UnsupportedError("it is no padding of an image with zeros")
-    ends = [(0, 0)] * (axes - len(amounts) // 2) + [*zip(amounts[::2], amounts[1::2], strict=True)][::-1]
+    ends = [(0, 0)] * (axes - len(amounts) // 2) + [*zip(amounts[::2], amounts[1::2], strict=True)][
+        ::-1
+    ]
     shape = low.shape(x)
-    sizes = [_size(low, "{} + {}", size, sum(pair)) for size, pair in zip(shape[2:], ends, strict=True)]
+    sizes = [
+        _size(low, "{} + {}", size, sum(pair)) for size, pair in zip(shape[2:], ends, strict=True)
+    ]
     return Padded(x, ends, shape[:2] + sizes)
 
 
 def _size(low: Lowering, formula: str, size: Size, *numbers: int) -> Size:
     hint = eval(formula.format(size.hint, *numbers))
-    return low.lines.size(hint, formula, size, *numbers) if low.lines.known(size).factors else Size(hint)
+    return (
+        low.lines.size(hint, formula, size, *numbers)
+        if low.lines.known(size).factors
+        else Size(hint)
+    )
 
 
-def _windowed(low: Lowering, node: Node, x: Node, kind: Any, window: list[Any], **fields: Any) -> View:
+def _windowed(
+    low: Lowering, node: Node, x: Node, kind: Any, window: list[Any], **fields: Any
+) -> View:
     """Adds a step that moves a window over images. It has a size, stride, padding and dilation."""
     axes = len(x.example.shape) - 2
     size, stride, padding, dilation = (
@@ -179,7 +202,9 @@ def _windowed(low: Lowering, node: Node, x: Node, kind: Any, window: list[Any], 
         for each in low.number(window)
     )
     extra, padded = [(0, 0)] * axes, low.value(x)
-    if type(padded) is Padded and (isinstance(kind, steps.Depthwise) or all(a == b for a, b in padded.ends)):
+    if type(padded) is Padded and (
+        isinstance(kind, steps.Depthwise) or all(a == b for a, b in padded.ends)
+    ):
         x, extra = padded.source, padded.ends
     view = low.rows.dense(low.tensor(x, "rf" + "r" * axes))
     sweeps, sizes = [], []
@@ -224,7 +249,9 @@ def _convolution(low: Lowering, node: Node) -> View:
     else:
         if not weights.takes_codes():
             raise UnsupportedError("there is no CPU kernel for its weights and inputs")
-        kind = steps.Product((ONE, ONE, ONE), steps.Sweep(taps), weights=weights, groups=call.groups)
+        kind = steps.Product(
+            (ONE, ONE, ONE), steps.Sweep(taps), weights=weights, groups=call.groups
+        )
         kind.bias = low.floats(call.bias)
         if not _packed(low, call, kind, codes, for_blocks=False):
             low.constant(call.codes, copies=False)
@@ -235,7 +262,10 @@ def _convolution(low: Lowering, node: Node) -> View:
 def _float_depthwise(low: Lowering, node: Node) -> View:
     call = _arguments(low, node, getattr(torch.ops.aten, node.op))
     shape = call.input.example.shape
-    if len(shape) != int(node.op[4]) + 2 or not 1 < call.groups == shape[1] == node.example.shape[1]:
+    if (
+        len(shape) != int(node.op[4]) + 2
+        or not 1 < call.groups == shape[1] == node.example.shape[1]
+    ):
         raise UnsupportedError("it is a floating convolution, and not depthwise")
     filters = low.floats(call.weight)
     window = [filters.shape[2:], call.stride, call.padding, call.dilation]

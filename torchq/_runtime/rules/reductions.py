@@ -9,9 +9,17 @@ from torchq._graph.nodes import Node
 from torchq._runtime import steps
 from torchq._runtime.chains import External
 from torchq._runtime.lines import ONE, Size, UnsupportedError, product
-from torchq._runtime.lowering import FLOATS, Lowering, rule
+from torchq._runtime.lowering import Lowering, rule
 from torchq._runtime.rules.shaping import on_a_view
-from torchq._runtime.views import Instruction, Operand, View, features, features_in, has_rows, pieces_of, rows_in
+from torchq._runtime.views import (
+    Instruction,
+    Operand,
+    View,
+    features_in,
+    has_rows,
+    pieces_of,
+    rows_in,
+)
 
 
 def _dims(low: Lowering, given: Any, rank: int) -> list[int]:
@@ -47,12 +55,15 @@ def _sum(low: Lowering, node: Node, view: View) -> View:
         return _dropped(_mean_of_rows(low, view, dims), dims, keeps)
     op, source = "Sum", node.args[0]
     is_square = source.op == "square" or (
-        source.op in ("pow", "mul") and source.args[1:] == ((2,) if source.op == "pow" else source.args[:1])
+        source.op in ("pow", "mul")
+        and source.args[1:] == ((2,) if source.op == "pow" else source.args[:1])
     )
     if is_square and (root := low.view(source.args[0])):
         op, view = "SumSquares", root
     count = math.prod(view.shape[d].hint for d in dims)
-    return _dropped(low.rows.reduce(op, view, dims, 1 / count if node.op == "mean" else 1), dims, keeps)
+    return _dropped(
+        low.rows.reduce(op, view, dims, 1 / count if node.op == "mean" else 1), dims, keeps
+    )
 
 
 @rule("adaptive_avg_pool1d", "adaptive_avg_pool2d")
@@ -99,7 +110,9 @@ def _norm(low: Lowering, node: Node) -> View:
         epsilon = low.number(node.argument(3, "eps"))
         epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
         mean = rows.reduce("SumSquares", view, [last], 1 / shape[0])
-        return rows.map("Mul", rows.map("Mul", view, rows.map("Rsqrt", rows.map("Add", mean, epsilon))), weight)
+        return rows.map(
+            "Mul", rows.map("Mul", view, rows.map("Rsqrt", rows.map("Add", mean, epsilon))), weight
+        )
     bias = 0.0 if node.argument(3, "bias") is None else low.operand(node.argument(3, "bias"))
     epsilon = low.number(node.argument(4, "eps", 1e-5))
     return rows.along("LayerNorm", rows.align([view, weight, bias]), last, shape[0], number=epsilon)
@@ -120,14 +133,26 @@ def _group_norm(low: Lowering, node: Node) -> View:
         return spread.reshape([view.shape[0], Size(channels), *[ONE] * len(pixels)], lines)
 
     def for_channels(given: Any, default: float) -> External | float:
-        return default if given is None else External.of(low.floats(given).view(-1, *[1] * len(pixels)))
+        return (
+            default
+            if given is None
+            else External.of(low.floats(given).view(-1, *[1] * len(pixels)))
+        )
 
     centre = mean(view)
     deviation = rows.map("Sub", view, centre)
-    variance = rows.map("Add", mean(rows.map("Mul", deviation, deviation)), low.number(node.argument(4, "eps", 1e-5)))
-    gain = rows.map("Mul", rows.map("Rsqrt", variance), for_channels(node.argument(2, "weight"), 1.0))
+    variance = rows.map(
+        "Add",
+        mean(rows.map("Mul", deviation, deviation)),
+        low.number(node.argument(4, "eps", 1e-5)),
+    )
+    gain = rows.map(
+        "Mul", rows.map("Rsqrt", variance), for_channels(node.argument(2, "weight"), 1.0)
+    )
     # Subtracting again costs less than keeping the deviations.
-    return rows.map("MulAdd", rows.map("Sub", view, centre), gain, for_channels(node.argument(3, "bias"), 0.0))
+    return rows.map(
+        "MulAdd", rows.map("Sub", view, centre), gain, for_channels(node.argument(3, "bias"), 0.0)
+    )
 
 
 @rule("topk", "max", "amax", "argmax")
@@ -149,7 +174,10 @@ def _greatest(low: Lowering, node: Node, view: View) -> Any:
 
 def _choices(low: Lowering, node: Node, view: View) -> tuple[int, View]:
     """Returns a gather's or a scatter's dimension, and its indices in the layout of the view."""
-    dim, places = low.number(node.argument(1, "dim")) % view.rank, low.view(node.argument(2, "index"))
+    dim, places = (
+        low.number(node.argument(1, "dim")) % view.rank,
+        low.view(node.argument(2, "index")),
+    )
     if places is None:
         raise UnsupportedError("its indices come from outside the engine")
     view, places = (each.without_rows(dim, low.lines) for each in (view, places))
@@ -176,5 +204,9 @@ def _scatter(low: Lowering, node: Node, view: View) -> View:
     values = rows.align([low.operand(node.args[3])], places.dims)[0]
     count, limit = places.shape[dim].hint, view.shape[dim].hint
     operands = [rows.operand(each, count) for each in (values, places)]
-    scatter = Instruction("Scatter", len(places.index.flat) // count, count, operands, (0, limit), limit)
-    return rows.new(view.dims, [*rows.compute("Copy", [view], view.dims).buffer.instructions, scatter])
+    scatter = Instruction(
+        "Scatter", len(places.index.flat) // count, count, operands, (0, limit), limit
+    )
+    return rows.new(
+        view.dims, [*rows.compute("Copy", [view], view.dims).buffer.instructions, scatter]
+    )

@@ -13,7 +13,16 @@ from torchq._runtime.lowering import FLOATS, Constant, Lowering, Rule, rule
 from torchq._runtime.views import Index, Instruction, Piece, View, features, has_rows
 
 CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
-RESHAPES = "view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"
+RESHAPES = (
+    "view",
+    "reshape",
+    "view_as",
+    "reshape_as",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+)
 
 
 def on_a_view(function: Callable[[Lowering, Node, View], Any]) -> Rule:
@@ -67,12 +76,18 @@ def new_shape(low: Lowering, node: Node) -> list[Size]:
     if node.op == "squeeze":
         dims = low.number(node.argument(1, "dim", tuple(range(rank))))
         dims = {d % rank for d in (dims if isinstance(dims, tuple | list) else [dims])}
-        return [s for d, s in enumerate(old) if d not in dims or lines.is_at_least(s, Size(2)) or not lines.are_equal(s, 1)]
+        return [
+            s
+            for d, s in enumerate(old)
+            if d not in dims or lines.is_at_least(s, Size(2)) or not lines.are_equal(s, 1)
+        ]
     if node.op == "unflatten":
         dim = low.number(node.argument(1, "dim")) % rank
         sizes = [*old[:dim], *map(low.size, node.argument(2, "sizes")), *old[dim + 1 :]]
     else:
-        sizes = list(map(low.size, listed(low, node, "shape" if "shape" in node.kwargs else "size")))
+        sizes = list(
+            map(low.size, listed(low, node, "shape" if "shape" in node.kwargs else "size"))
+        )
     given = [size for size in sizes if size.hint >= 0]
     if len(given) == len(sizes):
         return sizes
@@ -94,7 +109,9 @@ def _permute(low: Lowering, node: Node, view: View) -> View:
     # Each dimension has a size of its own here, which shows where the op puts it.
     marks = torch.empty(list(range(2, view.rank + 2)), device="meta")
     args, kwargs = low.number((node.args[1:], node.kwargs))
-    return view.permute([size - 2 for size in node.function(marks, *args, **kwargs).shape], low.lines)
+    return view.permute(
+        [size - 2 for size in node.function(marks, *args, **kwargs).shape], low.lines
+    )
 
 
 @rule("expand", "expand_as", "broadcast_to")
@@ -145,7 +162,8 @@ def _shuffle(low: Lowering, node: Node, view: View) -> View:
     if len(node.example.shape) != view.rank or any(shape[d] == 2 for d in dims):
         raise UnsupportedError("it works across rows")
     index = view.index.memo(
-        (node.op, repr((args, kwargs))), lambda: Index(node.function(view.index.positions, *args, **kwargs))
+        (node.op, repr((args, kwargs))),
+        lambda: Index(node.function(view.index.positions, *args, **kwargs)),
     )
     for d in dims:
         view = view.with_features(d, index)
@@ -206,12 +224,18 @@ def _look_up(low: Lowering, node: Node) -> View | None:
     if choices is None or type(low.value(node.args[0])) is not Constant:
         return None
     table = low.constant(node.args[0], copies=False)
-    if node.args[1].example.dtype != torch.int64 or table.dtype not in FLOATS or not table.is_contiguous():
+    if (
+        node.args[1].example.dtype != torch.int64
+        or table.dtype not in FLOATS
+        or not table.is_contiguous()
+    ):
         raise UnsupportedError("it is no lookup in a floating table")
     dims = (*choices.dims, *map(features, table.shape[1:]))
     count, operand = table[0].numel(), low.rows.operand(choices, 1)
     fields = (0, count), len(table), 0.0, table
-    return low.rows.new(dims, [Instruction("LookUp", len(choices.index.flat), count, [operand], *fields)])
+    return low.rows.new(
+        dims, [Instruction("LookUp", len(choices.index.flat), count, [operand], *fields)]
+    )
 
 
 @rule("split", "split_with_sizes", "chunk", "tensor_split", "unbind")
@@ -305,7 +329,9 @@ def _filled(low: Lowering, node: Node, view: View) -> View:
     dims: list[tuple[Piece, ...]] = list(view.dims)
     if node.op.startswith("new_"):
         sizes = list(map(low.size, listed(low, node, "size")))
-        if len(sizes) != view.rank or not all(map(low.lines.are_equal, sizes[:-1], view.shape[:-1])):
+        if len(sizes) != view.rank or not all(
+            map(low.lines.are_equal, sizes[:-1], view.shape[:-1])
+        ):
             raise UnsupportedError("it makes a tensor with other rows")
         dims[-1] = view.without_rows(-1, low.lines) and features(low.lines.pin(sizes[-1]))
     if type(node.example) is not TensorInfo or node.example.dtype not in FLOATS:

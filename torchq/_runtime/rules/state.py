@@ -62,7 +62,9 @@ def _is_spent(low: Lowering, state: Node, scan: Node) -> bool:
     users = (
         user
         for user in low.users[state]
-        if user is not scan and user.op != "size" and not (user.op == "copy" and user.args[1] is not state)
+        if user is not scan
+        and user.op != "size"
+        and not (user.op == "copy" and user.args[1] is not state)
     )
     return next(users, None) is None and state in low.graph.replaced
 
@@ -80,14 +82,20 @@ def _scan(low: Lowering, node: Node) -> list[Any]:
     if state is not None:
         dtype, sizes = torch.float32 if shape else state.example.dtype, low.shape(state)
         reader = node
-        while state.op == "clone" and all(u is reader or u.op in ("size", "copy") for u in low.users[state]):
+        while state.op == "clone" and all(
+            u is reader or u.op in ("size", "copy") for u in low.users[state]
+        ):
             state, reader = state.args[0], state
         in_place = Code("IN_PLACE") if _is_spent(low, state, reader) else False
-        kind.state = low.lines.add("{}({}, {}, {})", own_state, state, dtype, in_place, is_unique=True)
+        kind.state = low.lines.add(
+            "{}({}, {}, {})", own_state, state, dtype, in_place, is_unique=True
+        )
     else:
         sizes = [sequences, *map(Size, shape)]
         if shape:
-            kind.state = low.lines.add("torch.zeros({}, dtype=torch.float32)", sizes, is_unique=True)
+            kind.state = low.lines.add(
+                "torch.zeros({}, dtype=torch.float32)", sizes, is_unique=True
+            )
     inputs = [low.rows.operand(x, x.shape[3].hint, may_repeat=False) for x in views]
     dims = (*views[0].dims[:2], features(heads), features(width))
     (result,) = low.step(kind, (sequences, tokens), inputs, dims)

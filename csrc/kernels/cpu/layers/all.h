@@ -15,8 +15,9 @@ namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
 constexpr LayerKernels kLayers = {
-    extremes,          round,           round_planes, round_blocks, gather,
-    to_stored_order,   recentre,        depthwise,    max_pool,     update_cell, run_row_op, float_linear, short_convolution, delta_rule, state_space, kAttention};
+    extremes,          round,      round_planes, round_blocks, gather,     to_stored_order,
+    recentre,          depthwise,  max_pool,     update_cell,  run_row_op, float_linear,
+    short_convolution, delta_rule, state_space,  kAttention};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

@@ -31,7 +31,8 @@ TORCHQ_NOINLINE void multiply_float_tile(const FloatLinearJob& job, const Weight
   });
   float totals[16] = {}, bias[16] = {};
 #pragma GCC unroll 4
-  for (int i = 0; i < height * kOutputs; i += kWidth) store(totals + i, across_each(sums + i, Add{}));
+  for (int i = 0; i < height * kOutputs; i += kWidth)
+    store(totals + i, across_each(sums + i, Add{}));
   const int outputs = lesser<int64_t>(job.outputs - output, kOutputs);
   if (job.bias.data) read(job.bias + output, outputs, bias);
   for (int r = 0; r < lesser<int64_t>(job.rows - row, height); ++r) {

@@ -99,12 +99,14 @@ TORCHQ_INLINE int64_t index_within(float index, int limit) {
   return index > 0 ? lesser<float>(index, limit - 1) : 0;
 }
 
-#define TORCHQ_MAP(operands, ...)                                                            \
-  return map_groups<operands>(job, [&]([[maybe_unused]] F a, [[maybe_unused]] F b,            \
-                                      [[maybe_unused]] F c) TORCHQ_INLINE_LAMBDA { return __VA_ARGS__; })
-#define TORCHQ_EACH_GROUP(operands, ...)                                                     \
-  return for_each_group<operands>(job, [=](float* result, auto a, [[maybe_unused]] auto b,   \
-                                           [[maybe_unused]] auto c) TORCHQ_INLINE_LAMBDA { __VA_ARGS__; })
+#define TORCHQ_MAP(operands, ...)                                                \
+  return map_groups<operands>(                                                   \
+      job, [&]([[maybe_unused]] F a, [[maybe_unused]] F b, [[maybe_unused]] F c) \
+               TORCHQ_INLINE_LAMBDA { return __VA_ARGS__; })
+#define TORCHQ_EACH_GROUP(operands, ...)                                                \
+  return for_each_group<operands>(                                                      \
+      job, [=](float* result, auto a, [[maybe_unused]] auto b, [[maybe_unused]] auto c) \
+               TORCHQ_INLINE_LAMBDA { __VA_ARGS__; })
 
 void run_row_op(const RowJob& job) {
   const int count = job.count, limit = job.limit;

@@ -85,7 +85,8 @@ void delta_rule(const DeltaRuleJob& job) {
   for (; column + 4 * kWidth <= job.columns; column += 4 * kWidth)
     delta_rule_columns<4>(job, column, Whole{});
   for (; column < job.columns; column += kWidth)
-    delta_rule_columns<1>(job, column, static_cast<int>(lesser<int64_t>(job.columns - column, kWidth)));
+    delta_rule_columns<1>(job, column,
+                          static_cast<int>(lesser<int64_t>(job.columns - column, kWidth)));
 }
 
 void state_space(const StateSpaceJob& given) {
@@ -102,9 +103,11 @@ void state_space(const StateSpaceJob& given) {
         const F input = splat(step * job.input[token][first + line]);
         F sum{};
         for_each_vector(0, job.size, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-          const F decay =
-              job.has_one_rate ? one_decay : flushed(exponential(load(job.rates + i, lanes) * step));
-          const F next = multiply_add(load(writing + i, lanes), input, load(state + i, lanes) * decay);
+          const F decay = job.has_one_rate
+                              ? one_decay
+                              : flushed(exponential(load(job.rates + i, lanes) * step));
+          const F next =
+              multiply_add(load(writing + i, lanes), input, load(state + i, lanes) * decay);
           store(state + i, next, lanes);
           sum = multiply_add(next, load(reading + i, lanes), sum);
         });

@@ -66,7 +66,7 @@ LinearPlan plan_linear(const LinearArgs& args) {
 }
 
 constexpr ProductKernels kProducts = {plan_linear, kWidth, kPanelOutputs, kPanelRows,
-                                      adapt,       pack, unpack_panel, multiply_panel};
+                                      adapt,       pack,   unpack_panel,  multiply_panel};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

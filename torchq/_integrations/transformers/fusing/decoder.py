@@ -38,6 +38,8 @@ def fuse_decoder(model: Model, *, cache: Literal["int8"] | None = None) -> Model
         raise ValueError(f'torchq: cache must be None or "int8", but got {cache!r}')
     if not Fusion(cache).install(model):
         name = type(model).__name__
-        message = f"torchq: fuse_decoder left this {name} as it is, because it has no quantized layer"
+        message = (
+            f"torchq: fuse_decoder left this {name} as it is, because it has no quantized layer"
+        )
         warnings.warn(message, stacklevel=2)
     return model

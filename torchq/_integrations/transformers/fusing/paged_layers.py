@@ -106,7 +106,9 @@ def tensors_of(layer: Any) -> tuple[Tensor, Tensor]:
     channels = [heads * width for width in widths]
     found = [torch.empty(0, count) for count in channels]
     if size[1]:
-        found = steps.run_alone(steps.ReadCache(0, 3), size, [], channels, cache=pages, number=pages.start)
+        found = steps.run_alone(
+            steps.ReadCache(0, 3), size, [], channels, cache=pages, number=pages.start
+        )
     keys, values = (
         each.view(*size, heads, width).transpose(1, 2).to(layer.tensor_dtype).contiguous()
         for each, width in zip(found, widths, strict=True)

@@ -59,7 +59,9 @@ def _mamba2_prompt(
     hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, dt_bias: Tensor | None,
     initial_states: Tensor | None, dt_softplus: bool, dt_limit: Any, return_final_states: bool, **_: Any,
 ) -> Found:  # fmt: skip
-    found = _state_space(hidden_states, dt, A, B, C, initial_states, D, dt_bias, dt_softplus, dt_limit)
+    found = _state_space(
+        hidden_states, dt, A, B, C, initial_states, D, dt_bias, dt_softplus, dt_limit
+    )
     return found if return_final_states else found[0], {}
 
 
@@ -69,8 +71,21 @@ def _mamba2_token(
 ) -> Found:  # fmt: skip
     """Each head's step, rate, skip and bias come repeated for all of its channels."""
     skip, bias = (None if each is None else each[:, 0] for each in (D, dt_bias))
-    x, writing, reading, gate = (None if each is None else each[:, None] for each in (hidden_states, B, C, z))
-    result, new = _state_space(x, dt[:, None, :, 0], A[:, 0, 0], writing, reading, state, skip, bias, dt_softplus, gate=gate)  # type: ignore[arg-type]
+    x, writing, reading, gate = (
+        None if each is None else each[:, None] for each in (hidden_states, B, C, z)
+    )
+    result, new = _state_space(
+        x,
+        dt[:, None, :, 0],
+        A[:, 0, 0],
+        writing,
+        reading,
+        state,
+        skip,
+        bias,
+        dt_softplus,
+        gate=gate,
+    )  # type: ignore[arg-type]
     return result[:, 0].to(hidden_states.dtype), {"state": new.to(state.dtype)}
 
 
@@ -81,7 +96,9 @@ def _mamba_prompt(
     """Each channel is a head of its own, with a rate for each element of its state."""
     x, gate = hidden_states.mT[..., None], None if z is None else z.mT[..., None]
     writing, reading = B.mT[:, :, None], C.mT[:, :, None]
-    result, state = _state_space(x, dt.mT, A, writing, reading, None, D, delta_bias, delta_softplus, gate=gate)
+    result, state = _state_space(
+        x, dt.mT, A, writing, reading, None, D, delta_bias, delta_softplus, gate=gate
+    )
     result = result[..., 0].mT.to(x.dtype if D is None else torch.promote_types(x.dtype, D.dtype))
     return (result, state[:, :, 0]) if return_last_state else result, {}
 
@@ -92,13 +109,17 @@ def _mamba_token(
 ) -> Found:  # fmt: skip
     x, gate = hidden_states[:, None, :, None], None if z is None else z[:, None, :, None]
     writing, reading = B[:, None, None], C[:, None, None]
-    result, new = _state_space(x, dt[:, None], A, writing, reading, state, D, dt_bias, dt_softplus, gate=gate)
+    result, new = _state_space(
+        x, dt[:, None], A, writing, reading, state, D, dt_bias, dt_softplus, gate=gate
+    )
     return result[:, 0, :, 0].to(x.dtype), {"state": new.to(state.dtype)}
 
 
 EQUIVALENTS = {
     **dict.fromkeys(["causal_conv1d_fn", "causal_conv1d_update"], _convolution),
-    **dict.fromkeys(["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"], _delta_rule),
+    **dict.fromkeys(
+        ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"], _delta_rule
+    ),
     **dict.fromkeys(["chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"], _delta_rule),
     "mamba2_chunk_scan": _mamba2_prompt,
     "mamba2_selective_state_update": _mamba2_token,

@@ -22,8 +22,15 @@ class _TracedLayer(DynamicLayer):
     """Has the attributes of the layer, but for its keys and values."""
 
     def __init__(self, arguments: Arguments, layer: Any, name: str, length: Any) -> None:
-        vars(self).update({k: v for k, v in vars(layer).items() if k not in ("keys", "values", "pages")})
-        self._arguments, self._tracer, self._layer, self._name = arguments, arguments.tracer, layer, name
+        vars(self).update(
+            {k: v for k, v in vars(layer).items() if k not in ("keys", "values", "pages")}
+        )
+        self._arguments, self._tracer, self._layer, self._name = (
+            arguments,
+            arguments.tracer,
+            layer,
+            name,
+        )
         self.cumulative_length = length
         self._held: tuple[Tensor, Tensor] | None = None
         self._pages: Node | None = None
@@ -44,7 +51,12 @@ class _TracedLayer(DynamicLayer):
             self._tracer.is_paused = False
 
     def _open(self, keys: Tensor, values: Tensor, sequences: Any) -> Node:
-        if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or keys.dtype != values.dtype or not values.numel():
+        if (
+            keys.ndim != 4
+            or keys.shape[:3] != values.shape[:3]
+            or keys.dtype != values.dtype
+            or not values.numel()
+        ):
             raise ValueError("these keys and values have no pages")
         if keys.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError("pages hold less than these keys do")
@@ -55,9 +67,17 @@ class _TracedLayer(DynamicLayer):
             value_bytes, key_bytes = 1, 1 if spread < _MOST_SPREAD_FOR_8_BITS else 2
         form = keys.shape[1], keys.shape[3], values.shape[3], key_bytes, value_bytes
         layer, self._dtype = self._arguments.input(self._name, None), keys.dtype
-        return self._tracer.add("pages", paged_layers.pages_for, (layer, form, self._tracer.node_of(sequences)), {}, None)
+        return self._tracer.add(
+            "pages",
+            paged_layers.pages_for,
+            (layer, form, self._tracer.node_of(sequences)),
+            {},
+            None,
+        )
 
-    def _read(self, pair: tuple[Tensor, Tensor], sequences: Any, first: Any) -> tuple[Tensor, Tensor]:
+    def _read(
+        self, pair: tuple[Tensor, Tensor], sequences: Any, first: Any
+    ) -> tuple[Tensor, Tensor]:
         tracer, end = self._tracer, self.cumulative_length
         sizes = map(tracer.node_of, (sequences, first, end, end - first))
         with self._unseen():
@@ -134,8 +154,13 @@ def stand_in(arguments: Arguments, layer: Any, name: str) -> Any:
         arguments.check(f"{name}.get_seq_length() != {arguments.shared[length][0]}")
     else:
         variable = arguments.variable(f"{name}.get_seq_length()")
-        arguments.shared[length] = variable, arguments.tracer.number(arguments.input(variable, length))
-    traced = (_TracedSlidingLayer if layer.is_sliding else _TracedLayer)(arguments, layer, name, arguments.shared[length][1])
+        arguments.shared[length] = (
+            variable,
+            arguments.tracer.number(arguments.input(variable, length)),
+        )
+    traced = (_TracedSlidingLayer if layer.is_sliding else _TracedLayer)(
+        arguments, layer, name, arguments.shared[length][1]
+    )
     arguments.finishers.append(traced.finish)
     return traced
 
