@@ -36,7 +36,9 @@ class Number:
         return bool(self != 0)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.pinned(), name)
+        found = getattr(self.source.example, name)
+        self.pinned()
+        return found
 
     def __deepcopy__(self, memo: object) -> "Number":
         return self

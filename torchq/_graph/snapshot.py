@@ -1,6 +1,7 @@
 """Remembers all that a module's `forward` reads besides its arguments, to notice any change."""
 
 import functools
+import operator
 import sys
 from collections import OrderedDict, UserDict
 from collections.abc import Mapping
@@ -29,14 +30,24 @@ def is_library(module_name: str) -> bool:
 
 def are_alike(first: Any, second: Any) -> bool:
     """Returns whether no model could tell the two apart, short of asking for their identity."""
-    kind = type(first)
-    if first is second or kind is not type(second):
-        return first is second
+    if first is second:
+        return True
+    # A traced number has the class of its value, and comparing it adds a guard.
+    if (kind := first.__class__) is not second.__class__:
+        return False
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(map(are_alike, first, second))
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(are_alike(first[k], second[k]) for k in first)
     return (kind in PLAIN_TYPES or kind in (MethodType, set, frozenset)) and bool(first == second)
+
+
+def _are_the_same(before: Any, now: Any) -> bool:
+    if type(before) is not type(now) or not isinstance(before, dict | list | set):
+        return before is now
+    if isinstance(before, dict):
+        return list(before) == list(now) and all(map(operator.is_, before.values(), now.values()))
+    return len(before) == len(now) and all(map(operator.is_, before, now))
 
 
 def _contents(holder: Any) -> Any:
@@ -209,7 +220,7 @@ class Snapshot:
             if isinstance(table, dict) and table.get(name, _ABSENT) is not value:
                 table[name] = value
         for holder, before in self._copies.values():
-            if are_alike(before, _contents(holder)):
+            if _are_the_same(before, _contents(holder)):
                 continue
             if type(holder) is CellType:
                 holder.cell_contents = before
