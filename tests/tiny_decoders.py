@@ -1,6 +1,7 @@
-"""Tiny language models of each family that `fuse_decoder` knows, with no part left trivial."""
+"""Tiny language models of several families, with no part left trivial."""
 
 import copy
+import threading
 import warnings
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +11,9 @@ import torch
 import transformers as hf
 
 import torchq
-from torchq._integrations.transformers.decoder.calls import Runner
+from torchq._runtime.compiling import Compiled
+from torchq._runtime.fused import FusedForward
+from torchq._runtime.lines import MISS
 from torchq.transformers import fuse_decoder
 
 # transformers has renamed the argument, and the field of the output.
@@ -102,25 +105,47 @@ def error(actual, expected):
     return (difference / expected.float().norm(dim=-1)).max().item()
 
 
+PRODUCTS = {"torchq.linear", "torchq._expert_linear"}
+IN_PARTS = "in parts"
+
+
+def left_by(graphs):
+    """Names the ops that the graphs leave to torch."""
+    return {op for graph in graphs for op, *_ in graph.left}
+
+
 @contextmanager
 def served(expected=True):
-    """Asserts that the kernels serve every call of a fused decoder in the block, or none."""
-    outcomes = []
-    fused_call, run = torchq.transformers._FusedForward.__call__, Runner.run
+    """Asserts how the fused models in the block run, and gives the graphs that served them.
 
-    def counted_call(*args, **kwargs):
-        outcomes.append("called")
-        return fused_call(*args, **kwargs)
+    With True, one graph serves each call, and the engine has its products. With `IN_PARTS`, a
+    model's own code runs, and graphs serve its blocks. With False, no graph serves anything.
+    """
+    graphs, are_whole, inside = [], [], threading.local()
+    call, run = FusedForward.__call__, Compiled.__call__
 
-    def counted_run(*args):
-        result = run(*args)
-        outcomes.append("served")
+    def watched_call(forward, /, *args, **kwargs):
+        if getattr(inside, "is_set", False):
+            return call(forward, *args, **kwargs)
+        inside.is_set, inside.graph = True, None
+        try:
+            result = call(forward, *args, **kwargs)
+        finally:
+            inside.is_set = False
+        are_whole.append(inside.graph in forward.graphs)
+        return result
+
+    def watched_run(graph, *args):
+        if (result := run(graph, *args)) is not MISS:
+            inside.graph = graph
+            graphs.append(graph)
         return result
 
     with (
-        mock.patch.object(torchq.transformers._FusedForward, "__call__", counted_call),
-        mock.patch.object(Runner, "run", counted_run),
+        mock.patch.object(FusedForward, "__call__", watched_call),
+        mock.patch.object(Compiled, "__call__", watched_run),
     ):
-        yield
-    assert outcomes.count("called") > 0
-    assert outcomes.count("served") == outcomes.count("called") * expected
+        yield graphs
+    assert are_whole and set(are_whole) == {expected is True}
+    assert bool(graphs) == bool(expected)
+    assert not left_by(graphs) & PRODUCTS

@@ -5,12 +5,15 @@
 The fused and unfused models generate along the same tokens, from prompts of several lengths.
 Each call is made twice, since the first of a kind may run the ordinary code to capture it.
 
-    fused      The logits agree, and the repeats ran no quantized layer of a block as a module.
-    partly     They agree, but some such layers ran as modules.
-    unfused    They agree, but all of them did.
+    fused      The logits agree, and in the repeats the engine ran each quantized layer of a block.
+    partly     They agree, but some such layers ran as modules, or a graph left them to torch.
+    unfused    They agree, but all of them ran as modules.
+    recaptured They agree, but each new length needs another graph.
     WRONG      They differ.
     failed     The fused model raised, crashed or hung.
     not built  The unfused model doesn't generate. It is left out of the share.
+
+A fused model's line gives the programs of a decoding step, and any costly ops that torch runs.
 """
 
 import argparse
@@ -32,6 +35,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import huggingface_hub.constants
 import torch
@@ -42,6 +46,8 @@ from torch.nn import Module, ModuleList
 import torchq
 from benchmarks.models.coverage import RECIPE
 from benchmarks.models.tiny_configs import GROUPS, build, inputs_for, lacks_media, plain_tokens
+from torchq._runtime.compiling import Compiled
+from torchq._runtime.lines import MISS
 from torchq.nn._layers import QuantizedLayer
 from torchq.transformers import fuse_decoder
 
@@ -50,6 +56,9 @@ TOLERANCE, MOST_SECONDS, MOST_BYTES = 2e-3, 60, 8 << 30
 CHOOSERS, RETRIES = r"(?i)expert|moe|router|indexer", 3
 # These lists of modules hold something other than blocks.
 NOT_BLOCKS = r"merger|projector|embed|heads"
+PRODUCTS = {"torchq.linear", "torchq._expert_linear"}
+COSTLY = {"scaled_dot_product_attention", "softmax", "scan", "topk", "linear", "bmm", "einsum"}
+COSTLY |= {"conv1d", "torchq.convolution"}
 
 
 class Call(NamedTuple):
@@ -61,6 +70,8 @@ class Call(NamedTuple):
 
 # With a window of 8, some prompts cross it, and others leave that to the decoded tokens.
 CALLS = Call((7, 4), 5), Call((11,), 3), Call((9, 13), 3), Call((6,), 6), Call((12, 7), 0)
+# These reach lengths that no earlier call did. Some bound may lie below any one of them.
+LONGER_CALLS = Call((18,), 3), Call((23,), 3)
 
 
 class Outcome(NamedTuple):
@@ -140,6 +151,31 @@ def watching(layers: dict[Module, str]) -> Iterator[set[str]]:
 
 
 @contextmanager
+def serving() -> Iterator[list[Compiled]]:
+    """Gathers the graphs that serve calls."""
+    graphs, run = [], Compiled.__call__
+
+    def watched(graph: Compiled, args: Any, kwargs: Any) -> Any:
+        if (result := run(graph, args, kwargs)) is not MISS:
+            graphs.append(graph)
+        return result
+
+    with mock.patch.object(Compiled, "__call__", watched):
+        yield graphs
+
+
+def graphs_of(model: Any, call: Call) -> list[Compiled]:
+    with serving() as graphs:
+        logits_of(model, call)
+    return graphs
+
+
+def programs_of_a_step(model: Any) -> int:
+    shorter, longer = (graphs_of(model, Call((6,), count)) for count in (2, 3))
+    return sum(len(graph.programs) for graph in longer[len(shorter) :])
+
+
+@contextmanager
 def reasons_given() -> Iterator[list[str]]:
     """Gathers what torchq warns of or logs. The list is filled on leaving."""
     logger, handler, reasons = logging.getLogger("torchq"), BufferingHandler(1 << 20), []
@@ -159,11 +195,17 @@ def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome
     with reasons_given() as reasons:
         fused = fuse_decoder(copy.deepcopy(model))
         first = {call: logits_of(fused, call) for call in CALLS}
-        with watching(layers_of_blocks(fused)) as ran:
+        with watching(layers_of_blocks(fused)) as ran, serving() as graphs:
             again = {call: logits_of(fused, call) for call in CALLS}
+        programs, known, are_new = programs_of_a_step(fused), set(graphs), []
+        for call in LONGER_CALLS:
+            with serving() as used:
+                first[call] = again[call] = logits_of(fused, call)
+            are_new.append(not known.issuperset(used))
+            known.update(used)
     chooses = any(re.search(CHOOSERS, f"{n} {type(m).__name__}") for n, m in model.named_modules())
     worst, flipped = 0.0, False
-    for call in CALLS:
+    for call in expected:
         error = max(error_of(results[call], expected[call]) for results in (first, again))
         for seed in range(1, 1 + RETRIES * chooses):
             if TOLERANCE < error < torch.inf:
@@ -172,12 +214,17 @@ def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome
         if error > TOLERANCE:
             return Outcome("WRONG", f"error {error:.1e} in {call}")
         worst = max(worst, error)
-    if not ran:
-        notes = ", after a flipped choice" * flipped + ", with text only" * lacks_media(model)
-        return Outcome("fused", f"error {worst:.1e}{notes}")
-    places = sorted({re.split(r"\.\d", name)[0] for name in ran})
-    where = f"{len(ran)} of {len(needed)} layers, in {', '.join(places)}"
-    return Outcome("unfused" if ran >= needed else "partly", "; ".join([where, *reasons[:3]]))
+    if ran:
+        places = sorted({re.split(r"\.\d", name)[0] for name in ran})
+        where = f"{len(ran)} of {len(needed)} layers, in {', '.join(places)}"
+        return Outcome("unfused" if ran >= needed else "partly", "; ".join([where, *reasons[:3]]))
+    left = {op: reason for graph in graphs for op, _, reason in graph.left}
+    if products := [f"torch runs {op}: {left[op]}" for op in PRODUCTS & left.keys()]:
+        return Outcome("partly", "; ".join(products))
+    notes = [f"error {worst:.1e}", f"{programs} programs"]
+    notes += ["after a flipped choice"] * flipped + ["with text only"] * lacks_media(model)
+    notes += [f"torch runs {op}: {left[op]}" for op in sorted(COSTLY & left.keys())]
+    return Outcome("recaptured" if all(are_new) else "fused", "; ".join(notes + reasons[:2]))
 
 
 def describe(error: Exception) -> str:
@@ -195,7 +242,7 @@ def examine(group: str, model_type: str, pipe: Connection) -> None:
         pipe.send(Outcome(verdict, ""))
         model = torchq.quantize_model(build(model_type, group), RECIPE, progress=False)
         with watching(layers_of_blocks(model)) as needed:
-            expected = {call: logits_of(model, call) for call in CALLS}
+            expected = {call: logits_of(model, call) for call in CALLS + LONGER_CALLS}
         if not needed:
             raise ValueError("it runs no quantized layer of a block")
         if any(error_of(logits, logits) for logits in expected.values()):
@@ -231,7 +278,7 @@ def outcomes_of(cases: list[tuple[str, str]], jobs: int) -> Iterator[tuple[str, 
 
 
 def line(group: str, model_type: str, outcome: Outcome) -> str:
-    return f"{group:8}{model_type:26}{outcome.verdict:10}{outcome.detail}"
+    return f"{group:8}{model_type:26}{outcome.verdict:11}{outcome.detail}"
 
 
 def main() -> None:
