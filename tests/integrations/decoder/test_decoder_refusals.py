@@ -16,7 +16,6 @@ from tiny_decoders import EXACT, cache_of, error, floating, fused, hf, pair, ser
 from tiny_transformers import build
 
 import torchq
-from torchq._integrations.transformers.decoder.families import FAMILIES
 from torchq.transformers import fuse_decoder
 
 CLOSE = 1e-3

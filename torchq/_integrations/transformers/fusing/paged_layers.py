@@ -30,15 +30,21 @@ def _as_tensor(name: str) -> property:
 
 
 class PagedLayer(DynamicLayer):
-    """A cache layer whose contents are `pages`. `tensor_dtype` is that of its ordinary form."""
+    """A cache layer whose contents are the tokens of `pages` from `start` up to `length`.
+
+    Attributes:
+        start: The first token that its ordinary form would hold. A page may have earlier ones.
+        tensor_dtype: That of its ordinary form.
+    """
 
     pages: Any
+    start: int
     length: int
     tensor_dtype: torch.dtype
     keys, values = _as_tensor("keys"), _as_tensor("values")
 
     def set_length(self, length: int, *, may_forget: bool = True) -> None:
-        self.pages.keep(0, length)
+        self.pages.keep(self.start, length)
         self.length = length
 
     def get_seq_length(self) -> int:
@@ -51,22 +57,19 @@ class PagedLayer(DynamicLayer):
         """Leaves it to transformers if the count is unusual, or needs tokens that are gone."""
         length = self.length + int(count)
         first_seen = max(length + 1 - getattr(self, "sliding_window", length + 1), 0)
-        if 0 < length <= self.length and self.pages.start <= first_seen:
+        if 0 < length <= self.length and self.start <= first_seen:
             self.set_length(length)
         else:
             restore(self).crop(count)
-
-    def _select(self, indices: Any) -> None:
-        self.pages.select(torch.arange(self.pages.sequences)[indices].tolist())
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self.pages.select(beam_idx.tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select(torch.arange(self.pages.sequences).repeat_interleave(repeats))
+        self.reorder_cache(torch.arange(self.pages.sequences).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._select(indices)
+        self.reorder_cache(torch.arange(self.pages.sequences)[indices])
 
     def __copy__(self) -> "PagedLayer":
         twin = object.__new__(type(self))
@@ -85,8 +88,10 @@ class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
     """Holds the same tokens as its ordinary form, which keeps more only while it records."""
 
     def set_length(self, length: int, *, may_forget: bool = True) -> None:
-        self.pages.keep(length + 1 - self.sliding_window if may_forget else 0, length)
-        self.cumulative_length = self.length = length
+        if may_forget:
+            self.start = max(self.start, length + 1 - self.sliding_window)
+        super().set_length(length)
+        self.cumulative_length = length
 
 
 _PAGED_CLASSES: dict[type, type[PagedLayer]] = {
@@ -102,18 +107,24 @@ def tensors_of(layer: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(layer, PagedLayer):
         return layer.keys, layer.values
     pages, (heads, *widths) = layer.pages, layer.pages.format[:3]
-    size = pages.sequences, layer.length - pages.start
+    size = pages.sequences, layer.length - layer.start
     channels = [heads * width for width in widths]
     found = [torch.empty(0, count) for count in channels]
     if size[1]:
         found = steps.run_alone(
-            steps.ReadCache(0, 3), size, [], channels, cache=pages, number=pages.start
+            steps.ReadCache(0, 3), size, [], channels, cache=pages, number=layer.start
         )
     keys, values = (
         each.view(*size, heads, width).transpose(1, 2).to(layer.tensor_dtype).contiguous()
         for each, width in zip(found, widths, strict=True)
     )
     return keys, values
+
+
+def sequences_of(layer: Any) -> int:
+    if isinstance(layer, PagedLayer):
+        return int(layer.pages.sequences)
+    return len(layer.keys) if layer.get_seq_length() else 0
 
 
 def restore(layer: Any) -> Any:
@@ -123,7 +134,7 @@ def restore(layer: Any) -> Any:
             state = vars(layer)
             state["keys"], state["values"] = tensors_of(layer)
             layer.__class__ = ORDINARY_CLASSES[type(layer)]
-            del state["pages"], state["length"], state["tensor_dtype"]
+            del state["pages"], state["start"], state["length"], state["tensor_dtype"]
     return layer
 
 
@@ -159,9 +170,11 @@ def commit(layer: Any, pages: Any, length: int, dtype: torch.dtype) -> None:
     is_new = not isinstance(layer, PagedLayer)
     if is_new:
         if not layer.is_initialized:
-            layer.lazy_initialization(*[torch.empty(0, dtype=dtype)] * 2)
+            empty = torch.empty(0, dtype=dtype)
+            layer.lazy_initialization(empty, empty)
         del layer.keys, layer.values
-        layer.pages, layer.tensor_dtype, layer.__class__ = pages, dtype, _PAGED_CLASSES[type(layer)]
+        layer.pages, layer.start, layer.tensor_dtype = pages, pages.start, dtype
+        layer.__class__ = _PAGED_CLASSES[type(layer)]
     layer.set_length(length, may_forget=not getattr(layer, "record_past", False))
     if is_new:
         # Beams start as copies of one prompt, and attend to copies of one encoder's result.

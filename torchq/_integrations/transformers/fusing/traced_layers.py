@@ -14,25 +14,39 @@ from torchq._graph.memory import Alias
 from torchq._graph.nodes import CaptureError, Node, TensorInfo
 from torchq._integrations.transformers.fusing import paged_layers
 
+Pair = tuple[Tensor, Tensor]
 # Keys whose size comes from a few channels, as from Qwen2.5's biases, need 16 bits for the others.
 _MOST_SPREAD_FOR_8_BITS = 6
 
 
+def _format_for(keys: Tensor, values: Tensor, cache: str | None) -> paged_layers.Format:
+    if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or not values.numel():
+        raise ValueError("these keys and values have no pages")
+    if keys.dtype != values.dtype or keys.dtype == torch.float64:
+        raise ValueError("pages hold less than these keys do")
+    key_bytes = value_bytes = 1 if cache == "int8" else 2
+    if key_bytes == 1:
+        squares = keys.float().square().mean((0, 2))
+        spread = (squares.mean(-1) / squares.median(-1).values).sqrt().max()
+        key_bytes = 1 if spread < _MOST_SPREAD_FOR_8_BITS else 2
+    return keys.shape[1], keys.shape[3], values.shape[3], key_bytes, value_bytes
+
+
 class _TracedLayer(DynamicLayer):
-    """Has the attributes of the layer, but for its keys and values."""
+    """Has the attributes of the layer, but for its keys and values.
+
+    Args:
+        name: The variable that the graph has the layer in.
+        length: Its count of tokens, as a traced number.
+    """
 
     def __init__(self, arguments: Arguments, layer: Any, name: str, length: Any) -> None:
-        vars(self).update(
-            {k: v for k, v in vars(layer).items() if k not in ("keys", "values", "pages")}
-        )
-        self._arguments, self._tracer, self._layer, self._name = (
-            arguments,
-            arguments.tracer,
-            layer,
-            name,
-        )
+        hidden = "keys", "values", "pages"
+        vars(self).update({key: each for key, each in vars(layer).items() if key not in hidden})
+        self._arguments, self._tracer = arguments, arguments.tracer
+        self._layer, self._name = layer, name
         self.cumulative_length = length
-        self._held: tuple[Tensor, Tensor] | None = None
+        self._held: Pair | None = None
         self._pages: Node | None = None
         self._write: Node | None = None
 
@@ -44,42 +58,22 @@ class _TracedLayer(DynamicLayer):
 
     @contextmanager
     def _unseen(self) -> Iterator[None]:
-        self._tracer.is_paused = True
+        was_paused, self._tracer.is_paused = self._tracer.is_paused, True
         try:
             yield
         finally:
-            self._tracer.is_paused = False
+            self._tracer.is_paused = was_paused
 
-    def _open(self, keys: Tensor, values: Tensor, sequences: Any) -> Node:
-        if (
-            keys.ndim != 4
-            or keys.shape[:3] != values.shape[:3]
-            or keys.dtype != values.dtype
-            or not values.numel()
-        ):
-            raise ValueError("these keys and values have no pages")
-        if keys.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise ValueError("pages hold less than these keys do")
-        value_bytes = key_bytes = 2
-        if self._arguments.options["cache"] == "int8":
-            sizes = keys.float().square().mean((0, 2))
-            spread = (sizes.mean(-1) / sizes.median(-1).values).sqrt().max()
-            value_bytes, key_bytes = 1, 1 if spread < _MOST_SPREAD_FOR_8_BITS else 2
-        form = keys.shape[1], keys.shape[3], values.shape[3], key_bytes, value_bytes
-        layer, self._dtype = self._arguments.input(self._name, None), keys.dtype
-        return self._tracer.add(
-            "pages",
-            paged_layers.pages_for,
-            (layer, form, self._tracer.node_of(sequences)),
-            {},
-            None,
-        )
+    def _open(self, keys: Tensor, values: Tensor, sequences: Any) -> None:
+        form = _format_for(keys, values, self._arguments.options["cache"])
+        given = self._arguments.input(self._name, None), form, self._tracer.node_of(sequences)
+        self._pages = self._tracer.add("pages", paged_layers.pages_for, given, {}, None)
+        self._sequences, self._dtype = sequences, keys.dtype
 
-    def _read(
-        self, pair: tuple[Tensor, Tensor], sequences: Any, first: Any
-    ) -> tuple[Tensor, Tensor]:
+    def _read(self, pair: Pair, first: Any) -> Pair:
+        """Makes the pair stand for the pages' tokens from the first on."""
         tracer, end = self._tracer, self.cumulative_length
-        sizes = map(tracer.node_of, (sequences, first, end, end - first))
+        sizes = map(tracer.node_of, (self._sequences, first, end, end - first))
         with self._unseen():
             examples = tuple(map(TensorInfo.of, pair))
             both = tracer.add("read_cache", None, (self._pages, self._write, *sizes), {}, examples)
@@ -89,40 +83,41 @@ class _TracedLayer(DynamicLayer):
                 tracer.bind(tensor, Alias.fresh(node, "its cache"))
         return pair
 
-    def _everything(self) -> Any:
+    def _everything(self) -> Pair | tuple[None, None]:
         if not self.is_initialized:
             return None, None
         if self.is_sliding or self.cumulative_length == 0:
             raise ValueError("only a full layer's keys can be read as tensors")
         if self._held is None:
-            name = self._arguments.variable(f"{{}}({self._name})", _sequences_of)
+            name = self._arguments.variable(f"{{}}({self._name})", paged_layers.sequences_of)
             with self._unseen():
-                self._held = tuple(each.detach() for each in paged_layers.tensors_of(self._layer))  # type: ignore[assignment]
-                count = self._arguments.input(name, len(self._held[0]))
-            self._sequences = self._tracer.number(count)
+                keys, values = (each.detach() for each in paged_layers.tensors_of(self._layer))
+                count = self._arguments.input(name, len(keys))
+            self._held, sequences = (keys, values), self._tracer.number(count)
             with self._unseen():
-                self._pages = self._open(*self._held, self._sequences)
-        return self._read(self._held, self._sequences, 0)
+                self._open(keys, values, sequences)
+        return self._read(self._held, 0)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Pair:
         if self._pages is not None:
             raise ValueError("a layer is used twice in one call")
-        tracer, past, self._sequences = self._tracer, self.cumulative_length, key_states.shape[0]
+        tracer, past, sequences = self._tracer, self.cumulative_length, key_states.shape[0]
         self.cumulative_length, self.is_initialized = past + key_states.shape[-2], True
         window = getattr(self, "sliding_window", None)
         first = 0 if window is None or past < window else past + 1 - window
         seen = past - first
         with self._unseen():
-            self._pages = self._open(key_states, value_states, self._sequences)
+            self._open(key_states, value_states, sequences)
             given = self._pages, tracer.node_of(key_states), tracer.node_of(value_states)
             self._write = tracer.add("write_cache", None, given, {}, None)
-            held = paged_layers.tensors_of(self._layer) if seen else (None, None)
-            keys, values = (
-                torch.cat([old[:, :, -int(seen) :], new], 2) if seen else new.clone()
-                for old, new in zip(held, (key_states, value_states), strict=True)
-            )
+            if count := int(seen):
+                keys, values = paged_layers.tensors_of(self._layer)
+                keys = torch.cat([keys[:, :, -count:], key_states], 2)
+                values = torch.cat([values[:, :, -count:], value_states], 2)
+            else:
+                keys, values = key_states.clone(), value_states.clone()
         self._held = None if window else (keys, values)
-        return self._read((keys, values), self._sequences, first)
+        return self._read((keys, values), first)
 
     def finish(self) -> list[Code]:
         if self._pages is None:
@@ -136,9 +131,20 @@ class _TracedSlidingLayer(_TracedLayer, DynamicSlidingWindowLayer):
     pass
 
 
-def _sequences_of(layer: Any) -> int:
-    is_paged = isinstance(layer, paged_layers.PagedLayer)
-    return layer.pages.sequences if is_paged else len(layer.keys) if layer.get_seq_length() else 0
+def _length_of(arguments: Arguments, layer: Any, name: str) -> Any:
+    """Layers of one length share its variable, and so share their masks and positions too."""
+    length, expression = layer.get_seq_length(), f"{name}.get_seq_length()"
+    if not length:
+        arguments.check(expression)
+        return 0
+    if length in arguments.shared:
+        variable, number = arguments.shared[length]
+        arguments.check(f"{expression} != {variable}")
+        return number
+    variable = arguments.variable(expression)
+    number = arguments.tracer.number(arguments.input(variable, length))
+    arguments.shared[length] = variable, number
+    return number
 
 
 def stand_in(arguments: Arguments, layer: Any, name: str) -> Any:
@@ -146,23 +152,31 @@ def stand_in(arguments: Arguments, layer: Any, name: str) -> Any:
         arguments.variable(f"{{}}({name})", paged_layers.restore)
         paged_layers.restore(layer)
         return None
-    kind = paged_layers.kind_of(layer)
-    arguments.check(f"{{}}({name}) != {{}}", paged_layers.kind_of, Opaque(kind))
-    # Layers of one length share its variable, and so share their masks and positions too.
-    length = layer.get_seq_length()
-    if length in arguments.shared:
-        arguments.check(f"{name}.get_seq_length() != {arguments.shared[length][0]}")
-    else:
-        variable = arguments.variable(f"{name}.get_seq_length()")
-        arguments.shared[length] = (
-            variable,
-            arguments.tracer.number(arguments.input(variable, length)),
-        )
-    traced = (_TracedSlidingLayer if layer.is_sliding else _TracedLayer)(
-        arguments, layer, name, arguments.shared[length][1]
-    )
+    kind = Opaque(paged_layers.kind_of(layer))
+    arguments.check(f"{{}}({name}) != {{}}", paged_layers.kind_of, kind)
+    traced_class = _TracedSlidingLayer if layer.is_sliding else _TracedLayer
+    traced = traced_class(arguments, layer, name, _length_of(arguments, layer, name))
     arguments.finishers.append(traced.finish)
     return traced
+
+
+def stand_in_for_new_layer(arguments: Arguments, given: dict[str, Any]) -> None:
+    """Precedes `Cache.update`, so that a layer which the model itself has made gets pages too."""
+    cache, index = given["self"], given["layer_idx"]
+    if not arguments.options["has_pages"] or type(index) is not int:
+        return
+    if cache.layer_class_to_replicate is DynamicLayer and index == len(cache.layers):
+        cache.layers.append(DynamicLayer())
+    layer = cache.layers[index] if index < len(cache.layers) else None
+    if type(layer) is DynamicLayer and not layer.is_initialized:
+        name = arguments.variable("{}()", DynamicLayer)
+    elif type(layer) is DynamicSlidingWindowLayer and not (
+        layer.is_initialized or layer.record_past
+    ):
+        name = arguments.variable("{}({})", DynamicSlidingWindowLayer, layer.sliding_window)
+    else:
+        return
+    cache.layers[index] = arguments.stand_in(layer, name)
 
 
 def refuse(arguments: Arguments, cache: Any, name: str) -> None:
