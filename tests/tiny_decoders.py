@@ -86,6 +86,18 @@ def pair(family="llama", recipe=EXACT, cache=None, dtype=torch.float32, **change
     return fused(copy.deepcopy(ordinary), cache=cache), ordinary
 
 
+def in_pieces(model, tokens, sizes, mask=None):
+    """Feeds the tokens through a cache a piece at a time, and returns all their logits."""
+    cache, logits, done = None, [], 0
+    for piece in tokens.split(sizes, dim=1):
+        done += piece.shape[1]
+        seen = None if mask is None else mask[:, :done]
+        output = model(piece, attention_mask=seen, **using(cache), use_cache=True)
+        cache = cache_of(output)
+        logits.append(output.logits)
+    return torch.cat(logits, dim=1)
+
+
 def cache_of(output):
     return getattr(output, CACHE)
 

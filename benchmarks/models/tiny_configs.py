@@ -252,24 +252,27 @@ def build(model_type: str, group: str = "causal") -> Any:
     return model
 
 
-def inputs_for(model: Any, lengths: Sequence[int], seed: int = 0) -> Inputs:
+def inputs_for(model: Any, lengths: Sequence[int], seed: int = 0, aspect: int = 1) -> Inputs:
     """Returns `generate`'s inputs for prompts with these numbers of plain tokens.
 
     Each prompt also has an image or a sound, if the model takes one. A decoder's prompts are padded
-    on the left, and an encoder's on the right.
+    on the left, and an encoder's on the right. An `aspect` widens the images of a model that takes
+    grids of any size.
     """
     config, generator = model.config, torch.Generator().manual_seed(seed)
     accepted = inspect.signature(model.forward).parameters
     count = next((n for p, n in _PLACEHOLDERS.items() if re.fullmatch(p, config.model_type)), 4)
     sees = getattr(config, "vision_config", None) or model.main_input_name == "pixel_values"
-    kind, make = ("image", _images) if sees else ("audio", _sounds)
+    kind, make = (
+        ("image", functools.partial(_images, aspect=aspect)) if sees else ("audio", _sounds)
+    )
     noise = functools.partial(torch.randn, generator=generator)
     media = {} if lacks_media(model) else make(config, accepted, len(lengths), noise)
     if media and config.is_encoder_decoder and "input_ids" not in accepted:
         return media
     names = f"{kind}_token_id", f"{kind}_token_index"
     placeholder = next((id for name in names if (id := getattr(config, name, None))), None)
-    inserted = [placeholder] * count if media and placeholder else []
+    inserted = [placeholder] * count * aspect if media and placeholder else []
     if inserted and (start := getattr(config, "vision_start_token_id", None)):
         inserted = [start, *inserted]
     rows = [plain_tokens(length, generator=generator).tolist() for length in lengths]
@@ -396,7 +399,7 @@ def _sounds(config: Any, accepted: Container[str], batch: int, noise: Noise) -> 
     return {"input_features": features} | dict.fromkeys(masks, torch.ones(batch, FRAMES).long())
 
 
-def _images(config: Any, accepted: Container[str], batch: int, noise: Noise) -> Inputs:
+def _images(config: Any, accepted: Container[str], batch: int, noise: Noise, aspect: int) -> Inputs:
     """Returns an image for each prompt, laid out as the model's processor would."""
     kind, vision, side = config.model_type, getattr(config, "vision_config", None), IMAGE // PATCH
     image, patches = (3, IMAGE, IMAGE), (side**2, 3 * PATCH**2)
@@ -407,7 +410,8 @@ def _images(config: Any, accepted: Container[str], batch: int, noise: Noise) -> 
         patch = (
             (3, PATCH, PATCH) if kind in ("kimi_k25", "paddleocr_vl") else (frames * patches[1],)
         )
-        shape, fields = (batch * side**2, *patch), {"image_grid_thw": (1, side, side)}
+        shape = batch * side**2 * aspect, *patch
+        fields = {"image_grid_thw": (1, side, side * aspect)}
         if "image_merge_sizes" in accepted:
             fields["image_merge_sizes"] = 2
     elif "image_position_ids" in accepted:

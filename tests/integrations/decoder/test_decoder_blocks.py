@@ -9,14 +9,14 @@ from support import ISAS, assert_same_bits
 from tiny_decoders import (
     EXACT,
     FAMILIES,
-    cache_of,
+    IN_PARTS,
     error,
     floating,
     fused,
+    in_pieces,
     pair,
     served,
     text,
-    using,
 )
 
 import torchq
@@ -29,18 +29,6 @@ CLOSE = 1e-3
 def no_gradients():
     with torch.no_grad():
         yield
-
-
-def in_pieces(model, tokens, sizes, mask=None):
-    """Feeds the tokens through a cache a piece at a time, and returns all their logits."""
-    cache, logits, done = None, [], 0
-    for piece in tokens.split(sizes, dim=1):
-        done += piece.shape[1]
-        seen = None if mask is None else mask[:, :done]
-        output = model(piece, attention_mask=seen, **using(cache), use_cache=True)
-        cache = cache_of(output)
-        logits.append(output.logits)
-    return torch.cat(logits, dim=1)
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -117,7 +105,9 @@ def test_inputs_that_take_several_passes(sequences, tokens):
 def test_rotary_scalings(rope):
     model, ordinary = pair(rope_parameters=rope | {"rope_theta": 500.0}, max_position_embeddings=32)
     tokens, sizes = text(1, 50), [10, 1, 5, 1, 1, 14, 1, 1, 15, 1]
-    with served():
+    # These two change their own buffers, which a graph leaves to their code.
+    is_stateful = rope["rope_type"] in ("dynamic", "longrope")
+    with served(IN_PARTS if is_stateful else True):
         actual = in_pieces(model, tokens, sizes)
     assert error(actual, in_pieces(ordinary, tokens, sizes)) < CLOSE
 
@@ -204,6 +194,18 @@ def test_the_int8_cache_keeps_keys_that_have_an_outlying_channel():
     model, tokens = fused(copy.deepcopy(ordinary), cache="int8"), text(1, 40)
     with served():
         assert error(model(tokens).logits, ordinary(tokens).logits) < 0.12
+
+
+def test_the_int8_cache_keeps_keys_that_have_large_biases():
+    model = floating("qwen2", head_dim=64)
+    for block in model.model.layers:
+        block.self_attn.k_proj.bias[[30, 31, 62, 63]] = torch.tensor([120.0, -120.0, -120.0, 120.0])
+    ordinary = torchq.quantize_model(model, EXACT)
+    model, tokens = fused(copy.deepcopy(ordinary), cache="int8"), text(1, 40)
+    cache = cache_of(model(tokens))
+    assert {layer.pages.format[3:] for layer in cache.layers} == {(2, 1)}
+    with served():
+        assert error(in_pieces(model, tokens, [30, 1, 9]), ordinary(tokens).logits) < 0.05
 
 
 @pytest.mark.parametrize("recipe", [EXACT, "int8"], ids=["floating", "rounded"])

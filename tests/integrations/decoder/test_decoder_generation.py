@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from tiny_decoders import (
     EXACT,
     FAMILIES,
+    IN_PARTS,
     VOCABULARY,
     cache_of,
     error,
@@ -83,14 +86,34 @@ def test_an_early_exit_drafts_with_fewer_blocks_and_a_reused_cache_keeps_them_al
     assert torch.equal(actual, continued(ordinary))
 
 
-def test_a_pipeline_streams_text():
+def tiny_tokenizer():
     import tokenizers
 
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)})
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words)
+
+
+def test_stop_strings_and_their_tokenizer_leave_it_fused():
+    import tokenizers
+
+    letters = {chr(ord("A") + i): i for i in range(VOCABULARY)}
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    characters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=characters)
+    (model, ordinary), tokens = pair(), text(1, 5)
+    stop = tokenizer.decode(generate(ordinary, tokens)[0, 9:11])
+    expected = generate(ordinary, tokens, tokenizer=tokenizer, stop_strings=stop)
+    with served() as graphs:
+        for each in (tokenizer, copy.deepcopy(tokenizer)):
+            assert torch.equal(generate(model, tokens, tokenizer=each, stop_strings=stop), expected)
+    assert expected.shape[1] <= 11 and len(set(graphs)) <= 2
+
+
+def test_a_pipeline_streams_text():
+    tokenizer = tiny_tokenizer()
     model, ordinary = pair()
 
     def continued(model):
@@ -183,29 +206,49 @@ def test_a_window_that_was_not_recorded_refuses_a_crop_as_before():
 def test_a_cache_for_other_sequences_or_another_model_is_an_error():
     model, other = pair()[0], pair("qwen3")[0]
     cache = cache_of(model(text(2, 4)))
-    with pytest.raises(RuntimeError, match="holds 2 sequences, but the input has 3"):
-        model(text(3, 1), **using(cache))
-    with pytest.raises(RuntimeError, match="made for another model"):
-        other(text(2, 1), **using(cache))
+    for each, sequences in ((model, 3), (other, 2)):
+        with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+            each(text(sequences, 1), **using(cache))
     assert cache.get_seq_length() == 4
 
 
-def test_a_cache_is_seldom_copied_and_a_window_bounds_it():
+def test_a_cache_grows_by_pages_and_a_window_bounds_it():
     model, _ = pair("gemma3")
-    cache, moves = cache_of(model(text(1, 1000))), 0
+    cache = cache_of(model(text(1, 1000)))
     sliding, full = (layer.pages for layer in cache.layers)
+    page = full.nbytes // 16
     for token in text(300, 1):
-        before = full.data
         model(token[None], **using(cache))
-        moves += full.data is not before
-        assert sliding.data.shape[2] <= 3
-    assert 1 <= moves <= 2 and full.data.shape[2] * 64 < 1.2 * 1300
+        assert sliding.nbytes <= 2 * page
+    assert cache.layers[1].pages is full and full.nbytes == 21 * page
 
 
-def test_the_caches_take_two_bytes_and_one_byte_a_number():
+@pytest.mark.parametrize("make", [lambda: None, hf.DynamicCache], ids=["its own", "no config"])
+def test_the_caches_take_two_bytes_and_one_byte_a_number(make):
     for kind, size in ((None, 2), ("int8", 1)):
-        pages = cache_of(pair("qwen3", cache=kind)[0](text(1, 5))).layers[0].pages.data
-        assert size < pages.nbytes / (2 * 64 * 64) < size + 0.07
+        cache = cache_of(pair("qwen3", cache=kind)[0](text(1, 5), **using(make())))
+        assert size < cache.layers[0].pages.nbytes / (2 * 64 * 64) < size + 0.07
+
+
+def test_several_threads_read_one_cache_at_once():
+    model, ordinary = pair()
+    tokens, barrier = text(1, 70), threading.Barrier(4)
+    expected, paged = cache_of(ordinary(tokens)).layers[0].keys, cache_of(model(tokens)).layers[0]
+
+    def read(layer):
+        barrier.wait()
+        return layer.keys
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(60):
+                for keys in pool.map(read, [copy.copy(paged)] * 4):
+                    assert error(keys, expected) < CLOSE
+    finally:
+        sys.setswitchinterval(interval)
+    assert paged.pages.nbytes
 
 
 def test_several_threads_generate_at_once():
@@ -219,7 +262,7 @@ def test_several_threads_generate_at_once():
     assert all(map(torch.equal, actual, expected))
 
 
-def test_gemma_3_with_a_vision_tower_is_fused_except_while_it_reads_an_image():
+def test_gemma_3_with_a_vision_tower_decodes_by_one_graph():
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
     config = hf.Gemma3Config(
@@ -232,17 +275,19 @@ def test_gemma_3_with_a_vision_tower_is_fused_except_while_it_reads_an_image():
     model = fused(copy.deepcopy(ordinary))
     tokens, mask = text(2, 15), torch.ones(2, 15, dtype=torch.long)
     mask[0, :6] = 0
-    for options in ({}, {"attention_mask": mask}, {"token_type_ids": torch.zeros_like(tokens)}):
+    for options in ({}, {"attention_mask": mask}):
         with served():
             actual = generate(model, tokens, **options)
         assert torch.equal(actual, generate(ordinary, tokens, **options))
 
     tokens[:, 3:7] = VOCABULARY
     image = {"pixel_values": torch.randn(2, 3, 8, 8), "token_type_ids": tokens // VOCABULARY}
-    with served(False):
+    # Its masks come from torch.vmap, so its tower and its language model have a graph each.
+    with served(IN_PARTS):
         cache = cache_of(model(tokens, **image))
     more = text(2, 1)
-    with served():
+    with served() as graphs:
         actual = model(more, **using(cache)).logits
+    assert len(graphs[0].programs) == 1
     expected = ordinary(more, **using(cache_of(ordinary(tokens, **image)))).logits
     assert error(actual, expected) < CLOSE

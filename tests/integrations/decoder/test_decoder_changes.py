@@ -1,24 +1,36 @@
-"""What the kernels can't serve takes the ordinary path, and a fused model is still a model."""
+"""A fused model follows any change, says when it runs its own code, and is still a model."""
 
 import copy
 import gc
 import inspect
 import json
-import logging
 import pickle
+import signal
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
 from support import assert_same_bits
-from tiny_decoders import EXACT, cache_of, error, floating, fused, hf, pair, served, text, using
-from tiny_transformers import build
+from tiny_decoders import (
+    EXACT,
+    IN_PARTS,
+    cache_of,
+    error,
+    floating,
+    fused,
+    hf,
+    pair,
+    served,
+    text,
+    using,
+)
+from transformers.models.llama import modeling_llama
 
 import torchq
 from torchq.transformers import fuse_decoder
 
 CLOSE = 1e-3
+pytestmark = pytest.mark.filterwarnings("ignore:torchq. a .* runs unfused")
 
 
 def test_gradients_are_the_ordinary_ones():
@@ -38,29 +50,43 @@ def test_gradients_are_the_ordinary_ones():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"),
+    "arguments",
     [
-        (lambda _: {"output_hidden_states": True}, "argument output_hidden_states"),
-        (lambda _: {"output_attentions": True}, "argument output_attentions"),
-        (lambda _: {"is_causal": False}, "argument is_causal"),
-        (lambda _: {"attention_mask": torch.zeros(2, 1, 6, 6)}, "attention mask"),
-        (lambda _: {"attention_mask": torch.ones(2, 0)}, "mask is empty"),
-        (
-            lambda _: {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False},
-            "packs several texts",
-        ),
-        (lambda model: using(hf.StaticCache(model.config, 9)), "StaticCache"),
+        {"output_hidden_states": True},
+        {"output_attentions": True},
+        {"is_causal": False},
+        {"attention_mask": torch.zeros(2, 1, 6, 6)},
+        {"attention_mask": torch.ones(2, 0)},
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False},
     ],
+    ids=lambda arguments: next(iter(arguments)),
 )
 @torch.no_grad()
-def test_a_call_that_cannot_be_served_is_ordinary_and_logs_why(arguments, reason, caplog):
+def test_unusual_arguments_mean_what_they_did(arguments):
     model, ordinary = pair(attn_implementation="eager")
     tokens = text(2, 6)
-    with served(False), caplog.at_level(logging.INFO, "torchq"):
-        actual = model(tokens, **arguments(model))
-    expected = ordinary(tokens, **arguments(ordinary))
-    assert_same_bits(actual.logits, expected.logits)
-    assert actual.keys() == expected.keys() and reason in caplog.text
+    # The first call for hidden states or attentions adds transformers' own hooks.
+    first, expected = model(tokens, **arguments), ordinary(tokens, **arguments)
+    with served():
+        again = model(tokens, **arguments)
+    for actual in (first, again):
+        assert actual.keys() == expected.keys()
+        assert error(actual.logits, expected.logits) < CLOSE
+        for name in actual.keys() & {"hidden_states", "attentions"}:
+            assert error(torch.stack(actual[name]), torch.stack(expected[name])) < CLOSE
+    with served():
+        assert error(model(tokens).logits, ordinary(tokens).logits) < CLOSE
+
+
+@torch.no_grad()
+def test_a_static_cache_leaves_attention_to_the_model_with_one_warning():
+    model, ordinary = pair()
+    tokens = text(2, 6)
+    expected = ordinary(tokens, **using(hf.StaticCache(model.config, 9))).logits
+    with served(IN_PARTS), pytest.warns(UserWarning, match="cache is a StaticCache") as caught:
+        for _ in range(2):
+            actual = model(tokens, **using(hf.StaticCache(model.config, 9))).logits
+    assert error(actual, expected) < CLOSE and len(caught) == 1
     with served():
         model(tokens)
 
@@ -93,11 +119,11 @@ def requantize(block):
 @pytest.mark.parametrize(
     ("change", "is_served"),
     [
-        (lambda block: block.register_forward_hook(lambda *args: 2 * args[-1]), False),
-        (lambda block: block.mlp.up_proj.register_forward_pre_hook(lambda _, x: -x[0]), False),
-        (wrap_forward, False),
-        (lambda block: torchq.dequantize_model(block.mlp.to(torch.float32)), False),
-        (lambda block: setattr(block.mlp, "act_fn", torch.nn.Tanh()), False),
+        (lambda block: block.register_forward_hook(lambda *args: 2 * args[-1]), IN_PARTS),
+        (lambda block: block.mlp.up_proj.register_forward_pre_hook(lambda _, x: -x[0]), IN_PARTS),
+        (wrap_forward, True),
+        (lambda block: torchq.dequantize_model(block.mlp.to(torch.float32)), True),
+        (lambda block: setattr(block.mlp, "act_fn", torch.nn.Tanh()), True),
         (lambda block: setattr(block.mlp, "act_fn", torch.nn.GELU()), True),
         (requantize, True),
         (lambda block: block.input_layernorm.weight.mul_(2), True),
@@ -124,12 +150,10 @@ def test_the_kernels_return_once_the_obstacle_is_gone():
     model, _ = pair(attention_dropout=0.5)
     tokens = text(1, 5)
     expected = model(tokens).logits
-    with served(False), model.model.norm.register_forward_hook(lambda *_: None):
+    with served(IN_PARTS), model.model.norm.register_forward_hook(lambda *_: None):
         model(tokens)
-    with served(False):
-        model.train()(tokens)
-    with served(False):
-        model.eval().double()(tokens)
+    assert not torch.equal(model.train()(tokens).logits, model(tokens).logits)
+    assert error(model.eval().double()(tokens).logits, expected.double()) < CLOSE
     with served():
         assert_same_bits(model.to(torch.float32)(tokens).logits, expected)
 
@@ -161,30 +185,110 @@ def use_a_function(model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "change", "is_served"),
+    ("family", "change"),
     [
-        ("mistral", lambda m, _: setattr(m.config, "sliding_window", None), True),
-        ("phi3", lambda m, _: setattr(m.config, "sliding_window", 5), True),
-        ("qwen2", lambda m, _: setattr(m.config, "sliding_window", 5), False),
-        ("gemma3", lambda m, _: m.config.layer_types.reverse(), False),
-        ("gemma3", lambda m, _: m.model.layers.pop(0), False),
-        ("gemma3", lambda m, _: m.model.layers.pop(1), True),
-        ("gemma3", lambda m, _: setattr(m.model, "norm", torch.nn.LayerNorm(96)), False),
-        ("llama", lambda m, _: setattr(m.model, "norm", torch.nn.Identity()), False),
-        ("llama", double_the_mlp, False),
-        ("llama", patch_the_mlp, False),
-        ("llama", use_a_function, False),
+        ("mistral", lambda m, _: setattr(m.config, "sliding_window", None)),
+        ("phi3", lambda m, _: setattr(m.config, "sliding_window", 5)),
+        ("qwen2", lambda m, _: setattr(m.config, "sliding_window", 5)),
+        ("gemma3", lambda m, _: m.config.layer_types.reverse()),
+        ("gemma3", lambda m, _: m.model.layers.pop(0)),
+        ("gemma3", lambda m, _: m.model.layers.pop(1)),
+        ("gemma3", lambda m, _: setattr(m.model, "norm", torch.nn.LayerNorm(96))),
+        ("llama", lambda m, _: setattr(m.model, "norm", torch.nn.Identity())),
+        ("llama", double_the_mlp),
+        ("llama", patch_the_mlp),
+        ("llama", use_a_function),
     ],
 )
 @torch.no_grad()
-def test_surgery_after_fusing_is_followed(family, change, is_served, monkeypatch):
+def test_surgery_after_fusing_is_followed(family, change, monkeypatch):
     model, ordinary = pair(family)
+    model(text(1, 40), use_cache=False)
     change(model, monkeypatch)
     change(ordinary, monkeypatch)
     tokens = text(1, 40)
-    with served(is_served):
+    with served():
         actual = model(tokens, use_cache=False).logits
     assert error(actual, ordinary(tokens, use_cache=False).logits) < CLOSE
+
+
+def patch_the_rotation(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_, **__: (q, -k))
+
+
+def patch_the_attention(monkeypatch):
+    forward = modeling_llama.LlamaAttention.forward
+    monkeypatch.setattr(
+        modeling_llama.LlamaAttention, "forward", lambda *a, **k: (-forward(*a, **k)[0], None)
+    )
+
+
+def register_an_attention(monkeypatch):
+    attend = hf.AttentionInterface._global_mapping["sdpa"]
+    monkeypatch.setitem(
+        hf.AttentionInterface._global_mapping,
+        "sdpa",
+        lambda module, query, *rest, **options: attend(module, 3 * query, *rest, **options),
+    )
+
+
+@pytest.mark.parametrize("is_later", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize("patch", [patch_the_rotation, patch_the_attention, register_an_attention])
+@torch.no_grad()
+def test_patched_code_is_followed_and_so_is_its_removal(patch, is_later, monkeypatch):
+    ordinary, tokens = torchq.quantize_model(floating(), EXACT), text(1, 9)
+    unpatched = ordinary(tokens).logits
+    if not is_later:
+        patch(monkeypatch)
+    model = fused(copy.deepcopy(ordinary))
+    model(tokens)
+    if is_later:
+        patch(monkeypatch)
+    expected = ordinary(tokens).logits
+    with served():
+        assert error(model(tokens).logits, expected) < CLOSE < 0.1 < error(unpatched, expected)
+        monkeypatch.undo()
+        assert error(model(tokens).logits, unpatched) < CLOSE
+
+
+@torch.no_grad()
+def test_a_shallow_copy_of_the_decoder_runs_its_own_layers():
+    tokens, results = text(1, 9), []
+    for each in pair():
+        before, twin = each.model(tokens)[0], copy.copy(each.model)
+        twin._modules = twin._modules | {"layers": twin.layers[:1]}
+        results.append(twin(tokens)[0])
+        assert_same_bits(each.model(tokens)[0], before)
+    assert error(*results) < CLOSE
+
+
+@torch.no_grad()
+def test_ctrl_c_is_noticed_within_a_long_prefill():
+    model, ordinary = pair(hidden_size=192, max_position_embeddings=40_000)
+    tokens, cache = text(1, 40_000), hf.DynamicCache(config=model.config)
+    with served() as graphs:
+        model(tokens[:, :50], **using(copy.deepcopy(cache)), logits_to_keep=1)
+    program = next(n for n, line in enumerate(graphs[0].source.splitlines(), 1) if "] = " in line)
+    ticks = []
+
+    def interrupt(_, frame):
+        """Were signals noticed only between lines, the engine's line could have just one."""
+        if (frame.f_code.co_filename, frame.f_lineno) == ("<torchq graph>", program):
+            ticks.append(None)
+            if len(ticks) == 3:
+                raise KeyboardInterrupt
+
+    earlier = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model(tokens, **using(cache), logits_to_keep=1)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert cache.get_seq_length() == 0
+    actual = model(tokens[:, :50], **using(cache)).logits
+    assert error(actual, ordinary(tokens[:, :50]).logits) < CLOSE
 
 
 @torch.no_grad()
@@ -203,7 +307,7 @@ def test_offloading_is_ordinary_until_its_hooks_are_removed():
 
 
 @torch.no_grad()
-def test_adapters_are_ordinary_until_they_are_unloaded():
+def test_adapters_can_be_added_and_unloaded():
     import peft
 
     model, ordinary = pair()
@@ -212,8 +316,8 @@ def test_adapters_are_ordinary_until_they_are_unloaded():
         torch.manual_seed(0)
         config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
         adapted.append(peft.get_peft_model(each, config))
-    with served(False):
-        assert_same_bits(adapted[0](tokens).logits, adapted[1](tokens).logits)
+    with served():
+        assert error(adapted[0](tokens).logits, adapted[1](tokens).logits) < CLOSE
     with served():
         assert error(adapted[0].unload()(tokens).logits, adapted[1].unload()(tokens).logits) < CLOSE
 
@@ -229,58 +333,31 @@ def with_hook(model):
 
 
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    "make",
     [
-        (lambda: torchq.quantize_model(build("gpt2")), "none of the decoders.*LlamaModel"),
-        (floating, "layers.0.self_attn.q_proj is not quantized"),
-        (
-            lambda: torchq.quantize_model(floating(), skip=["*.1.mlp.up_proj"]),
-            "1.mlp.up_proj is not",
-        ),
-        (lambda: torchq.quantize_model(floating(hidden_act="relu")), "neither SiLU nor GELU"),
-        (lambda: torchq.quantize_model(floating().double()), "float64"),
-        (lambda: with_hook(torchq.quantize_model(floating())), "layers.1 has a hook"),
-        (lambda: without_first_block(torchq.quantize_model(floating())), "has the layer_idx 1"),
-        (
-            lambda: torchq.quantize_model(floating(), torchq.Recipe(torchq.Weights("int8", 5))),
-            "q_proj has no CPU kernel",
-        ),
-        (
-            lambda: torchq.quantize_model(floating("gemma3", attn_logit_softcapping=30.0)),
-            "attn_logit_softcapping is set",
-        ),
-        (
-            lambda: torchq.quantize_model(floating("gemma3", use_bidirectional_attention=True)),
-            "not causal",
-        ),
+        lambda: torchq.quantize_model(floating(hidden_act="relu"), EXACT),
+        lambda: torchq.quantize_model(floating().double(), EXACT),
+        lambda: with_hook(torchq.quantize_model(floating(), EXACT)),
+        lambda: without_first_block(torchq.quantize_model(floating(), EXACT)),
+        lambda: torchq.quantize_model(floating(), torchq.Recipe(torchq.Weights("int8", 5))),
+        lambda: torchq.quantize_model(floating("gemma3", attn_logit_softcapping=3.0), EXACT),
+        lambda: torchq.quantize_model(floating("gemma3", use_bidirectional_attention=True), EXACT),
     ],
 )
-def test_a_model_that_cannot_be_fused_is_left_with_a_warning(make, reason):
-    model = make()
-    with pytest.warns(UserWarning, match=f"left this .* as it is, because .*{reason}") as caught:
+@torch.no_grad()
+def test_unusual_models_mean_what_they_did(make):
+    ordinary, tokens = make(), text(2, 30)
+    model = fused(copy.deepcopy(ordinary))
+    for _ in range(2):
+        assert error(model(tokens).logits, ordinary(tokens).logits) < CLOSE
+
+
+def test_a_floating_model_is_left_with_a_warning():
+    model = floating()
+    with pytest.warns(UserWarning, match="as it is, because it has no quantized layer") as caught:
         assert fuse_decoder(model) is model
     assert not any("forward" in vars(module) for module in model.modules())
     assert caught[0].filename == __file__
-
-
-@pytest.mark.parametrize(
-    ("mistake", "reason"),
-    [
-        ({"norm_shift": 0.0}, "keys of block 0"),
-        ({"key_norm": None}, "keys of block 0"),
-        ({"query_norm": None}, "output of block 0"),
-        ({"after_mlp": None}, "output of block 0"),
-        ({"mlp_inputs": ("mlp.up_proj", "mlp.gate_proj")}, "output of block 0"),
-        ({"window": None}, "sliding windows"),
-        ({"mlp_output": "mlp.renamed"}, "not laid out as expected.*renamed"),
-    ],
-)
-def test_an_entry_that_no_longer_matches_its_family_is_not_trusted(mistake, reason, monkeypatch):
-    monkeypatch.setitem(
-        FAMILIES, "Gemma3TextModel", replace(FAMILIES["Gemma3TextModel"], **mistake)
-    )
-    with pytest.warns(UserWarning, match=reason):
-        fuse_decoder(torchq.quantize_model(floating("gemma3")))
 
 
 def test_bad_arguments_are_errors():
@@ -339,6 +416,7 @@ def test_deleting_a_model_frees_it_at_once():
 
 def test_training_a_dequantized_model_frees_its_codes():
     model, _ = pair()
+    model.generate(text(1, 3), max_new_tokens=2)
     codes = weakref.ref(model.model.layers[0].mlp.up_proj.matrix.codes)
     torchq.dequantize_model(model)(text(1, 3))
     gc.collect()
