@@ -9,10 +9,12 @@ from torch import Tensor
 
 from torchq._runtime.lines import ONE, Line, Lines, Size, UnsupportedError, product
 from torchq._runtime.views import (
+    MOST_EXACT,
     Buffer,
     Dims,
     Index,
     Instruction,
+    Memo,
     Operand,
     Piece,
     View,
@@ -23,8 +25,6 @@ from torchq._runtime.views import (
     rows_in,
 )
 
-# Positions are held as floats.
-_MOST_FEATURES = 1 << 24
 # Shorter groups are gathered, which is quicker than an op for each.
 _LEAST_GROUP = 4
 
@@ -43,26 +43,24 @@ class External(NamedTuple):
 class Builder:
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
-        self._memo: dict[object, Any] = {}
-
-    def _once(self, key: object, make: Any) -> Any:
-        if key not in self._memo:
-            self._memo[key] = make()
-        return self._memo[key]
+        self._once = Memo()
 
     def identity(self, width: int) -> Index:
-        if not 0 < width <= _MOST_FEATURES:
+        if not 0 < width <= MOST_EXACT:
             raise UnsupportedError(f"it has rows of {width} features")
-        return self._once(width, lambda: Index(torch.arange(width)))  # type: ignore[no-any-return]
+        return self._once(width, lambda: Index(torch.arange(width)))
 
     def whole(self, buffer: Buffer, dims: Dims) -> View:
         return View.of(buffer, self.identity(buffer.width), dims)
 
     def new(self, dims: Dims, instructions: Sequence[Instruction] = ()) -> View:
         pieces = pieces_of(dims)
-        return self.whole(
-            Buffer(rows_in(pieces), features_in(pieces), None, None, [*instructions]), dims
-        )
+        buffer = Buffer(rows_in(pieces), features_in(pieces), instructions=[*instructions])
+        return self.whole(buffer, dims)
+
+    def _constant(self, values: Tensor, dims: Dims) -> View:
+        floats = values.detach().float().flatten().contiguous()
+        return self.whole(Buffer(ONE, len(floats), constant=floats), dims)
 
     def external(self, view: View) -> External:
         """Takes a view out of the engine, as float32."""
@@ -81,9 +79,7 @@ class Builder:
         pieces, source = pieces_of(dims), given.source
         rows, width = rows_in(pieces), features_in(pieces)
         if isinstance(source, Tensor) and not has_rows(pieces):
-            return self.whole(
-                Buffer(ONE, width, constant=source.detach().float().flatten().contiguous()), dims
-            )
+            return self._constant(source, dims)
         if not self.lines.is_at_least(rows, ONE):
             raise UnsupportedError("it is empty")
         order = _rows_first(pieces)
@@ -97,18 +93,17 @@ class Builder:
     def as_kinds(self, given: View | External, kinds: str) -> View:
         """Returns a view whose dimensions are each all rows, "r", or all features, "f"."""
         if isinstance(given, View):
-            try:
-                for d, kind in enumerate(kinds):
-                    if kind == "f":
-                        given = given.without_rows(d, self.lines)
-                    elif kind == "r" and features_in(given.dims[d]) != 1:
-                        raise UnsupportedError
+            pairs = list(zip(kinds, given.dims, strict=True))
+            if all(features_in(pieces) == 1 for kind, pieces in pairs if kind == "r") and all(
+                self.lines.are_equal(rows_in(pieces), 1) for kind, pieces in pairs if kind == "f"
+            ):
+                for d in (d for d, kind in enumerate(kinds) if kind == "f"):
+                    given = given.without_rows(d, self.lines)
                 return given
-            except UnsupportedError:
-                given = self.external(given)
-        pairs = zip(kinds, given.shape, strict=True)
+            given = self.external(given)
         dims = tuple(
-            features(self.lines.pin(size)) if kind == "f" else (size,) for kind, size in pairs
+            features(self.lines.pin(size)) if kind == "f" else (size,)
+            for kind, size in zip(kinds, given.shape, strict=True)
         )
         return self.adopt(given, dims)
 
@@ -170,18 +165,21 @@ class Builder:
     ) -> list[View]:
         """Broadcasts the operands to one shape, and gives them one layout."""
         given = [self._scalar(each) if isinstance(each, int | float) else each for each in operands]
-        dims = self._common_dims(given) if dims is None else dims
-        return [self._broadcast(each, dims) for each in given]
+        common = self._common_dims(given) if dims is None else dims
+        return [self._broadcast(each, common, is_open=dims is None) for each in given]
 
     def _scalar(self, number: float) -> View:
-        def make() -> View:
-            return self.whole(
-                Buffer(ONE, 1, constant=torch.tensor([float(number)], dtype=torch.float32)), ()
-            )
+        return self._once(
+            repr(float(number)),
+            lambda: self._constant(torch.tensor(float(number), dtype=torch.float64), ()),
+        )
 
-        return self._once(repr(float(number)), make)  # type: ignore[no-any-return]
+    def variable(self, number: Any) -> External:
+        """Takes a number that each call computes."""
+        return External(self.lines.add("torch.scalar_tensor({}, dtype=torch.float32)", number), [])
 
     def _common_dims(self, given: Sequence[View | External]) -> Dims:
+        """Follows a view's layout where there is one. Elsewhere, fixed sizes become features."""
         views = [each for each in given if isinstance(each, View) and each.buffer.constant is None]
         dims: list[tuple[Piece, ...]] = []
         for d in range(-max(len(each.shape) for each in given), 0):
@@ -202,20 +200,42 @@ class Builder:
                 dims.append((full[0][1],))
         return tuple(dims)
 
-    def _broadcast(self, given: View | External, dims: Dims) -> View:
+    def _own_dims(self, given: View | External, dims: Dims, *, is_open: bool) -> Dims:
+        """Returns the result's dimensions, with no pieces in those that the operand repeats along.
+
+        Args:
+            is_open: Whether a size that equals the result's may be 1 in other calls.
+        """
         lines, missing = self.lines, len(dims) - len(given.shape)
+        if missing < 0:
+            raise UnsupportedError("an operand has more dimensions than its result")
         own: list[tuple[Piece, ...]] = [()] * missing
-        for size, pieces in zip(given.shape, dims[missing:], strict=True):
-            is_full = lines.known(size) != ONE and lines.are_equal(size, product(pieces))
-            if not (is_full or lines.are_equal(size, 1)):
+        for size, pieces in zip(map(lines.known, given.shape), dims[missing:], strict=True):
+            wanted = lines.known(product(pieces))
+            is_outermost = is_open and isinstance(given, External) and not has_rows(pieces_of(own))
+            if size == ONE:
+                own.append(())
+            elif is_outermost and size.hint == wanted.hint == 1 and wanted not in (size, ONE):
+                # A batch of 1 doesn't show whether all samples share this. A modulus serves both.
+                lines.guard("{} in (1, {})", size, wanted)
+                own.append((size,))
+            elif lines.are_equal(size, wanted):
+                own.append(pieces)
+            elif lines.are_equal(size, 1):
+                own.append(())
+            else:
                 raise UnsupportedError("its operands don't broadcast")
-            own.append(pieces if is_full else ())
+        return tuple(own)
+
+    def _broadcast(self, given: View | External, dims: Dims, *, is_open: bool) -> View:
+        lines, missing = self.lines, len(dims) - len(given.shape)
+        own = self._own_dims(given, dims, is_open=is_open)
         if isinstance(given, View) and not all(map(self._are_alike, given.dims, own[missing:])):
             if given.buffer.constant is not None:
                 given = External.of(given.buffer.constant[given.index.positions])
             else:
                 given = self.external(given)
-        view = given if isinstance(given, View) else self.adopt(given, tuple(own))
+        view = given if isinstance(given, View) else self.adopt(given, own)
         index = view.index.shaped(list(map(features_in, own)))
         index = index.apply("expand", list(map(features_in, dims)))
 
@@ -223,12 +243,12 @@ class Builder:
             (lines.known(rows_in(a)), lines.known(rows_in(b)))
             for a, b in zip(dims, own, strict=True)
         ]
-        counts = [(wanted, held) for wanted, held in counts if wanted != ONE]
-        held = [d for d, (_, count) in enumerate(counts) if count != ONE]
-        if view.buffer.constant is not None or len(held) == len(counts):
+        counts = [(wanted, count) for wanted, count in counts if wanted != ONE]
+        if view.buffer.constant is not None or all(wanted == count for wanted, count in counts):
             return View(view.buffer, index, dims)
+        held = [d for d, (_, count) in enumerate(counts) if count != ONE]
         if held and held[-1] - held[0] >= len(held):
-            raise UnsupportedError("an operand repeats between its own rows")
+            raise UnsupportedError("an operand repeats along a middle dimension of variable size")
         divisor = product(wanted for wanted, _ in counts[held[-1] + 1 if held else 0 :])
         return View(view.buffer, index, dims, (divisor, view.buffer.rows))
 
@@ -238,6 +258,10 @@ class Builder:
             return False
         if features_in(first) == 1 or not (has_rows(first) or has_rows(second)):
             return True
+        first, second = (
+            tuple(piece for piece in pieces if self.lines.known(product([piece])) != ONE)
+            for pieces in (first, second)
+        )
         return len(first) == len(second) and all(
             isinstance(a, Size) == isinstance(b, Size) and self.lines.are_equal(a, b)
             for a, b in zip(first, second, strict=True)
@@ -253,15 +277,13 @@ class Builder:
 
     def along(self, op: str, views: Sequence[View], dim: int, size: int, **fields: Any) -> View:
         """Applies an op to groups along one dimension, and gives `size` features for each."""
-        operands, counts = [], []
+        operands = []
         for view in views:
             view, count = self.grouped(view, [dim])
-            operands.append(self.operand(view, count)), counts.append(count)  # type: ignore[func-returns-value]
+            operands.append(self.operand(view, count))
         dims = (*view.dims[:dim], *view.dims[dim + 1 :], features(size))
         groups = len(view.index.flat) // count
-        result = self.new(
-            dims, [Instruction(op, groups, counts[-1], operands, (0, size), **fields)]
-        )
+        result = self.new(dims, [Instruction(op, groups, count, operands, (0, size), **fields)])
         return result.permute([*range(dim), len(dims) - 1, *range(dim, len(dims) - 1)], self.lines)
 
     def reduce(self, op: str, view: View, dims: Sequence[int], number: float = 1.0) -> View:

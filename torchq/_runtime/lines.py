@@ -93,7 +93,7 @@ class Lines:
             uses.append(value)
             return str(value.name)
         if kind is Code:
-            return value.template.format(*(self.text_of(each, uses) for each in value.values))  # type: ignore[no-any-return]
+            return str(value.template).format(*(self.text_of(each, uses) for each in value.values))
         if kind in (tuple, list):
             items = "".join(f"{self.text_of(each, uses)}, " for each in value)
             return f"({items})" if kind is tuple else f"[{items}]"
@@ -147,22 +147,18 @@ class Lines:
         if first == second or first.hint != second.hint:
             return first == second
         self.guard("{} == {}", first, second)
-        if first.hint != 0:
-            common = Size.of(
-                math.gcd(first.coefficient, second.coefficient),
-                (Counter(first.factors) & Counter(second.factors)).elements(),
-            )
-            # Sizes that could be 0 are no use to a program, and the guards on its inputs say so.
-            if not common.factors:
-                first, second = (
-                    Size(s.coefficient // common.coefficient, s.factors) for s in (first, second)
-                )
-        for lone, other in sorted([(first, second), (second, first)], key=_newest_first):
-            if lone.coefficient == 1 == len(lone.factors) and lone.factors[0] not in other.factors:
-                if all(each.order < lone.factors[0].order for each in other.factors):
-                    self._equal[lone.factors[0]] = other
-                break
+        self._substitute(first, second)
         return True
+
+    def _substitute(self, first: Size, second: Size) -> None:
+        """If one of two equal sizes is the newest line alone, the other stands for it from now."""
+        common = math.gcd(first.coefficient, second.coefficient)
+        older, newer = sorted(
+            (Size(each.coefficient // common, each.factors) for each in (first, second)),
+            key=_newest,
+        )
+        if newer.coefficient == 1 == len(newer.factors) and _newest(older) < _newest(newer):
+            self._equal[newer.factors[0]] = older
 
     def pin(self, size: Size) -> int:
         self.are_equal(size, size.hint)
@@ -200,5 +196,5 @@ class Lines:
         return product([outside, self.size(whole.hint // part.hint, "{} // {}", whole, part)])
 
 
-def _newest_first(pair: tuple[Size, Size]) -> int:
-    return -max(map(_order, pair[0].factors), default=-1)
+def _newest(size: Size) -> int:
+    return max(map(_order, size.factors), default=-1)

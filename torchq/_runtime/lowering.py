@@ -1,5 +1,7 @@
 """Goes through a graph, and gives each node to a rule of the engine's or else to torch."""
 
+import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +25,16 @@ FLOATS = torch.float32, torch.bfloat16, torch.float16
 # What is folded is compared with its copy in each call, so it must be small.
 _MOST_FOLDED = 1 << 18
 _SAME_SHAPE = {"clone", "contiguous", "detach", "to", "float", "type", "type_as", "copy", "setitem"}
+# torch's ops whose result may share the memory of their first argument.
+_VIEWING = re.compile(
+    r"view\w*|reshape\w*|(un)?flatten|ravel|(un)?squeeze|permute|transpose|swap\w+|move\w+|m?[tTH]"
+    r"|expand\w*|broadcast_to|getitem|item_of|select|narrow|\w*split\w*|chunk|unbind|unfold"
+    r"|diagonal|as_strided|contiguous|to|detach|data|real|imag"
+)
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/"}
 _SYMBOLS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_logger = logging.getLogger("torchq")
 
 
 def rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -59,7 +69,8 @@ class Lowering:
 
     Attributes:
         shared, copied: The model's tensors that the result points into, and that it has copies of.
-        seeds: The nodes that a product needs, which are worth bringing into the engine.
+        seeds: The nodes that a layer needs, which are worth bringing into the engine, each with
+            the width of that layer's input.
     """
 
     def __init__(self, graph: Graph, pack: Callable[..., Any] | None) -> None:
@@ -70,26 +81,33 @@ class Lowering:
         self.memo: dict[object, Any] = {}
         self.shared: dict[int, Tensor] = {}
         self.copied: dict[int, Tensor] = {}
-        self.seeds: set[Node] = set()
+        self.seeds: dict[Node, int] = {}
         self.users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
         self.product_dtypes = {torch.float32}
         self._replays: dict[Node, Line] = {}
         self._shapes: dict[Node, list[Size]] = {}
         self._returned: dict[Returned, Any] = {}
+        self._handed_out: set[object] = set()
         for node in reversed(graph.nodes):
             self._survey(node)
 
     def _survey(self, node: Node) -> None:
+        if node.op in RULES and "." not in node.op:
+            _standardize(node)
         inputs = list(node.inputs())
         for each in inputs:
             self.users[each].append(node)
         if node.op in ("torchq.linear", "torchq.convolution"):
             self.product_dtypes.add(node.example.dtype)
         if node.op == "torchq.linear":
-            self.seeds.add(inputs[0])
+            self.seeds[inputs[0]] = node.argument(0, "x").example.shape[-1]
         elif node in self.seeds and node.op in RULES:
-            tensors = (each for each in inputs if type(each.example) is TensorInfo)
-            self.seeds.update(e for e in tensors if e.example.shape[:-1] == node.example.shape[:-1])
+            # Any other width might vary, and the engine would need a graph for each.
+            width, rows = self.seeds[node], node.example.shape[:-1]
+            for each in inputs:
+                shape = each.example.shape if type(each.example) is TensorInfo else None
+                if shape in ((*rows, width), (*rows, 1)):
+                    self.seeds[each] = width
 
     def run(self) -> None:
         for node in self.graph.nodes:
@@ -98,8 +116,8 @@ class Lowering:
         uses: list[Any] = []
         for each in (*self.graph.updates, self.graph.result):
             self.lines.text_of(each, uses)
-        self.lines.add("", is_kept=True, is_unique=True).uses = uses
-        self.lines.items[-1].name, self.lines.items[-1].text = None, "pass"
+        barrier = self.lines.add("pass", is_kept=True, is_unique=True)
+        barrier.name, barrier.uses = None, uses
         for update in self.graph.updates:
             self.lines.statement("{}", update)
         self.lines.statement("return {}", self.graph.result)
@@ -128,15 +146,24 @@ class Lowering:
             return self._number(node)
         if (folded := self._fold(node)) is not None:
             return folded
-        reason = "the engine has no such op"
+        reason = "torch computes its inputs" if node.op in RULES else "the engine has no such op"
+        if node.op in RULES and type(node.example) is TensorInfo and 0 in node.example.shape:
+            self.values[node] = self.replay(node, "it is empty")
+            if node.follows_product:
+                # Or else a graph that leaves all to torch would serve the later calls too.
+                self.lines.pin(product(self.shape(node)))
+            return self.values[node]
         for each in RULES.get(node.op, ()):
             try:
                 if (value := each(self, node)) is not None:
                     return value
-                reason = "it is outside the engine's layers"
             except UnsupportedError as error:
                 reason = str(error)
-        if node.op in _SAME_SHAPE or node.op.endswith("_like"):
+            except (LookupError, TypeError, AttributeError):
+                # torch has more ways to spell a call than any rule knows.
+                _logger.debug("torchq: a rule for %s failed", node.op, exc_info=True)
+                reason = "its arguments have a form that the engine doesn't know"
+        if node.args and (node.op in _SAME_SHAPE or node.op.endswith("_like")):
             self._shapes[node] = self.shape(node.args[0])
         return self.replay(node, reason)
 
@@ -157,7 +184,7 @@ class Lowering:
         given = [self.value(each) for each in node.args]
         if node.op in ("len", "rank") and isinstance(given[0], list | View):
             return node.example
-        if all(type(each) in (int, float, bool) for each in given):
+        if all(type(self.value(each)) in (int, float, bool) for each in node.inputs()):
             return node.example
         if (folded := self._fold(node)) is not None:
             self._note(folded, copies=True)
@@ -174,7 +201,7 @@ class Lowering:
                 return exact
             if node.op in ("eq", "ne", "le", "lt", "ge", "gt") and first == second:
                 return node.example
-        if node.op in _SYMBOLS and type(given[0]) is not Constant and not node.kwargs:
+        if node.op in _SYMBOLS and len(given) == 2:
             code = Code(f"{{}} {_SYMBOLS[node.op]} {{}}", node.args)
         else:
             code = self._call(node)
@@ -213,17 +240,7 @@ class Lowering:
         if node not in self._replays:
             if node.op == "as_strided" or "." in node.op:
                 # These may rely on the strides that they were traced with.
-                dense = [
-                    each for each in node.inputs() if getattr(each.example, "is_contiguous", 0)
-                ]
-                node.args = map_leaves(
-                    lambda x: (
-                        Code("{}.contiguous()", (x,))
-                        if x in dense and type(self.value(x)) is not Constant
-                        else x
-                    ),
-                    node.args,
-                )
+                node.args = map_leaves(self._as_traced, node.args)
             is_op = type(node.example) is not int and node.op != "item_of"
             self._replays[node] = self.lines.add(
                 "{}",
@@ -233,6 +250,12 @@ class Lowering:
                 left=(node.op, node.place, reason) if is_op else None,
             )
         return self._replays[node]
+
+    def _as_traced(self, leaf: Any) -> Any:
+        is_dense = type(leaf) is Node and getattr(leaf.example, "is_contiguous", False)
+        if is_dense and type(self.value(leaf)) is not Constant:
+            return Code("{}.contiguous()", (leaf,))
+        return leaf
 
     def _resolve(self, leaf: Any) -> Any:
         """Gives what stands for a node in a line."""
@@ -256,19 +279,31 @@ class Lowering:
     def _result(self, returned: Returned) -> Any:
         if returned not in self._returned:
             node = returned.node
-            value, found = self.value(node), self._resolve(node)
-            # The graph may have made one tensor of what the model made twice, or once for all calls.
-            source = self.rows.dense(value).buffer if type(value) is View else id(found)
-            is_taken = source in self.memo or type(value) is Constant
-            if type(value) is View and type(source.producer) is Line:  # type: ignore[union-attr]
-                is_taken = True
-            self.memo[source] = None
-            if returned.is_fresh and is_taken:
+            found = self._resolve(node)
+            if self._needs_copy(returned):
                 found = self.lines.add("{}.clone()", found, is_unique=True)
             if node.example.is_contiguous and node.op not in ("input", "constant"):
                 found = self.lines.add("{}.contiguous()", found)
             self._returned[returned] = found
         return self._returned[returned]
+
+    def _needs_copy(self, returned: Returned) -> bool:
+        """The graph may have made one tensor of what the model made twice, or one for all calls."""
+        node = returned.node
+        while type(self.value(node)) is Line and _VIEWING.fullmatch(node.op):
+            node = next(node.inputs())
+        value = self.value(node)
+        if type(value) is Constant:
+            return returned.is_fresh or not any(_shares(value, each) for each in value.sources)
+        if node.op == "input":
+            return returned.is_fresh
+        memory = self.rows.dense(value).buffer if type(value) is View else value
+        if type(memory) is Buffer and type(memory.producer) is Line:
+            return True
+        key = memory if type(memory) in (Buffer, Line) else node
+        is_taken = key in self._handed_out
+        self._handed_out.add(key)
+        return is_taken
 
     # The rest is for rules.
 
@@ -308,7 +343,7 @@ class Lowering:
         if type(value) is Constant:
             return list(map(Size, node.example.shape))
         if type(value) is not Line:
-            return value.shape  # type: ignore[no-any-return]
+            return list(value.shape)
         if node not in self._shapes:
             self._shapes[node] = [
                 self.lines.size(hint, f"{{}}.shape[{d}]", value)
@@ -317,16 +352,11 @@ class Lowering:
         return self._shapes[node]
 
     def _note(self, constant: Constant, *, copies: bool = False) -> Any:
-        value = constant.value
         for source in constant.sources:
             if source.layout == torch.strided and type(source) in (Tensor, torch.nn.Parameter):
-                is_shared = not copies and any(
-                    share_memory(part, source)
-                    for each in leaves_of(value)
-                    for part in _parts_of(each)
-                )
+                is_shared = not copies and _shares(constant, source)
                 (self.shared if is_shared else self.copied)[id(source)] = source
-        return value
+        return constant.value
 
     def constant(self, argument: Any, *, copies: bool = True) -> Any:
         """Returns a tensor that is the same in every call. Without `copies`, it is pointed into."""
@@ -335,7 +365,7 @@ class Lowering:
         if type(value := self.value(argument)) is not Constant:
             raise UnsupportedError("its weights are computed in each call")
         if copies and sum(each.numel() for each in value.sources) > 4 * _MOST_FOLDED:
-            raise UnsupportedError("it has a large table")
+            raise UnsupportedError("it would need a copy of a large tensor")
         if type(value.value) in (Tensor, torch.nn.Parameter):
             return self._note(value, copies=copies)
         if not copies:
@@ -348,14 +378,14 @@ class Lowering:
 
     def operand(self, argument: Any) -> View | External | float:
         value = self.value(argument)
-        if type(value) in (View, int, float, bool):
-            return value  # type: ignore[no-any-return]
+        if isinstance(value, View | int | float):
+            return value
         if type(argument) is not Node or type(argument.example) is tuple:
             raise UnsupportedError(f"it takes a {type(argument).__name__}")
         if type(argument.example) is not TensorInfo:
-            return External(self.lines.add("torch.scalar_tensor({})", argument), [])
+            return self.rows.variable(argument)
         if not argument.example.is_plain or argument.example.dtype.is_complex:
-            raise UnsupportedError("it takes a tensor that is not plain")
+            raise UnsupportedError("it takes a complex, sparse or quantized tensor")
         if type(value) is Constant and value.value.numel() <= _MOST_FOLDED:
             if not value.value.ndim:
                 return float(self.constant(argument))
@@ -382,13 +412,26 @@ class Lowering:
         **fields: Any,
     ) -> list[View]:
         """Adds a step, and returns its outputs."""
-        step = Step(kind, (*extent, ONE, ONE)[:3], inputs, **fields)  # type: ignore[arg-type]
+        samples, height, width, *_ = *extent, ONE, ONE
+        step = Step(kind, (samples, height, width), inputs, **fields)
         for dims in outputs:
             pieces = pieces_of(dims)
             step.outputs.append(Buffer(rows_in(pieces), features_in(pieces), step))
         views = list(map(self.rows.whole, step.outputs, outputs))
         self.lines.items.append(step)
         return views
+
+
+def _standardize(node: Node) -> None:
+    """Spares the rules NumPy's keywords, and a first argument that is given by its name."""
+    node.kwargs = {_NUMPY_KEYWORDS.get(name, name): each for name, each in node.kwargs.items()}
+    if not node.args and "input" in node.kwargs and node.op != "where":
+        node.args = (node.kwargs.pop("input"),)
+
+
+def _shares(constant: Constant, source: Tensor) -> bool:
+    parts = (part for each in leaves_of(constant.value) for part in _parts_of(each))
+    return any(share_memory(part, source) for part in parts)
 
 
 def _parts_of(value: Any) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,21 @@ from torchq._runtime.lines import ONE, Line, Lines, Size, UnsupportedError, next
 
 Piece = Size | int
 Dims = tuple[tuple[Piece, ...], ...]
+Result = TypeVar("Result")
+
+# Positions and indices are held as floats.
+MOST_EXACT = 1 << 24
+ACROSS_ROWS = "it works along the batch, tokens or pixels, and not along features"
+
+
+class Memo:
+    def __init__(self) -> None:
+        self._results: dict[object, Any] = {}
+
+    def __call__(self, key: object, compute: Callable[[], Result]) -> Result:
+        if key not in self._results:
+            self._results[key] = compute()
+        return cast(Result, self._results[key])
 
 
 class Index:
@@ -29,18 +44,11 @@ class Index:
 
     def __init__(self, positions: Tensor) -> None:
         self.positions = positions
-        self._derived: dict[object, Any] = {}
-
-    def memo(self, key: object, compute: Callable[[], Any]) -> Any:
-        if key not in self._derived:
-            self._derived[key] = compute()
-        return self._derived[key]
+        self.memo = Memo()
 
     def apply(self, method: str, *args: Any) -> "Index":
-        def compute() -> Index:
-            return Index(getattr(self.positions, method)(*args))
-
-        return self.memo((method, repr(args)), compute)  # type: ignore[no-any-return]
+        function = getattr(self.positions, method)
+        return self.memo((method, repr(args)), lambda: Index(function(*args)))
 
     def shaped(self, shape: Sequence[int]) -> "Index":
         return self if self.positions.shape == tuple(shape) else self.apply("reshape", tuple(shape))
@@ -59,7 +67,7 @@ class Index:
         return int(breaks[0]) + 1 if len(breaks) else len(self.flat)
 
     def fit(self, count: int) -> tuple[int, int, bool] | None:
-        """Returns the offset and stride of groups of `count`, and whether each repeats one float."""
+        """Returns the offset and stride of groups of `count`, and whether each is one float."""
 
         def compute() -> tuple[int, int, bool] | None:
             if len(self.flat) % count:
@@ -71,7 +79,7 @@ class Index:
             fits = stride >= 0 and torch.equal(groups, starts + torch.arange(count) * (not repeats))
             return (offset, stride, repeats) if fits else None
 
-        return self.memo(count, compute)  # type: ignore[no-any-return]
+        return self.memo(count, compute)
 
     def covers(self, width: int) -> bool:
         return len(self.flat) == width and self.fit(width) == (0, 0, False)
@@ -86,6 +94,7 @@ class Buffer:
     producer: "Step | Line | None" = None
     constant: Tensor | None = None
     instructions: list["Instruction"] = field(default_factory=list)
+    bounds: tuple[float, float] | None = None
     order: int = field(default_factory=next_order)
 
     @property
@@ -178,7 +187,9 @@ class View:
                 if lines.are_equal(rows_in(dims[d]), 1):
                     dims[d] = features(features_in(dims[d]))
             if (moved := [d for d in order if has_rows(dims[d])]) != sorted(moved):
-                raise UnsupportedError("it reorders rows")
+                raise UnsupportedError(
+                    "it swaps two dimensions of variable size, such as batch and tokens"
+                )
         return View(self.buffer, self.index.apply("permute", order), tuple(dims[d] for d in order))
 
     def without_rows(self, dim: int, lines: Lines) -> "View":
@@ -186,7 +197,7 @@ class View:
         if not has_rows(self.dims[dim]):
             return self
         if not lines.are_equal(rows_in(self.dims[dim]), 1):
-            raise UnsupportedError("it works across rows, such as tokens or pixels")
+            raise UnsupportedError(ACROSS_ROWS)
         return self.with_features(dim, self.index)
 
     def with_features(self, dim: int, index: Index) -> "View":
@@ -204,9 +215,8 @@ class View:
         left: list[Piece] = []
         for piece in pieces_of(self.dims):
             if left and isinstance(left[-1], Size) == isinstance(piece, Size):
-                left[-1] = (
-                    product([left[-1], piece]) if isinstance(piece, Size) else left[-1] * piece
-                )  # type: ignore[operator]
+                joined = product([left.pop(), piece])
+                left.append(joined if isinstance(piece, Size) else joined.coefficient)
             else:
                 left.append(piece)
         dims = tuple(_take(size, left, lines) for size in sizes)
@@ -237,7 +247,7 @@ def _take(size: Size, left: list[Piece], lines: Lines) -> tuple[Piece, ...]:
                 return (*taken, size)
         elif size.hint % piece:
             if piece % (count := lines.pin(size)):
-                raise UnsupportedError("it mixes rows and features")
+                raise UnsupportedError("it mixes features with the batch, tokens or pixels")
             left[0] = piece // count
             return (*taken, *features(count))
         taken.append(left.pop(0))

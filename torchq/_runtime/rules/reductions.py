@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 
-from torchq._graph.nodes import Node
+from torchq._graph.nodes import Node, TensorInfo
 from torchq._runtime import steps
+from torchq._runtime.bounds import check_indices
 from torchq._runtime.chains import External
 from torchq._runtime.lines import ONE, Size, UnsupportedError, product
-from torchq._runtime.lowering import Lowering, rule
-from torchq._runtime.rules.shaping import on_a_view
+from torchq._runtime.lowering import Constant, Lowering, rule
+from torchq._runtime.rules.elementwise import for_channels
+from torchq._runtime.rules.shaping import check_floating, dimension, on_a_view
 from torchq._runtime.views import (
+    ACROSS_ROWS,
     Instruction,
     Operand,
     View,
+    features,
     features_in,
     has_rows,
     pieces_of,
@@ -22,10 +26,14 @@ from torchq._runtime.views import (
 )
 
 
+# Each of the greatest is found by insertion, which is slow for many.
+_MOST_CHOSEN = 64
+
+
 def _dims(low: Lowering, given: Any, rank: int) -> list[int]:
     given = low.number(given)
-    given = [given] if isinstance(given, int) else given or range(rank)
-    return sorted(d % rank for d in given)
+    given = [given] if isinstance(given, int) else given or range(max(rank, 1))
+    return sorted(dimension(low, d, rank) for d in given)
 
 
 def _dropped(view: View, dims: list[int], keeps: bool) -> View:
@@ -35,35 +43,89 @@ def _dropped(view: View, dims: list[int], keeps: bool) -> View:
 
 def _mean_of_rows(low: Lowering, view: View, dims: list[int]) -> View:
     """Takes the mean over the last of the rows, such as an image's pixels."""
-    later = [d for d in range(dims[0], view.rank) if d not in dims and has_rows(view.dims[d])]
+    first = next((d for d in dims if has_rows(view.dims[d])), view.rank)
+    later = [view.dims[d] for d in range(first, view.rank) if d not in dims]
     reduced = pieces_of(view.dims[d] for d in dims)
-    if features_in(reduced) != 1 or not all(low.lines.are_equal(view.shape[d], 1) for d in later):
-        raise UnsupportedError("it works across rows, such as tokens or pixels")
+    if features_in(reduced) != 1 or not all(low.lines.are_equal(rows_in(x), 1) for x in later):
+        raise UnsupportedError(ACROSS_ROWS)
     kept = tuple(() if d in dims else pieces for d, pieces in enumerate(view.dims))
     inputs = [Operand(low.rows.dense(view).buffer)]
     return low.step(steps.Mean(rows_in(reduced)), (rows_in(pieces_of(kept)),), inputs, kept)[0]
 
 
+def _root_of(low: Lowering, node: Node) -> View | None:
+    """Returns the view that a node is the square of, if there is one."""
+    is_square = (
+        node.op == "square"
+        or (node.op == "pow" and node.args[1:] == (2,))
+        or (node.op == "mul" and node.args[1:] == node.args[:1])
+    )
+    return low.view(node.args[0]) if is_square else None
+
+
 @rule("mean", "sum")
 @on_a_view
 def _sum(low: Lowering, node: Node, view: View) -> View:
-    if node.example.dtype not in low.product_dtypes or not view.rank:
-        raise UnsupportedError(f"it computes in {node.example.dtype}")
-    dims = _dims(low, node.argument(1, "dim", node.kwargs.get("axis")), view.rank)
-    keeps = node.argument(2, "keepdim", node.kwargs.get("keepdims", False))
-    if node.op == "mean" and all(features_in(view.dims[d]) == 1 for d in dims):
-        return _dropped(_mean_of_rows(low, view, dims), dims, keeps)
-    op, source = "Sum", node.args[0]
-    is_square = source.op == "square" or (
-        source.op in ("pow", "mul")
-        and source.args[1:] == ((2,) if source.op == "pow" else source.args[:1])
-    )
-    if is_square and (root := low.view(source.args[0])):
-        op, view = "SumSquares", root
+    check_floating(low, node)
+    dims = _dims(low, node.argument(1, "dim"), view.rank)
+    reduced = pieces_of(view.dims[d] for d in dims)
+    if has_rows(reduced) and features_in(reduced) == 1:
+        result = _mean_of_rows(low, view, dims)
+        if node.op == "sum":
+            result = low.rows.map("Mul", result, low.rows.variable(rows_in(reduced)))
+    else:
+        root = _root_of(low, node.args[0])
+        factor = 1 / product(reduced).hint if node.op == "mean" else 1
+        result = low.rows.reduce("SumSquares" if root else "Sum", root or view, dims, factor)
+    return _dropped(result, dims, node.argument(2, "keepdim", False))
+
+
+@rule("var", "std")
+@on_a_view
+def _variance(low: Lowering, node: Node, view: View) -> View:
+    check_floating(low, node)
+    if type(given := node.argument(1, "dim")) is bool:
+        raise UnsupportedError(ACROSS_ROWS)
+    rows, dims = low.rows, _dims(low, given, view.rank)
     count = math.prod(view.shape[d].hint for d in dims)
-    return _dropped(
-        low.rows.reduce(op, view, dims, 1 / count if node.op == "mean" else 1), dims, keeps
-    )
+    correction = low.number(node.kwargs.get("correction"))
+    freedom = count - (node.argument(2, "unbiased", True) if correction is None else correction)
+    if freedom <= 0:
+        raise UnsupportedError("it has no degrees of freedom")
+    deviation = rows.map("Sub", view, rows.reduce("Sum", view, dims, 1 / count))
+    result = rows.reduce("SumSquares", deviation, dims, 1 / freedom)
+    result = rows.map("Sqrt", result) if node.op == "std" else result
+    return _dropped(result, dims, node.argument(3, "keepdim", False))
+
+
+@rule("matmul")
+@on_a_view
+def _project(low: Lowering, node: Node, view: View) -> View | None:
+    """Multiplies by a floating matrix of the model's, as a linear layer would."""
+    matrix = node.argument(1, "other")
+    if type(low.value(matrix)) is not Constant or len(matrix.example.shape) != 2:
+        return None
+    check_floating(low, node)
+    weight = low.floats(matrix).t().contiguous()
+    x = low.rows.dense(low.rows.as_kinds(view, "r" * (view.rank - 1) + "f"))
+    dims = (*x.dims[:-1], features(len(weight)))
+    kind = steps.FloatLinear(weight, None)
+    return low.step(kind, (x.buffer.rows,), [Operand(x.buffer)], dims)[0]
+
+
+@rule("avg_pool2d")
+@on_a_view
+def _whole_pool(low: Lowering, node: Node, view: View) -> View:
+    size = low.number(node.argument(1, "kernel_size"))
+    window = ([size] if isinstance(size, int) else list(size)) * 2
+    is_plain = low.number(node.argument(3, "padding", 0)) in (0, (0, 0), [0, 0])
+    if not is_plain or node.argument(6, "divisor_override") is not None:
+        raise UnsupportedError("it pads, or has a divisor of its own")
+    if tuple(window[:2]) != node.args[0].example.shape[-2:]:
+        raise UnsupportedError("its window is not the whole image")
+    for extent in view.shape[-2:]:
+        low.lines.pin(extent)
+    return _mean_of_rows(low, view, [view.rank - 2, view.rank - 1])
 
 
 @rule("adaptive_avg_pool1d", "adaptive_avg_pool2d")
@@ -78,7 +140,8 @@ def _global_pool(low: Lowering, node: Node, view: View) -> View:
 @on_a_view
 def _length(low: Lowering, node: Node, view: View) -> View:
     order = low.number(node.argument(1, "p", node.kwargs.get("ord", 2)))
-    if order not in (2, "fro") or node.example.dtype not in low.product_dtypes:
+    check_floating(low, node)
+    if order not in (2, "fro"):
         raise UnsupportedError("it is no Euclidean norm")
     dims = _dims(low, node.argument(2, "dim"), view.rank)
     length = low.rows.map("Sqrt", low.rows.reduce("SumSquares", view, dims))
@@ -87,22 +150,28 @@ def _length(low: Lowering, node: Node, view: View) -> View:
     return low.rows.map("Div", view, low.rows.map("Max", length, low.number(node.kwargs["eps"])))
 
 
-@rule("softmax")
+@rule("softmax", "log_softmax")
 @on_a_view
 def _softmax(low: Lowering, node: Node, view: View) -> View:
-    if node.argument(1, "dim") is None or node.example.dtype not in low.product_dtypes:
-        raise UnsupportedError("it has options that the engine lacks")
+    check_floating(low, node)
+    if node.argument(1, "dim") is None:
+        raise UnsupportedError("it is given no dim")
     rows, dims = low.rows, _dims(low, node.argument(1, "dim"), view.rank)
-    weights = rows.map("Exp", rows.map("Sub", view, rows.reduce("Greatest", view, dims)))
-    return rows.map("Div", weights, rows.reduce("Sum", weights, dims))
+    shifted = rows.map("Sub", view, rows.reduce("Greatest", view, dims))
+    weights = rows.map("Exp", shifted)
+    total = rows.reduce("Sum", weights, dims)
+    if node.op == "softmax":
+        return rows.map("Div", weights, total)
+    return rows.map("Sub", shifted, rows.map("Log", total))
 
 
 @rule("layer_norm", "rms_norm")
 def _norm(low: Lowering, node: Node) -> View:
     x, rows = node.args[0], low.rows
     shape = low.number(node.argument(1, "normalized_shape"))
-    if len(shape) != 1 or node.example.dtype not in low.product_dtypes:
-        raise UnsupportedError("it normalizes several dimensions, or in another dtype")
+    check_floating(low, node)
+    if len(shape) != 1:
+        raise UnsupportedError("it normalizes several dimensions")
     view = low.tensor(x, "?" * (len(x.example.shape) - 1) + "f")
     weight, last = node.argument(2, "weight"), view.rank - 1
     weight = 1.0 if weight is None else low.operand(weight)
@@ -121,6 +190,7 @@ def _norm(low: Lowering, node: Node) -> View:
 @rule("group_norm")
 def _group_norm(low: Lowering, node: Node) -> View:
     x, rows, lines = node.args[0], low.rows, low.lines
+    check_floating(low, node)
     pixels = list(range(2, len(x.example.shape)))
     view = low.tensor(x, "rf" + "r" * len(pixels))
     groups, channels = low.number(node.argument(1, "num_groups")), x.example.shape[1]
@@ -132,58 +202,64 @@ def _group_norm(low: Lowering, node: Node) -> View:
         spread = rows.align([rows.reduce("Sum", split, [2], 1 / size)], split.dims)[0]
         return spread.reshape([view.shape[0], Size(channels), *[ONE] * len(pixels)], lines)
 
-    def for_channels(given: Any, default: float) -> External | float:
-        return (
-            default
-            if given is None
-            else External.of(low.floats(given).view(-1, *[1] * len(pixels)))
-        )
+    def affine(given: Any, default: float) -> External | float:
+        return default if given is None else for_channels(low.floats(given), view.rank)
 
     centre = mean(view)
     deviation = rows.map("Sub", view, centre)
-    variance = rows.map(
-        "Add",
-        mean(rows.map("Mul", deviation, deviation)),
-        low.number(node.argument(4, "eps", 1e-5)),
-    )
-    gain = rows.map(
-        "Mul", rows.map("Rsqrt", variance), for_channels(node.argument(2, "weight"), 1.0)
-    )
+    epsilon = low.number(node.argument(4, "eps", 1e-5))
+    variance = rows.map("Add", mean(rows.map("Mul", deviation, deviation)), epsilon)
+    gain = rows.map("Mul", rows.map("Rsqrt", variance), affine(node.argument(2, "weight"), 1.0))
     # Subtracting again costs less than keeping the deviations.
-    return rows.map(
-        "MulAdd", rows.map("Sub", view, centre), gain, for_channels(node.argument(3, "bias"), 0.0)
-    )
+    deviation = rows.map("Sub", view, centre)
+    return rows.map("MulAdd", deviation, gain, affine(node.argument(3, "bias"), 0.0))
 
 
-@rule("topk", "max", "amax", "argmax")
-@on_a_view
-def _greatest(low: Lowering, node: Node, view: View) -> Any:
-    is_top = node.op == "topk"
-    dim = node.argument(1 + is_top, "dim", -1 if is_top else None)
-    if type(low.value(dim)) is not int or (is_top and not node.argument(3, "largest", True)):
-        raise UnsupportedError("it has options that the engine lacks")
-    dim, count = low.number(dim) % view.rank, low.number(node.argument(1, "k")) if is_top else 1
-    if not count:
-        raise UnsupportedError("it is empty")
-    places = low.rows.along("TopK", [view], dim, count, limit=count)
+def _choose(low: Lowering, view: View, scores: View, dim: int, count: int) -> list[View]:
+    """Returns the view's values where the scores are greatest, and their indices."""
+    places = low.rows.along("TopK", [scores], dim, count, limit=count)
     values = low.rows.along("Gather", [view, places], dim, count, limit=view.shape[dim].hint)
-    keeps = is_top or node.argument(2, "keepdim", False)
-    found = [_dropped(each, [dim], keeps) for each in (values, places)]
-    return found[node.op == "argmax"] if node.op in ("amax", "argmax") else found
+    return [values, places]
+
+
+@rule("topk")
+@on_a_view
+def _top(low: Lowering, node: Node, view: View) -> list[View]:
+    if not node.argument(3, "largest", True):
+        raise UnsupportedError("it takes the smallest")
+    dim = dimension(low, node.argument(2, "dim", -1), view.rank)
+    view = view.without_rows(dim, low.lines)
+    if not 0 < (count := low.number(node.argument(1, "k"))) <= _MOST_CHOSEN:
+        raise UnsupportedError(f"it takes none, or more than {_MOST_CHOSEN}")
+    return _choose(low, view, view, dim, count)
+
+
+@rule("max", "min", "amax", "amin", "argmax", "argmin")
+@on_a_view
+def _extreme(low: Lowering, node: Node, view: View) -> View | list[View] | None:
+    given = node.argument(1, "dim", node.kwargs.get("other"))
+    if type(getattr(given, "example", None)) is TensorInfo:
+        return None
+    dims = _dims(low, given, view.rank)
+    if given is None or len(dims) > 1:
+        raise UnsupportedError("it reduces several dimensions")
+    scores = view if node.op.endswith("max") else low.rows.map("Mul", view, -1.0)
+    keeps = node.argument(2, "keepdim", False)
+    found = [_dropped(each, dims, keeps) for each in _choose(low, view, scores, dims[0], 1)]
+    return found if node.op in ("max", "min") else found[node.op.startswith("arg")]
 
 
 def _choices(low: Lowering, node: Node, view: View) -> tuple[int, View]:
     """Returns a gather's or a scatter's dimension, and its indices in the layout of the view."""
-    dim, places = (
-        low.number(node.argument(1, "dim")) % view.rank,
-        low.view(node.argument(2, "index")),
-    )
+    dim = dimension(low, node.argument(1, "dim"), view.rank)
+    places = low.view(node.argument(2, "index"))
     if places is None:
-        raise UnsupportedError("its indices come from outside the engine")
+        raise UnsupportedError("torch computes its indices")
     view, places = (each.without_rows(dim, low.lines) for each in (view, places))
+    check_indices(places, view.shape[dim].hint)
     dims = (*view.dims[:dim], places.dims[dim], *view.dims[dim + 1 :])
     if not all(map(low.lines.are_equal, places.shape, map(product, dims))):
-        raise UnsupportedError("it leaves out some rows")
+        raise UnsupportedError("its indices are smaller than its input in another dimension")
     return dim, low.rows.align([places], dims)[0]
 
 
@@ -198,10 +274,12 @@ def _gather(low: Lowering, node: Node, view: View) -> View:
 @rule("scatter")
 @on_a_view
 def _scatter(low: Lowering, node: Node, view: View) -> View:
+    check_floating(low, node)
     (dim, places), rows = _choices(low, node, view), low.rows
-    if dim != view.rank - 1 or len(node.args) != 4 or node.kwargs:
-        raise UnsupportedError("it has options that the engine lacks")
-    values = rows.align([low.operand(node.args[3])], places.dims)[0]
+    if dim != view.rank - 1 or "reduce" in node.kwargs:
+        raise UnsupportedError("it reduces, or is not along the last dimension")
+    given = node.argument(3, "src", node.kwargs.get("value"))
+    values = rows.align([low.operand(given)], places.dims)[0]
     count, limit = places.shape[dim].hint, view.shape[dim].hint
     operands = [rows.operand(each, count) for each in (values, places)]
     scatter = Instruction(

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from torchq._graph.nodes import Node, TensorInfo
+from torchq._graph.nodes import Node
+from torchq._runtime.bounds import check_indices
 from torchq._runtime.lines import ONE, Size, UnsupportedError, product
 from torchq._runtime.lowering import FLOATS, Constant, Lowering, Rule, rule
-from torchq._runtime.views import Index, Instruction, Piece, View, features, has_rows
+from torchq._runtime.views import ACROSS_ROWS, Index, Instruction, View, features, has_rows, rows_in
 
 CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
 RESHAPES = (
@@ -42,6 +43,17 @@ def listed(low: Lowering, node: Node, name: str) -> list[Any]:
     return list(given[0] if isinstance(given[0], tuple | list) else given)
 
 
+def dimension(low: Lowering, given: Any, rank: int) -> int:
+    if not rank:
+        raise UnsupportedError("its input has no dimensions")
+    return int(low.number(given)) % rank
+
+
+def check_floating(low: Lowering, node: Node) -> None:
+    if node.example.dtype not in low.product_dtypes:
+        raise UnsupportedError(f"it computes in {node.example.dtype}")
+
+
 @rule("contiguous", "clone", "detach", "data", "alias")
 @on_a_view
 def _same(low: Lowering, node: Node, view: View) -> View:
@@ -54,10 +66,19 @@ def _cast(low: Lowering, node: Node, view: View) -> View:
     """A model that computes in 16 bits loses nothing if its values stay wider."""
     before, after = node.args[0].example.dtype, node.example.dtype
     if after == torch.bool:
-        return low.rows.map("Sub", 1.0, low.rows.map("Equal", view, 0.0))
+        return low.rows.map("Equal", low.rows.map("Equal", view, 0.0), 0.0)
     if after not in low.product_dtypes and (before in FLOATS or after != torch.int64):
         raise UnsupportedError(f"it rounds to {after}")
     return view
+
+
+def _is_one(low: Lowering, size: Size) -> bool:
+    """Guards the answer, whichever it is."""
+    if size.hint == 1:
+        return low.lines.are_equal(size, 1)
+    if low.lines.known(size).factors:
+        low.lines.guard("{} != 1", size)
+    return False
 
 
 def new_shape(low: Lowering, node: Node) -> list[Size]:
@@ -65,7 +86,7 @@ def new_shape(low: Lowering, node: Node) -> list[Size]:
     old, lines = low.shape(node.args[0]), low.lines
     rank = max(len(old), 1)
     if node.op.endswith("_as"):
-        return low.shape(node.args[1])
+        return low.shape(node.argument(1, "other"))
     if node.op == "flatten":
         first, last = node.argument(1, "start_dim", 0), node.argument(2, "end_dim", -1)
         first, last = low.number(first) % rank, low.number(last) % rank
@@ -74,13 +95,9 @@ def new_shape(low: Lowering, node: Node) -> list[Size]:
         dim = low.number(node.argument(1, "dim")) % (len(old) + 1)
         return [*old[:dim], ONE, *old[dim:]]
     if node.op == "squeeze":
-        dims = low.number(node.argument(1, "dim", tuple(range(rank))))
-        dims = {d % rank for d in (dims if isinstance(dims, tuple | list) else [dims])}
-        return [
-            s
-            for d, s in enumerate(old)
-            if d not in dims or lines.is_at_least(s, Size(2)) or not lines.are_equal(s, 1)
-        ]
+        named = listed(low, node, "dim") if node.args[1:] or node.kwargs else range(rank)
+        dims = {dimension(low, d, rank) for d in named}
+        return [size for d, size in enumerate(old) if d not in dims or not _is_one(low, size)]
     if node.op == "unflatten":
         dim = low.number(node.argument(1, "dim")) % rank
         sizes = [*old[:dim], *map(low.size, node.argument(2, "sizes")), *old[dim + 1 :]]
@@ -103,7 +120,7 @@ def _reshape(low: Lowering, node: Node, view: View) -> View:
     return view.reshape(new_shape(low, node), low.lines)
 
 
-@rule("permute", "transpose", "swapaxes", "t", "T", "mT", "movedim")
+@rule("permute", "transpose", "swapaxes", "swapdims", "t", "T", "mT", "movedim", "moveaxis")
 @on_a_view
 def _permute(low: Lowering, node: Node, view: View) -> View:
     # Each dimension has a size of its own here, which shows where the op puts it.
@@ -118,9 +135,9 @@ def _permute(low: Lowering, node: Node, view: View) -> View:
 @on_a_view
 def _expand(low: Lowering, node: Node, view: View) -> View:
     if node.op == "expand_as":
-        if other := low.view(node.args[1]):
+        if other := low.view(node.argument(1, "other")):
             return low.rows.dense(low.rows.align([view], other.dims)[0])
-        sizes = low.shape(node.args[1])
+        sizes = low.shape(node.argument(1, "other"))
     else:
         sizes = list(map(low.size, listed(low, node, "size")))
     view = view.reshape([ONE] * (len(sizes) - view.rank) + view.shape, low.lines)
@@ -129,7 +146,7 @@ def _expand(low: Lowering, node: Node, view: View) -> View:
             low.lines.pin(size)
         elif not low.lines.are_equal(size, view.shape[d]):
             if low.lines.known(size).factors:
-                raise UnsupportedError("it repeats rows")
+                raise UnsupportedError("it repeats a tensor a variable number of times")
             view = view.without_rows(d, low.lines)
             shape = [*view.index.positions.shape]
             shape[d] = size.hint
@@ -137,33 +154,39 @@ def _expand(low: Lowering, node: Node, view: View) -> View:
     return view
 
 
-@rule("repeat_interleave", "repeat", "flip", "roll", "index_select")
+@rule("index_select")
+@on_a_view
+def _index_select(low: Lowering, node: Node, view: View) -> View:
+    dim = dimension(low, node.argument(1, "dim"), view.rank)
+    chosen = low.constant(node.argument(2, "index")).flatten()
+    view = view.without_rows(dim, low.lines)
+    return view.with_features(dim, Index(view.index.positions.index_select(dim, chosen)))
+
+
+@rule("repeat_interleave", "repeat", "flip", "roll")
 @on_a_view
 def _shuffle(low: Lowering, node: Node, view: View) -> View:
     """Does to the positions of the features what the op would do to the features."""
-    if node.op == "index_select":
-        dim = low.number(node.argument(1, "dim")) % view.rank
-        chosen = low.constant(node.argument(2, "index")).flatten()
-        view = view.without_rows(dim, low.lines)
-        return view.with_features(dim, Index(view.index.positions.index_select(dim, chosen)))
+    if (
+        len(node.example.shape) != view.rank
+        or not view.rank
+        or len(node.args) + len(node.kwargs) < 2
+    ):
+        raise UnsupportedError("it changes the number of dimensions, or counts by its own values")
+    if node.op == "repeat":
+        dims = [d for d, count in enumerate(listed(low, node, "repeats")) if low.value(count) != 1]
+    elif node.op == "flip":
+        dims = low.number(listed(low, node, "dims"))
+    else:
+        named = low.number(node.argument(2, "dims" if node.op == "roll" else "dim"))
+        dims = [named] if isinstance(named, int) else list(named or range(view.rank))
+    if any(has_rows(view.dims[d]) for d in dims):
+        raise UnsupportedError(ACROSS_ROWS)
     args, kwargs = low.number((node.args[1:], node.kwargs))
     kwargs.pop("output_size", None)
-    # Two rows stand for any number, and show whether the op moves them.
-    shape = [2 if has_rows(pieces) else 1 for pieces in view.dims]
-    if any(has_rows(pieces) and len(pieces) > 1 for pieces in view.dims):
-        raise UnsupportedError("it works across rows")
-    moved = {"roll": (2, "dims"), "repeat_interleave": (2, "dim"), "flip": (1, "dims")}.get(node.op)
-    if moved:
-        dims = low.number(listed(low, node, "dims") if node.op == "flip" else node.argument(*moved))
-        dims = [dims] if isinstance(dims, int) else dims or range(view.rank)
-    else:
-        counts = low.number(listed(low, node, "repeats"))
-        dims = [d for d, count in enumerate(counts) if count != 1]
-    if len(node.example.shape) != view.rank or any(shape[d] == 2 for d in dims):
-        raise UnsupportedError("it works across rows")
+    positions = view.index.positions
     index = view.index.memo(
-        (node.op, repr((args, kwargs))),
-        lambda: Index(node.function(view.index.positions, *args, **kwargs)),
+        (node.op, repr((args, kwargs))), lambda: Index(node.function(positions, *args, **kwargs))
     )
     for d in dims:
         view = view.with_features(d, index)
@@ -181,7 +204,7 @@ def _slice(low: Lowering, view: View, dim: int, part: slice) -> View:
         and (part.stop is None or lines.is_at_least(low.size(part.stop), size))
     )
     if not is_whole:
-        raise UnsupportedError("it takes some of the rows")
+        raise UnsupportedError("it takes a part of the batch, tokens or pixels")
     return view
 
 
@@ -217,6 +240,17 @@ def _get_item(low: Lowering, node: Node, view: View) -> View:
     return _indexed(low, view, node.args[1])
 
 
+@rule("select", "narrow")
+@on_a_view
+def _get_part(low: Lowering, node: Node, view: View) -> View:
+    dim = dimension(low, node.argument(1, "dim"), view.rank)
+    view = view.without_rows(dim, low.lines)
+    if node.op == "select":
+        return _select(low, view, dim, low.number(node.argument(2, "index")))
+    start = low.number(node.argument(2, "start")) % view.shape[dim].hint
+    return view.narrow(dim, slice(start, start + low.number(node.argument(3, "length"))))
+
+
 @rule("getitem")
 def _look_up(low: Lowering, node: Node) -> View | None:
     """Takes the rows of a table, such as the biases of the chosen experts."""
@@ -230,6 +264,7 @@ def _look_up(low: Lowering, node: Node) -> View | None:
         or not table.is_contiguous()
     ):
         raise UnsupportedError("it is no lookup in a floating table")
+    check_indices(choices, len(table))
     dims = (*choices.dims, *map(features, table.shape[1:]))
     count, operand = table[0].numel(), low.rows.operand(choices, 1)
     fields = (0, count), len(table), 0.0, table
@@ -241,18 +276,32 @@ def _look_up(low: Lowering, node: Node) -> View | None:
 @rule("split", "split_with_sizes", "chunk", "tensor_split", "unbind")
 @on_a_view
 def _split(low: Lowering, node: Node, view: View) -> list[View | None]:
-    dim = low.number(node.argument(1 if node.op == "unbind" else 2, "dim", 0)) % view.rank
-    if node.op == "tensor_split" and has_rows(view.dims[dim]) and isinstance(node.args[1], list):
-        return [_slice(low, view, dim, slice(node.args[1][0])), *[None] * len(node.args[1])]
+    """A piece that is None is left to torch."""
+    dim = dimension(low, node.argument(1 if node.op == "unbind" else 2, "dim", 0), view.rank)
+    ends = node.argument(1, "indices") if node.op == "tensor_split" else None
+    if has_rows(view.dims[dim]) and ends and isinstance(ends, list):
+        return [_slice(low, view, dim, slice(ends[0])), *[None] * len(ends)]
     view = view.without_rows(dim, low.lines)
     low.number((node.args[1:], node.kwargs))
     if node.op == "unbind":
         return [_select(low, view, dim, i) for i in range(len(node.example))]
+    if sum(each.shape[dim] for each in node.example) != view.shape[dim].hint:
+        raise UnsupportedError("its pieces overlap")
     pieces, start = [], 0
     for each in node.example:
         part = slice(start, start := start + each.shape[dim])
         pieces.append(view.narrow(dim, part) if each.shape[dim] else None)
     return pieces
+
+
+@rule("glu")
+@on_a_view
+def _gated_halves(low: Lowering, node: Node, view: View) -> View:
+    check_floating(low, node)
+    dim = dimension(low, node.argument(1, "dim", -1), view.rank)
+    view, half = view.without_rows(dim, low.lines), node.example.shape[dim]
+    gate = low.rows.map("Sigmoid", view.narrow(dim, slice(half, None)))
+    return low.rows.map("Mul", view.narrow(dim, slice(half)), gate)
 
 
 @rule("item_of")
@@ -273,9 +322,11 @@ def _join(low: Lowering, node: Node) -> View | None:
     if not views or node.example.dtype not in FLOATS:
         return None
     rank = len(node.example.shape)
-    dim = low.number(node.argument(1, "dim", node.kwargs.get("axis", 0))) % rank
+    dim = dimension(low, node.argument(1, "dim", 0), rank)
     if node.op != "stack" and len(nodes) == 1:
         return views[0]
+    if node.op != "stack" and not all(_has_fixed_size(low, each, dim) for each in nodes):
+        raise UnsupportedError("it joins along the batch, tokens or pixels")
     model = views[0] if node.op == "stack" else views[0].without_rows(dim, low.lines)
     before, after = model.dims[:dim], model.dims[dim + (node.op != "stack") :]
     parts = []
@@ -285,10 +336,6 @@ def _join(low: Lowering, node: Node) -> View | None:
             dims = (*before, (), *after)
             parts.append(replace(View.of(part.buffer, part.index, dims), broadcast=part.broadcast))
             continue
-        if (view := low.view(each)) is not None:
-            view.without_rows(dim, low.lines)
-        elif low.lines.known(low.shape(each)[dim]).factors and dim != rank - 1:
-            raise UnsupportedError("it joins rows")
         count = low.lines.pin(low.shape(each)[dim])
         if count:
             parts.append(low.rows.align([low.operand(each)], (*before, features(count), *after))[0])
@@ -300,6 +347,13 @@ def _join(low: Lowering, node: Node) -> View | None:
     return _ordered(low, result)
 
 
+def _has_fixed_size(low: Lowering, node: Node, dim: int) -> bool:
+    """Returns whether a dimension can be features, at the cost of no graph for each length."""
+    if (view := low.view(node)) is not None:
+        return rows_in(view.dims[dim]).hint == 1
+    return dim == len(node.example.shape) - 1 or not low.lines.known(low.shape(node)[dim]).factors
+
+
 def _ordered(low: Lowering, view: View) -> View:
     """Buffers are computed in the order that they were made in, so this comes after its parts."""
     return low.rows.new(view.dims, view.buffer.instructions)
@@ -308,6 +362,7 @@ def _ordered(low: Lowering, view: View) -> View:
 @rule("setitem")
 @on_a_view
 def _set_item(low: Lowering, node: Node, view: View) -> View:
+    check_floating(low, node)
     result = low.rows.compute("Copy", [view], view.dims)
     place = _indexed(low, result, node.args[1])
     part = low.rows.align([low.operand(node.args[2])], place.dims)[0]
@@ -318,22 +373,21 @@ def _set_item(low: Lowering, node: Node, view: View) -> View:
 @rule("copy", "fill")
 @on_a_view
 def _overwrite(low: Lowering, node: Node, view: View) -> View:
-    if node.example.dtype not in low.product_dtypes or len(node.args[1:]) != 1:
-        raise UnsupportedError(f"it rounds to {node.example.dtype}")
-    return low.rows.dense(low.rows.align([low.operand(node.args[1])], view.dims)[0])
+    check_floating(low, node)
+    given = node.argument(1, "value" if node.op == "fill" else "other")
+    return low.rows.dense(low.rows.align([low.operand(given)], view.dims)[0])
 
 
-@rule("zeros_like", "empty_like", "ones_like", "new_empty", "new_zeros", "zero")
+@rule("zeros_like", "empty_like", "ones_like", "full_like", "new_empty", "new_zeros", "zero")
 @on_a_view
 def _filled(low: Lowering, node: Node, view: View) -> View:
-    dims: list[tuple[Piece, ...]] = list(view.dims)
+    check_floating(low, node)
+    dims = view.dims
     if node.op.startswith("new_"):
-        sizes = list(map(low.size, listed(low, node, "size")))
-        if len(sizes) != view.rank or not all(
-            map(low.lines.are_equal, sizes[:-1], view.shape[:-1])
-        ):
-            raise UnsupportedError("it makes a tensor with other rows")
-        dims[-1] = view.without_rows(-1, low.lines) and features(low.lines.pin(sizes[-1]))
-    if type(node.example) is not TensorInfo or node.example.dtype not in FLOATS:
-        raise UnsupportedError("it is not floating")
-    return low.rows.dense(low.rows.align([float(node.op == "ones_like")], tuple(dims))[0])
+        sizes = [low.lines.known(low.size(each)) for each in listed(low, node, "size")]
+        is_alike = 0 < len(sizes) == view.rank and not sizes[-1].factors
+        if not (is_alike and all(map(low.lines.are_equal, sizes[:-1], view.shape[:-1]))):
+            raise UnsupportedError("its result differs from its input in more than its width")
+        dims = (*dims[:-1], features(sizes[-1].hint))
+    value = node.argument(1, "fill_value") if node.op == "full_like" else node.op == "ones_like"
+    return low.rows.dense(low.rows.align([low.operand(value)], dims)[0])

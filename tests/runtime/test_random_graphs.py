@@ -1,0 +1,80 @@
+"""Each rule alone, and random graphs of them, against the unfused model at many sizes."""
+
+import math
+import random
+import re
+
+import pytest
+import torch
+from random_graphs import (
+    FOR_IMAGES,
+    IN_THE_ENGINE,
+    OTHERS,
+    Expressions,
+    assert_same_call,
+    left_to_torch,
+    random_model,
+)
+from support import SEEDS
+
+import torchq
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def check(model, *sizes):
+    fused = torchq.fuse(model)
+    for size in sizes:
+        assert_same_call(fused, model, model.inputs(*size))
+    return fused
+
+
+@pytest.mark.parametrize("expression", IN_THE_ENGINE)
+def test_one_graph_runs_an_expression_in_one_program(expression):
+    model = Expressions().append(expression)
+    fused = check(model, (3, 5), (2, 2), (1, 12), (4, 1), (1, 1))
+    (graph,) = fused.forward.graphs
+    assert len(graph.programs) == 1
+    assert {op for op, _ in left_to_torch(fused)} <= {"arange", "invert"}
+
+
+# torch doesn't define the order of ties, nor whether a hidden key can spoil a query.
+@pytest.mark.parametrize(
+    "expression", [each for each in IN_THE_ENGINE if not re.search("topk|causal|~mask", each)]
+)
+def test_an_expression_passes_on_nan(expression):
+    model = Expressions().append(expression)
+    x, mask = model.inputs(3, 5)
+    x[1, 2, 0] = math.nan
+    assert_same_call(torchq.fuse(model), model, (x, mask))
+
+
+@pytest.mark.parametrize("expression", OTHERS)
+def test_a_graph_for_sizes_of_one_serves_no_call_wrongly(expression):
+    check(Expressions().append(expression), (1, 1), (1, 3), (2, 2), (3, 1), (4, 12))
+
+
+@pytest.mark.parametrize("expression", FOR_IMAGES)
+def test_an_expression_on_images(expression):
+    fused = check(Expressions(takes_images=True).append(expression), (1, 4), (3, 5), (2, 1))
+    assert all(len(graph.programs) == 1 for graph in fused.forward.graphs)
+
+
+@pytest.mark.parametrize("expression", ["{a} + x[:1]", "{a} * x[:1, :, None, 0]", "{a} + x.sin()"])
+def test_a_graph_for_one_sample_serves_a_batch(expression):
+    fused = check(Expressions().append(expression), (1, 5), (3, 4), (2, 1))
+    assert len(fused.forward.graphs) == 1
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_random_graphs(seed):
+    model, rng = random_model(seed), random.Random(seed)
+    print(*(f"t{i} = {line}" for i, line in enumerate(model.lines, 2)), model.outputs, sep="\n")
+    sizes = [(1, 1), (1, 5), (3, 1), (2, 2), (12, 12), (2, 6), (0, 3), (2, 0), (3, 5)]
+    fused = check(model, *rng.sample(sizes, 5), (2, 7), *[(900, 7)] * (seed % 10 == 0))
+    assert any(graph.programs for graph in fused.forward.graphs)
+    assert not any("doesn't know" in reason for _, reason in left_to_torch(fused))
