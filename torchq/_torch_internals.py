@@ -18,6 +18,9 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.nn import Module
 
+# A hook for loading is wrapped in this, with the module that it will be given.
+from torch.nn.modules.module import _WrappedHook as WrappedHook
+
 # Only the class tells a weight norm from another parametrization.
 from torch.nn.utils.parametrizations import _WeightNorm as WeightNormParametrization
 
@@ -35,6 +38,7 @@ __all__ = [
     "TorchDispatchMode",
     "TreeSpec",
     "WeightNormParametrization",
+    "WrappedHook",
     "default_collate_fn_map",
     "tree_flatten",
     "tree_leaves",
@@ -175,6 +179,10 @@ def cache_sharding_by_all_arguments(op: OpOverload) -> None:
 # where Module.__getattr__ is too slow, and override `_apply`, `_save_to_state_dict` and
 # `_load_from_state_dict`, which are the only places to steer a cast or a state dict.
 
+CHILD_TABLE, FORWARD_HOOK_TABLES = "_modules", ("_forward_pre_hooks", "_forward_hooks")
+# These methods run `forward` between its hooks, and make DataParallel's shallow copy.
+CALL_WITH_HOOKS, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+
 
 def parameter_table(module: Module) -> dict[str, Any]:
     """Returns the module's own parameters, for changing them without running any hook."""
@@ -240,9 +248,10 @@ def tables_that_forward_ignores() -> frozenset[str]:
     return frozenset(vars(Module())) - used
 
 
-def storage_use_count(tensor: Tensor) -> int:
-    """Counts the tensors that share this one's memory, which no public function does."""
-    return torch._C._storage_Use_Count(storage_address(tensor))  # type: ignore[attr-defined, no-any-return]
+def is_only_owner(tensor: Tensor) -> bool:
+    """Returns whether C++ holds neither the tensor nor its memory, which nothing public tells."""
+    sharers: int = torch._C._storage_Use_Count(storage_address(tensor))
+    return sharers == 1 == tensor._use_count()
 
 
 def has_global_forward_hooks() -> bool:

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._graph.arguments import Arguments, Code
-from torchq._graph.extensions import EQUIVALENTS, INERT_HOOKS
+from torchq._graph.extensions import CALL_HOOKS, EQUIVALENTS, INERT_HOOKS
 from torchq._graph.memory import Alias
-from torchq._graph.nodes import CaptureError, Node, leaves_of
+from torchq._graph.nodes import CaptureError, Node, leaves_of, summary_of
 from torchq._graph.snapshot import Snapshot, is_library
-from torchq._graph.tracer import Tracer
 from torchq._torch_internals import forward_hook_tables
 from torchq.nn._matrix import Matrix
 from torchq.nn._read_only import read_only
@@ -59,8 +58,8 @@ def obstacle_in(module: Module) -> str | None:
 class _Observer:
     """Sees each Python function that this thread calls, without changing any of them."""
 
-    def __init__(self, tracer: Tracer, before: Snapshot) -> None:
-        self._tracer, self._before = tracer, before
+    def __init__(self, arguments: Arguments, before: Snapshot) -> None:
+        self._arguments, self._tracer, self._before = arguments, arguments.tracer, before
         self.functions: dict[CodeType, dict[str, Any]] = {}
         self._ignored: set[CodeType] = set()
 
@@ -76,6 +75,8 @@ class _Observer:
                 return None
             self.functions[code] = frame.f_globals
             self._before.add_code(code, frame.f_globals)
+        if code in CALL_HOOKS and not self._tracer.is_paused:
+            CALL_HOOKS[code](self._arguments, frame.f_locals)
         return self._substitute(frame) if code.co_name in EQUIVALENTS else None
 
     def _unseen(self, frame: FrameType, finish: Callable[[Any], None]) -> Any:
@@ -145,7 +146,7 @@ def capture(
         given = [arguments.stand_in(args, "args"), arguments.stand_in(kwargs, "kwargs")]
     arguments.is_whole = True
     tracer, before, random_state = arguments.tracer, Snapshot(module), torch.get_rng_state()
-    observer = _Observer(tracer, before)
+    observer = _Observer(arguments, before)
     try:
         with torch.inference_mode(False), torch.no_grad():
             result, updates = _trace(module, given.pop(0), given.pop(), arguments, observer)
@@ -191,8 +192,7 @@ def _trace(
             sys.settrace(observer)
             result = type(module).forward(module, *args, **kwargs)
     except Exception as error:  # A model can raise anything.
-        first_line = next(iter(str(error).strip().splitlines()), "")[:200]
-        raise TracingError(f"tracing it raised {type(error).__name__}: {first_line}") from error
+        raise TracingError(f"tracing it raised {summary_of(error)}") from error
     finally:
         sys.settrace(earlier)
     return arguments.result(result), arguments.updates()

@@ -13,6 +13,7 @@ from torchq._tensor.qtensor import QTensor
 from torchq._torch_internals import shares_storage
 
 AddNode = Callable[..., Node]
+_OVERLAPPING_VIEWS = "expand", "expand_as", "broadcast_to", "unfold", "as_strided"
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
@@ -57,6 +58,8 @@ class Alias:
     def check_writable(self) -> None:
         if self.memory.owner is not None:
             raise CaptureError(f"it writes to {self.memory.owner}")
+        if any(view.op in _OVERLAPPING_VIEWS for view in self.views):
+            raise CaptureError("it writes to a view whose elements may overlap")
 
     def write(self, node: Node, add: AddNode) -> None:
         whole = self.memory.contents

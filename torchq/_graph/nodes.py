@@ -17,6 +17,11 @@ class CaptureError(BaseException):
     """Says why a call has no graph. It is no `Exception`, so that a model can't catch it."""
 
 
+def summary_of(error: BaseException) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
 class TensorInfo(NamedTuple):
     """What a tensor was like in the traced call. A plain one is dense, and of torch's own class."""
 

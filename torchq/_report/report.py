@@ -20,7 +20,7 @@ from torchq._models.modules import check_model, rollback_on_error
 from torchq._models.slots import Slot, slots_of
 from torchq._models.swapping import InputSchemes
 from torchq._qtypes import find_qtype
-from torchq._report import error_metrics
+from torchq._report import error_metrics, fusion
 from torchq._tensor.qtensor import QTensor
 from torchq._tensor.scheme import Scheme
 from torchq.nn._layers import QuantizedLayer
@@ -42,6 +42,7 @@ class Row:
     bytes_after: int
     weight_error: float | None = None
     output_error: float | None = None
+    fused: bool | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,11 +54,14 @@ class Report:
 
     Attributes:
         rows: A record for each layer, with `name`, `kind`, `scheme`, `reason`, `tied_to`,
-            `bytes_before`, `bytes_after`, `weight_error` and `output_error`. ``pandas.DataFrame``
-            takes them.
+            `bytes_before`, `bytes_after`, `weight_error`, `output_error` and `fused`.
+            ``pandas.DataFrame`` takes them. In a fused model, `fused` says whether any call so far
+            has run a quantized layer in the engine.
         output_error: The error of the model's first floating result, other than a loss.
         divergence: For logits, the mean KL divergence of the predictions from the reference's.
         agreement: For logits, the share of predictions whose likeliest class is the reference's.
+        left_to_torch: In a fused model, a line for each module that runs its own code and for each
+            kind of op that torch runs, with the reason. It is None if the model isn't fused.
 
     Examples:
         >>> found = torchq.report(torchq.quantize_model(torch.nn.Linear(256, 64, bias=False)))
@@ -69,6 +73,7 @@ class Report:
     output_error: float | None = None
     divergence: float | None = None
     agreement: float | None = None
+    left_to_torch: tuple[str, ...] | None = None
 
     @property
     def bytes_before(self) -> int:
@@ -154,7 +159,21 @@ class Report:
                 f"\nThe inputs didn't run {len(missed)} of the quantized layers, whose weights are "
                 f"up to {max(missed.values()):.2%} off: {_shortest_names(missed, others)}"
             )
-        return summary
+        return "\n".join([summary, *self._fusion_lines()])
+
+    def _fusion_lines(self) -> list[str]:
+        if self.left_to_torch is None:
+            return []
+        fused = [row.name for row in self.rows if row.fused]
+        others = [row.name for row in self.rows if row.fused is False]
+        if not fused and not self.left_to_torch:
+            return ["The model is fused, but nothing has been captured yet: call it first"]
+        count = f"{len(fused)} of {len(fused) + len(others)} quantized layers are fused"
+        lines = [f"{count}, but not {_shortest_names(others, fused)}" if others else count]
+        lines += [f"Left to torch: {line}" for line in self.left_to_torch[:_MOST_NAMES]]
+        if (rest := len(self.left_to_torch) - _MOST_NAMES) > 0:
+            lines.append(f"`left_to_torch` has {rest} more")
+        return lines
 
 
 def figures(found: Report) -> list[str]:
@@ -186,6 +205,8 @@ def report(
 ) -> Report:
     """Lists every layer with weights: its scheme or why it has none, its bytes and its error.
 
+    For a fused model it also says which layers are fused, and what is left to torch and why.
+
     Args:
         model: Any module, quantized or not.
         reference: The float model, to measure each weight's error against.
@@ -206,7 +227,7 @@ def report(
     if reference is None:
         if inputs is not None:
             raise ValueError("torchq: inputs need a reference, the float model to compare with")
-        return Report(tuple(rows.values()))
+        return _with_fusion(Report(tuple(rows.values())), model)
 
     check_model(reference, "reference")
     offloading.index(reference)
@@ -225,7 +246,16 @@ def report(
                 model, reference, sources, listed(many, "inputs"), are_logits=logits
             )
             rows |= {name: replace(rows[name], output_error=error) for name, error in each.items()}
-    return Report(tuple(rows.values()), overall, *predictions.means)
+    return _with_fusion(Report(tuple(rows.values()), overall, *predictions.means), model)
+
+
+def _with_fusion(found: Report, model: Module) -> Report:
+    left = fusion.left_to_torch(model)
+    if left is None:
+        return found
+    fused = fusion.fused_layers(model)
+    rows = tuple(replace(row, fused=fused.get(row.name)) for row in found.rows)
+    return replace(found, rows=rows, left_to_torch=left)
 
 
 def _rows(model: Module) -> dict[str, Row]:

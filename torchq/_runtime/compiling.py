@@ -1,9 +1,11 @@
 """Turns a graph into one Python function, which checks a call and then serves it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from torchq._graph.arguments import Code
 from torchq._graph.capture import Graph
@@ -14,7 +16,7 @@ from torchq._runtime.lowering import Lowering
 from torchq._runtime.scheduling import Schedule
 
 
-def _function(lines: Lines, checks: list[Code], body: Iterable[str]) -> Any:
+def _function(lines: Lines, checks: list[Code], body: Iterable[str]) -> tuple[Any, str]:
     statements = [*(lines.text_of(check, []) for check in checks), *body]
     source = "\n    ".join(["def run(args, kwargs):", *statements])
     exec(compile(source, "<torchq graph>", "exec"), lines.namespace)
@@ -22,9 +24,10 @@ def _function(lines: Lines, checks: list[Code], body: Iterable[str]) -> Any:
     return lines.namespace.pop("run"), source
 
 
-def compile_checks(checks: list[Code]) -> Callable[[Any, Any], object]:
-    """Returns a function that gives `MISS` for a call that is unlike the traced one."""
-    return _function(Lines(lambda value: value), checks, ["return None"])[0]  # type: ignore[no-any-return]
+def compile_checks(checks: list[Code]) -> Callable[[Any, Any], bool]:
+    """Returns a function that tells whether a call's arguments are like the traced call's."""
+    check, _ = _function(Lines(lambda value: value), checks, ["return None"])
+    return lambda args, kwargs: check(args, kwargs) is not MISS
 
 
 def _freeing(statements: list[tuple[str, list[str], list[str]]]) -> Iterable[str]:
@@ -44,16 +47,25 @@ def _freeing(statements: list[tuple[str, list[str], list[str]]]) -> Iterable[str
 class Compiled:
     """Serves the calls that its graph holds for.
 
+    Args:
+        owners: The `Matrix` that holds each tensor of codes.
+
     Attributes:
-        programs, codes, left: Those of its `Schedule`.
+        checks: Those of its `Graph`.
+        programs, left: Those of its `Schedule`.
+        matrices: The identity of each `Matrix` that the engine runs.
+        error: The last one that made it miss a call.
     """
 
-    def __init__(self, graph: Graph, pack: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, graph: Graph, pack: Callable[..., Any] | None, owners: Mapping[Tensor, Module]
+    ) -> None:
         with torch.inference_mode(False), torch.no_grad():
             low = Lowering(graph, pack)
             low.run()
             schedule = Schedule(low.lines)
-        self.programs, self.codes, self.left = schedule.programs, schedule.codes, schedule.left
+        self.programs, self.left, self.checks = schedule.programs, schedule.left, graph.checks
+        self.matrices = {id(each) for codes, each in owners.items() if id(codes) in schedule.codes}
         self._snapshot = snapshot = graph.take_snapshot()
         shared = [tensor for key, tensor in low.shared.items() if key not in low.copied]
         self._watch = watch = native.TensorWatch(shared, list(low.copied.values()))
@@ -74,7 +86,7 @@ class Compiled:
         random_state = torch.get_rng_state() if self._is_random else None
         try:
             result = self._run(args, kwargs)
-        except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError) as error:
+        except Exception as error:
             # The model's own code can say best what is wrong with a call, if it can start again.
             if self._writes_state or type(error) is torch.OutOfMemoryError:
                 raise

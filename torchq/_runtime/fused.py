@@ -1,69 +1,78 @@
 """The `forward` that stands in for a module's own, and what all those of one model share."""
 
 import inspect
-import logging
 import os
 import threading
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-from torchq._graph.arguments import Arguments
-from torchq._graph.capture import SideEffectError, TracingError, capture, obstacle_in
-from torchq._graph.nodes import CaptureError
+from torchq._graph.capture import obstacle_in
+from torchq._graph.extensions import SHORTENERS
+from torchq._graph.nodes import summary_of
 from torchq._graph.snapshot import Snapshot
-from torchq._graph.tracer import Tracer
-from torchq._models.listeners import notify_capture
+from torchq._runtime import fallbacks
+from torchq._runtime.capturing import Capturer, Refusal
 from torchq._runtime.compiling import Compiled, compile_checks
+from torchq._runtime.fallbacks import Fallback
 from torchq._runtime.lines import MISS
 from torchq._runtime.mirror import Mirror
-from torchq._runtime.packing import PackedBuffers
-from torchq._torch_internals import (
-    buffer_table,
-    has_dispatch_mode,
-    has_global_forward_hooks,
-    is_any_autocast_enabled,
-    is_in_forward_ad,
-    is_in_func_transform,
-    set_buffer_table,
-    tree_leaves,
-)
+from torchq._runtime.packing import Packer
+from torchq._torch_internals import CALL_WITH_HOOKS, REPLICATE
 from torchq.nn._layers import QuantizedLayer
-from torchq.nn._matrix import Matrix
 
-# A shallow copy must not call the original's `forward`, and these two are how torch makes one.
-INSTALLED = frozenset(["forward", "__getstate__", "_replicate_for_data_parallel"])
+# The methods that a fused module has its own of. Without the last two, a shallow copy would call
+# the original's `forward`.
+INSTALLED = frozenset(["forward", CALL_WITH_HOOKS, "__getstate__", REPLICATE])
+_METHOD_ATTRIBUTES = frozenset(
+    f"__{name}__" for name in ("name", "qualname", "code", "func", "self", "globals", "annotations")
+)
 _REVIVAL = "_torchq_fusion"
-# If tracing raises, it is tried again with less: no cache of ours, and then no symbolic sizes.
-_ATTEMPTS = (True, True), (False, True), (False, False)
-# A model whose calls are all unlike one another must not be traced for each.
-_MOST_GRAPHS, _CALLS_FOR_A_CAPTURE = 24, 16
-_logger = logging.getLogger("torchq")
+# A model whose calls are all unlike one another must not be traced for each. So a capture spends
+# the credit that this many calls earn.
+_CALLS_FOR_A_CAPTURE, _MOST_GRAPHS = 16, 24
+_MOST_CREDIT = _MOST_GRAPHS * _CALLS_FOR_A_CAPTURE
+# A model that still changes itself after this many calls isn't just filling a cache.
+_CALLS_TO_FILL_A_CACHE = 2
 
 
 class _Thread(threading.local):
-    # Whether this thread is within a fused module, and whether all must run as written there.
-    is_inside = is_ordinary = False
+    """Tells a fused module about those whose own code has called it."""
+
+    fusion: "Fusion | None" = None
+    is_unfused = has_warned = False
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def _within(*, is_ordinary: bool) -> Iterator[None]:
-    before = _thread.is_inside, _thread.is_ordinary
-    _thread.is_inside, _thread.is_ordinary = True, is_ordinary
+def within(fusion: "Fusion", *, is_unfused: bool, warns: bool = False) -> Iterator[None]:
+    """Surrounds a module's own code. With `is_unfused`, all that it calls runs its own code too."""
+    outer, was_unfused = _thread.fusion, _thread.is_unfused
+    _thread.fusion, _thread.is_unfused = fusion, is_unfused
+    _thread.has_warned |= warns
     try:
         yield
     finally:
-        _thread.is_inside, _thread.is_ordinary = before
+        _thread.fusion, _thread.is_unfused = outer, was_unfused
+        _thread.has_warned &= outer is not None
+
+
+class _Lock:
+    """Gives each process its own, since one that another thread held at a fork would stay held."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def get(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
 
 class Fusion:
@@ -76,9 +85,11 @@ class Fusion:
 
     def __init__(self, cache: str | None = None, is_for_inference: bool = False) -> None:
         self.cache, self.is_for_inference = cache, is_for_inference
+        self.packer = Packer() if is_for_inference else None
         self.mirror: Mirror | None = None
-        self._unsettled: dict[int, weakref.ref[PackedBuffers]] = {}
-        self._told: set[str] = set()
+        self.lock = _Lock()
+        self._logged: set[str] = set()
+        self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, (self.cache, self.is_for_inference)
@@ -88,58 +99,59 @@ class Fusion:
 
         Returns whether there is any such layer.
         """
-        holds = {}
+        has_layer: dict[Module, bool] = {}
         for module in reversed(list(root.modules())):
-            inside = any(holds.get(child, True) for child in module.children())
-            holds[module] = inside or isinstance(module, QuantizedLayer)
-        for module, has_layer in holds.items():
-            is_wanted = has_layer and (module is root or not isinstance(module, QuantizedLayer))
-            own = MethodType(type(module).forward, module)
-            present = vars(module).get("forward", own)
-            is_free = present == own or (replaces and type(present) is FusedForward)
-            if is_wanted and is_free and type(module).forward is not Module.forward:
-                if not isinstance(module, torch.jit.ScriptModule):
-                    _attach(module, self)
-        return holds[root]
+            is_layer = isinstance(module, QuantizedLayer)
+            has_layer[module] = is_layer or any(has_layer.get(c, True) for c in module.children())
+            is_wanted = has_layer[module] and (module is root or not is_layer)
+            if is_wanted and _can_take_forward(module, replaces=replaces):
+                _attach(module, self)
+        return has_layer[root]
 
-    def packer_for(self, module: Module) -> Callable[..., Any] | None:
-        if not self.is_for_inference:
-            return None
-        owners = {id(each.codes): each for each in module.modules() if isinstance(each, Matrix)}
+    def follow_changes(self, module: Module) -> None:
+        if self.mirror is not None and self.mirror.follow():
+            self.install(module, replaces=False)
+        if self.packer is not None:
+            self.packer.settle()
 
-        def pack(codes: Tensor, weights: Any, form: tuple[bool, int, int]) -> Any:
-            if (matrix := owners.get(id(codes))) is None or codes.is_inference():
-                return None
-            if type(table := buffer_table(matrix)) is not PackedBuffers:
-                set_buffer_table(matrix, table := PackedBuffers(table, self._unsettled))
-            return table.pack(weights, form)  # type: ignore[attr-defined]
-
-        return pack
-
-    def settle(self, *, after_capture: bool = False) -> None:
-        for key, reference in list(self._unsettled.items()):
-            table = reference()
-            if table is not None and after_capture:
-                table.forget_use()
-            if table is None or not table.settle():
-                self._unsettled.pop(key, None)
-
-    def tell(self, module: Module, cause: str, *, is_minor: bool = False) -> None:
+    def tell(self, module: Module, cause: str, *, warns: bool) -> None:
         """Says once why a module runs its own code."""
-        if (
-            message := f"torchq: a {type(module).__name__} runs unfused, because {cause}"
-        ) not in self._told:
-            self._told.add(message)
-            _logger.info("%s", message)
-            if not is_minor:
-                warnings.warn(message, stacklevel=2)
+        message = f"torchq: a {type(module).__name__} runs unfused, because {cause}"
+        if message not in self._logged:
+            self._logged.add(message)
+            fallbacks.logger.info("%s", message)
+        if warns and message not in self._warned:
+            self._warned.add(message)
+            fallbacks.warn_at_users_line(message)
+
+
+def forward_of(module: Module) -> "FusedForward | None":
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, FusedForward) else None
+
+
+def _can_take_forward(module: Module, *, replaces: bool) -> bool:
+    if isinstance(module, torch.jit.ScriptModule) or type(module).forward is Module.forward:
+        return False
+    if forward_of(module) is not None:
+        return replaces
+    own = MethodType(type(module).forward, module)
+    return bool(vars(module).get("forward", own) == own)
 
 
 def _attach(module: Module, fusion: Fusion) -> None:
     forward = FusedForward(module, fusion.cache, fusion)
-    vars(module).update(
-        forward=forward, __getstate__=forward.state, _replicate_for_data_parallel=forward.replica
-    )
+    vars(module).update({"forward": forward, "__getstate__": forward.state})
+    vars(module)[REPLICATE] = forward.replica
+    if fusion.mirror is not None:
+        vars(module)[CALL_WITH_HOOKS] = forward.call_with_hooks
+
+
+def _holds_blocks(module: Module) -> bool:
+    """Returns whether it has a stack of fused blocks. The code around those costs little."""
+    kinds = torch.nn.ModuleList, torch.nn.Sequential
+    stacks = (each for each in module.modules() if isinstance(each, kinds))
+    return any(forward_of(block) for stack in stacks for block in stack.children())
 
 
 class _Revival:
@@ -152,9 +164,9 @@ class _Revival:
         return _attach, self._arguments
 
 
-def _forget_graphs(forward: "weakref.ref[FusedForward]", _: object) -> None:
-    if (found := forward()) is not None:
-        found.graphs, found._obstacle = [], None
+def _forget_graphs(reference: "weakref.ref[FusedForward]", _: object) -> None:
+    if (forward := reference()) is not None:
+        forward.forget()
 
 
 class FusedForward:
@@ -169,218 +181,176 @@ class FusedForward:
     """
 
     def __init__(self, module: Module, cache: str | None, fusion: Fusion | None = None) -> None:
-        self._module: Any = weakref.ref(
-            module, lambda _, me=weakref.ref(self): _forget_graphs(me, _)
-        )  # type: ignore[misc]
+        self._module = weakref.ref(module, partial(_forget_graphs, weakref.ref(self)))
         self.fusion = fusion or Fusion(cache)
-        self.graphs: list[Compiled] = []
         self.cause: str | None = None
+        self._capturer, self._lock = Capturer(cache, self.fusion.packer), _Lock()
         self._code: object = None
-        self._refused: list[tuple[Callable[[Any, Any], object], bool, str]] = []
-        self._obstacle: tuple[Snapshot, str] | None = None
-        self._attempt, self._side_effects, self._credit = 0, 0, _MOST_GRAPHS * _CALLS_FOR_A_CAPTURE
-        # A lock that another thread held would stay locked in a forked process.
-        self._locks: dict[int, threading.RLock] = {}
+        self._is_quiet, self._side_effects, self._credit = False, 0, _MOST_CREDIT
+        self.forget()
+
+    def forget(self) -> None:
+        self.graphs: list[Compiled] = []
+        # Each is for the module in training mode, or in eval mode.
+        self._refusals: list[tuple[bool, Refusal]] = []
+        self._obstacle: tuple[Snapshot, Fallback] | None = None
+
+    @property
+    def module(self) -> Module:
+        if (module := self._module()) is None:
+            raise ReferenceError("torchq: the module that this forward belongs to was deleted")
+        return module
 
     @property
     def __wrapped__(self) -> Any:
         """Gives `inspect` the signature and the source of the module's own method."""
-        return MethodType(type(self._module()).forward, self._module())
+        return MethodType(type(self.module).forward, self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (
-            "__name__",
-            "__qualname__",
-            "__code__",
-            "__func__",
-            "__self__",
-            "__globals__",
-            "__annotations__",
-        ):
+        if name not in _METHOD_ATTRIBUTES:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FusedForward, (self._module(), self.fusion.cache, self.fusion)
+        return FusedForward, (self.module, self.fusion.cache, self.fusion)
 
     def state(self) -> dict[str, Any]:
-        module = self._module()
-        state = type(module).__getstate__(module)
+        module = self.module
+        state: dict[str, Any] = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
         is_ours = state.get("forward") is self
-        kept = {
-            k: v for k, v in state.items() if k not in INSTALLED or (k == "forward" and not is_ours)
-        }
+        dropped = INSTALLED if is_ours else INSTALLED - {"forward"}
+        kept = {name: value for name, value in state.items() if name not in dropped}
         return kept | {_REVIVAL: _Revival(module, self.fusion) if is_ours else None}
 
     def replica(self) -> Module:
-        replica: Module = type(self._module())._replicate_for_data_parallel(self._module())
+        replica: Module = getattr(type(self.module), REPLICATE)(self.module)
         for name in INSTALLED:
             vars(replica).pop(name, None)
         return replica
 
+    def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Follows a change to the model's hooks, which torch reads before it calls `forward`."""
+        module, mirror = self.module, self.fusion.mirror
+        if not torch.compiler.is_compiling() and mirror and mirror.have_hooks_changed(module):
+            self.fusion.follow_changes(module)
+        return getattr(type(module), CALL_WITH_HOOKS)(module, *args, **kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
-        if module is None:
-            raise ReferenceError("torchq: the module that this forward belongs to was deleted")
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or _thread.is_ordinary:
+        module = self.module
+        if torch.compiler.is_compiling() or _thread.is_unfused:
             return type(module).forward(module, *args, **kwargs)
-        if not _thread.is_inside:
-            fusion = self.fusion
-            if fusion.mirror is not None and fusion.mirror.follow():
-                fusion.install(module, replaces=False)
-            fusion.settle()
-        if cause := self._obstacle_of_call(module, args, kwargs):
-            return self._run_own_code(module, args, kwargs, cause, is_ordinary=True)
+        if _thread.fusion is not self.fusion:
+            self.fusion.follow_changes(module)
+        if torch.jit.is_tracing():
+            return type(module).forward(module, *args, **kwargs)
+        if fallback := fallbacks.fallback_of_modes():
+            return self._fall_back(fallback, args, kwargs)
         if not torch.is_grad_enabled():
             return self._serve(module, args, kwargs)
+        trained = module if module.training or not self.fusion.is_for_inference else None
+        if fallback := fallbacks.fallback_of_gradients(trained, (args, kwargs)):
+            return self._fall_back(fallback, args, kwargs)
         with torch.no_grad():
             return self._serve(module, args, kwargs)
 
-    def _obstacle_of_call(self, module: Module, args: Any, kwargs: Any) -> str | None:
-        if torch.is_grad_enabled():
-            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-            trains = module.training or not self.fusion.is_for_inference
-            if any(each.requires_grad for each in tensors) or (
-                trains and any(each.requires_grad for each in module.parameters())
-            ):
-                return "it needs gradients; call it under torch.no_grad() if it doesn't"
-        if (
-            is_any_autocast_enabled()
-            or is_in_forward_ad()
-            or is_in_func_transform()
-            or has_dispatch_mode()
-        ):
-            return "it is under autocast, forward-mode autograd, torch.func or a dispatch mode"
-        return "a hook is registered for all modules" if has_global_forward_hooks() else None
-
     def _serve(self, module: Module, args: Any, kwargs: Any) -> Any:
         if self._code is not type(module).forward:
-            self.graphs, self._code = [], type(module).forward
+            self._code = type(module).forward
+            self.forget()
         graphs = self.graphs
+        self._credit += 1
         for graph in graphs:
             if (result := graph(args, kwargs)) is not MISS:
-                self._credit, self.cause = self._credit + 1, None
-                if graph is not graphs[0]:
-                    self.graphs = [graph, *(other for other in graphs if other is not graph)]
-                return result
-        if (obstacle := self._obstacle) and obstacle[0].is_current():
-            return self._run_own_code(module, args, kwargs, obstacle[1])
-        for matches, training, cause in self._refused:
-            if training == module.training and matches(args, kwargs) is not MISS:
-                return self._run_own_code(module, args, kwargs, cause, is_minor=True)
-        return self._capture_and_serve(module, args, kwargs, graphs)
-
-    def _capture_and_serve(
-        self, module: Module, args: Any, kwargs: Any, tried: list[Compiled]
-    ) -> Any:
-        self.fusion.install(module, replaces=False)
-        if (
-            any(not each.is_cpu for each in module.parameters())
-            or torch.get_default_device().type != "cpu"
-        ):
-            return self._run_own_code(
-                module, args, kwargs, "it is not on the CPU", is_ordinary=True
-            )
-        if cause := obstacle_in(module):
-            self._obstacle = Snapshot(module, set()), cause
-            return self._run_own_code(module, args, kwargs, cause)
-        self._obstacle = None
-        self._credit = min(self._credit + 1, _MOST_GRAPHS * _CALLS_FOR_A_CAPTURE)
-        if self._credit < _CALLS_FOR_A_CAPTURE:
-            return self._run_own_code(
-                module, args, kwargs, "each call needs another graph", is_minor=True
-            )
-
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            is_news = any(graph not in tried for graph in self.graphs)
-            found = None if is_news else self._capture(module, args, kwargs)
-        if found is None:
-            return self._serve(module, args, kwargs)
-        graph, checks = found
-        self.fusion.settle(after_capture=True)
-        if isinstance(graph, Compiled):
-            if (result := graph(args, kwargs)) is not MISS:
                 self.cause = None
+                if graph is not graphs[0]:
+                    self.graphs = [graph, *(other for other in self.graphs if other is not graph)]
                 return result
-            self.graphs = [other for other in self.graphs if other is not graph]
-            graph = CaptureError(f"its graph doesn't hold for its own call: {graph.error}")
-        if type(graph) is SideEffectError and self._side_effects < 2:
-            with _within(is_ordinary=True):
+        if fallback := self._known_fallback(module, args, kwargs) or self._new_obstacle(module):
+            return self._fall_back(fallback, args, kwargs)
+        with self._lock.get():
+            is_news = any(graph not in graphs for graph in self.graphs)
+            result = None if is_news else self._capture_alone(module, args, kwargs)
+        if isinstance(result, Refusal):
+            return self._refuse(result, args, kwargs)
+        return self._serve(module, args, kwargs) if result is None else result[0]
+
+    def _known_fallback(self, module: Module, args: Any, kwargs: Any) -> Fallback | None:
+        if (obstacle := self._obstacle) and obstacle[0].is_current():
+            return obstacle[1]
+        for training, refusal in self._refusals:
+            if training == module.training and refusal.matches and refusal.matches(args, kwargs):
+                return refusal.fallback
+        if self._credit < _CALLS_FOR_A_CAPTURE:
+            return Fallback("each call needs another graph", is_minor=True)
+        return None
+
+    def _new_obstacle(self, module: Module) -> Fallback | None:
+        # Obsolete graphs would keep the earlier weights alive.
+        self.graphs = [graph for graph in self.graphs if not graph.is_obsolete()]
+        self._obstacle = None
+        self.fusion.install(module, replaces=False)
+        if cause := obstacle_in(module):
+            self._obstacle = Snapshot(module, set()), Fallback(cause)
+        return fallbacks.fallback_of_device(module) or (Fallback(cause) if cause else None)
+
+    def _capture_alone(self, module: Module, args: Any, kwargs: Any) -> tuple[Any] | Refusal:
+        """Returns the call's result in a tuple, if a new graph has served it.
+
+        A capture undoes any change to the model that it sees, so a model has one at a time. This
+        can't wait for another, which may be waiting for this thread.
+        """
+        lock = self.fusion.lock.get()
+        if not lock.acquire(blocking=False):
+            return Refusal(Fallback("it is being captured", is_total=True), may_pass=True)
+        try:
+            self._credit = min(self._credit, _MOST_CREDIT) - _CALLS_FOR_A_CAPTURE
+            for shorten in SHORTENERS:
+                if (shorter := shorten(module, args, kwargs)) is not None:
+                    found = self._try_graph(module, shorter, (args, kwargs))
+                    if not isinstance(found, Refusal):
+                        return found
+            return self._try_graph(module, (args, kwargs), (args, kwargs))
+        finally:
+            lock.release()
+
+    def _try_graph(self, module: Module, traced: Any, call: Any) -> tuple[Any] | Refusal:
+        with within(self.fusion, is_unfused=True):
+            graph = self._capturer.capture(module, *traced)
+        if isinstance(graph, Refusal):
+            return graph
+        if self.fusion.packer is not None:
+            self.fusion.packer.settle()
+        if (result := graph(*call)) is MISS:
+            why = summary_of(graph.error) if graph.error else "one of its checks"
+            return Refusal(Fallback(f"its graph failed, with {why}"), compile_checks(graph.checks))
+        self.graphs = [graph, *self.graphs[: _MOST_GRAPHS - 1]]
+        self.cause, self._side_effects = None, 0
+        return (result,)
+
+    def _refuse(self, refusal: Refusal, args: Any, kwargs: Any) -> Any:
+        module = self.module
+        if refusal.may_pass and self._side_effects < _CALLS_TO_FILL_A_CACHE:
+            self._side_effects += not refusal.fallback.is_total
+            with within(self.fusion, is_unfused=True):
                 return type(module).forward(module, *args, **kwargs)
         # If the call is at fault, this raises its error, and later calls may still be captured.
-        attempt, self._attempt = self._attempt, 0
-        with _within(is_ordinary=False):
-            result = type(module).forward(module, *args, **kwargs)
-        self._attempt, self._side_effects = attempt, 0
-        if checks is not None:
-            self._refused.append((compile_checks(checks), module.training, str(graph)))
-        self._note(module, str(graph), is_minor=True)
+        result = self._fall_back(refusal.fallback, args, kwargs)
+        self._refusals = [(module.training, refusal), *self._refusals[: _MOST_GRAPHS - 1]]
+        self._side_effects = 0
         return result
 
-    def _capture(
-        self, module: Module, args: Any, kwargs: Any
-    ) -> tuple[Compiled | CaptureError, Any]:
-        """Also returns the checks that tell this kind of call, if the arguments allow any."""
-        self._drop_obsolete_graphs()
-        self._credit -= _CALLS_FOR_A_CAPTURE
-        notify_capture(module)
-        while True:
-            has_pages, is_symbolic = _ATTEMPTS[self._attempt]
-            options = {"cache": self.fusion.cache, "has_pages": has_pages}
-            arguments = Arguments(Tracer(is_symbolic=is_symbolic), options)
-            try:
-                pack = self.fusion.packer_for(module)
-                with _within(is_ordinary=True):
-                    graph = Compiled(capture(module, args, kwargs, arguments), pack)
-            except CaptureError as error:
-                if type(error) is TracingError and self._attempt + 1 < len(_ATTEMPTS):
-                    self._attempt += 1
-                    continue
-                self._side_effects += type(error) is SideEffectError
-                _logger.debug("torchq: no graph for a %s", type(module).__name__, exc_info=True)
-                return type(error)(str(error)), arguments.checks if arguments.is_whole else None
-            self._side_effects, self.graphs = 0, [graph, *self.graphs[: _MOST_GRAPHS - 1]]
-            return graph, arguments.checks
-
-    def _drop_obsolete_graphs(self) -> None:
-        """They would keep the earlier weights alive."""
-        self.graphs = [graph for graph in self.graphs if not graph.is_obsolete()]
-
-    def _note(self, module: Module, cause: str, *, is_minor: bool) -> None:
-        """Code around a stack of blocks costs little, so it is no reason for a warning."""
-        if self.cause != cause:
-            self.cause = cause
-            self.fusion.tell(module, cause, is_minor=is_minor and _holds_blocks(module))
-
-    def _run_own_code(
-        self,
-        module: Module,
-        args: Any,
-        kwargs: Any,
-        cause: str,
-        *,
-        is_ordinary: bool = False,
-        is_minor: bool = False,
-    ) -> Any:
-        self._note(module, cause, is_minor=is_minor)
-        if not is_minor:
-            self._drop_obsolete_graphs()
-        with _within(is_ordinary=is_ordinary):
-            return type(module).forward(module, *args, **kwargs)
-
-
-def _holds_blocks(module: Module) -> bool:
-    stacks = (
-        each
-        for each in module.modules()
-        if isinstance(each, torch.nn.ModuleList | torch.nn.Sequential)
-    )
-    return any(
-        type(vars(block).get("forward")) is FusedForward
-        for stack in stacks
-        for block in stack.children()
-    )
+    def _fall_back(self, fallback: Fallback, args: Any, kwargs: Any) -> Any:
+        """Runs the module's own code. Only the first module of a call to do so may warn."""
+        module = self.module
+        if self.cause != fallback.cause:
+            self._is_quiet = fallback.is_minor and _holds_blocks(module)
+        warns = not (self._is_quiet or _thread.has_warned)
+        with within(self.fusion, is_unfused=fallback.is_total, warns=warns):
+            result = type(module).forward(module, *args, **kwargs)
+        self.cause = fallback.cause
+        self.fusion.tell(module, fallback.cause, warns=warns)
+        return result

@@ -4,6 +4,7 @@ import copy
 import threading
 import weakref
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -11,10 +12,25 @@ from typing import Any
 from torch.nn import Module
 
 from torchq._library import native
-from torchq._torch_internals import tables_that_forward_ignores
+from torchq._torch_internals import (
+    CHILD_TABLE,
+    FORWARD_HOOK_TABLES,
+    WrappedHook,
+    tables_that_forward_ignores,
+)
 
 _ABSENT: Any = object()
-_MODULE_TABLES = frozenset(vars(Module()))
+_TORCHS_ATTRIBUTES = frozenset(vars(Module()))
+
+
+@dataclass
+class _Link:
+    """One of a module's tables by `name`, or with None its attributes, as it was last copied."""
+
+    source: dict[Any, Any]
+    twin: weakref.ref[Module]
+    name: str | None
+    copied: dict[Any, Any] = field(default_factory=dict)
 
 
 class Mirror:
@@ -26,63 +42,88 @@ class Mirror:
 
     def __init__(self, model: Module, ignored: frozenset[str]) -> None:
         self._ignored, self._lock = ignored, threading.RLock()
-        self._twins: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = (
-            weakref.WeakKeyDictionary()
-        )
-        # Each of the model's dicts, with what it held, and the module whose twin it is copied to.
-        self._tables: list[
-            tuple[dict[Any, Any], dict[Any, Any], weakref.ref[Module], str | None]
-        ] = []
+        self._twins = weakref.WeakKeyDictionary[Module, weakref.ref[Module]]()
+        self._classes = weakref.WeakKeyDictionary[Module, type[Module]]()
+        # By the identity of each twin, and the name of its table.
+        self._links: dict[tuple[int, str | None], _Link] = {}
         self._watch: Any = None
-        self._class, self._classes = type(model), weakref.WeakKeyDictionary[Module, type]()
-        self._model = weakref.ref(model, partial(_forget, weakref.ref(self)))
+        self._class = type(model)
+        self._model = weakref.ref(model, partial(_end, weakref.ref(self)))
 
     def twin_of(self, module: Module) -> Module:
         known = self._twins.get(module)
-        if (twin := known and known()) is not None:
+        if known is not None and (twin := known()) is not None:
             return twin
         twin = object.__new__(type(module))
-        self._twins[module], self._watch = weakref.ref(twin), None
         vars(twin)["training"] = False
-        self._add_table(module, None)
+        self._twins[module], self._classes[module] = weakref.ref(twin), type(module)
+        self._link(vars(module), twin, None)
         return twin
 
-    def _add_table(self, module: Module, name: str | None) -> None:
-        table = vars(module) if name is None else vars(module)[name]
-        self._tables.append(entry := (table, {}, weakref.ref(module), name))
-        self._copy_changes(*entry)
+    def have_hooks_changed(self, twin: Module) -> bool:
+        for name in FORWARD_HOOK_TABLES:
+            if (link := self._links.get((id(twin), name))) and link.source != link.copied:
+                return True
+        return False
 
-    def _copy_changes(self, table: Any, before: Any, module: Any, name: str | None) -> None:
-        twin = module() is not None and self._twins[module()]()
-        if twin is None or twin is False:
+    def follow(self) -> bool:
+        """Repeats each change to the model on its twins, and returns whether there may be any."""
+        watch, model = self._watch, self._model()
+        if model is None or (watch and watch.is_unchanged() and type(model) is self._class):
+            return False
+        with self._lock:
+            self._copy_changes()
+            modules = set(model.modules())
+            twins = {id(twin()) for each, twin in self._twins.items() if each in modules}
+            self._links = {key: link for key, link in self._links.items() if key[0] in twins}
+            unread = tables_that_forward_ignores()
+            tables = [link.source for link in self._links.values() if link.name not in unread]
+            self._watch = native.ContainerWatch([*tables, *modules - {model}], [])
+            self._class = type(model)
+        return True
+
+    def _copy_changes(self) -> None:
+        for module, reference in list(self._twins.items()):
+            twin, before = reference(), self._classes[module]
+            if twin is not None and type(twin) is before:
+                twin.__class__ = self._classes[module] = type(module)
+        for link in list(self._links.values()):
+            self._copy(link)
+
+    def end(self) -> None:
+        """Takes the model's last changes, and keeps nothing of it alive."""
+        self._copy_changes()
+        self._links, self._watch = {}, None
+
+    def _link(self, source: dict[Any, Any], twin: Module, name: str | None) -> None:
+        link = self._links[id(twin), name] = _Link(source, weakref.ref(twin), name)
+        self._copy(link)
+
+    def _copy(self, link: _Link) -> None:
+        if (twin := link.twin()) is None:
             return
-        target, now = vars(twin) if name is None else vars(twin)[name], dict(table)
-        for key in before.keys() - now.keys():
-            if key in target and not self._is_ignored(name, key, before[key]):
-                del target[key]
+        target = vars(twin) if link.name is None else vars(twin)[link.name]
+        now = {k: v for k, v in link.source.items() if link.name or not self._is_ignored(k, v)}
+        for key in link.copied.keys() - now.keys():
+            target.pop(key, None)
         for key, value in now.items():
-            if before.get(key, _ABSENT) is value or self._is_ignored(name, key, value):
+            if link.copied.get(key, _ABSENT) is value:
                 continue
-            if name is None and key in _MODULE_TABLES and isinstance(value, dict):
-                target[key] = OrderedDict() if type(value) is OrderedDict else {}
-                self._add_table(module(), key)
+            if link.name or key not in _TORCHS_ATTRIBUTES:
+                target[key] = self._translated(value)
+            elif isinstance(value, dict):
+                target[key] = OrderedDict() if isinstance(value, OrderedDict) else {}
+                self._link(value, twin, key)
             else:
-                target[key] = (
-                    copy.copy(value)
-                    if name is None and key in _MODULE_TABLES
-                    else self._translated(value)
-                )
-        if name == "_modules" and list(target) != list(now) and target.keys() == now.keys():
+                target[key] = copy.copy(value)
+        is_ordered = link.name in (CHILD_TABLE, *FORWARD_HOOK_TABLES)
+        if is_ordered and list(now) != list(link.copied) and target.keys() == now.keys():
             target.update({key: target.pop(key) for key in now})
-        before.clear(), before.update(now)
+        link.copied = now
 
-    def _is_ignored(self, table: str | None, key: Any, value: Any) -> bool:
+    def _is_ignored(self, name: str, value: Any) -> bool:
         """A `forward` is copied unless it is a fused one, which has a `fusion`."""
-        return (
-            table is None
-            and key in self._ignored
-            and (key != "forward" or hasattr(value, "fusion"))
-        )
+        return name in self._ignored and (name != "forward" or hasattr(value, "fusion"))
 
     def _translated(self, value: Any) -> Any:
         """Makes an attribute refer to twins, and leaves it as it is if it refers to no module."""
@@ -90,6 +131,8 @@ class Mirror:
             return self.twin_of(value)
         if type(value) is MethodType and isinstance(value.__self__, Module):
             return MethodType(value.__func__, self.twin_of(value.__self__))
+        if type(value) is WrappedHook and value.with_module and value.module() is not None:
+            return WrappedHook(value.hook, self.twin_of(value.module()))
         if type(value) not in (list, tuple, dict):
             return value
         items = list(value.values() if type(value) is dict else value)
@@ -98,35 +141,7 @@ class Mirror:
             return value
         return dict(zip(value, found, strict=True)) if type(value) is dict else type(value)(found)
 
-    def follow(self) -> bool:
-        """Repeats each change to the model on its twins, and returns whether there may be any."""
-        watch, model = self._watch, self._model()
-        if model is None or (
-            watch is not None and watch.is_unchanged() and type(model) is self._class
-        ):
-            return False
-        with self._lock:
-            for module, twin in list(self._twins.items()):
-                if twin() is not None and type(twin()) is self._classes.get(module, type(module)):
-                    twin().__class__ = type(module)  # type: ignore[assignment]
-            for entry in list(self._tables):
-                self._copy_changes(*entry)
-            modules = set(model.modules())
-            self._tables = [entry for entry in self._tables if entry[2]() in modules]
-            self._classes = weakref.WeakKeyDictionary({each: type(each) for each in modules})
-            held = [
-                table
-                for table, _, _, name in self._tables
-                if name not in tables_that_forward_ignores()
-            ]
-            self._class, self._watch = (
-                type(model),
-                native.ContainerWatch([*held, *modules - {model}], []),
-            )
-        return True
 
-
-def _forget(mirror: "weakref.ref[Mirror]", _: object) -> None:
-    """Once the model is gone, nothing of it may be kept alive for the sake of following it."""
-    if (found := mirror()) is not None:
-        found._tables, found._watch = [], None
+def _end(reference: "weakref.ref[Mirror]", _: object) -> None:
+    if (mirror := reference()) is not None:
+        mirror.end()

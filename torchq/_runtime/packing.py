@@ -1,15 +1,73 @@
-"""Keeps a matrix's packed weights in the place of its stored codes, while nothing else needs those."""
+"""Keeps a matrix's packed weights in the place of its codes, while nothing else needs those."""
 
 import ctypes
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchq._library import native
-from torchq._torch_internals import DisableTorchFunction, storage_use_count, write_count
+from torchq._torch_internals import (
+    DisableTorchFunction,
+    buffer_table,
+    is_only_owner,
+    set_buffer_table,
+    write_count,
+)
+from torchq.nn._matrix import Matrix
+
+# The arguments of `native.PackedWeights` that follow the stored matrix.
+Form = tuple[bool, int, int]
+_SAMPLED_BYTES = 128
+
+
+class _HeldCodes:
+    """Codes that are in memory beside their packed form, with the marks that tell a write."""
+
+    def __init__(self, codes: Tensor) -> None:
+        self.codes, self.was_read = codes, False
+        self._writes, self._address = write_count(codes), codes.data_ptr()
+        # A write through `.data` isn't counted, so some codes are compared too.
+        size = min(codes.nbytes, _SAMPLED_BYTES)
+        self._sample = (ctypes.c_char * size).from_address(self._address)
+        self._sampled = self._sample.raw
+
+    def is_unchanged(self) -> bool:
+        return (
+            write_count(self.codes) == self._writes
+            and self.codes.data_ptr() == self._address
+            and self._sample.raw == self._sampled
+        )
+
+    def is_needed(self) -> bool:
+        """Returns whether anything else holds the codes, or has read them since the last time."""
+        was_read, self.was_read = self.was_read, False
+        # The two references are this attribute and the argument.
+        return was_read or sys.getrefcount(self.codes) > 2 or not is_only_owner(self.codes)
+
+
+class Packer:
+    """Packs the matrices of one model, and looks after those that are in memory in both forms."""
+
+    def __init__(self) -> None:
+        self.unsettled: dict[int, weakref.ref[PackedBuffers]] = {}
+
+    def pack(self, matrix: Matrix, weights: Any, form: Form) -> Any:
+        table = buffer_table(matrix)
+        if not isinstance(table, PackedBuffers):
+            table = PackedBuffers(table, self)
+            set_buffer_table(matrix, table)
+        return table.pack(weights, form)
+
+    def settle(self) -> None:
+        """Follows each write to codes, and frees those that nothing needs."""
+        for key, reference in list(self.unsettled.items()):
+            table = reference()
+            if table is None or not table.settle():
+                self.unsettled.pop(key, None)
 
 
 class PackedBuffers(dict[str, Any]):
@@ -17,82 +75,69 @@ class PackedBuffers(dict[str, Any]):
 
     What the dict itself holds for them is a tensor with no memory. A new one takes its place when
     the codes change, which is how a graph's snapshot notices.
-
-    Args:
-        unsettled: Where it lists itself, weakly, for as long as it holds both forms.
     """
 
-    def __init__(self, buffers: dict[str, Any], unsettled: dict[int, Any]) -> None:
+    def __init__(self, buffers: dict[str, Any], packer: Packer) -> None:
         super().__init__(buffers)
-        self._unsettled = unsettled
-        self._forms: dict[object, Any] = {}
+        self._packer = packer
+        self._forms: dict[Form, Any] = {}
+        self._held: _HeldCodes | None = None
 
-    def pack(self, weights: Any, form: tuple[bool, int, int]) -> Any:
-        """Takes the stored matrix, and the other arguments of `native.PackedWeights`."""
+    def pack(self, weights: Any, form: Form) -> Any:
         if form not in self._forms:
             packed = native.PackedWeights(weights, *form)
             if not self._forms:
-                self._hold(codes := self["codes"])
-                dict.__setitem__(self, "codes", torch.empty_like(codes, device="meta"))
+                codes = self._hold(self["codes"]).codes
+                super().__setitem__("codes", torch.empty_like(codes, device="meta"))
             self._forms[form] = packed
+        if held := self._held:
+            held.was_read = False  # The capture's own reads are over.
         return self._forms[form]
 
-    def _hold(self, codes: Tensor) -> None:
-        # An alias keeps the memory and counts its writes, but leaves the codes themselves to die.
-        self._alias: Tensor | None = codes.detach()
-        self._handed_out, self._last = weakref.ref(codes), codes
-        self._marks = self._fingerprint(codes)
-        self._unsettled[id(self)] = weakref.ref(self)
-
-    @staticmethod
-    def _fingerprint(codes: Tensor) -> object:
-        """A write through `.data` isn't counted, so this looks at some codes too."""
-        return write_count(codes), ctypes.string_at(codes.data_ptr(), min(codes.nbytes, 256))
+    def _hold(self, codes: Tensor) -> _HeldCodes:
+        self._held = held = _HeldCodes(codes)
+        self._packer.unsettled[id(self)] = weakref.ref(self)
+        return held
 
     def settle(self) -> bool:
-        """Follows a write to the codes, or frees them if unused since the last time.
-
-        Returns whether they are still in memory.
-        """
-        alias = self._alias if self._forms else None
-        if alias is None:
+        """Returns whether both forms are still in memory."""
+        if (held := self._held) is None:
             return False
-        handed_out = self._handed_out()
-        if self._fingerprint(alias if handed_out is None else handed_out) != self._marks:
-            codes, self._forms = self["codes"], {}
-            dict.__setitem__(self, "codes", codes)
-            return False
-        was_used, self._last = self._last is not None, None
-        if not was_used and storage_use_count(alias) == 1:
-            self._alias = None
-        return self._alias is not None
+        if not held.is_unchanged():
+            self._replace_codes(held.codes)
+        elif not held.is_needed():
+            self._held = None
+        return self._held is not None
 
-    def forget_use(self) -> None:
-        self._last = None  # type: ignore[assignment]
+    def _replace_codes(self, codes: Tensor | None) -> None:
+        super().__setitem__("codes", codes)
+        self._forms, self._held = {}, None
 
     def __getitem__(self, name: str) -> Any:
-        if name != "codes" or not self._forms:
-            return dict.__getitem__(self, name)
-        codes, alias = self._handed_out(), self._alias
-        with DisableTorchFunction(), torch.inference_mode(False):
-            if alias is None:
-                self._hold(codes := next(iter(self._forms.values())).unpack())
-            elif codes is None:
-                self._handed_out = weakref.ref(codes := alias.detach())
-        self._last = codes
-        return codes
+        held, forms = self._held, self._forms
+        if name != "codes" or not forms:
+            return super().__getitem__(name)
+        if held is None:
+            with DisableTorchFunction(), torch.inference_mode(False):
+                held = self._hold(next(iter(forms.values())).unpack())
+        held.was_read = True
+        return held.codes
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name == "codes" and self._forms:
-            if value is self._handed_out():
-                return
-            self._forms, self._alias, self._last = {}, None, None
-        dict.__setitem__(self, name, value)
+        if name != "codes":
+            super().__setitem__(name, value)
+        elif self._held is None or value is not self._held.codes:
+            self._replace_codes(value)
+
+    def __delitem__(self, name: str) -> None:
+        self[name] = None
+        super().__delitem__(name)
 
     def __iter__(self) -> Iterator[str]:
         """Makes `dict` and `update` copy this through `__getitem__`."""
-        return dict.__iter__(self)
+        return super().__iter__()
 
+    # A dict's own methods would pass by the ones above.
     def items(self) -> Any:
         return self.copy().items()
 
@@ -102,9 +147,13 @@ class PackedBuffers(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default
 
+    def pop(self, name: str, *default: Any) -> Any:
+        if name == "codes" and name in self:
+            self._replace_codes(self[name])
+        return super().pop(name, *default)
+
     def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+        MutableMapping.update(self, *args, **kwargs)
 
     def copy(self) -> dict[str, Any]:
         return {name: self[name] for name in self}
