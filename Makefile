@@ -81,8 +81,8 @@ sanitize: $(SETUP)
 	TORCHQ_SANITIZE=1 TORCHQ_CUDA=0 $(PYTHON) setup.py --quiet build --build-lib build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -m pytest -q -n $(WORKERS) --capture=sys \
-	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS) tests/ops/test_convolution.py tests/fusion/test_steps.py \
-	  tests/integrations/decoder/test_decoder_blocks.py $(NATIVE_LAYERS:%=tests/nn/test_%.py)
+	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS) tests/ops/test_convolution.py tests/runtime tests/graph \
+	  tests/integrations/decoder $(NATIVE_LAYERS:%=tests/nn/test_%.py)
 
 # This leaves clang's library in place, until the next `make build` links the usual one again.
 test-clang:

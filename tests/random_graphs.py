@@ -64,6 +64,7 @@ SHAPING = expressions("""
 {a}[..., :1].expand_as({a}) ; {a}.flip(-1) ; {a}.roll(shifts=2, dims=-1) ; {a}.repeat(1, 1, 2)
 {a}.repeat_interleave(2, dim=-1) ; {a}.index_select(-1, {w}.argsort()) ; {a}.chunk(2, axis=-1)[1]
 {a}.split([1, {a}.shape[-1] - 1], -1)[1] ; {a}.tensor_split([2, 5], dim=-1)[1] ; {a}.unbind(-1)[1]
+torch.cat([{a}[..., 99:], *{b}.split([0, {b}.shape[-1]], -1)], -1)
 torch.cat([{a}, {b}], -1) ; torch.concatenate(({a}, x), axis=2) ; torch.stack([{a}, {b}], -1)
 torch.stack(tensors=[{a}, {b}], dim=1) ; torch.cat([-{a}[..., 3:], {a}[..., :3]], -1)
 torch.view_as_real(torch.view_as_complex(pairs({a})) * torch.view_as_complex(pairs(x[:1])))
@@ -85,7 +86,7 @@ torch.zeros_like({a}).scatter(-1, *({a} + {w}).topk(2)[::-1]) ; {matrix}[({a} + 
 """)
 LAYERS = expressions("""
 {layer}({a}) ; {layer}({a}) + {a}[..., :1] ; {floating}({a}) ; {a} @ {matrix}
-F.scaled_dot_product_attention(heads({a}), heads({b}), heads({a}), is_causal=True)
+F.scaled_dot_product_attention(heads({a}), heads({b}), heads({b}), is_causal=True)
 (heads({a}) @ heads({b}).mT * 0.3).softmax(-1) @ heads({b})
 ({a} @ {b}.mT).masked_fill(~mask[:, None], -math.inf).softmax(-1) @ {b}
 """)
@@ -94,7 +95,7 @@ IN_THE_ENGINE = ARITHMETIC + SHAPING + REDUCTIONS + LAYERS
 # These need torch, at least for some sizes. Many look like one that doesn't.
 OTHERS = expressions("""
 {a}.sin() ; {a}.cumsum(-1) ; {a}.sort(-1)[0] ; {a}.double().float() ; {a}.sum() ; {a}.amax()
-{a}[:, 0] ; {a}[0] ; {a}[:, -1:] ; {a}[:, 1:] ; {a}[:, :3] ; {a}[:2] ; {a}[..., :0] ; {a}[..., [1, 0]]
+({a} + 1).copy_(x.double()) ; {a}[:, 0] ; {a}[0] ; {a}[:, -1:] ; {a}[:, 1:] ; {a}[:, :3] ; {a}[:2] ; {a}[..., :0] ; {a}[..., [1, 0]]
 {a}.transpose(0, 1) ; {a}.squeeze() ; {a}.squeeze(0) ; {a}.flip(1) ; {a}.roll(1) ; {a}.softmax(1)
 {a}.amax(1) ; {a}.mean(0) ; {a}.mean((1, 2)) ; {a}.var() ; {a}.repeat(2, 1, 1) ; {a}.repeat(1, 1, 0)
 torch.cat([{a}, {b}], 1) ; torch.cat([{a}, {b}]) ; torch.stack([{a}, {b}]) ; {a}.chunk(2, 1)[0]

@@ -12,6 +12,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CSRC = ROOT / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
+SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 TORCH = Path(torch.__file__).parent
 # torch keeps this library inside libc10.
 CPUINFO = [f"-isystem{TORCH}/include", f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10"]
@@ -56,9 +57,13 @@ def build_attention_check(folder, *more, compiler="c++"):
     return build(folder, "attention_check", *flags, *engine, *more, compiler=compiler)
 
 
+def test_layer_kernels(tmp_path):
+    program = build(tmp_path, "layer_check", *SANITIZERS, *kernel_objects(), *CPUINFO)
+    assert subprocess.check_output([program], text=True).split()[-1] == "portable"
+
+
 def test_attention_and_its_cache(tmp_path):
-    sanitizers = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    program = build_attention_check(tmp_path, *sanitizers, *kernel_objects(), *CPUINFO)
+    program = build_attention_check(tmp_path, *SANITIZERS, *kernel_objects(), *CPUINFO)
     assert subprocess.check_output([program, "25"], text=True).split()[-1] == "portable"
 
 

@@ -66,7 +66,9 @@ class Builder:
         """Takes a view out of the engine, as float32."""
         pieces = pieces_of(view.dims)
         order = _rows_first(pieces)
-        buffer = self.dense(view).buffer
+        buffer: Buffer | Line = self.dense(view).buffer
+        if type(source := getattr(buffer, "producer", None)) is Line:
+            buffer = self.lines.add("{}.float().contiguous()", source)
         if order == sorted(order):
             return External(self.lines.add("{}.view({})", buffer, view.shape), view.shape)
         template = "{}.view({}).permute({}).reshape({})"

@@ -32,6 +32,7 @@ _VIEWING = re.compile(
     r"|diagonal|as_strided|contiguous|to|detach|data|real|imag"
 )
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
+_NUMPY_KEYWORDS |= dict.fromkeys(["x", "x1", "a"], "input")
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/"}
 _SYMBOLS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _logger = logging.getLogger("torchq")
@@ -87,6 +88,7 @@ class Lowering:
         self._replays: dict[Node, Line] = {}
         self._shapes: dict[Node, list[Size]] = {}
         self._returned: dict[Returned, Any] = {}
+        self._viewed: dict[Node, Node] = {}
         self._handed_out: set[object] = set()
         for node in reversed(graph.nodes):
             self._survey(node)
@@ -147,7 +149,8 @@ class Lowering:
         if (folded := self._fold(node)) is not None:
             return folded
         reason = "torch computes its inputs" if node.op in RULES else "the engine has no such op"
-        if node.op in RULES and type(node.example) is TensorInfo and 0 in node.example.shape:
+        is_empty = type(node.example) is TensorInfo and 0 in node.example.shape
+        if is_empty and node.op in RULES and node.op not in ("getitem", "item_of"):
             self.values[node] = self.replay(node, "it is empty")
             if node.follows_product:
                 # Or else a graph that leaves all to torch would serve the later calls too.
@@ -238,7 +241,12 @@ class Lowering:
     def replay(self, node: Node, reason: str) -> Line:
         """Returns the line that calls torch's own function for the node."""
         if node not in self._replays:
-            if node.op == "as_strided" or "." in node.op:
+            if _VIEWING.fullmatch(node.op):
+                self._viewed[node] = next(node.inputs())
+            if node.function in (torch.view_as_complex, Tensor.view) and node.args:
+                # A tensor from the engine may have other strides than the model's.
+                node.args = Code("{}.contiguous()", node.args[:1]), *node.args[1:]
+            elif node.op == "as_strided" or "." in node.op:
                 # These may rely on the strides that they were traced with.
                 node.args = map_leaves(self._as_traced, node.args)
             is_op = type(node.example) is not int and node.op != "item_of"
@@ -290,8 +298,8 @@ class Lowering:
     def _needs_copy(self, returned: Returned) -> bool:
         """The graph may have made one tensor of what the model made twice, or one for all calls."""
         node = returned.node
-        while type(self.value(node)) is Line and _VIEWING.fullmatch(node.op):
-            node = next(node.inputs())
+        while node in self._viewed and type(self.value(node)) is Line:
+            node = self._viewed[node]
         value = self.value(node)
         if type(value) is Constant:
             return returned.is_fresh or not any(_shares(value, each) for each in value.sources)

@@ -207,8 +207,6 @@ class View:
 
     def narrow(self, dim: int, part: slice) -> "View":
         index = self.index.apply("__getitem__", (slice(None),) * (dim % self.rank) + (part,))
-        if not index.positions.numel():
-            raise UnsupportedError("it is empty")
         return self.with_features(dim, index)
 
     def reshape(self, sizes: Sequence[Size], lines: Lines) -> "View":

@@ -10,7 +10,7 @@ import torch
 from torchq._graph.nodes import Node
 from torchq._runtime.bounds import check_indices
 from torchq._runtime.lines import ONE, Size, UnsupportedError, product
-from torchq._runtime.lowering import FLOATS, Constant, Lowering, Rule, rule
+from torchq._runtime.lowering import FLOATS, Constant, Deferred, Lowering, Rule, rule
 from torchq._runtime.views import ACROSS_ROWS, Index, Instruction, View, features, has_rows, rows_in
 
 CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
@@ -234,10 +234,17 @@ def _indexed(low: Lowering, view: View, index: Any) -> View:
     return view
 
 
+def _unless_empty(low: Lowering, node: Node, view: View) -> View | Deferred:
+    """The engine has no empty views. Most are only joined to others, which needs just a shape."""
+    if view.index.positions.numel():
+        return view
+    return Deferred(view.shape, lambda: low.replay(node, "it is empty"))
+
+
 @rule("getitem")
 @on_a_view
-def _get_item(low: Lowering, node: Node, view: View) -> View:
-    return _indexed(low, view, node.args[1])
+def _get_item(low: Lowering, node: Node, view: View) -> View | Deferred:
+    return _unless_empty(low, node, _indexed(low, view, node.args[1]))
 
 
 @rule("select", "narrow")
@@ -287,10 +294,11 @@ def _split(low: Lowering, node: Node, view: View) -> list[View | None]:
         return [_select(low, view, dim, i) for i in range(len(node.example))]
     if sum(each.shape[dim] for each in node.example) != view.shape[dim].hint:
         raise UnsupportedError("its pieces overlap")
-    pieces, start = [], 0
+    pieces: list[View | None] = []
+    start = 0
     for each in node.example:
         part = slice(start, start := start + each.shape[dim])
-        pieces.append(view.narrow(dim, part) if each.shape[dim] else None)
+        pieces.append(view.narrow(dim, part))
     return pieces
 
 
@@ -307,7 +315,8 @@ def _gated_halves(low: Lowering, node: Node, view: View) -> View:
 @rule("item_of")
 def _item(low: Lowering, node: Node) -> Any:
     items = low.value(node.args[0])
-    return items[node.args[1]] if type(items) is list else None
+    item = items[node.args[1]] if type(items) is list else None
+    return _unless_empty(low, node, item) if type(item) is View else item
 
 
 @rule("cat", "concat", "concatenate", "stack")
@@ -365,6 +374,8 @@ def _set_item(low: Lowering, node: Node, view: View) -> View:
     check_floating(low, node)
     result = low.rows.compute("Copy", [view], view.dims)
     place = _indexed(low, result, node.args[1])
+    if not place.index.positions.numel():
+        return view
     part = low.rows.align([low.operand(node.args[2])], place.dims)[0]
     result.buffer.instructions.append(low.rows.instruction("Copy", [part], place.index))
     return _ordered(low, result)
