@@ -266,6 +266,15 @@ bool Mask::is_causal(int64_t queries) const {
   return true;
 }
 
+int64_t Mask::end_of_keys(int64_t sequence) const {
+  check_covers(sequence + 1, 1, 1);
+  const int64_t count = row_strides_[0] == 0 ? rows_.size() : row_strides_[0];
+  int64_t end = 0;
+  for (const MaskRow& row : std::span(rows_).subspan(sequence * row_strides_[0], count))
+    end = greater(end, row.end);
+  return end;
+}
+
 void Mask::check_covers(int64_t sequences, int64_t heads, int64_t queries) const {
   const int64_t wanted[] = {sequences, heads, queries};
   for (int axis = 0; axis < 3; ++axis) {

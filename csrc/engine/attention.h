@@ -21,6 +21,9 @@ class TORCHQ_EXPORT Mask {
   // Whether no query sees a later key than its own, where the last query's own is the last key.
   bool is_causal(int64_t queries) const;
 
+  // No query of the sequence sees this key, or a later one.
+  int64_t end_of_keys(int64_t sequence) const;
+
   Dtype dtype() const { return data_.dtype; }
   // Throws unless it has that many sequences, heads and queries, or broadcasts to them.
   void check_covers(int64_t sequences, int64_t heads, int64_t queries) const;

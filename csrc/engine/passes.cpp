@@ -25,12 +25,17 @@ bool can_stream(const Step& step, const Shape& shape, const Run& run) {
   }
   if (const auto* convolution = std::get_if<steps::ShortConvolution>(&step.kind))
     return convolution->state.has_value();
-  return is_any_of<steps::DeltaRule, steps::StateSpace>(step) ||
-         (shape.pixels() == 1 &&
-          !is_any_of<steps::Mean, steps::WriteCache, steps::ReadCache>(step));
+  return is_any_of<steps::DeltaRule, steps::StateSpace>(step) || takes_rows_alone(step, shape);
 }
 
 }  // namespace
+
+bool takes_rows_alone(const Step& step, const Shape& shape) {
+  if (const auto* product = std::get_if<steps::Product>(&step.kind))
+    return shape.pixels() == 1 && product->window.is_identity();
+  return shape.pixels() == 1 && is_any_of<steps::Rows, steps::Round, steps::RoundBlocks,
+                                          steps::Linear, steps::FloatLinear, steps::Experts>(step);
+}
 
 Passes::Passes(std::span<const Step> all, const Run& run) {
   const int64_t rows = shape_of(all[0].extent, run.numbers).rows();

@@ -15,6 +15,9 @@ struct Passes {
   bool streams = true;
 };
 
+// Whether each row of the step's result depends on that row of its inputs alone.
+bool takes_rows_alone(const Step&, const Shape&);
+
 inline Shape shape_of(const Extent& extent, std::span<const int64_t> numbers) {
   return {numbers[extent.samples], numbers[extent.height], numbers[extent.width]};
 }

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "engine/layers.h"
+#include "engine/padding.h"
 #include "engine/passes.h"
 #include "engine/require.h"
 #include "engine/routing.h"
@@ -33,17 +34,19 @@ void check_window(const Sweep& sweep, int64_t inputs, int64_t outputs, bool may_
 class Program::Pass {
  public:
   Pass(const Program& program, const Run& run, Schedule& schedule, std::vector<float*>& outputs,
-       const Passes& passes, int64_t index)
+       const Passes& passes, const std::optional<Padding>& padding, int64_t index)
       : program_(program),
         run_(run),
         schedule_(schedule),
         outputs_(outputs),
         passes_(passes),
+        padding_(padding),
         begin_(passes.units * index / passes.count),
         end_(passes.units * (index + 1) / passes.count),
         values_(program.channels_.size()) {
     for (size_t i = 0; i < run.inputs.size(); ++i)
       values_[i] = {run.inputs[i], 0, run.inputs[i].rows()};
+    if (padding) gather_inputs();
   }
 
   void run() {
@@ -60,6 +63,7 @@ class Program::Pass {
       if (schedule_.work() > kWorkBetweenPolls) schedule_.run(), run_.poll();
     }
     join_parts();
+    if (padding_) scatter_outputs();
     schedule_.run();
   }
 
@@ -80,6 +84,7 @@ class Program::Pass {
   int64_t share(int64_t count, int64_t units) const { return count / passes_.units * units; }
 
   Shape part_of(const Shape& whole) const {
+    if (padding_) return {std::ssize(kept_rows_)};
     if (passes_.streams) return {end_ - begin_};
     return {share(whole.samples, end_ - begin_), whole.height, whole.width};
   }
@@ -132,7 +137,8 @@ class Program::Pass {
     const Shape shape = shape_for(number, whole);
     const std::vector<int>& outputs = program_.outputs_;
     const size_t position = std::ranges::find(outputs, number) - outputs.begin();
-    if (position == outputs.size()) return hold(number, Value::of_floats(schedule_, shape), whole);
+    if (position == outputs.size() || padding_)
+      return hold(number, Value::of_floats(schedule_, shape), whole);
     float*& output = outputs_[position];
     if (begin_ == 0) output = run_.make_output(position, whole.rows(), shape.channels);
     const int64_t first = share(whole.rows(), begin_) * shape.channels;
@@ -143,6 +149,28 @@ class Program::Pass {
     const Value& value = make(step_->outputs.at(position), whole_);
     require(value.channels == channels, "a step's result has other channels than its value");
     return value.floats();
+  }
+
+  Shape padded_shape() const { return {std::ssize(padding_->lengths), padding_->tokens}; }
+
+  void gather_inputs() {
+    const Shape whole = padded_shape();
+    kept_rows_ = padding_->rows_of(share(whole.samples, begin_), share(whole.samples, end_));
+    for (int number = 0; number < std::ssize(run_.inputs); ++number) {
+      const Value& input = run_.inputs[number];
+      if (input.rows() != whole.rows()) continue;
+      require(input.form == Form::Floats, "a sequence can't be planes");
+      add_gathering(schedule_, kept_rows_, input.floats(), make(number, whole));
+    }
+  }
+
+  void scatter_outputs() {
+    const int64_t rows = padded_shape().rows();
+    for (size_t position = 0; position < outputs_.size(); ++position) {
+      const Value& some = values_[program_.outputs_[position]].value;
+      if (begin_ == 0) outputs_[position] = run_.make_output(position, rows, some.channels);
+      add_scattering(schedule_, kept_rows_, share(rows, end_), some, outputs_[position]);
+    }
   }
 
   void join_parts() {
@@ -158,13 +186,21 @@ class Program::Pass {
   Binding binding_of(const ChainInput& input) {
     if (unjoined_ && unjoined_->number == input.value) return {.write = unjoined_->parts.join};
     if (!input.divisor_and_modulus) return {floats(input.value, whole_).floats()};
-    const Held& held = values_[input.value];
-    const auto [divisor, modulus] = *input.divisor_and_modulus;
-    require(held.value.form == Form::Floats && held.all_rows == run_.numbers[modulus] &&
-                run_.numbers[divisor] > 0,
+    const Held held = padding_ ? Held{run_.inputs[input.value], 0, run_.inputs[input.value].rows()}
+                               : values_[input.value];
+    const int64_t divisor = run_.numbers[input.divisor_and_modulus->first];
+    require(held.value.form == Form::Floats && divisor > 0 &&
+                held.all_rows == run_.numbers[input.divisor_and_modulus->second],
             "a fused op can't broadcast ", held.all_rows, " rows");
-    return {held.value.floats(), share(whole_.rows(), begin_), run_.numbers[divisor], held.all_rows,
-            held.first};
+    if (!padding_)
+      return {held.value.floats(), share(whole_.rows(), begin_), divisor, held.all_rows,
+              held.first};
+    return {.write = [=, this](int64_t row, int64_t end, float* output) {
+      for (const Value& all = held.value; row < end; ++row) {
+        std::copy_n(all.floats(kept_rows_[row] / divisor % held.all_rows), all.channels,
+                    output + row * all.channels);
+      }
+    }};
   }
 
   RowSource source(int64_t columns) {
@@ -355,12 +391,20 @@ class Program::Pass {
     const Heads query = heads(0, scoring.heads, key_width, whole_);
     if (!step.cache) {
       const Shape keys{whole_.samples, end_key};
-      return add_attention(
-          schedule_,
-          {scoring, query, heads(1, key_heads, key_width, keys),
-           heads(2, key_heads, value_width, keys), shape_.samples, shape_.pixels(), end_key,
-           key_heads, key_width, value_width, share(whole_.samples, begin_)},
-          output(scoring.heads * value_width));
+      const Attention attention{scoring,
+                                query,
+                                heads(1, key_heads, key_width, keys),
+                                heads(2, key_heads, value_width, keys),
+                                shape_.samples,
+                                shape_.pixels(),
+                                end_key,
+                                key_heads,
+                                key_width,
+                                value_width,
+                                share(whole_.samples, begin_)};
+      float* const result = output(scoring.heads * value_width);
+      return padding_ ? add_by_length(attention, result)
+                      : add_attention(schedule_, attention, result);
     }
     KvCache& cache = cache_at(*step.cache);
     const CacheFormat& format = cache.format();
@@ -390,6 +434,23 @@ class Program::Pass {
     require(program_.channels_[number] == scoring.heads * value_width,
             "attention has other channels");
     unjoined_ = {number, add_attention(schedule_, attention), whole_};
+  }
+
+  // Adjacent sequences of one length share a stage.
+  void add_by_length(Attention part, float* result) {
+    const std::vector<int64_t>& lengths = padding_->lengths;
+    for (const int64_t end = share(whole_.samples, end_); part.first_sequence < end;) {
+      part.queries = part.keys = lengths[part.first_sequence];
+      for (part.sequences = 1; part.first_sequence + part.sequences < end &&
+                               lengths[part.first_sequence + part.sequences] == part.keys;) {
+        ++part.sequences;
+      }
+      add_attention(schedule_, part, result);
+      const int64_t rows = part.sequences * part.keys;
+      for (Heads* each : {&part.query, &part.key, &part.value}) each->data = each->at(rows, 0);
+      result += rows * part.scoring.heads * part.value_width;
+      part.first_sequence += part.sequences;
+    }
   }
 
   // Whether this step or an earlier one adds its own tokens to the cache.
@@ -464,8 +525,10 @@ class Program::Pass {
   Schedule& schedule_;
   std::vector<float*>& outputs_;
   const Passes& passes_;
+  const std::optional<Padding>& padding_;
   const int64_t begin_, end_;  // in units
   std::vector<Held> values_;
+  std::vector<int64_t> kept_rows_;  // if padding is left out
   std::optional<Unjoined> unjoined_;
   std::deque<std::vector<Segment>> segments_;
   std::vector<Slot> written_;
@@ -479,10 +542,12 @@ class Program::Pass {
   std::vector<const void*> spent_;
 };
 
-Program::Program(std::vector<int64_t> channels, std::vector<Step> all, std::vector<int> outputs)
+Program::Program(std::vector<int64_t> channels, std::vector<Step> all, std::vector<int> outputs,
+                 std::optional<std::vector<int>> gates)
     : channels_(std::move(channels)),
       steps_(std::move(all)),
       outputs_(std::move(outputs)),
+      gates_(std::move(gates)),
       last_uses_(channels_.size()),
       needs_range_(channels_.size()) {
   require(!steps_.empty(), "a program has no steps");
@@ -505,11 +570,12 @@ Program::Program(std::vector<int64_t> channels, std::vector<Step> all, std::vect
 
 void Program::run(const Run& run) const {
   const Passes passes(steps_, run);
+  const auto padding = gates_ ? Padding::find(steps_, *gates_, run) : std::nullopt;
   std::vector<float*> outputs(outputs_.size());
   Schedule schedule;
   for (int64_t index = 0; index < passes.count; ++index) {
     if (index != 0) run.poll();
-    Pass(*this, run, schedule, outputs, passes, index).run();
+    Pass(*this, run, schedule, outputs, passes, padding, index).run();
     schedule.release_all();
   }
 }

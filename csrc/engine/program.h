@@ -152,7 +152,9 @@ struct Run {
 
 class TORCHQ_EXPORT Program {
  public:
-  Program(std::vector<int64_t> channels, std::vector<Step> steps, std::vector<int> outputs);
+  // With `gates`, the outputs are needed for some tokens alone, as engine/padding.h says.
+  Program(std::vector<int64_t> channels, std::vector<Step> steps, std::vector<int> outputs,
+          std::optional<std::vector<int>> gates);
 
   // Throws if the run doesn't suit a step.
   void run(const Run&) const;
@@ -165,6 +167,7 @@ class TORCHQ_EXPORT Program {
   const std::vector<int64_t> channels_;
   const std::vector<Step> steps_;
   const std::vector<int> outputs_;
+  const std::optional<std::vector<int>> gates_;
   std::vector<size_t> last_uses_;  // for each value, the last step that reads it
   std::vector<bool> needs_range_;  // for each value
 };

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchq._library import native
 from torchq._runtime import steps
-from torchq._runtime.lines import Line, Size
+from torchq._runtime.lines import ONE, Line, Size
 from torchq._runtime.steps import Register, RegisterKind
 from torchq._runtime.views import Buffer, Operand, Step
 
@@ -14,7 +14,7 @@ _SLOTS = "mask", "cache", "state"
 
 @dataclass
 class Placed:
-    """A step with the buffers that its chain computes, of which later steps read the `published`."""
+    """A step with the buffers that its chain computes, and those that it writes out."""
 
     step: Step
     computed: list[Buffer] = field(default_factory=list)
@@ -57,19 +57,20 @@ class ProgramPlan:
         for each in placed:
             self._add(each)
 
-    def build(self) -> Any:
-        planes = [
-            all(
-                type(each.step.rounding) is steps.Round
-                and each.reads().count(buffer) == 1
-                and each.step.inputs[0].buffer is buffer
-                and each.step.kind.input_extent[1:] != (Size(1), Size(1))
-                for each in self._readers[buffer]
-            )
-            for buffer in self.inputs
-        ]
-        return native.Program(
-            self._channels, planes, self.steps, list(map(self._number, self._outputs))
+    def build(self, gates: list[Buffer] | None) -> Any:
+        """csrc/engine/padding.h says what the gates are."""
+        planes = list(map(self._takes_planes, self.inputs))
+        outputs = list(map(self._number, self._outputs))
+        numbers = None if gates is None else list(map(self._number, gates))
+        return native.Program(self._channels, planes, self.steps, outputs, numbers)
+
+    def _takes_planes(self, buffer: Buffer) -> bool:
+        """Only the rounding of an image can read it with its channels first."""
+        return all(
+            type(step.rounding) is steps.Round
+            and _residual_of(step) is not buffer
+            and step.kind.input_extent[1:] != (ONE, ONE)
+            for step in (each.step for each in self._readers[buffer])
         )
 
     def _number(self, key: Any, width: int | None = None) -> int:
@@ -91,11 +92,8 @@ class ProgramPlan:
             name: self._slot(value, name if name in _SLOTS else "size")
             for name, value in vars(step.kind).items()
         }
-        inputs = (
-            []
-            if placed.computed
-            else [(self._number(x.buffer), x.offset, x.stride) for x in step.inputs]
-        )
+        slices = [] if placed.computed else step.inputs
+        inputs = [(self._number(each.buffer), each.offset, each.stride) for each in slices]
         if isinstance(step.kind, steps.Windowed):
             source = step.inputs[0].buffer
             if type(step.rounding) is steps.Round and source not in self._codes:
@@ -130,23 +128,18 @@ class ProgramPlan:
         (result,) = step.outputs
         wanted: set[steps.Affine | None] = {None} if result in self._outputs else set()
         for reader in (each.step for each in self._readers.get(result, ())):
-            is_windowed = isinstance(reader.kind, steps.Windowed)
-            if (
-                not is_windowed
-                or (reader.kind.input_extent != step.extent
-                and reader.inputs[0].buffer is result)
-            ):
+            if not isinstance(reader.kind, steps.Windowed):
                 return None
-            if isinstance(reader.kind, steps.MaxPool):
+            if reader.inputs[0].buffer is result:
                 # Rounding and taking the greatest can change places.
-                wanted.add(self._wanted_codes(reader))
-            elif reader.inputs[0].buffer is result:
-                wanted.add(getattr(reader.rounding, "calibrated", None))
+                is_pool = isinstance(reader.kind, steps.MaxPool)
+                own = getattr(reader.rounding, "calibrated", None)
+                wanted.add(self._wanted_codes(reader) if is_pool else own)
+                wanted |= {None} if reader.kind.input_extent != step.extent else set()
             # Only an image's residual is large enough to be worth 16 bits.
-            is_image = reader.extent == step.extent and step.extent[2] != Size(1)
-            if _residual_of(reader) is result and (
-                isinstance(step.kind, steps.MaxPool) or not is_image
-            ):
+            is_image = reader.extent == step.extent and step.extent[2] != ONE
+            has_wide_form = is_image and not isinstance(step.kind, steps.MaxPool)
+            if _residual_of(reader) is result and not has_wide_form:
                 return None
         return wanted.pop() if len(wanted) == 1 else None
 

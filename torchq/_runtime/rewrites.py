@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from torchq._graph.nodes import leaves_of
 from torchq._runtime import steps
-from torchq._runtime.lines import Line, Size
-from torchq._runtime.views import Buffer, Instruction, Operand, Step
+from torchq._runtime.epilogues import fill_epilogue, is_dense
+from torchq._runtime.lines import Line, Lines, Size
+from torchq._runtime.views import Buffer, Step
 
+# For each line, step and buffer, those that read it, in a dict for the sake of their order.
 Readers = dict[Any, dict[Any, None]]
 
 
@@ -36,9 +35,9 @@ def needs_of(item: Line | Step | Buffer) -> list[Any]:
     return found
 
 
-def find_readers(items: list[Any]) -> Readers:
+def _find_readers(items: list[Any]) -> Readers:
     """Returns all that the kept lines need, each with what reads it."""
-    waiting = [item for item in items if getattr(item, "is_kept", False)]
+    waiting = [item for item in items if type(item) is Line and item.is_kept]
     readers: Readers = {item: {} for item in waiting}
     while waiting:
         reader = waiting.pop()
@@ -50,119 +49,48 @@ def find_readers(items: list[Any]) -> Readers:
     return readers
 
 
-def rewrite(items: list[Any]) -> tuple[list[Any], Readers]:
+def rewrite(lines: Lines) -> tuple[list[Any], Readers]:
     """Returns the lines and steps that are left, and their readers."""
-    readers = find_readers(items)
-    writes: dict[Line, Step] = {}
-    for step in [item for item in items if type(item) is Step and item in readers]:
+    readers = _find_readers(lines.items)
+    unread: dict[Any, Step] = {}
+    for step in [item for item in lines.items if type(item) is Step and item in readers]:
+        cache = getattr(step.kind, "cache", None)
         if isinstance(step.kind, steps.Product | steps.Depthwise):
-            _fill_epilogue(step, readers)
+            fill_epilogue(step, readers, _precedes)
         elif isinstance(step.kind, steps.WriteCache):
-            writes[step.kind.cache] = step
-        elif write := writes.pop(getattr(step.kind, "cache", None), None):  # type: ignore[arg-type]
-            _join_write(step, write)
+            unread[cache] = step
+        elif write := unread.pop(cache, None):
+            _join_write(step, write, lines)
     for item in readers:
         if type(item) is Buffer and len(item.instructions) == 1:
             _join_product_and_sum(item, readers)
-    readers = find_readers(items)
-    return [item for item in items if item in readers], readers
+    readers = _find_readers(lines.items)
+    return [item for item in lines.items if item in readers], readers
 
 
-def _join_write(step: Step, write: Step) -> None:
+def _precedes(item: Any, step: Step) -> bool:
+    """Returns whether something can be ready before the step, with no need to end its program."""
+    if type(item) is Step or item.order < step.order:
+        return bool(item.order < step.order)
+    if type(item) is Line and (item.is_kept or any(type(each) is not Line for each in item.uses)):
+        return False
+    return all(_precedes(each, step) for each in needs_of(item))
+
+
+def _join_write(step: Step, write: Step, lines: Lines) -> None:
     """Attention can write its own tokens' keys and values, which saves a stage."""
-    if isinstance(step.kind, steps.Attention) and [s.hint for s in step.extent] == [
-        s.hint for s in write.extent
-    ]:
-        if (
-            step.inputs[0].buffer.rows.factors == write.inputs[0].buffer.rows.factors
-            or step.extent == write.extent
-        ):
-            step.inputs += write.inputs
-            write.inputs = []
-
-
-def _is_dense(operand: Operand, instruction: Instruction) -> bool:
-    groups, count = instruction.groups, instruction.count
-    return (
-        (operand.offset, operand.repeats, operand.broadcast) == (0, False, None)
-        and (groups == 1 or operand.stride == count)
-        and operand.buffer.width == groups * count
-        and operand.buffer.constant is None
-    )
+    mine, theirs = (list(map(lines.known, each.extent)) for each in (step, write))
+    if isinstance(step.kind, steps.Attention) and mine == theirs:
+        step.inputs, write.inputs = step.inputs + write.inputs, []
 
 
 def _join_product_and_sum(buffer: Buffer, readers: Readers) -> None:
     (total,) = buffer.instructions
     for term, other in (total.operands, total.operands[::-1]) if total.op == "Add" else ():
         made = term.buffer.instructions
-        if len(made) == 1 and made[0].op == "Mul" and len(readers[term.buffer]) == 1:
-            if (
-                _is_dense(term, total)
-                and _is_dense(other, total)
-                and other.buffer is not term.buffer
-            ):
-                operands = [*made[0].operands, other._replace(stride=made[0].count)]
-                buffer.instructions = [made[0]._replace(op="MulAdd", operands=operands)]
-                return
-
-
-def _constants(operands: list[Operand], instruction: Instruction) -> list[Tensor] | None:
-    found = []
-    for buffer, offset, stride, repeats, _ in operands:
-        if buffer.constant is None:
-            return None
-        shape = instruction.groups, instruction.count
-        found.append(
-            buffer.constant[offset:].as_strided(shape, (stride, int(not repeats))).flatten()
-        )
-    return found
-
-
-def _precedes(item: Any, step: Step) -> bool:
-    """Returns whether something could be ready before the step."""
-    if type(item) is Step or item.order < step.order:
-        return bool(item.order < step.order)
-    return not getattr(item, "is_kept", False) and all(
-        _precedes(each, step) for each in needs_of(item)
-    )
-
-
-def _fill_epilogue(step: Step, readers: Readers) -> None:
-    """Gives a product as many of the next ops as fit its epilogue, which has a fixed order."""
-    kind, stage = step.kind, 0
-    while len(readers[result := step.outputs[0]]) == 1:
-        (following,) = readers[result]
-        if type(following) is not Buffer or len(following.instructions) != 1:
+        is_lone_product = [each.op for each in made] == ["Mul"] and len(readers[term.buffer]) == 1
+        are_dense = is_dense(term, total) and is_dense(other, total)
+        if is_lone_product and are_dense and other.buffer is not term.buffer:
+            operands = [*made[0].operands, other._replace(stride=made[0].count)]
+            buffer.instructions = [made[0]._replace(op="MulAdd", operands=operands)]
             return
-        (each,) = following.instructions
-        mine = [operand for operand in each.operands if operand.buffer is result]
-        others = [operand for operand in each.operands if operand.buffer is not result]
-        if len(mine) != 1 or not _is_dense(mine[0], each) or following.width != result.width:
-            return
-        constants = _constants(others, each)
-        is_factor = each.op != "MulAdd" or each.operands[2] is not mine[0]
-        if stage == 0 and constants and each.op in ("Add", "Mul", "MulAdd") and is_factor:
-            factor = (
-                torch.ones(result.width, dtype=torch.float32) if each.op == "Add" else constants[0]
-            )
-            kind.gain = (factor if kind.gain is None else factor * kind.gain).contiguous()
-            shift = torch.zeros_like(factor) if each.op == "Mul" else constants[-1]
-            kind.bias = (shift if kind.bias is None else factor * kind.bias + shift).contiguous()
-        elif (
-            stage == 0
-            and each.op == "Add"
-            and _is_dense(others[0], each)
-            and _precedes(others[0].buffer, step)
-        ):
-            step.inputs, stage = [*step.inputs, others[0]], 1
-        elif stage <= 1 + (each.op == "Min") and each.op in ("Max", "Min") and constants:
-            bound = float(constants[0][0])
-            if not (constants[0] == bound).all() or not kind.low <= bound <= kind.high:
-                return
-            setattr(kind, "low" if each.op == "Max" else "high", bound)
-            stage = 2 if each.op == "Max" else 3
-        elif each.op in steps.ACTIVATIONS and stage < 4:
-            kind.activation, stage = steps.ACTIVATIONS.index(each.op), 4
-        else:
-            return
-        step.outputs, following.producer, following.instructions = [following], step, []

@@ -5,6 +5,7 @@ once, and so runs before the program that it stood within. An elementwise op wai
 needs it, and then joins the chain that computes that step's input.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -31,13 +32,14 @@ class Schedule:
 
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
-        items, self._readers = rewrite(lines.items)
+        items, self._readers = rewrite(lines)
         self.statements: list[tuple[str, list[str], list[str]]] = []
         self.programs: list[list[steps.NumberedStep]] = []
         self.codes: set[int] = set()
         self.left: list[tuple[str, str, str]] = []
         self.writes_state = self.is_guarded_late = False
         self._done: set[Any] = set()
+        # Of the program that has yet to end.
         self._placed: list[Placed] = []
         self._made: dict[Buffer, None] = {}
         for item in items:
@@ -59,45 +61,52 @@ class Schedule:
         self.is_guarded_late |= self.writes_state and text.endswith("return MISS")
         self._done.add(line)
 
+    def _assign(self, buffers: list[Buffer], template: str, *values: Any) -> None:
+        uses: list[Any] = []
+        text = self._lines.text_of(Code(template, values), uses)
+        names = [each.name for each in buffers]
+        self.statements.append((f"[{', '.join(names)}] = {text}", names, [x.name for x in uses]))
+
     def _add_step(self, step: Step) -> None:
+        if isinstance(step.kind, steps.Linear) or type(step.rounding) is steps.RoundBlocks:
+            return self._add_layers(step)
+        self._compute([each.buffer for each in step.inputs])
+        if isinstance(step.kind, steps.Mean) and self._gates_of(step.inputs[0].buffer, [step]):
+            # The mean needs every row, so it would keep the program from leaving out padding.
+            self._end_program()
+        if isinstance(step.kind, steps.FirstTokens):
+            self._end_program()
+            given = _variable(step.inputs[0].buffer), *step.extent[:2]
+            self._assign(step.outputs, "[{}.reshape({}, {}, -1)[:, 0].contiguous()]", *given)
+        elif step.inputs or step.outputs:
+            self._place(Placed(step))
         self._done.add(step)
         self.codes.update(step.codes)
-        if not (step.inputs or step.outputs):
-            return
-        if isinstance(step.kind, steps.Linear) or type(step.rounding) is steps.RoundBlocks:
-            self._add_layers(step)
-        else:
-            self._compute([each.buffer for each in step.inputs])
-            self._place(Placed(step))
 
     def _add_layers(self, first: Step) -> None:
         """Adds all the layers that round one input in one way, so that it is done once."""
-        source = first.inputs[0].buffer
-        layers = [first] + sorted(
-            (
-                other
-                for other in self._readers[source]
-                if type(other) is Step
-                and other not in self._done
-                and (type(other.kind), other.rounding, len(other.inputs))
-                == (type(first.kind), first.rounding, 1)
-            ),
-            key=lambda step: step.order,
-        )
-        self._done.update(layers)
-        self.codes.update(codes for layer in layers for codes in layer.codes)
-        self._compute([each.buffer for each in first.inputs[1:]])
+        source, *residuals = (each.buffer for each in first.inputs)
+        others = [
+            other
+            for other in self._readers[source]
+            if type(other) is Step and other is not first and other not in self._done
+            if (type(other.kind), other.rounding) == (type(first.kind), first.rounding)
+            if len(other.inputs) == 1
+        ]
+        layers = [first, *sorted(others, key=lambda step: step.order)]
+        self._compute(residuals)
         if first.rounding is None:
             kind = steps.Linear([each for layer in layers for each in layer.kind.layers])
-            outputs = [layer.outputs[0] for layer in layers]
-            return self._place_with_chain(Step(kind, first.extent, first.inputs, outputs), [source])
-        blocks = Buffer(source.rows, source.width)
-        self._readers[blocks] = dict.fromkeys(layers)
-        self._place_with_chain(
-            Step(first.rounding, first.extent, first.inputs[:1], [blocks]), [source]
-        )
-        for layer in layers:
-            self._place(Placed(replace(layer, inputs=[Operand(blocks), *layer.inputs[1:]])))
+            joined = Step(kind, first.extent, first.inputs, [each.outputs[0] for each in layers])
+            self._place_with_chain(joined, [source], layers)
+        else:
+            blocks = Buffer(source.rows, source.width)
+            rounding = Step(first.rounding, first.extent, first.inputs[:1], [blocks])
+            self._place_with_chain(rounding, [source], layers)
+            for layer in layers:
+                self._place(Placed(replace(layer, inputs=[Operand(blocks), *layer.inputs[1:]])))
+        self._done.update(layers)
+        self.codes.update(codes for layer in layers for codes in layer.codes)
 
     def _is_waiting(self, buffer: Buffer) -> bool:
         return bool(buffer.instructions) and buffer not in self._done
@@ -110,64 +119,73 @@ class Schedule:
             self._place_with_chain(Step(steps.Rows(), (waiting[0].rows, ONE, ONE), []), alike)
 
     def _chain_for(self, wanted: list[Buffer]) -> list[Buffer]:
+        """Lists what must be computed for these buffers, once all that has other rows has been."""
         while True:
-            found, broadcast = dict.fromkeys(filter(self._is_waiting, wanted)), []
-            waiting = list(found)
-            while waiting:
-                for instruction in waiting.pop().instructions:
-                    for buffer, *_, is_broadcast in instruction.operands:
-                        if self._is_waiting(buffer) and is_broadcast:
-                            broadcast.append(buffer)
-                        elif self._is_waiting(buffer) and buffer not in found:
-                            found[buffer] = None
-                            waiting.append(buffer)
-            chain = sorted(found, key=lambda buffer: buffer.order)
+            chain, broadcast = list(dict.fromkeys(filter(self._is_waiting, wanted))), []
+            for buffer in chain:
+                for operand in (x for each in buffer.instructions for x in each.operands):
+                    if self._is_waiting(operand.buffer) and operand.broadcast:
+                        broadcast.append(operand.buffer)
+                    elif self._is_waiting(operand.buffer) and operand.buffer not in chain:
+                        chain.append(operand.buffer)
+            chain.sort(key=lambda buffer: buffer.order)
             if not broadcast and len(chain) <= _MOST_IN_CHAIN:
                 return chain
             self._compute(broadcast or chain[:_MOST_IN_CHAIN])
 
-    def _place_with_chain(self, step: Step, wanted: list[Buffer]) -> None:
+    def _place_with_chain(
+        self, step: Step, wanted: list[Buffer], served: Collection[Step] = ()
+    ) -> None:
+        """The `served` steps take their input from the chain, and need it in no memory."""
         chain = self._chain_for(wanted)
-        self._done.update(chain)
-        is_result = bool(step.inputs)
-        published = [
-            buffer
-            for buffer in chain
-            if not self._done.issuperset(self._readers[buffer])
-            or (buffer in wanted and not is_result)
-            or any(
-                type(reader) is Step
-                and buffer in (x.buffer for x in reader.inputs[is_result and buffer in wanted :])
-                for reader in self._readers[buffer]
-            )
-        ]
+        inside = {*chain, *served}
+        published = [each for each in chain if not inside.issuperset(self._readers[each])]
         if chain or step.inputs:
             self._place(Placed(step, chain, published))
+        self._done.update(chain)
 
     def _place(self, placed: Placed) -> None:
-        for buffer in placed.reads():
-            if type(buffer.producer) is Line and buffer.producer not in self._done:
-                self._write(buffer.producer)
-        for item in (placed.step, *placed.computed):
-            for line in needs_of(item):
-                if type(line) is Line and line not in self._done:
-                    self._write(line)
+        needed = [each.producer for each in placed.reads()]
+        needed += [each for item in (placed.step, *placed.computed) for each in needs_of(item)]
+        for line in needed:
+            if type(line) is Line and line not in self._done:
+                self._write(line)
         self._placed.append(placed)
         self._made |= dict.fromkeys((*placed.step.outputs, *placed.published))
 
     def _end_program(self) -> None:
         if not self._placed:
             return
-        outputs = [b for b in self._made if not self._done.issuperset(self._readers.get(b, ()))]
+        later = {
+            buffer: [each for each in self._readers.get(buffer, ()) if each not in self._done]
+            for buffer in self._made
+        }
+        outputs = [buffer for buffer, readers in later.items() if readers]
         plan = ProgramPlan(self._placed, outputs)
+        gates = [self._gates_of(buffer, later[buffer]) for buffer in outputs]
+        program = plan.build(None if None in gates else [x for each in gates for x in each or ()])
         self._placed, self._made = [], {}
         self.programs.append(plan.steps)
         self.writes_state |= bool(plan.slots["state"])
-        inputs = [each.producer if type(each.producer) is Line else each for each in plan.inputs]
-        uses: list[Any] = []
-        given = plan.build().run, inputs, *map(list, plan.slots.values())
-        call = self._lines.text_of(Code("{}({}, {}, {}, {}, {})", given), uses)
-        names = [each.name for each in outputs]
-        self.statements.append(
-            (f"[{', '.join(names)}] = {call}", names, [each.name for each in uses])
-        )
+        given = list(map(_variable, plan.inputs)), *map(list, plan.slots.values())
+        self._assign(outputs, "{}({}, {}, {}, {}, {})", program.run, *given)
+
+    def _gates_of(self, output: Buffer, readers: list[Any]) -> list[Buffer] | None:
+        """Returns the inputs that are zero wherever a token's output isn't needed, or None.
+
+        It needs none if only first tokens are read, and has one if it is a product with a mask.
+        """
+        known = self._lines.known
+        attentions = (x.step for x in self._placed if isinstance(x.step.kind, steps.Attention))
+        tokens = {known(step.extent[1]) for step in attentions}
+        firsts = [x for x in readers if type(x) is Step and isinstance(x.kind, steps.FirstTokens)]
+        if len(firsts) == len(readers) and {known(x.extent[1]) for x in firsts} == tokens:
+            return []
+        if not tokens or [op.op for op in output.instructions] != ["Mul"]:
+            return None
+        factors = (x for x in output.instructions[0].operands if not x.broadcast)
+        return [x.buffer for x in factors if type(x.buffer.producer) is Line][:1] or None
+
+
+def _variable(buffer: Buffer) -> Line | Buffer:
+    return buffer.producer if type(buffer.producer) is Line else buffer

@@ -80,7 +80,10 @@ class Experts:
 
 @dataclass
 class Windowed:
-    """Ends with activation(clamp(total * gain + bias + residual)). `calibrated` makes that codes."""
+    """Ends with activation(clamp(total * gain + bias + residual)).
+
+    With `calibrated`, the result is codes.
+    """
 
     input_extent: Extent
     down: Sweep = Sweep()  # noqa: RUF009
@@ -115,6 +118,11 @@ class MaxPool(Windowed):
 @dataclass
 class Mean:
     rows: Slot
+
+
+@dataclass
+class FirstTokens:
+    """Is done by torch. It tells the program before it that no other token's result is needed."""
 
 
 @dataclass
@@ -187,7 +195,7 @@ class Register(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """An instruction is (op, groups, count, limit, number, table, places), with its result first."""
+    """An instruction is (op, groups, count, limit, number, table, places). Results come first."""
 
     registers: list[Register]
     instructions: list[tuple[Any, ...]]
@@ -205,20 +213,24 @@ class NumberedStep(NamedTuple):
 
 
 def run_alone(
-    kind: Any, size: tuple[int, int], inputs: list[Tensor], outputs: list[int], **given: Any
+    kind: Any,
+    size: tuple[int, int],
+    inputs: list[Tensor],
+    outputs: list[int],
+    *,
+    cache: Any = None,
+    state: Tensor | None = None,
+    number: int = 0,
 ) -> list[Tensor]:
     """Runs one step on [sequences, tokens, heads, width], for outputs with those channels.
 
-    Args:
-        given: The one `cache`, `state` or `number` that the step takes. A number has the slot 3.
+    The cache and the state have the slot 0, and the number has the slot 3.
     """
     channels = [each.shape[2] * each.shape[3] for each in inputs] + outputs
     made = list(range(len(inputs), len(channels)))
-    slices = [(number, 0, each.shape[3]) for number, each in enumerate(inputs)]
+    slices = [(value, 0, each.shape[3]) for value, each in enumerate(inputs)]
     step = NumberedStep(kind, (0, 1, 2), slices, made)
     program = native.Program(channels, [False] * len(inputs), [step], made)
-    caches, states = (
-        [given[name]] * (given[name] is not None) if name in given else []
-        for name in ("cache", "state")
-    )
-    return program.run(inputs, [*size, 1, given.get("number", 0)], [], caches, states)  # type: ignore[no-any-return]
+    caches, states = ([] if each is None else [each] for each in (cache, state))
+    results: list[Tensor] = program.run(inputs, [*size, 1, number], [], caches, states)
+    return results

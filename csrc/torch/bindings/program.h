@@ -18,11 +18,11 @@ class Program {
   // Only rounding can read an image whose channels come first, so `takes_planes` has a flag for
   // each input.
   Program(const std::vector<int64_t>& channels, std::vector<bool> takes_planes, py::list steps,
-          const std::vector<int>& outputs)
+          const std::vector<int>& outputs, std::optional<std::vector<int>> gates)
       : takes_planes_(std::move(takes_planes)),
         owners_(steps),
         output_count_(outputs.size()),
-        program_(channels, converted(steps, channels), outputs) {}
+        program_(channels, converted(steps, channels), outputs, std::move(gates)) {}
 
   // An input may have any dtype and strides, and has its channels last. Outputs are matrices.
   std::vector<Tensor> run(std::vector<Tensor> inputs, const std::vector<int64_t>& numbers,
@@ -163,7 +163,8 @@ inline void bind_programs(py::module_& m) {
   m.attr("MOST_TAPS") = cpu::kMostTaps;
   py::class_<Program>(m, "Program")
       .def(py::init<const std::vector<int64_t>&, std::vector<bool>, py::list,
-                    const std::vector<int>&>())
+                    const std::vector<int>&, std::optional<std::vector<int>>>(),
+           py::arg(), py::arg(), py::arg(), py::arg(), py::arg("gates") = py::none())
       .def("run", &Program::run);
 }
 

@@ -48,7 +48,7 @@ def _routing_of_copies(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Llama 4 copies all tokens for each expert, and zeroes the copies that were not chosen."""
     owners = torch.arange(layer.num_experts, device=x.device)[:, None]
     is_chosen = x.reshape(layer.num_experts, -1, x.shape[1]).any(2)
-    return owners.where(is_chosen, layer.num_experts).view(-1, 1), x.new_ones(len(x), 1)
+    return owners.where(is_chosen, layer.num_experts).view(-1, 1), x.new_ones(x.shape[0], 1)
 
 
 def _bias(layer: Any, name: str) -> Tensor | None:
