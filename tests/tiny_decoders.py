@@ -130,8 +130,8 @@ def left_by(graphs):
 def served(expected=True):
     """Asserts how the fused models in the block run, and gives the graphs that served them.
 
-    With True, one graph serves each call, and the engine has its products. With `IN_PARTS`, a
-    model's own code runs, and graphs serve its blocks. With False, no graph serves anything.
+    With True, one graph serves each call, and the engine has its products. With `IN_PARTS`,
+    some call runs a model's own code, and graphs serve its blocks. With False, no graph serves.
     """
     graphs, are_whole, inside = [], [], threading.local()
     call, run = FusedForward.__call__, Compiled.__call__
@@ -158,6 +158,6 @@ def served(expected=True):
         mock.patch.object(Compiled, "__call__", watched_run),
     ):
         yield graphs
-    assert are_whole and set(are_whole) == {expected is True}
+    assert are_whole and all(are_whole) == (expected is True)
     assert bool(graphs) == bool(expected)
     assert not left_by(graphs) & PRODUCTS

@@ -36,17 +36,21 @@ def own_state(state: Tensor, dtype: torch.dtype, is_spent: bool) -> Tensor:
 
 def scan(
     name: str, inputs: list[Tensor], constant: Tensor | None, state: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Any]:
     """Returns float32 results and the new state. csrc/kernels/cpu/scans.h has the formulas.
 
     Args:
         name: "short_convolution", "delta_rule" or "state_space".
         inputs: Each is [sequences, tokens, heads, width], in the order of csrc/engine/scans.h.
         constant: A convolution's filters as [channels, taps], or a state space's rates.
-        state: None for zeros. A convolution then keeps none.
+        state: None for zeros. A convolution then keeps none, and gives None for it.
     """
+    if state is not None and name != "short_convolution" and inputs[0].shape[1] == 0:
+        # A model that checks a draft scans the tokens before it, of which there may be none.
+        return inputs[2 if name == "delta_rule" else 0].float(), state.float()
     if has_torch_function(inputs):
-        return handle_torch_function(scan, inputs, name, inputs, constant, state)  # type: ignore[no-any-return]
+        result, state = handle_torch_function(scan, inputs, name, inputs, constant, state)
+        return result, state
     sequences, tokens = inputs[0].shape[:2]
     floats = None if constant is None else constant.dequantize().float().contiguous()
     kept = 0 if state is None else state.shape[-1]

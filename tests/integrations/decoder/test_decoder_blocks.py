@@ -10,6 +10,7 @@ from tiny_decoders import (
     EXACT,
     FAMILIES,
     IN_PARTS,
+    cache_of,
     error,
     floating,
     fused,

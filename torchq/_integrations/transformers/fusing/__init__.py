@@ -3,7 +3,12 @@
 from transformers import cache_utils
 
 from torchq._graph import extensions
-from torchq._integrations.transformers.fusing import paged_layers, recurrences, traced_layers
+from torchq._integrations.transformers.fusing import (
+    paged_layers,
+    prompts,
+    recurrences,
+    traced_layers,
+)
 from torchq._integrations.transformers.internals import is_capturing_hook
 
 extensions.STATE_TYPES += [
@@ -12,6 +17,8 @@ extensions.STATE_TYPES += [
     if isinstance(kind, type) and kind.__module__ == cache_utils.__name__
 ]
 extensions.STAND_INS |= dict.fromkeys(paged_layers.ORDINARY_CLASSES, traced_layers.stand_in)
-extensions.STAND_INS |= dict.fromkeys([cache_utils.StaticCache], traced_layers.refuse)
+extensions.STAND_INS[cache_utils.StaticCache] = traced_layers.refuse
+extensions.CALL_HOOKS[cache_utils.Cache.update.__code__] = traced_layers.stand_in_for_new_layer
+extensions.SHORTENERS.append(prompts.shortened)
 extensions.EQUIVALENTS |= recurrences.EQUIVALENTS
 extensions.INERT_HOOKS.append(is_capturing_hook)

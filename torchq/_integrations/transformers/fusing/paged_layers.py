@@ -145,7 +145,7 @@ def kind_of(layer: Any) -> object:
 
 
 def pages_for(layer: Any, form: Format, sequences: int) -> Any:
-    """Returns the layer's pages, or new ones with what it holds. Only `commit` changes the layer."""
+    """Returns the layer's pages, or new ones with its tokens. Only `commit` changes the layer."""
     if isinstance(layer, PagedLayer):
         pages = layer.pages
         if pages.format[:3] != form[:3]:

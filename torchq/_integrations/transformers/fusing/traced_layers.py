@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -55,6 +55,9 @@ class _TracedLayer(DynamicLayer):
 
     def get_seq_length(self) -> Any:
         return self.cumulative_length
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise ValueError("a layer that is copied within the call must hold tensors")
 
     @contextmanager
     def _unseen(self) -> Iterator[None]:
