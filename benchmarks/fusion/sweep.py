@@ -90,8 +90,11 @@ def logits_of(model: Any, call: Call, seed: int = 0) -> Tensor:
     torch.manual_seed(seed)
     if not call.new_tokens:
         if model.config.is_encoder_decoder:
-            return model(**inputs, decoder_input_ids=forced.T.contiguous()).logits.flatten(0, 1)
-        logits, mask = model(**inputs).logits, inputs["attention_mask"].bool()
+            inputs["decoder_input_ids"] = forced.T.contiguous()
+        logits: Tensor = model(**inputs).logits
+        if model.config.is_encoder_decoder:
+            return logits.flatten(0, 1)
+        mask = inputs["attention_mask"].bool()
         width = min(logits.shape[1], mask.shape[1])
         return logits[:, -width:][mask[:, -width:]]
     seen: list[Tensor] = []
@@ -178,7 +181,8 @@ def programs_of_a_step(model: Any) -> int:
 @contextmanager
 def reasons_given() -> Iterator[list[str]]:
     """Gathers what torchq warns of or logs. The list is filled on leaving."""
-    logger, handler, reasons = logging.getLogger("torchq"), BufferingHandler(1 << 20), []
+    logger, handler = logging.getLogger("torchq"), BufferingHandler(1 << 20)
+    reasons: list[str] = []
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     with warnings.catch_warnings(record=True) as caught:
@@ -255,7 +259,8 @@ def examine(group: str, model_type: str, pipe: Connection) -> None:
 
 def outcomes_of(cases: list[tuple[str, str]], jobs: int) -> Iterator[tuple[str, str, Outcome]]:
     """Forks for each case. A pool would be lost with the first child that crashed."""
-    context, waiting, running = multiprocessing.get_context("fork"), cases[::-1], {}
+    context, waiting = multiprocessing.get_context("fork"), cases[::-1]
+    running: dict[Any, tuple[tuple[str, str], Any, Connection]] = {}
     while waiting or running:
         while waiting and len(running) < jobs:
             case, (reader, writer) = waiting.pop(), context.Pipe(duplex=False)
@@ -294,7 +299,7 @@ def main() -> None:
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)

@@ -284,7 +284,7 @@ def inputs_for(model: Any, lengths: Sequence[int], seed: int = 0, aspect: int = 
     )
     if inserted:
         for name in accepted.keys() & {"mm_token_type_ids", "token_type_ids"}:
-            media[name] = (ids == placeholder).long()
+            media[name] = ids.eq(inserted[-1]).long()
     mask, padding = ids >= 0, getattr(config.get_text_config(), "pad_token_id", None) or 0
     return media | {"input_ids": ids.where(mask, max(padding, 0)), "attention_mask": mask.long()}
 
@@ -404,7 +404,8 @@ def _images(config: Any, accepted: Container[str], batch: int, noise: Noise, asp
     kind, vision, side = config.model_type, getattr(config, "vision_config", None), IMAGE // PATCH
     image, patches = (3, IMAGE, IMAGE), (side**2, 3 * PATCH**2)
     # `fields` has the values that describe one image.
-    shape, fields = (batch, *image), {}
+    fields: Fields = {}
+    shape: tuple[int, ...] = batch, *image
     if "image_grid_thw" in accepted:
         frames = getattr(vision, "temporal_patch_size", getattr(vision, "patch_temporal", 1))
         patch = (

@@ -254,13 +254,14 @@ def test_several_threads_read_one_cache_at_once():
     assert paged.pages.nbytes
 
 
-def test_a_long_prompt_is_traced_by_its_start():
-    model, ordinary = pair()
+@pytest.mark.parametrize(("family", "kept"), [("llama", 37), ("gemma3", 57)])
+def test_a_long_prompt_is_traced_by_its_start(family, kept):
+    model, ordinary = pair(family)
     tokens = text(2, 500)
     with served(), mock.patch.object(capturing, "capture", wraps=capturing.capture) as capture:
         actual = generate(model, tokens, max_new_tokens=2)
     assert torch.equal(actual, generate(ordinary, tokens, max_new_tokens=2))
-    assert [call.args[2]["input_ids"].shape[1] for call in capture.call_args_list] == [37, 1]
+    assert [call.args[2]["input_ids"].shape[1] for call in capture.call_args_list] == [kept, 1]
 
 
 def test_several_threads_generate_at_once():

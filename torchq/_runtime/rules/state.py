@@ -47,7 +47,7 @@ def _write(low: Lowering, node: Node) -> Deferred:
 
 @rule("read_cache")
 def _read(low: Lowering, node: Node) -> list[View]:
-    """Takes the cache, its write if there was one, and its sequences, first token, end and count."""
+    """Takes the cache, any write to it, and its sequences, first token, end and count."""
     cache, (sequences, first, end, count) = low.value(node.args[0]), map(low.size, node.args[2:])
     heads, *widths = low.memo[cache][:3]
     low.lines.is_at_least(count, Size(1))
@@ -57,16 +57,22 @@ def _read(low: Lowering, node: Node) -> list[View]:
     return views
 
 
-def _is_spent(low: Lowering, state: Node, scan: Node) -> bool:
-    """Returns whether nothing but this scan needs the old values of a state."""
-    users = (
-        user
+def _is_last_reader(low: Lowering, state: Node, reader: Node) -> bool:
+    """Asking for a state's size, or overwriting it, needs none of its values."""
+    return all(
+        user is reader or user.op == "size" or (user.op == "copy" and user.args[1] is not state)
         for user in low.users[state]
-        if user is not scan
-        and user.op != "size"
-        and not (user.op == "copy" and user.args[1] is not state)
     )
-    return next(users, None) is None and state in low.graph.replaced
+
+
+def _writable_state(low: Lowering, scan: Node, state: Node, dtype: torch.dtype) -> Line:
+    """Returns the state itself if nothing else needs its old values, and otherwise a copy."""
+    reader = scan
+    while state.op == "clone" and _is_last_reader(low, state, reader):
+        state, reader = state.args[0], state
+    is_spent = _is_last_reader(low, state, reader) and state in low.graph.replaced
+    in_place = Code("IN_PLACE") if is_spent else False
+    return low.lines.add("{}({}, {}, {})", own_state, state, dtype, in_place, is_unique=True)
 
 
 @rule("scan")
@@ -79,23 +85,12 @@ def _scan(low: Lowering, node: Node) -> list[Any]:
     kept = 0 if state is None else low.lines.pin(low.shape(state)[-1])
     shapes = [each.example.shape for each in given]
     kind, (heads, width), shape = plan_scan(name, shapes, low.floats(constant), kept, True)
+    sizes = [sequences, *map(Size, shape)] if state is None else low.shape(state)
     if state is not None:
-        dtype, sizes = torch.float32 if shape else state.example.dtype, low.shape(state)
-        reader = node
-        while state.op == "clone" and all(
-            u is reader or u.op in ("size", "copy") for u in low.users[state]
-        ):
-            state, reader = state.args[0], state
-        in_place = Code("IN_PLACE") if _is_spent(low, state, reader) else False
-        kind.state = low.lines.add(
-            "{}({}, {}, {})", own_state, state, dtype, in_place, is_unique=True
-        )
-    else:
-        sizes = [sequences, *map(Size, shape)]
-        if shape:
-            kind.state = low.lines.add(
-                "torch.zeros({}, dtype=torch.float32)", sizes, is_unique=True
-            )
+        dtype = torch.float32 if shape else state.example.dtype
+        kind.state = _writable_state(low, node, state, dtype)
+    elif shape:
+        kind.state = low.lines.add("torch.zeros({}, dtype=torch.float32)", sizes, is_unique=True)
     inputs = [low.rows.operand(x, x.shape[3].hint, may_repeat=False) for x in views]
     dims = (*views[0].dims[:2], features(heads), features(width))
     (result,) = low.step(kind, (sequences, tokens), inputs, dims)
