@@ -84,9 +84,9 @@ void delta_rule(const DeltaRuleJob& job) {
   int64_t column = 0;
   for (; column + 4 * kWidth <= job.columns; column += 4 * kWidth)
     delta_rule_columns<4>(job, column, Whole{});
-  for (; column < job.columns; column += kWidth)
-    delta_rule_columns<1>(job, column,
-                          static_cast<int>(lesser<int64_t>(job.columns - column, kWidth)));
+  for_each_vector(column, job.columns, [&](int first, auto lanes) TORCHQ_INLINE_LAMBDA {
+    delta_rule_columns<1>(job, first, lanes);
+  });
 }
 
 void state_space(const StateSpaceJob& given) {
