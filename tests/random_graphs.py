@@ -48,7 +48,8 @@ torch.where(other={a}, input={b}, condition={a} < {w}) ; {a}.masked_fill(mask[..
 {a}.masked_fill(value=2, mask=({b} >= 0.1) & ~({a} > 0.3)) ; {a} * (({a} != 7) | ({b} == 7))
 {a} > 0.2 ; {a}.relu().bool() ; ({a} > 0.1).long() * 3 - 1 ; ({a} > 0.1).float()
 {a}.mul_(2) ; {a}.add_({w}) ; F.relu({a}, inplace=True) ; {a}.clamp_(max=0.5) ; {a}.sigmoid_()
-{a}[..., 1:3].neg_() ; put({a}, (..., 0), 1.5) ; put({a} * 2, (..., slice(0, None, 2)), {b}[..., 1::2])
+{a}[..., 1:3].neg_() ; put({a}, (..., 0), 1.5)
+put({a} * 2, (..., slice(0, None, 2)), {b}[..., 1::2])
 ({a} + 1).copy_({b}) ; ({a} + 1).fill_(value=2) ; {a}.clone().zero_() ; torch.ones_like({a})
 torch.full_like({a}, 3) + {b} ; {a}.new_zeros(*{a}.shape[:-1], 5)
 """)
@@ -73,7 +74,8 @@ REDUCTIONS = expressions("""
 {a}.sum(-1) ; torch.sum(input={a}, axis=-1, keepdims=True) ; {a}.mean([-1], True) ; {a}.mean(1)
 {a}.sum(1, keepdim=True) ; {a} - {a}.mean((0, 1)) ; {a} * {a}.mean(1, keepdim=True).sigmoid()
 {a}.pow(2).mean(-1, keepdim=True) ; ({a} * {a}).sum(-1) ; {a}.var(-1) ; {a}.var(-1, False, True)
-({a} + {w}).std(dim=-1, correction=2) ; {a}.norm(dim=-1) ; torch.linalg.vector_norm({a}, 2, -1, True)
+({a} + {w}).std(dim=-1, correction=2) ; {a}.norm(dim=-1)
+torch.linalg.vector_norm({a}, 2, -1, True)
 F.normalize({a} + {w}, dim=-1) ; {a}.softmax(-1) ; F.softmax({a}, dim=-1) ; {a}.log_softmax(axis=-1)
 F.layer_norm({a} + {w}, {w}.shape) ; F.layer_norm({a} + {w}, {w}.shape, {w}, {w}, 0.1)
 F.rms_norm({a} + {w}, {w}.shape, {w}) ; F.group_norm({a}.mT, 2, eps=0.1)
@@ -95,13 +97,15 @@ IN_THE_ENGINE = ARITHMETIC + SHAPING + REDUCTIONS + LAYERS
 # These need torch, at least for some sizes. Many look like one that doesn't.
 OTHERS = expressions("""
 {a}.sin() ; {a}.cumsum(-1) ; {a}.sort(-1)[0] ; {a}.double().float() ; {a}.sum() ; {a}.amax()
-({a} + 1).copy_(x.double()) ; {a}[:, 0] ; {a}[0] ; {a}[:, -1:] ; {a}[:, 1:] ; {a}[:, :3] ; {a}[:2] ; {a}[..., :0] ; {a}[..., [1, 0]]
+({a} + 1).copy_(x.double()) ; {a}[:, 0] ; {a}[0] ; {a}[:, -1:] ; {a}[:, 1:] ; {a}[:, :3] ; {a}[:2] ; {a}[..., :0]
+{a}[..., [1, 0]]
 {a}.transpose(0, 1) ; {a}.squeeze() ; {a}.squeeze(0) ; {a}.flip(1) ; {a}.roll(1) ; {a}.softmax(1)
 {a}.amax(1) ; {a}.mean(0) ; {a}.mean((1, 2)) ; {a}.var() ; {a}.repeat(2, 1, 1) ; {a}.repeat(1, 1, 0)
 torch.cat([{a}, {b}], 1) ; torch.cat([{a}, {b}]) ; torch.stack([{a}, {b}]) ; {a}.chunk(2, 1)[0]
 {a}.tensor_split([5, 2], -1)[2] ; {a}[:, None] + {b}[:, :, None] ; {a} @ {b}.mT ; 2 ** {a}.tanh()
 {a}.abs() ** 1.5 ; {a}[..., :1].expand(*{a}.shape[:-1], x.shape[1]) ; {a}.sum().softmax(0)
-{a}.reshape({a}.shape[0], -1) ; {a}.new_zeros({a}.shape[0], 3) ; {a}.mT.mul_(2) ; {a}.chunk(2, -1)[0].abs_()
+{a}.reshape({a}.shape[0], -1) ; {a}.new_zeros({a}.shape[0], 3) ; {a}.mT.mul_(2)
+{a}.chunk(2, -1)[0].abs_()
 put({a} * 2, (slice(None), 0), 1.0) ; put({a} * 2, ..., {b}[None]) ; F.pad({a}, (1, 2))
 {matrix}[({a} + {w}).argmax(-1) - 3] ; ({a} + {w}).argmax(-1) * 100000001 ; ({a} > 0.1) & 2
 put(({a} + {w}).topk(2)[1], (..., 0), 2.7) ; ({a} > 0.1).masked_fill({b} > 0.1, 5).float()
@@ -112,7 +116,8 @@ torch.arange(9.0)[: x.shape[1]] ; {a} * torch.equal(input=x, other=x.abs()) ; to
 FOR_IMAGES = expressions("""
 F.max_pool2d({a}, 3, 2, 1) ; F.adaptive_avg_pool2d({a}, 1) ; {a} * {a}.mean((2, 3), True).sigmoid()
 {layer}({a}.movedim(1, -1)).movedim(-1, 1) ; F.group_norm({a}, 2, eps=0.1) ; {a}.flatten(2).mT
-F.conv2d({a}, m.filters, padding=1, groups=12) ; F.prelu({a}, m.filters[:, 0, 0, 0]) ; {a}.softmax(1)
+F.conv2d({a}, m.filters, padding=1, groups=12) ; F.prelu({a}, m.filters[:, 0, 0, 0])
+{a}.softmax(1)
 torch.cat([{a}, {b}], 1) ; {a}.chunk(2, 1)[1] ; {a}.permute(0, 2, 3, 1) ; {a}.mean(-1) ; {a}.mean(2)
 F.avg_pool2d({a}, {a}.shape[2:]) ; {a} + m.filters[:, :, :1, 0] ; F.glu({a}, 1) ; {a}.sum((2, 3))
 """)
@@ -217,7 +222,7 @@ def assert_close(actual, expected, bound=1e-4):
 
 
 def assert_same_call(fused, model, inputs):
-    """Compares results or errors, and which results share memory with one another or with others."""
+    """Compares the results of a valid call, and what each of them shares its memory with."""
     try:
         expected = model(*inputs)
     except (RuntimeError, IndexError, ValueError, ZeroDivisionError):

@@ -19,7 +19,7 @@ TABLE = torch.arange(300.0 * 19).view(300, 19)
 
 def ranked(x):
     """Has no ties, whose order torch doesn't define."""
-    return (x.clamp(-9, 9) * 0 + torch.arange(x.shape[-1]) * 7919 % 307).topk(min(3, x.shape[-1]))[1]
+    return (x * 0 + torch.arange(x.shape[-1]) * 7919 % 307).topk(min(3, x.shape[-1])).indices
 
 
 ELEMENTWISE = {
@@ -97,7 +97,9 @@ def test_each_op_is_tested():
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_each_pair_of_extreme_values(name):
     # The error of these is a share of their argument's size.
-    values = EXTREMES[~(EXTREMES.abs() > 1e30)] if name in ("Gelu", "GeluTanh", "Silu") else EXTREMES
+    values = (
+        EXTREMES[~(EXTREMES.abs() > 1e30)] if name in ("Gelu", "GeluTanh", "Silu") else EXTREMES
+    )
     check(name, ELEMENTWISE[name], *torch.meshgrid(values, values, indexing="ij"))
 
 

@@ -177,7 +177,9 @@ def test_a_floating_layer_after_a_quantized_one(rows, columns, outputs, dtype):
     def forward(m, x):
         return F.linear(m.first(x), m.weight.float(), m.bias.float())
 
-    weight, bias = (nn.Parameter(torch.randn(n, dtype=dtype)) for n in ([outputs, columns], outputs))
+    weight, bias = (
+        nn.Parameter(torch.randn(n, dtype=dtype)) for n in ([outputs, columns], outputs)
+    )
     model = quantized(Around(forward, first=nn.Linear(9, columns)), FLOATING_INPUT)
     model.weight, model.bias = weight, bias
     assert steps.FloatLinear in kinds_of(assert_agree(model, torch.randn(rows, 9)))

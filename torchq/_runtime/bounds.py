@@ -2,11 +2,13 @@
 
 import itertools
 import operator
+from collections.abc import Callable
 
 from torchq._runtime.lines import UnsupportedError
 from torchq._runtime.views import MOST_EXACT, Buffer, Instruction, View
 
-_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
+_BINARY: dict[str, Callable[[float, float], float]] = {"Min": min, "Max": max}
+_BINARY |= {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 # For each op that passes on its operands' values, those operands.
 _PASSED = {"Copy": [0], "Gather": [0], "Scatter": [0], "Greatest": [0], "Where": [1, 2]}
 
@@ -43,6 +45,6 @@ def _extremes(instruction: Instruction) -> list[float]:
         return [0, instruction.count - 1]
     if op in _PASSED:
         return [end for i in _PASSED[op] for end in _bounds(buffers[i])]
-    if (function := {**_ARITHMETIC, "Min": min, "Max": max}.get(op)) is None:
+    if op not in _BINARY:
         raise UnsupportedError("the engine has no such op for integers")
-    return [function(*pair) for pair in itertools.product(*map(_bounds, buffers))]
+    return [_BINARY[op](*pair) for pair in itertools.product(*map(_bounds, buffers))]

@@ -66,7 +66,7 @@ class Deferred:
 
 
 class Lowering:
-    """Holds each node's value: a number, a size, a constant, a line, a view, or a rule's own record.
+    """Holds each node's value: a number, a size, a constant, a line, a view, or a rule's record.
 
     Attributes:
         shared, copied: The model's tensors that the result points into, and that it has copies of.

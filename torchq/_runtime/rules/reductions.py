@@ -25,7 +25,6 @@ from torchq._runtime.views import (
     rows_in,
 )
 
-
 # Each of the greatest is found by insertion, which is slow for many.
 _MOST_CHOSEN = 64
 
