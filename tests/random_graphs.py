@@ -88,6 +88,8 @@ torch.zeros_like({a}).scatter(-1, *({a} + {w}).topk(2)[::-1]) ; {matrix}[({a} + 
 """)
 LAYERS = expressions("""
 {layer}({a}) ; {layer}({a}) + {a}[..., :1] ; {floating}({a}) ; {a} @ {matrix}
+torch.einsum("...c,cd->...d", {a}, {matrix}) ; torch.einsum("b t c, d c -> b t d", {a}, {matrix}.T)
+torch.einsum("bij,bjd->bid", torch.einsum("bid,bjd->bij", [{a}, {b}]).softmax(-1), {b})
 F.scaled_dot_product_attention(heads({a}), heads({b}), heads({b}), is_causal=True)
 (heads({a}) @ heads({b}).mT * 0.3).softmax(-1) @ heads({b})
 ({a} @ {b}.mT).masked_fill(~mask[:, None], -math.inf).softmax(-1) @ {b}
@@ -97,7 +99,8 @@ IN_THE_ENGINE = ARITHMETIC + SHAPING + REDUCTIONS + LAYERS
 # These need torch, at least for some sizes. Many look like one that doesn't.
 OTHERS = expressions("""
 {a}.sin() ; {a}.cumsum(-1) ; {a}.sort(-1)[0] ; {a}.double().float() ; {a}.sum() ; {a}.amax()
-({a} + 1).copy_(x.double()) ; {a}[:, 0] ; {a}[0] ; {a}[:, -1:] ; {a}[:, 1:] ; {a}[:, :3] ; {a}[:2] ; {a}[..., :0]
+({a} + 1).copy_(x.double()) ; torch.einsum("btc,bsc->bst", {a}, {b})
+{a}[:, 0] ; {a}[0] ; {a}[:, -1:] ; {a}[:, 1:] ; {a}[:, :3] ; {a}[:2] ; {a}[..., :0]
 {a}[..., [1, 0]]
 {a}.transpose(0, 1) ; {a}.squeeze() ; {a}.squeeze(0) ; {a}.flip(1) ; {a}.roll(1) ; {a}.softmax(1)
 {a}.amax(1) ; {a}.mean(0) ; {a}.mean((1, 2)) ; {a}.var() ; {a}.repeat(2, 1, 1) ; {a}.repeat(1, 1, 0)
@@ -140,7 +143,7 @@ def quantized_layer(layer, recipe=FLOATING_INPUT):
 class Expressions(nn.Module):
     """Computes t0 and t1 from its input by quantized layers, and t2 and so on by its `lines`."""
 
-    def __init__(self, takes_images=False):
+    def __init__(self, takes_images=False, recipe=FLOATING_INPUT):
         super().__init__()
         self.takes_images, self.lines, self.outputs = takes_images, [], [-1]
         self.filters = nn.Parameter(torch.randn(WIDTH, 1, 3, 3) / 3)
@@ -148,7 +151,7 @@ class Expressions(nn.Module):
             if takes_images:
                 layer = quantized_layer(nn.Conv2d(WIDTH, WIDTH, 3, padding=1), "int8")
             else:
-                layer = quantized_layer(nn.Linear(WIDTH, WIDTH))
+                layer = quantized_layer(nn.Linear(WIDTH, WIDTH), recipe)
             self.add_module(name, layer)
         self.eval()
 
@@ -186,7 +189,7 @@ def random_model(seed):
     """Keeps those random expressions that are valid at two sizes."""
     rng = random.Random(seed)
     reseed(seed)
-    model = Expressions(takes_images=seed % 4 == 3)
+    model = Expressions(seed % 4 == 3, "int8" if seed % 4 == 1 else FLOATING_INPUT)
     groups = [ARITHMETIC, ARITHMETIC, SHAPING, REDUCTIONS, LAYERS, OTHERS][: rng.choice([5, 6])]
     groups += [FOR_IMAGES] * 4 * model.takes_images
     trials = model.inputs(3, 5), model.inputs(2, 7)
@@ -196,6 +199,7 @@ def random_model(seed):
             i
             for i, (first, second) in enumerate(zip(*results, strict=True))
             if first.is_floating_point() and 0 < first.numel() < 5000 and first.ndim
+            if 0 not in first.stride()
             if not any(shares_memory(first, each) for each in (*trials[0], *model.parameters()))
         ]
         a, b = rng.choice(usable[-2:] + usable[-1:] * 2 + usable[:2]), rng.choice(usable)

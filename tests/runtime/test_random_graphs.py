@@ -11,6 +11,7 @@ from random_graphs import (
     IN_THE_ENGINE,
     OTHERS,
     Expressions,
+    assert_close,
     assert_same_call,
     left_to_torch,
     random_model,
@@ -24,6 +25,11 @@ import torchq
 def no_grad():
     with torch.no_grad():
         yield
+
+
+def is_smooth(code):
+    """Returns whether a small change in a value can make only a small change in the results."""
+    return not re.search("[<>]=? |topk|argm|bool|complex", code)
 
 
 def check(model, *sizes):
@@ -53,6 +59,16 @@ def test_an_expression_passes_on_nan(expression):
     assert_same_call(torchq.fuse(model), model, (x, mask))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("expression", [each for each in IN_THE_ENGINE if is_smooth(each)][::2])
+def test_an_expression_in_16_bits(expression, dtype):
+    model = Expressions().append(expression).to(dtype)
+    x, mask = model.inputs(3, 5)
+    fused = torchq.fuse(model)
+    assert_close(*fused(x.to(dtype), mask), *model(x.to(dtype), mask), 8 * torch.finfo(dtype).eps)
+    assert fused.forward.cause is None
+
+
 @pytest.mark.parametrize("expression", OTHERS)
 def test_a_graph_for_sizes_of_one_serves_no_call_wrongly(expression):
     check(Expressions().append(expression), (1, 1), (1, 3), (2, 2), (3, 1), (4, 12))
@@ -73,8 +89,13 @@ def test_a_graph_for_one_sample_serves_a_batch(expression):
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
 def test_random_graphs(seed):
     model, rng = random_model(seed), random.Random(seed)
-    print(*(f"t{i} = {line}" for i, line in enumerate(model.lines, 2)), model.outputs, sep="\n")
+    code = "\n".join(f"t{i} = {line}" for i, line in enumerate(model.lines, 2))
+    print(code, model.outputs, sep="\n")
     sizes = [(1, 1), (1, 5), (3, 1), (2, 2), (12, 12), (2, 6), (0, 3), (2, 0), (3, 5)]
-    fused = check(model, *rng.sample(sizes, 5), (2, 7), *[(900, 7)] * (seed % 10 == 0))
-    assert any(graph.programs for graph in fused.forward.graphs)
-    assert not any("doesn't know" in reason for _, reason in left_to_torch(fused))
+    sizes = [*rng.sample(sizes, 5), (2, 7)]
+    # Among enough values for several passes, some would lie on the edge of a comparison.
+    if seed % 5 == 0 and is_smooth(code):
+        sizes.append((2300 if model.takes_images else 9100, 8))
+    for op, reason in left_to_torch(check(model, *sizes)):
+        assert "doesn't know" not in reason
+        assert not op.startswith("torchq.") or reason == "it is empty"

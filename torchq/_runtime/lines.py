@@ -64,9 +64,14 @@ def _order(line: Line) -> int:
 
 
 def product(sizes: Iterable[Size | int]) -> Size:
-    found = [each if isinstance(each, Size) else Size(each) for each in sizes]
-    factors = [factor for each in found for factor in each.factors]
-    return Size.of(math.prod(each.coefficient for each in found), factors)
+    coefficient = 1
+    factors: tuple[Line, ...] = ()
+    for each in sizes:
+        if isinstance(each, Size):
+            coefficient, factors = coefficient * each.coefficient, factors + each.factors
+        else:
+            coefficient *= each
+    return Size.of(coefficient, factors)
 
 
 class Lines:

@@ -315,6 +315,13 @@ class Lowering:
 
     # The rest is for rules.
 
+    def call(self, op: str, function: Any, args: tuple[Any, ...], example: TensorInfo) -> Node:
+        """Lowers a call that the model didn't make, as a part of one that it did."""
+        node = Node(op, function, args, example=example)
+        node.follows_product = any(each.follows_product for each in node.inputs())
+        self.users[node], self.values[node] = [], self._lower(node)
+        return node
+
     def value(self, argument: Any) -> Any:
         """Returns a node's value, with a size that is the same in every call as an int."""
         value = self.values[argument] if type(argument) is Node else argument

@@ -10,7 +10,7 @@ from torchq._runtime import steps
 from torchq._runtime.bounds import check_indices
 from torchq._runtime.chains import External
 from torchq._runtime.lines import ONE, Size, UnsupportedError, product
-from torchq._runtime.lowering import Constant, Lowering, rule
+from torchq._runtime.lowering import Lowering, rule
 from torchq._runtime.rules.elementwise import for_channels
 from torchq._runtime.rules.shaping import check_floating, dimension, on_a_view
 from torchq._runtime.views import (
@@ -18,7 +18,6 @@ from torchq._runtime.views import (
     Instruction,
     Operand,
     View,
-    features,
     features_in,
     has_rows,
     pieces_of,
@@ -95,21 +94,6 @@ def _variance(low: Lowering, node: Node, view: View) -> View:
     result = rows.reduce("SumSquares", deviation, dims, 1 / freedom)
     result = rows.map("Sqrt", result) if node.op == "std" else result
     return _dropped(result, dims, node.argument(3, "keepdim", False))
-
-
-@rule("matmul")
-@on_a_view
-def _project(low: Lowering, node: Node, view: View) -> View | None:
-    """Multiplies by a floating matrix of the model's, as a linear layer would."""
-    matrix = node.argument(1, "other")
-    if type(low.value(matrix)) is not Constant or len(matrix.example.shape) != 2:
-        return None
-    check_floating(low, node)
-    weight = low.floats(matrix).t().contiguous()
-    x = low.rows.dense(low.rows.as_kinds(view, "r" * (view.rank - 1) + "f"))
-    dims = (*x.dims[:-1], features(len(weight)))
-    kind = steps.FloatLinear(weight, None)
-    return low.step(kind, (x.buffer.rows,), [Operand(x.buffer)], dims)[0]
 
 
 @rule("avg_pool2d")
