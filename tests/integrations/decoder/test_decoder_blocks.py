@@ -32,20 +32,19 @@ def no_gradients():
         yield
 
 
-@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_past_its_window_and_across_pages(family, isa):
-    native.use_isa(isa)
+def test_each_family_past_its_window_and_across_pages(family):
     model, ordinary = pair(family)
     sizes = [1, 2, 59, 1, 1, 1, 1, 3, 130, 1, 70, 1, 2]
     tokens = text(2, sum(sizes))
     expected = ordinary(tokens).logits
-    with served():
-        assert error(in_pieces(model, tokens, sizes), expected) < CLOSE
-        assert error(model(tokens, use_cache=False).logits, expected) < CLOSE
+    for isa in ISAS:
+        native.use_isa(isa)
+        with served():
+            assert error(in_pieces(model, tokens, sizes), expected) < CLOSE, isa
+            assert error(model(tokens, use_cache=False).logits, expected) < CLOSE, isa
 
 
-@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize(
     ("heads", "cached_heads", "width"),
     [
@@ -59,15 +58,17 @@ def test_each_family_past_its_window_and_across_pages(family, isa):
         (50, 1, 8),
     ],
 )
-def test_any_count_and_width_of_heads(heads, cached_heads, width, isa):
-    native.use_isa(isa)
+def test_any_count_and_width_of_heads(heads, cached_heads, width):
     shape = {"num_attention_heads": heads, "num_key_value_heads": cached_heads, "head_dim": width}
     model, ordinary = pair("qwen3", **shape)
     tokens, sizes = text(1, 263), [259, 1, 2, 1]
     expected = ordinary(tokens).logits
-    with served():
-        assert error(in_pieces(model, tokens, sizes), expected) < CLOSE
-        assert error(in_pieces(fused(model, cache="int8"), tokens, sizes), expected) < 0.06
+    smaller = fused(copy.deepcopy(model), cache="int8")
+    for isa in ISAS:
+        native.use_isa(isa)
+        with served():
+            assert error(in_pieces(model, tokens, sizes), expected) < CLOSE, isa
+            assert error(in_pieces(smaller, tokens, sizes), expected) < 0.06, isa
 
 
 @pytest.mark.parametrize(("sequences", "tokens"), [(1, 800), (2, 390), (5, 100), (400, 1)])

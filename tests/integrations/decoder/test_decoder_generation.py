@@ -42,25 +42,22 @@ def generate(model, tokens, **options):
     return model.generate(tokens, **{"max_new_tokens": 12} | options)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_left_padded_batch_gives_the_same_tokens(family):
+    model, ordinary = pair(family)
+    tokens, mask = text(3, 18), torch.ones(3, 18, dtype=torch.long)
+    mask[0, :11] = mask[2, :1] = 0
+    for options in (
         {},
         {"do_sample": True, "top_k": 10, "num_return_sequences": 2},
         {"num_beams": 3, "num_return_sequences": 2},
         {"use_cache": False},
         {"prefill_chunk_size": 7},
-    ],
-    ids=lambda options: next(iter(options), "greedy"),
-)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_left_padded_batch_gives_the_same_tokens(family, options):
-    model, ordinary = pair(family)
-    tokens, mask = text(3, 18), torch.ones(3, 18, dtype=torch.long)
-    mask[0, :11] = mask[2, :1] = 0
-    expected = generate(ordinary, tokens, attention_mask=mask, **options)
-    with served():
-        assert torch.equal(generate(model, tokens, attention_mask=mask, **options), expected)
+    ):
+        expected = generate(ordinary, tokens, attention_mask=mask, **options)
+        with served():
+            actual = generate(model, tokens, attention_mask=mask, **options)
+        assert torch.equal(actual, expected), options
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3"])
@@ -88,16 +85,6 @@ def test_an_early_exit_drafts_with_fewer_blocks_and_a_reused_cache_keeps_them_al
     assert torch.equal(actual, continued(ordinary))
 
 
-def tiny_tokenizer():
-    import tokenizers
-
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)})
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=words)
-
-
 def test_stop_strings_and_their_tokenizer_leave_it_fused():
     import tokenizers
 
@@ -116,7 +103,13 @@ def test_stop_strings_and_their_tokenizer_leave_it_fused():
 
 
 def test_a_pipeline_streams_text():
-    tokenizer = tiny_tokenizer()
+    import tokenizers
+
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)})
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words)
     model, ordinary = pair()
 
     def continued(model):
@@ -231,6 +224,12 @@ def test_the_caches_take_two_bytes_and_one_byte_a_number(make):
     for kind, size in ((None, 2), ("int8", 1)):
         cache = cache_of(pair("qwen3", cache=kind)[0](text(1, 5), **using(make())))
         assert size < cache.layers[0].pages.nbytes / (2 * 64 * 64) < size + 0.07
+
+
+def test_fusing_again_changes_the_kind_of_cache():
+    model, tokens = pair()[0], text(1, 5)
+    assert cache_of(model(tokens)).layers[0].pages.format[3:] == (2, 2)
+    assert cache_of(fused(model, cache="int8")(tokens)).layers[0].pages.format[3:] == (1, 1)
 
 
 def test_several_threads_read_one_cache_at_once():
