@@ -6,7 +6,7 @@ Most are plain aliases, which cost nothing to call and which torch.compile still
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -138,6 +138,27 @@ def running_eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_imported else nullcontext()
 
 
+_SCRIPT_FUNCTION: Any = getattr(torch.jit, "ScriptFunction", None)
+_call_script: Any = _SCRIPT_FUNCTION and vars(_SCRIPT_FUNCTION)["__call__"]
+
+
+@contextmanager
+def running_scripts_as_python(is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """Calls the function that each TorchScript function was made from, which no mode can do."""
+
+    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        source = getattr(script, "_torchdynamo_inline", None) if is_wanted() else None
+        return source(*args, **kwargs) if source else _call_script(script, *args, **kwargs)
+
+    if _SCRIPT_FUNCTION:
+        _SCRIPT_FUNCTION.__call__ = call
+    try:
+        yield
+    finally:
+        if _SCRIPT_FUNCTION:
+            _SCRIPT_FUNCTION.__call__ = _call_script
+
+
 def is_in_backward() -> bool:
     """Returns whether this thread is running a backward pass, which no public function tells."""
     return torch._C._current_graph_task_id() != -1
@@ -180,8 +201,9 @@ def cache_sharding_by_all_arguments(op: OpOverload) -> None:
 # `_load_from_state_dict`, which are the only places to steer a cast or a state dict.
 
 CHILD_TABLE, FORWARD_HOOK_TABLES = "_modules", ("_forward_pre_hooks", "_forward_hooks")
-# These methods run `forward` between its hooks, and make DataParallel's shallow copy.
-CALL_WITH_HOOKS, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+# These methods run `forward` between its hooks, begin a state dict, and make DataParallel's copy.
+CALL_WITH_HOOKS, SAVE_STATE = "_call_impl", "_save_to_state_dict"
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def parameter_table(module: Module) -> dict[str, Any]:

@@ -7,13 +7,14 @@ import copy
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torchq._graph.extensions import STAND_INS, STATE_TYPES
 from torchq._graph.memory import Alias
 from torchq._graph.nodes import PLAIN_TYPES, CaptureError, Node, TensorInfo
-from torchq._graph.numbers import Number
+from torchq._graph.numbers import is_traced
 from torchq._graph.tracer import Tracer
 
 _MOST_DEPTH = 8
@@ -48,7 +49,7 @@ def _is_state(value: Any) -> bool:
 
 def _is_record(value: Any, depth: int = 0) -> bool:
     """Returns whether an object is data for one call, as opposed to a setting or a tool."""
-    if isinstance(value, Tensor) or issubclass(type(value), Number) or _is_state(value):
+    if isinstance(value, Tensor) or is_traced(value) or _is_state(value):
         return True
     if depth > _MOST_DEPTH or isinstance(value, (Module, type, *PLAIN_TYPES)) or callable(value):
         return False
@@ -87,7 +88,7 @@ class Arguments:
     """Copies the containers among a call's arguments, so that tracing changes none of them.
 
     Attributes:
-        checks: Statements over `args` and `kwargs` that define the graph's inputs, or `return MISS`.
+        checks: Statements over `args` and `kwargs`, which define the inputs or `return MISS`.
         is_whole: Whether the checks cover all the arguments.
         settings: The objects that were passed as they are.
         replaced: The inputs that are states, and that the call gives new values.
@@ -118,6 +119,12 @@ class Arguments:
 
     def input(self, name: str, example: Any) -> Node:
         return self.tracer.add("input", None, (name,), {}, example)
+
+    def stand_in_for_call(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self.check("torch.get_default_dtype() is not {}", torch.get_default_dtype())
+        given = self.stand_in(args, "args"), self.stand_in(kwargs, "kwargs")
+        self.is_whole = True
+        return given
 
     def stand_in(self, value: Any, name: str, in_state: bool = False) -> Any:
         """Returns what the model is given for the value of this variable."""
@@ -160,9 +167,8 @@ class Arguments:
             # torch's layers give images the layout of their input.
             last = tensor.stride(1) == 1 and not info.is_contiguous
             self.check(f"({name}.stride(1) == 1 and not {name}.is_contiguous()) is not {last}")
-        node, twin = self.input(name, info), tensor.detach()
+        node, twin = self.input(name, info), tensor.detach().clone()
         if is_state:
-            twin = twin.clone()
             self._states[id(twin)] = node
         self.tracer.bind(twin, Alias.fresh(node, None if is_state else "one of its arguments"))
         return twin
@@ -170,9 +176,7 @@ class Arguments:
     def _container(self, value: Any, name: str, in_state: bool) -> Any:
         def items_of(source: Any, variable: str) -> Any:
             keys = list(source) if isinstance(source, dict) else range(len(source))
-            if variable == "kwargs":
-                self.check("kwargs.keys() != {}", set(keys))
-            elif isinstance(source, dict):
+            if isinstance(source, dict):
                 self.check(f"list({variable}) != {{}}", keys)
             else:
                 self.check(f"len({variable}) != {len(source)}")
@@ -200,14 +204,10 @@ class Arguments:
 
     def result(self, value: Any) -> Any:
         """Returns what builds the value from the graph's nodes."""
-        if issubclass(type(value), Number):
+        if is_traced(value):
             return self.tracer.node_of(value)
         if isinstance(value, Tensor):
-            alias = self.tracer.alias_of(value)
-            is_fresh = alias.memory.owner is None and not alias.views
-            node = alias.read(self.tracer.add)
-            is_fresh = is_fresh and self._states.get(id(value)) is not node
-            return self._returned.setdefault(id(value), Returned(node, is_fresh))
+            return self._returned.setdefault(id(value), self._returned_tensor(value))
         if id(value) in self._variables and type(value) is not tuple:
             return Code(self._variables[id(value)][1])
         if isinstance(value, tuple):
@@ -215,16 +215,24 @@ class Arguments:
         if type(value) is list:
             return list(map(self.result, value))
         if isinstance(value, dict) or _is_record(value):
-            attributes, items = (
-                {key: self.result(each) for key, each in part.items()}
-                for part in (
-                    getattr(value, "__dict__", {}),
-                    value if isinstance(value, dict) else {},
-                )
-            )
+            attributes = self._results(getattr(value, "__dict__", {}))
+            items = self._results(value if isinstance(value, dict) else {})
             empty = Code("{}({})", (_empty_like, Opaque(_empty_like(value))))
             return Code("{}({}, {}, {})", (_filled, empty, attributes, items))
         return Code("{}({})", (copy.copy, Opaque(value))) if type(value) is set else Opaque(value)
+
+    def _results(self, table: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: self.result(each) for key, each in table.items()}
+
+    def _returned_tensor(self, tensor: Tensor) -> Returned:
+        alias, node = self.tracer.alias_of(tensor), self.tracer.node_of(tensor)
+        if alias.memory.owner is not None or self._states.get(id(tensor)) is node:
+            return Returned(node, is_fresh=False)
+        if alias.views and not node.follows_product:
+            # What it views may be made once for all calls, and the caller may write to it.
+            copied = self.tracer.add("clone", Tensor.clone, (node,), {}, node.example)
+            return Returned(copied, is_fresh=True)
+        return Returned(node, is_fresh=not alias.views)
 
     def updates(self) -> list[Code]:
         """Returns the statements that change the arguments as the call changed their stand-ins."""

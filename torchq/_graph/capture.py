@@ -1,32 +1,25 @@
 """Traces one call of a module, and makes sure that a graph can stand in for it."""
 
 import gc
-import sys
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from functools import partial
+from types import CodeType
 from typing import Any
 
+import numpy
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from torchq._graph.arguments import Arguments, Code
-from torchq._graph.extensions import CALL_HOOKS, EQUIVALENTS, INERT_HOOKS
-from torchq._graph.memory import Alias
-from torchq._graph.nodes import CaptureError, Node, leaves_of, summary_of
-from torchq._graph.snapshot import Snapshot, is_library
+from torchq._graph.extensions import INERT_HOOKS
+from torchq._graph.nodes import CaptureError, Node, SideEffectError, TracingError, summary_of
+from torchq._graph.observer import Observer
+from torchq._graph.snapshot import Snapshot
+from torchq._graph.tracer import Tracer
 from torchq._torch_internals import forward_hook_tables
-from torchq.nn._matrix import Matrix
-from torchq.nn._read_only import read_only
-
-
-class TracingError(CaptureError):
-    """The model raised an error, which it may not do when it isn't traced."""
-
-
-class SideEffectError(CaptureError):
-    """The call changed the model. Many models do so only once, to fill a cache of their own."""
 
 
 @dataclass
@@ -49,150 +42,74 @@ class Graph:
 def obstacle_in(module: Module) -> str | None:
     """Says why no call of the module can be captured as it is now, if there is such a reason."""
     for name, each in module.named_modules():
+        if isinstance(each, torch.jit.ScriptModule):
+            return f"{name} is TorchScript"
         hooks = (hook for table in forward_hook_tables(each) for hook in table.values())
         if name and not all(any(is_inert(hook) for is_inert in INERT_HOOKS) for hook in hooks):
             return f"{name} has a hook"
     return None
 
 
-class _Observer:
-    """Sees each Python function that this thread calls, without changing any of them."""
-
-    def __init__(self, arguments: Arguments, before: Snapshot) -> None:
-        self._arguments, self._tracer, self._before = arguments, arguments.tracer, before
-        self.functions: dict[CodeType, dict[str, Any]] = {}
-        self._ignored: set[CodeType] = set()
-
-    def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
-        code = frame.f_code
-        if code in self._ignored:
-            return None
-        if code is Matrix.forward.__code__ or code is read_only.__code__:
-            return self._follow_weight(frame)
-        if code not in self.functions:
-            if is_library(frame.f_globals.get("__name__", "")):
-                self._ignored.add(code)
-                return None
-            self.functions[code] = frame.f_globals
-            self._before.add_code(code, frame.f_globals)
-        if code in CALL_HOOKS and not self._tracer.is_paused:
-            CALL_HOOKS[code](self._arguments, frame.f_locals)
-        return self._substitute(frame) if code.co_name in EQUIVALENTS else None
-
-    def _unseen(self, frame: FrameType, finish: Callable[[Any], None]) -> Any:
-        """Leaves the rest of a function out of the graph, and then passes on what it returns."""
-        if self._tracer.is_paused:
-            return None
-
-        def on_event(frame: FrameType, event: str, result: Any) -> Any:
-            if event == "return":
-                if result is not None:
-                    finish(result)
-                self._tracer.is_paused = False
-            return on_event
-
-        self._tracer.is_paused, frame.f_trace_lines = True, False
-        return on_event
-
-    def _follow_weight(self, frame: FrameType) -> Any:
-        """A layer's `weight` is a new object each time, for the same memory."""
-        tracer, given = self._tracer, frame.f_locals.get("weight")
-        if given is None:
-            return self._unseen(frame, lambda weight: tracer.bind_constant(weight, lambda: weight))
-        alias = Alias.fresh(tracer.node_of(given), "a weight")
-        return self._unseen(frame, lambda weight: tracer.bind(weight, alias))
-
-    def _substitute(self, frame: FrameType) -> Any:
-        tracer, name, given = self._tracer, frame.f_code.co_name, dict(frame.f_locals)
-        found = None if tracer.is_paused else EQUIVALENTS[name](**given)
-        if found is None:
-            return None
-        ours, written = found
-        for argument in written:
-            tracer.alias_of(given[argument]).check_writable()
-
-        def finish(result: Any) -> None:
-            theirs = leaves_of((result, [given[argument] for argument in written]))
-            mine = leaves_of((ours, list(written.values())))
-            if len(theirs) != len(mine) or not all(map(_agree, theirs, mine)):
-                raise CaptureError(f"its {name} doesn't compute what that usually does")
-            for each, equal in zip(leaves_of(result), mine, strict=False):
-                if each is not None:
-                    tracer.bind(each, Alias.fresh(tracer.node_of(equal)))
-            for argument, value in written.items():
-                tracer.alias_of(given[argument]).write(tracer.node_of(value), tracer.add)
-
-        return self._unseen(frame, finish)
-
-
-def _agree(theirs: Any, ours: Any) -> bool:
-    if not (isinstance(theirs, Tensor) and isinstance(ours, Tensor)):
-        return theirs is ours
-    if theirs.shape != ours.shape or theirs.dtype != ours.dtype:
-        return False
-    # A model of 16 bits rounds between its ops, even on the way to a float32 result.
-    error = (theirs.float() - ours.float()).norm()
-    return not error > 0.03 * theirs.float().norm() + 1e-12
-
-
-def capture(
-    module: Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    arguments: Arguments,
-) -> Graph:
-    """Runs the module's own `forward` on stand-ins, and leaves it and the arguments as they were."""
-    with torch.inference_mode(False):
-        given = [arguments.stand_in(args, "args"), arguments.stand_in(kwargs, "kwargs")]
-    arguments.is_whole = True
-    tracer, before, random_state = arguments.tracer, Snapshot(module), torch.get_rng_state()
-    observer = _Observer(arguments, before)
+def capture(module: Module, args: Any, kwargs: Any, arguments: Arguments) -> Graph:
+    """Runs the module's own `forward` on stand-ins, and changes neither it nor the arguments."""
+    tracer, before = arguments.tracer, Snapshot(module)
+    observer = Observer(arguments, before)
     try:
-        with torch.inference_mode(False), torch.no_grad():
-            result, updates = _trace(module, given.pop(0), given.pop(), arguments, observer)
+        with torch.inference_mode(False), torch.no_grad(), _keeping_random_states(tracer):
+            result, updates = _trace(module, args, kwargs, arguments, observer)
         if changes := before.changes():
             raise SideEffectError(f"it changes its {changes[0][0]!r} as it runs")
     finally:
-        before.restore()
         tracer.is_paused = True
+        before.restore()
         arguments.forget_stand_ins()
-        if any(node.has_effect and node.op != "guard" for node in tracer.nodes):
-            torch.set_rng_state(random_state)
-    if tracer.has_leaked() and (gc.collect(), tracer.has_leaked())[1]:
-        raise SideEffectError("it keeps a tensor from the call")
+    if tracer.has_leaked():
+        gc.collect()
+        if tracer.has_leaked():
+            raise SideEffectError("it keeps a tensor from the call")
     if tracer.has_lost_constants():
         raise CaptureError("it makes a tensor outside torch's functions, as NumPy or C++ can")
-    for node in tracer.nodes:
-        if node.op == "constant":
-            node.args, node.function = (node.function(),), None
-
-    names = {
-        name
-        for code in observer.functions
-        for name in (*code.co_names, *code.co_consts)
-        if type(name) is str
-    }
-
-    def take_snapshot() -> Snapshot:
-        snapshot = Snapshot(module, names)
-        for code, namespace in observer.functions.items():
-            snapshot.add_code(code, namespace)
-        snapshot.add(tuple(arguments.settings))
-        return snapshot
-
-    return Graph(arguments.checks, tracer.nodes, updates, result, arguments.replaced, take_snapshot)
+    used = tracer.hold_constants()
+    snapshot = partial(_snapshot, module, observer.functions, used, arguments.settings)
+    return Graph(arguments.checks, tracer.nodes, updates, result, arguments.replaced, snapshot)
 
 
 def _trace(
-    module: Module, args: Any, kwargs: Any, arguments: Arguments, observer: _Observer
+    module: Module, args: Any, kwargs: Any, arguments: Arguments, observer: Observer
 ) -> tuple[Any, list[Code]]:
-    earlier = sys.gettrace()
+    args, kwargs = arguments.stand_in_for_call(args, kwargs)
+    observer.before.add(tuple(arguments.settings))
     try:
-        with arguments.tracer:
-            sys.settrace(observer)
+        with arguments.tracer, observer.installed():
             result = type(module).forward(module, *args, **kwargs)
     except Exception as error:  # A model can raise anything.
         raise TracingError(f"tracing it raised {summary_of(error)}") from error
-    finally:
-        sys.settrace(earlier)
     return arguments.result(result), arguments.updates()
+
+
+@contextmanager
+def _keeping_random_states(tracer: Tracer) -> Iterator[None]:
+    """Undoes what the traced call draws. A graph can draw again only from torch."""
+    torchs, pythons, numpys = torch.get_rng_state(), random.getstate(), numpy.random.get_state()
+    try:
+        yield
+    finally:
+        if any(node.is_random for node in tracer.nodes):
+            torch.set_rng_state(torchs)
+        is_same = map(numpy.array_equal, numpy.random.get_state(), numpys)
+        if has_drawn := random.getstate() != pythons or not all(is_same):
+            random.setstate(pythons)
+            numpy.random.set_state(numpys)
+    if has_drawn:
+        raise SideEffectError("it draws random numbers from Python or NumPy")
+
+
+def _snapshot(
+    module: Module, functions: dict[CodeType, dict[str, Any]], used: set[int], settings: list[Any]
+) -> Snapshot:
+    mentioned = (name for code in functions for name in (*code.co_names, *code.co_consts))
+    snapshot = Snapshot(module, {name for name in mentioned if type(name) is str}, used)
+    for code, namespace in functions.items():
+        snapshot.add_code(code, namespace)
+    snapshot.add(tuple(settings))
+    return snapshot

@@ -17,6 +17,14 @@ class CaptureError(BaseException):
     """Says why a call has no graph. It is no `Exception`, so that a model can't catch it."""
 
 
+class TracingError(CaptureError):
+    """The model raised an error, which it may not do when it isn't traced."""
+
+
+class SideEffectError(CaptureError):
+    """The call changed the model. Many models do so only once, to fill a cache of their own."""
+
+
 def summary_of(error: BaseException) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:200]}"
@@ -58,6 +66,10 @@ class Node:
     has_effect: bool = False
     follows_product: bool = False
     place: str = ""
+
+    @property
+    def is_random(self) -> bool:
+        return self.has_effect and self.op != "guard" and "assert" not in self.op
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

@@ -14,7 +14,7 @@ class Recorder(Protocol):
     def compute(self, function: Callable[..., Any], *numbers: Any) -> Any:
         """Applies the function to numbers, of which some are traced."""
 
-    def pin(self, node: Node) -> None:
+    def pin(self, node: Node, text: str | None = None) -> None:
         """Makes the graph hold only where the node has the value that it has now."""
 
 
@@ -40,12 +40,20 @@ class Number:
         self.pinned()
         return found
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
     def __deepcopy__(self, memo: object) -> "Number":
         return self
 
 
+def is_traced(value: Any) -> bool:
+    """`isinstance` would ask the value for its class."""
+    return issubclass(type(value), Number)
+
+
 def plain(value: Any) -> Any:
-    return value.source.example if issubclass(type(value), Number) else value
+    return value.source.example if is_traced(value) else value
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,16 +73,38 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *rest: function(self.pinned(), *rest)
 
 
+def _formatting(function: Callable[..., str]) -> Callable[..., str]:
+    def method(self: Number, *rest: Any) -> str:
+        text = function(self.source.example, *rest)
+        self.recorder.pin(self.source, text)
+        return text
+
+    return method
+
+
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
 for _name in [*_ARITHMETIC, "lshift", "rshift"]:
     setattr(Number, f"__{_name}__", _binary(getattr(operator, f"__{_name}__")))
     setattr(Number, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), -1))
 for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(Number, f"__{_name}__", _binary(getattr(operator, _name)))
-for _each in [operator.neg, operator.pos, abs, round, math.floor, math.ceil, math.trunc]:
-    setattr(Number, f"__{_each.__name__}__", _unary(_each))  # type: ignore[attr-defined, arg-type]
-for _each in [int, float, operator.index, hash, repr, str, format]:
-    setattr(Number, f"__{_each.__name__}__", _pinning(_each))  # type: ignore[attr-defined, arg-type]
+_METHODS: dict[Any, list[Any]] = {
+    _unary: [
+        operator.neg,
+        operator.pos,
+        operator.invert,
+        abs,
+        round,
+        math.floor,
+        math.ceil,
+        math.trunc,
+    ],
+    _pinning: [int, float, operator.index, hash],
+    _formatting: [repr, str, format],
+}
+for _make, _functions in _METHODS.items():
+    for _each in _functions:
+        setattr(Number, f"__{_each.__name__}__", _make(_each))
 
 
 # torch's functions take their own symbolic classes wherever they take a number.

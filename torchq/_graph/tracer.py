@@ -1,5 +1,7 @@
 """Records the calls that a model makes to torch, while it runs on real tensors."""
 
+import itertools
+import math
 import operator
 import re
 import sys
@@ -15,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchq._graph.memory import Alias, Copying, share_memory
 from torchq._graph.nodes import PLAIN_TYPES, CaptureError, Node, TensorInfo, leaves_of, map_leaves
-from torchq._graph.numbers import Number, TracedFloat, TracedInt, plain
+from torchq._graph.numbers import TracedFloat, TracedInt, is_traced, plain
 from torchq._torch_internals import (
     is_any_autocast_enabled,
     is_in_func_transform,
@@ -27,8 +29,12 @@ _FIXED = re.compile(
     r"dtype|device|n?dim|ndimension|layout|itemsize|element_size|requires_grad_?|grad_fn|names"
     r"|is_(?!nonzero|same_size|set_to)\w+|get_device|result_type|_version|_base|_set_grad_enabled"
 )
-_LAYOUT = re.compile(r"stride|storage_offset|data_ptr|(untyped_)?storage|numpy|array|dlpack|set_?")
-_RESHAPING = re.compile(r"(un)?squeeze_|transpose_|t_|swap\w+_|resize\w*_|as_strided_")
+_SIZES = "shape", "size", "numel", "nelement", "__len__"
+_LAYOUT = re.compile(
+    r"stride|as_strided|storage_offset|data_ptr|(untyped_)?storage|numpy|array|dlpack|set_?"
+)
+_VIEWS_IN_PLACE = re.compile(r"(un)?squeeze_|transpose_|t_|swap\w+_")
+_RESIZING = re.compile(r"resize\w*_|as_strided_")
 _RANDOM = re.compile(
     r"rand|dropout|bernoulli|nomial|normal_?$|uniform|poisson|exponential|gumbel|rrelu|gamma$"
     r"|cauchy|geometric|dirichlet"
@@ -55,7 +61,7 @@ def _describe(function: Any) -> tuple[str, Any, bool]:
     if name.startswith("__"):
         kept = name in ("__bool__", "__int__", "__float__", "__index__", "__len__")
         return name if kept else name.strip("_"), function, name == "__setitem__"
-    if name.endswith("_") and not _RESHAPING.fullmatch(name):
+    if name.endswith("_") and not (_VIEWS_IN_PLACE.fullmatch(name) or _RESIZING.fullmatch(name)):
         return name[:-1], function, True
     return name, function, False
 
@@ -79,6 +85,10 @@ def _key(value: Any) -> Any:
     return (kind, repr(value)) if kind in PLAIN_TYPES or kind is dict else id(value)
 
 
+def _key_of_call(op: str, function: Any, args: Any, kwargs: dict[str, Any]) -> object:
+    return op, function, _key(args), *((name, _key(each)) for name, each in kwargs.items())
+
+
 class Tracer(TorchFunctionMode):
     """Makes a node of each call. It holds no tensor but those that the model holds too.
 
@@ -93,11 +103,13 @@ class Tracer(TorchFunctionMode):
         self._known: dict[object, Node] = {}
         self._aliases: dict[int, tuple[weakref.ref[Tensor], Alias]] = {}
         self._found: list[weakref.ref[Tensor]] = []
+        # The guards that are there only because a number was written as this text.
+        self._texts: dict[Node, str] = {}
 
     def add(self, op: str, function: Any, args: Any, kwargs: Any, example: Any) -> Node:
         """Returns a node for the call, which is an earlier one if that made the same call."""
         has_effect = op == "guard" or "assert" in op or bool(_RANDOM.search(op))
-        key = op, function, _key(args), *((name, _key(each)) for name, each in kwargs.items())
+        key = _key_of_call(op, function, args, kwargs)
         if (node := self._known.get(key)) is None:
             node = Node(op, function, args, kwargs, example, has_effect)
             node.follows_product = op in _PRODUCTS or (
@@ -109,12 +121,28 @@ class Tracer(TorchFunctionMode):
                 self._known[key] = node
         return node
 
-    def pin(self, node: Node) -> None:
+    def pin(self, node: Node, text: str | None = None) -> None:
+        """Adds a guard that the node keeps its value, which may only be needed as this `text`."""
         if self.is_paused:
             return
         if node.follows_product:
             raise CaptureError(f"what it does depends on the values in a tensor, in {_place()}")
-        self.add("guard", None, (node, node.example), {}, None)
+        count = len(self.nodes)
+        guard = self.add("guard", None, (node, node.example), {}, None)
+        if text is None:
+            self._texts.pop(guard, None)
+        elif len(self.nodes) > count:
+            self._texts[guard] = text
+
+    def unpin_message(self, message: str) -> None:
+        """Drops the guards that were just added for the sake of a message that goes unused."""
+        recent = itertools.takewhile(
+            lambda node: type(node.example) is not TensorInfo, reversed(self.nodes)
+        )
+        for guard in [node for node in recent if node in self._texts]:
+            if self._texts[guard] in message:
+                self.nodes.remove(guard)
+                del self._known[_key_of_call("guard", None, guard.args, {})], self._texts[guard]
 
     def compute(self, function: Callable[..., Any], *numbers: Any) -> Any:
         result = function(*map(plain, numbers))
@@ -152,9 +180,16 @@ class Tracer(TorchFunctionMode):
         return alias
 
     def node_of(self, leaf: Any) -> Any:
-        if issubclass(type(leaf), Number):
+        if is_traced(leaf):
             return leaf.source if leaf.recorder is self else plain(leaf)
         return self.alias_of(leaf).read(self.add) if isinstance(leaf, Tensor) else leaf
+
+    def hold_constants(self) -> set[int]:
+        """Gives each constant's node its tensor, and returns the identities of those."""
+        constants = [node for node in self.nodes if node.op == "constant"]
+        for node in constants:
+            node.args, node.function = (node.function(),), None
+        return {id(node.args[0]) for node in constants}
 
     def has_lost_constants(self) -> bool:
         """A tensor that came from nowhere, and is gone now, was made where tracing can't see."""
@@ -174,15 +209,19 @@ class Tracer(TorchFunctionMode):
         op, replay, writes = _describe(function)
         given = leaves_of((args, kwargs))
         real_args, real_kwargs = args, kwargs
-        if any(issubclass(type(leaf), Number) for leaf in given):
+        if any(map(is_traced, given)):
             real_args, real_kwargs = map_leaves(plain, (args, kwargs))
         if self.is_paused or _FIXED.fullmatch(op):
             return function(*real_args, **real_kwargs)
-        if op in ("shape", "size", "numel", "nelement", "__len__"):
+        if op in _SIZES:
             return self._size(op, args[0], *real_args[1:], **real_kwargs)
+        self._check_call(op, args, kwargs, given)
+        if op == "stride":
+            return self._stride(args[0], *real_args[1:], **real_kwargs)
+        if _VIEWS_IN_PLACE.fullmatch(op):
+            return self._view_in_place(op, args, kwargs)
 
         tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
-        self._check_call(op, args, kwargs, given)
         if kwargs.get("inplace"):
             writes, kwargs = True, kwargs | {"inplace": False}
         elif writes:
@@ -206,15 +245,15 @@ class Tracer(TorchFunctionMode):
             raise CaptureError(f"{op} writes to one of its arguments, in {_place()}")
         node = self.add(op, replay, node_args, node_kwargs, _example_of(result))
         if op.startswith("__") or op == "format":
-            self.pin(node)
+            self.pin(node, result if op == "format" else None)
             return result
         return self._traced(result, (node,), tensors)
 
     def _check_call(self, op: str, args: Any, kwargs: dict[str, Any], given: list[Any]) -> None:
         if _LAYOUT.fullmatch(op):
-            if self.alias_of(args[0]).read(self.add).op != "constant" or op.startswith("set"):
+            if not self._has_known_layout(op, args[0]):
                 raise CaptureError(f"it uses a tensor's {op}, in {_place()}")
-        elif _RESHAPING.fullmatch(op) or kwargs.get("out") is not None:
+        elif _RESIZING.fullmatch(op) or kwargs.get("out") is not None:
             raise CaptureError(f"it calls {op} in place, in {_place()}")
         elif op in ("batch_norm", "instance_norm") and args[1] is not None:
             if kwargs.get("training") or kwargs.get("use_input_stats"):
@@ -224,6 +263,34 @@ class Tracer(TorchFunctionMode):
         for leaf in given:
             if not isinstance(leaf, (Tensor, type, *PLAIN_TYPES)):
                 raise CaptureError(f"it gives {op} a {type(leaf).__name__}, in {_place()}")
+
+    def _has_known_layout(self, op: str, tensor: Tensor) -> bool:
+        """The graph may lay out its own tensors otherwise, but can make any of them contiguous."""
+        alias = self.alias_of(tensor)
+        if alias.read(self.add).op == "constant":
+            return not op.startswith("set")
+        # Another call's argument may have other strides, and a slice has memory beyond its end.
+        is_whole = alias.memory.owner is None and tensor.nbytes == tensor.untyped_storage().nbytes()
+        return tensor.is_contiguous() and (op == "stride" or (op == "as_strided" and is_whole))
+
+    def _stride(self, tensor: Tensor, dim: int | None = None) -> Any:
+        strides: Any = tensor.stride()
+        if self.node_of(tensor).op != "constant":
+            sizes = tuple(self._size("shape", tensor))
+            strides = tuple(math.prod(sizes[d + 1 :]) for d in range(len(sizes)))
+        return strides if dim is None else strides[dim]
+
+    def _view_in_place(self, op: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Traces the view that the op would return without its underscore."""
+        tensor: Tensor = args[0]
+        alias = self.alias_of(tensor)
+        if not alias.views:
+            alias.check_writable()
+        view = self.__torch_function__(getattr(Tensor, op[:-1]), (), args, kwargs)
+        real_args, real_kwargs = map_leaves(plain, (args, kwargs))
+        getattr(Tensor, op)(*real_args, **real_kwargs)
+        self.bind(tensor, self.alias_of(view))
+        return tensor
 
     def _size(self, op: str, tensor: Tensor, dim: int | None = None) -> Any:
         node, shape = self.node_of(tensor), tensor.shape
@@ -236,10 +303,7 @@ class Tracer(TorchFunctionMode):
         if op == "__len__":
             return int(sizes[0]) if sizes else len(tensor)
         if op in ("numel", "nelement"):
-            count = 1
-            for size in sizes:
-                count *= size
-            return count
+            return math.prod(sizes)
         return torch.Size(sizes) if dim is None else sizes[dim]
 
     def _traced(self, result: Any, path: tuple[Node, ...], given: list[Tensor]) -> Any:
@@ -253,17 +317,10 @@ class Tracer(TorchFunctionMode):
             count = self.add("len", len, (node,), {}, len(result))
             count.follows_product = False
             self.pin(count)
-            items = [
-                self._traced(
-                    each,
-                    (
-                        *path,
-                        self.add("item_of", operator.getitem, (node, i), {}, _example_of(each)),
-                    ),
-                    given,
-                )
-                for i, each in enumerate(result)
-            ]
+            items = []
+            for i, each in enumerate(result):
+                item = self.add("item_of", operator.getitem, (node, i), {}, _example_of(each))
+                items.append(self._traced(each, (*path, item), given))
             return type(result)(items)
         if type(result) not in PLAIN_TYPES:
             raise CaptureError(f"{node.op} gives it a {type(result).__name__}, in {_place()}")

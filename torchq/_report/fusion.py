@@ -5,19 +5,15 @@ from collections import Counter, defaultdict
 from torch.nn import Module
 
 from torchq._models.slots import slots_of
-from torchq._runtime.fused import FusedForward, forward_of
+from torchq._runtime.fused import forwards_in
 from torchq.nn._layers import QuantizedLayer
 
 _MOST_OPS = 6
 
 
-def _forwards(model: Module) -> dict[str, FusedForward]:
-    return {name: found for name, each in model.named_modules() if (found := forward_of(each))}
-
-
 def fused_layers(model: Module) -> dict[str, bool]:
     """Tells, for each quantized layer, whether the engine runs all its matrices."""
-    graphs = [graph for forward in _forwards(model).values() for graph in forward.graphs]
+    graphs = [graph for forward in forwards_in(model) for graph in forward.graphs]
     matrices = {matrix for graph in graphs for matrix in graph.matrices}
     return {
         name: all(id(slot.matrix) in matrices for slot in slots_of(layer))
@@ -28,11 +24,11 @@ def fused_layers(model: Module) -> dict[str, bool]:
 
 def left_to_torch(model: Module) -> tuple[str, ...] | None:
     """Lists the modules that run their own code, and then ops, with the most frequent first."""
-    if not (forwards := _forwards(model)):
+    if not (forwards := forwards_in(model)):
         return None
     modules: dict[str, None] = {}
     counts = Counter[tuple[str, str, str]]()
-    for forward in forwards.values():
+    for forward in forwards:
         if forward.cause is not None:
             modules[f"the code of {type(forward.module).__name__}, because {forward.cause}"] = None
         # A call runs only one of a module's graphs.

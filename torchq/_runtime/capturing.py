@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._graph.arguments import Arguments
-from torchq._graph.capture import SideEffectError, TracingError, capture
-from torchq._graph.nodes import CaptureError, summary_of
+from torchq._graph.capture import capture
+from torchq._graph.nodes import CaptureError, SideEffectError, TracingError, summary_of
 from torchq._graph.tracer import Tracer
 from torchq._models.listeners import notify_capture
 from torchq._runtime.compiling import Compiled, compile_checks
@@ -38,15 +38,18 @@ class Capturer:
     Args:
         cache: The type of the codes of keys and values, or None for 16 bits.
         packer: Without one, the weights stay as they are stored.
+
+    Attributes:
+        has_pages: Whether to try a cache of ours first.
     """
 
     def __init__(self, cache: str | None, packer: Packer | None) -> None:
-        self._cache, self._packer, self._has_pages = cache, packer, True
+        self._cache, self._packer, self.has_pages = cache, packer, True
 
     def capture(self, module: Module, args: Any, kwargs: Any) -> Compiled | Refusal:
         """If tracing raises, tries with less: no cache of ours, and then no symbolic sizes."""
         notify_capture(module)
-        attempts = dict.fromkeys([(self._has_pages, True), (False, True), (False, False)])
+        attempts = dict.fromkeys([(self.has_pages, True), (False, True), (False, False)])
         for has_pages, is_symbolic in attempts:
             options = {"cache": self._cache, "has_pages": has_pages}
             arguments = Arguments(Tracer(is_symbolic=is_symbolic), options)
@@ -59,7 +62,7 @@ class Capturer:
                     break
             else:
                 # Graphs that took turns with and without pages would copy the cache each time.
-                self._has_pages &= has_pages or not is_symbolic
+                self.has_pages &= has_pages or not is_symbolic
                 return graph
         return refusal
 

@@ -69,7 +69,7 @@ class Compiled:
         self._snapshot = snapshot = graph.take_snapshot()
         shared = [tensor for key, tensor in low.shared.items() if key not in low.copied]
         self._watch = watch = native.TensorWatch(shared, list(low.copied.values()))
-        self._is_random = any(node.has_effect and node.op != "guard" for node in graph.nodes)
+        self._is_random = any(node.is_random for node in graph.nodes)
         self._writes_state = schedule.writes_state and not schedule.is_guarded_late
         low.lines.namespace["IN_PLACE"] = self._writes_state
         is_current = Code(

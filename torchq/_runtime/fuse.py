@@ -1,16 +1,20 @@
 """`fuse`, which makes a fused copy of a model."""
 
 import warnings
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.batches import Batch, listed, run
+from torchq._graph.snapshot import Snapshot
 from torchq._models import offloading
+from torchq._models.listeners import notify_model_changed, notify_model_will_change
 from torchq._models.modules import check_model
-from torchq._runtime.fused import INSTALLED, Fusion
+from torchq._runtime.fused import INSTALLED, Fusion, forwards_in, within
 from torchq._runtime.mirror import Mirror
+from torchq.nn._matrix import Matrix
 
 Model = TypeVar("Model", bound=Module)
 
@@ -37,21 +41,64 @@ def fuse(model: Model, example: Batch | None = None) -> Model:
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"torchq: fuse takes an eager model, but got a {type(model).__name__}")
     batches = [] if example is None else listed([example], "example")
-    fusion = Fusion(is_for_inference=True)
     with offloading.suspended(model):
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             raise ValueError("torchq: fuse needs the weights, but some are on the meta device")
         mirror = Mirror(model, INSTALLED | {"training"})
         twin = mirror.twin_of(model)
         mirror.follow()
+    fusion = Fusion(is_for_inference=True)
     # Offloading's own wrappers would load the model's tensors, and not the copy's.
     fusion.mirror = None if offloading.is_in_use(model) else mirror
     if not fusion.install(twin):
-        warnings.warn(
-            "torchq: fuse found no layer to speed up. It takes a model from quantize_model or convert",
-            stacklevel=2,
-        )
-    with torch.no_grad():
-        for batch in batches:
-            run(twin, batch)
-    return twin  # type: ignore[return-value]
+        advice = "It takes a model from quantize_model or convert"
+        warnings.warn(f"torchq: fuse found no layer to speed up. {advice}", stacklevel=2)
+    for batch in batches:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            if _fill_caches(twin, batch, fusion):
+                run(twin, batch)
+    return cast(Model, twin)
+
+
+def _fill_caches(model: Module, batch: Batch, fusion: Fusion) -> bool:
+    """Runs the model's own code, and returns whether it then stops changing the model.
+
+    If it doesn't stop, the model has a state, which is put back as it was.
+    """
+    first = before = Snapshot(model)
+    modules = [each for each in model.modules() if not isinstance(each, Matrix)]
+    held = (value for each in modules for value in (*each.buffers(False), *vars(each).values()))
+    tensors = [each for each in held if type(each) is Tensor and each.layout == torch.strided]
+    saved = [each.clone() for each in tensors]
+    is_settled = False
+    try:
+        for _ in range(2):
+            with within(fusion, is_unfused=True):
+                run(model, batch)
+            if is_settled := not before.changes():
+                break
+            before = Snapshot(model)
+    finally:
+        for tensor, values in zip(tensors, saved, strict=True):
+            if tensor.shape == values.shape and not _are_equal(tensor, values):
+                tensor.data.copy_(values)
+                is_settled = False
+        if not is_settled:
+            first.restore()
+    return is_settled
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _separate(model: Module) -> None:
+    """A copy that gets weights of its own needs its own lists too, such as of merged adapters."""
+    if forward := next((each for each in forwards_in(model) if each.fusion.mirror), None):
+        forward.fusion.follow_changes(model)
+        for table in map(vars, model.modules()):
+            table.update({name: list(each) for name, each in table.items() if type(each) is list})
+
+
+for _event in (notify_model_will_change, notify_model_changed):
+    _event.listeners.append(_separate)

@@ -24,12 +24,12 @@ from torchq._runtime.fallbacks import Fallback
 from torchq._runtime.lines import MISS
 from torchq._runtime.mirror import Mirror
 from torchq._runtime.packing import Packer
-from torchq._torch_internals import CALL_WITH_HOOKS, REPLICATE
+from torchq._torch_internals import CALL_WITH_HOOKS, REPLICATE, SAVE_STATE
 from torchq.nn._layers import QuantizedLayer
 
 # The methods that a fused module has its own of. Without the last two, a shallow copy would call
 # the original's `forward`.
-INSTALLED = frozenset(["forward", CALL_WITH_HOOKS, "__getstate__", REPLICATE])
+INSTALLED = frozenset(["forward", CALL_WITH_HOOKS, SAVE_STATE, "__getstate__", REPLICATE])
 _METHOD_ATTRIBUTES = frozenset(
     f"__{name}__" for name in ("name", "qualname", "code", "func", "self", "globals", "annotations")
 )
@@ -130,6 +130,10 @@ def forward_of(module: Module) -> "FusedForward | None":
     return forward if isinstance(forward, FusedForward) else None
 
 
+def forwards_in(model: Module) -> "list[FusedForward]":
+    return list(filter(None, map(forward_of, model.modules())))
+
+
 def _can_take_forward(module: Module, *, replaces: bool) -> bool:
     if isinstance(module, torch.jit.ScriptModule) or type(module).forward is Module.forward:
         return False
@@ -145,6 +149,7 @@ def _attach(module: Module, fusion: Fusion) -> None:
     vars(module)[REPLICATE] = forward.replica
     if fusion.mirror is not None:
         vars(module)[CALL_WITH_HOOKS] = forward.call_with_hooks
+        vars(module)[SAVE_STATE] = forward.save_state
 
 
 def _holds_blocks(module: Module) -> bool:
@@ -195,6 +200,12 @@ class FusedForward:
         self._refusals: list[tuple[bool, Refusal]] = []
         self._obstacle: tuple[Snapshot, Fallback] | None = None
 
+    def drop_obsolete_graphs(self) -> None:
+        """They would keep the earlier weights alive."""
+        graphs = self.graphs
+        if len(kept := [graph for graph in graphs if not graph.is_obsolete()]) < len(graphs):
+            self.graphs, self._refusals, self._capturer.has_pages = kept, [], True
+
     @property
     def module(self) -> Module:
         if (module := self._module()) is None:
@@ -220,11 +231,16 @@ class FusedForward:
 
     def state(self) -> dict[str, Any]:
         module = self.module
+        self.fusion.follow_changes(module)
         state: dict[str, Any] = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
         is_ours = state.get("forward") is self
         dropped = INSTALLED if is_ours else INSTALLED - {"forward"}
         kept = {name: value for name, value in state.items() if name not in dropped}
         return kept | {_REVIVAL: _Revival(module, self.fusion) if is_ours else None}
+
+    def save_state(self, *args: Any, **kwargs: Any) -> None:
+        self.fusion.follow_changes(self.module)
+        getattr(type(self.module), SAVE_STATE)(self.module, *args, **kwargs)
 
     def replica(self) -> Module:
         replica: Module = getattr(type(self.module), REPLICATE)(self.module)
@@ -289,8 +305,7 @@ class FusedForward:
         return None
 
     def _new_obstacle(self, module: Module) -> Fallback | None:
-        # Obsolete graphs would keep the earlier weights alive.
-        self.graphs = [graph for graph in self.graphs if not graph.is_obsolete()]
+        self.drop_obsolete_graphs()
         self._obstacle = None
         self.fusion.install(module, replaces=False)
         if cause := obstacle_in(module):
@@ -348,6 +363,8 @@ class FusedForward:
         module = self.module
         if self.cause != fallback.cause:
             self._is_quiet = fallback.is_minor and _holds_blocks(module)
+            for forward in forwards_in(module) if fallback.is_total else []:
+                forward.drop_obsolete_graphs()
         warns = not (self._is_quiet or _thread.has_warned)
         with within(self.fusion, is_unfused=fallback.is_total, warns=warns):
             result = type(module).forward(module, *args, **kwargs)

@@ -9,6 +9,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from torchq._library import native
@@ -51,6 +52,8 @@ class Mirror:
         self._model = weakref.ref(model, partial(_end, weakref.ref(self)))
 
     def twin_of(self, module: Module) -> Module:
+        if isinstance(module, torch.jit.ScriptModule):  # Its tables are in C++.
+            return copy.deepcopy(module).eval() if module.training else module
         known = self._twins.get(module)
         if known is not None and (twin := known()) is not None:
             return twin

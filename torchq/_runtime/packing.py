@@ -145,7 +145,7 @@ class PackedBuffers(dict[str, Any]):
         return self.copy().values()
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return MutableMapping.get(self, name, default)
 
     def pop(self, name: str, *default: Any) -> Any:
         if name == "codes" and name in self:
