@@ -76,6 +76,7 @@ REDUCTIONS = expressions("""
 {a}.pow(2).mean(-1, keepdim=True) ; ({a} * {a}).sum(-1) ; {a}.var(-1) ; {a}.var(-1, False, True)
 ({a} + {w}).std(dim=-1, correction=2) ; {a}.norm(dim=-1)
 torch.linalg.vector_norm({a}, 2, -1, True)
+{a}.norm(dim=1) ; {a}.square().mean(1)
 F.normalize({a} + {w}, dim=-1) ; {a}.softmax(-1) ; F.softmax({a}, dim=-1) ; {a}.log_softmax(axis=-1)
 F.layer_norm({a} + {w}, {w}.shape) ; F.layer_norm({a} + {w}, {w}.shape, {w}, {w}, 0.1)
 F.rms_norm({a} + {w}, {w}.shape, {w}) ; F.group_norm({a}.mT, 2, eps=0.1)

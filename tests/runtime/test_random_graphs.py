@@ -80,10 +80,28 @@ def test_an_expression_on_images(expression):
     assert all(len(graph.programs) == 1 for graph in fused.forward.graphs)
 
 
-@pytest.mark.parametrize("expression", ["{a} + x[:1]", "{a} * x[:1, :, None, 0]", "{a} + x.sin()"])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "{a}.unflatten(1, (x.shape[1] // 2, -1)).transpose(1, 2)",
+        "{a} + x[:1]",
+        "{a} * x[:1, :, None, 0]",
+        "{a} + x.sin()",
+    ],
+)
 def test_a_graph_for_one_sample_serves_a_batch(expression):
-    fused = check(Expressions().append(expression), (1, 5), (3, 4), (2, 1))
+    fused = check(Expressions().append(expression), (1, 6), (3, 4), (2, 8))
     assert len(fused.forward.graphs) == 1
+
+
+def test_one_program_computes_several_results():
+    model = Expressions().append("{a}.relu()").append("{b}.mean(1).tanh()")
+    model.outputs = [0, 2, 3]
+    assert len(check(model, (3, 5)).forward.graphs[0].programs) == 1
+
+
+def test_a_graph_for_an_empty_batch_serves_no_other():
+    assert check(Expressions().append("{a}.relu()"), (0, 5), (3, 5)).forward.graphs[0].programs
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])

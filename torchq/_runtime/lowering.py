@@ -114,15 +114,24 @@ class Lowering:
     def run(self) -> None:
         for node in self.graph.nodes:
             self.values[node] = self._lower(node)
-        # No argument changes until nothing more can fail.
+        first, count = self._barrier(), len(self.lines.items)
         uses: list[Any] = []
-        for each in (*self.graph.updates, self.graph.result):
-            self.lines.text_of(each, uses)
-        barrier = self.lines.add("pass", is_kept=True, is_unique=True)
-        barrier.name, barrier.uses = None, uses
+        self.lines.text_of([self.graph.updates, self.graph.result], uses)
+        # One program computes all the results, before any of them is reshaped.
+        first.uses += [
+            x for line in self.lines.items[count:] for x in line.uses if type(x) is Buffer
+        ]
+        # No argument changes until nothing more can fail.
+        self._barrier().uses += uses
         for update in self.graph.updates:
             self.lines.statement("{}", update)
         self.lines.statement("return {}", self.graph.result)
+
+    def _barrier(self) -> Line:
+        """Returns a line that does nothing, once all that it uses is done."""
+        line = self.lines.add("pass", is_kept=True, is_unique=True)
+        line.name = None
+        return line
 
     def forget(self) -> None:
         """Breaks the cycles that would keep weights alive until Python next collects garbage."""

@@ -181,15 +181,15 @@ class View:
     def permute(self, order: Sequence[int], lines: Lines) -> "View":
         order = [d % self.rank for d in order]
         dims = list(self.dims)
-        if (moved := [d for d in order if has_rows(dims[d])]) != sorted(moved):
-            # Only a dimension of one row can pass another.
-            for d in moved:
-                if lines.are_equal(rows_in(dims[d]), 1):
-                    dims[d] = features(features_in(dims[d]))
-            if (moved := [d for d in order if has_rows(dims[d])]) != sorted(moved):
-                raise UnsupportedError(
-                    "it swaps two dimensions of variable size, such as batch and tokens"
-                )
+        moved = [d for d in order if has_rows(dims[d])]
+        # Only a dimension of one row can pass another. The batch is the last to be fixed at 1.
+        many = [d for d in moved if rows_in(dims[d]).hint != 1]
+        if many != sorted(many):
+            raise UnsupportedError("it swaps two dimensions of variable size")
+        for d in sorted(set(moved) - set(many), reverse=True):
+            if set(moved[: moved.index(d)]) != {other for other in moved if other < d}:
+                dims[d] = self.without_rows(d, lines).dims[d]
+                moved.remove(d)
         return View(self.buffer, self.index.apply("permute", order), tuple(dims[d] for d in order))
 
     def without_rows(self, dim: int, lines: Lines) -> "View":

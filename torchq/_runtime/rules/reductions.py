@@ -51,6 +51,16 @@ def _mean_of_rows(low: Lowering, view: View, dims: list[int]) -> View:
     return low.step(steps.Mean(rows_in(reduced)), (rows_in(pieces_of(kept)),), inputs, kept)[0]
 
 
+def _total(low: Lowering, view: View, dims: list[int], *, squares: bool, is_mean: bool) -> View:
+    """Sums the values or their squares along features, or along the last of the rows."""
+    rows, reduced = low.rows, pieces_of(view.dims[d] for d in dims)
+    if has_rows(reduced) and features_in(reduced) == 1:
+        mean = _mean_of_rows(low, rows.map("Mul", view, view) if squares else view, dims)
+        return mean if is_mean else rows.map("Mul", mean, rows.variable(rows_in(reduced)))
+    factor = 1 / product(reduced).hint if is_mean else 1
+    return rows.reduce("SumSquares" if squares else "Sum", view, dims, factor)
+
+
 def _root_of(low: Lowering, node: Node) -> View | None:
     """Returns the view that a node is the square of, if there is one."""
     is_square = (
@@ -66,15 +76,8 @@ def _root_of(low: Lowering, node: Node) -> View | None:
 def _sum(low: Lowering, node: Node, view: View) -> View:
     check_floating(low, node)
     dims = _dims(low, node.argument(1, "dim"), view.rank)
-    reduced = pieces_of(view.dims[d] for d in dims)
-    if has_rows(reduced) and features_in(reduced) == 1:
-        result = _mean_of_rows(low, view, dims)
-        if node.op == "sum":
-            result = low.rows.map("Mul", result, low.rows.variable(rows_in(reduced)))
-    else:
-        root = _root_of(low, node.args[0])
-        factor = 1 / product(reduced).hint if node.op == "mean" else 1
-        result = low.rows.reduce("SumSquares" if root else "Sum", root or view, dims, factor)
+    root = _root_of(low, node.args[0])
+    result = _total(low, root or view, dims, squares=bool(root), is_mean=node.op == "mean")
     return _dropped(result, dims, node.argument(2, "keepdim", False))
 
 
@@ -127,7 +130,7 @@ def _length(low: Lowering, node: Node, view: View) -> View:
     if order not in (2, "fro"):
         raise UnsupportedError("it is no Euclidean norm")
     dims = _dims(low, node.argument(2, "dim"), view.rank)
-    length = low.rows.map("Sqrt", low.rows.reduce("SumSquares", view, dims))
+    length = low.rows.map("Sqrt", _total(low, view, dims, squares=True, is_mean=False))
     if node.op != "normalize":
         return _dropped(length, dims, node.argument(3, "keepdim", False))
     return low.rows.map("Div", view, low.rows.map("Max", length, low.number(node.kwargs["eps"])))
