@@ -97,11 +97,13 @@ def test_a_graph_for_one_sample_serves_a_batch(expression):
 def test_one_program_computes_several_results():
     model = Expressions().append("{a}.relu()").append("{b}.mean(1).tanh()")
     model.outputs = [0, 2, 3]
-    assert len(check(model, (3, 5)).forward.graphs[0].programs) == 1
+    fused = check(model, (3, 5))
+    assert len(fused.forward.graphs[0].programs) == 1
 
 
 def test_a_graph_for_an_empty_batch_serves_no_other():
-    assert check(Expressions().append("{a}.relu()"), (0, 5), (3, 5)).forward.graphs[0].programs
+    fused = check(Expressions().append("{a}.relu()"), (0, 5), (3, 5))
+    assert fused.forward.graphs[0].programs
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
