@@ -3,7 +3,7 @@
     python -m benchmarks.fusion.sweep [--jobs N] [--group GROUP] [model_type ...]
 
 The fused and unfused models generate along the same tokens, from prompts of several lengths.
-Each call is made twice, since the first of a kind may run the ordinary code to capture it.
+Each call is made again, since the first of a kind runs the ordinary code to capture it.
 
     fused      The logits agree, and in the repeats the engine ran each quantized layer of a block.
     partly     They agree, but some such layers ran as modules, or a graph left them to torch.
@@ -199,6 +199,9 @@ def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome
     with reasons_given() as reasons:
         fused = fuse_decoder(copy.deepcopy(model))
         first = {call: logits_of(fused, call) for call in CALLS}
+        # Qwen-VL's `forward` changes the model, so it takes a few calls to fuse its parts instead.
+        for _ in range(2):
+            logits_of(fused, CALLS[-1])
         with watching(layers_of_blocks(fused)) as ran, serving() as graphs:
             again = {call: logits_of(fused, call) for call in CALLS}
         programs, known, are_new = programs_of_a_step(fused), set(graphs), []
