@@ -67,7 +67,8 @@ def _members(value: Any) -> dict[Any, Any]:
 def _empty_like(value: Any) -> Any:
     if isinstance(value, collections.defaultdict):
         return type(value)(value.default_factory)
-    return type(value).__new__(type(value))
+    kind: Any = type(value)
+    return kind.__new__(kind)
 
 
 def _filled(empty: Any, attributes: dict[str, Any], items: dict[Any, Any] | None) -> Any:
@@ -76,7 +77,7 @@ def _filled(empty: Any, attributes: dict[str, Any], items: dict[Any, Any] | None
         vars(empty).update(attributes)
     base = collections.OrderedDict if isinstance(empty, collections.OrderedDict) else dict
     for key, item in (items or {}).items():
-        base.__setitem__(empty, key, item)  # type: ignore[arg-type]
+        base.__setitem__(empty, key, item)
     return empty
 
 

@@ -1,24 +1,21 @@
 """Traces one call of a module, and makes sure that a graph can stand in for it."""
 
 import gc
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any
 
-import numpy
 import torch
 from torch.nn import Module
 
 from torchq._graph.arguments import Arguments, Code
-from torchq._graph.extensions import INERT_HOOKS
+from torchq._graph.extensions import is_inert
 from torchq._graph.nodes import CaptureError, Node, SideEffectError, TracingError, summary_of
 from torchq._graph.observer import Observer
+from torchq._graph.random_states import RandomStates
 from torchq._graph.snapshot import Snapshot
-from torchq._graph.tracer import Tracer
 from torchq._torch_internals import forward_hook_tables
 
 
@@ -45,7 +42,7 @@ def obstacle_in(module: Module) -> str | None:
         if isinstance(each, torch.jit.ScriptModule):
             return f"{name} is TorchScript"
         hooks = (hook for table in forward_hook_tables(each) for hook in table.values())
-        if name and not all(any(is_inert(hook) for is_inert in INERT_HOOKS) for hook in hooks):
+        if name and not all(map(is_inert, hooks)):
             return f"{name} has a hook"
     return None
 
@@ -53,15 +50,18 @@ def obstacle_in(module: Module) -> str | None:
 def capture(module: Module, args: Any, kwargs: Any, arguments: Arguments) -> Graph:
     """Runs the module's own `forward` on stand-ins, and changes neither it nor the arguments."""
     tracer, before = arguments.tracer, Snapshot(module)
-    observer = Observer(arguments, before)
+    observer, random_states = Observer(arguments, before), RandomStates()
     try:
-        with torch.inference_mode(False), torch.no_grad(), _keeping_random_states(tracer):
+        with torch.inference_mode(False), torch.no_grad():
             result, updates = _trace(module, args, kwargs, arguments, observer)
         if changes := before.changes():
             raise SideEffectError(f"it changes its {changes[0][0]!r} as it runs")
+        if random_states.has_drawn_outside_torch():
+            raise SideEffectError("it draws random numbers from Python or NumPy")
     finally:
         tracer.is_paused = True
         before.restore()
+        random_states.restore(torchs_too=any(node.is_random for node in tracer.nodes))
         arguments.forget_stand_ins()
     if tracer.has_leaked():
         gc.collect()
@@ -85,23 +85,6 @@ def _trace(
     except Exception as error:  # A model can raise anything.
         raise TracingError(f"tracing it raised {summary_of(error)}") from error
     return arguments.result(result), arguments.updates()
-
-
-@contextmanager
-def _keeping_random_states(tracer: Tracer) -> Iterator[None]:
-    """Undoes what the traced call draws. A graph can draw again only from torch."""
-    torchs, pythons, numpys = torch.get_rng_state(), random.getstate(), numpy.random.get_state()
-    try:
-        yield
-    finally:
-        if any(node.is_random for node in tracer.nodes):
-            torch.set_rng_state(torchs)
-        is_same = map(numpy.array_equal, numpy.random.get_state(), numpys)
-        if has_drawn := random.getstate() != pythons or not all(is_same):
-            random.setstate(pythons)
-            numpy.random.set_state(numpys)
-    if has_drawn:
-        raise SideEffectError("it draws random numbers from Python or NumPy")
 
 
 def _snapshot(

@@ -28,3 +28,7 @@ SHORTENERS: list[Callable[[Module, tuple[Any, ...], dict[str, Any]], Call | None
 
 # Each tells the hooks that a graph can stand in for.
 INERT_HOOKS: list[Callable[[Any], bool]] = []
+
+
+def is_inert(hook: Any) -> bool:
+    return any(tells(hook) for tells in INERT_HOOKS)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,10 +25,16 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 
 @dataclass(eq=False)
 class Memory:
-    """What a tensor and its views hold. `owner` is None if it is the graph's to write."""
+    """What a tensor and its views hold.
+
+    Attributes:
+        owner: None if it is the graph's to write.
+        reshaped: The inputs of ops such as `reshape`, whose sizes decide whether this is shared.
+    """
 
     contents: Node
     owner: str | None = None
+    reshaped: list[Node] = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -33,7 +33,7 @@ class Number:
         return self.source.example
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(self.recorder.compute(operator.ne, self, 0))
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.source.example, name)
@@ -108,9 +108,9 @@ for _make, _functions in _METHODS.items():
 
 
 # torch's functions take their own symbolic classes wherever they take a number.
-class TracedInt(Number, torch.SymInt):  # type: ignore[misc]
+class TracedInt(Number, torch.SymInt):
     pass
 
 
-class TracedFloat(Number, torch.SymFloat):  # type: ignore[misc]
+class TracedFloat(Number, torch.SymFloat):
     pass

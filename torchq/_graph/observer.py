@@ -80,7 +80,7 @@ class Observer:
         if self._tracer.is_symbolic and _tests_types(code):
             self._testing_types.add(code)
 
-    def _unseen(self, frame: FrameType, finish: Callable[[Any], None]) -> Any:
+    def _unseen(self, frame: FrameType, finish: Callable[[Any], object]) -> Any:
         """Leaves the rest of a function out of the graph, and then passes on what it returns."""
         if self._tracer.is_paused:
             return None

@@ -74,7 +74,7 @@ class Snapshot:
                 if isinstance(value, ModuleType) and value not in (sys, *within):
                     self.add_code(code, vars(value), value, *within)
 
-    def add(self, value: Any, depth: int = 0, name: Any = None) -> None:
+    def add(self, value: Any, depth: int = 0, name: str | None = None) -> None:
         kind = type(value)
         if kind in _PLAIN_TYPES or depth > _MOST_DEPTH:
             return
@@ -99,7 +99,7 @@ class Snapshot:
                 self._add_holder(value, depth)
         elif issubclass(kind, _OPEN_STANDARD_TYPES) or not is_library(kind.__module__):
             self._add_instance(value, depth)
-        elif issubclass(kind, _STREAMS):
+        elif issubclass(kind, _STREAMS) and name is not None:
             self.streams.add(name)
 
     def _add_holder(self, holder: Any, depth: int) -> None:

@@ -44,6 +44,7 @@ _CASTS = re.compile(
 )
 _IN_PLACE_OPERATORS = re.compile(r"__i(add|sub|mul|\w*div|mod|pow|and|or|xor|\wshift|matmul)__")
 _PRODUCTS = "torchq.linear", "torchq.convolution", "torchq._expert_linear"
+_VIEWS_OR_COPIES = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
 _MOST_LISTED = 256
 
 
@@ -230,7 +231,7 @@ class Tracer(TorchFunctionMode):
             # The graph's tensors may have other strides than the model's.
             replay = Tensor.reshape if op == "view" else Tensor.reshape_as
         if writes:
-            self.alias_of(args[0]).check_writable()
+            self._prepare_write(self.alias_of(args[0]))
         node_args, node_kwargs = map_leaves(self.node_of, (args, kwargs))
         counts = [(each, write_count(each)) for each in tensors if not each.is_inference()]
         result = function(*real_args, **real_kwargs)
@@ -247,7 +248,18 @@ class Tracer(TorchFunctionMode):
         if op.startswith("__") or op == "format":
             self.pin(node, result if op == "format" else None)
             return result
-        return self._traced(result, (node,), tensors)
+        result = self._traced(result, (node,), tensors)
+        if op in _VIEWS_OR_COPIES and self.alias_of(tensors[0]).views:
+            for each in (tensors[0], result):
+                self.alias_of(each).memory.reshaped.append(self.node_of(tensors[0]))
+        return result
+
+    def _prepare_write(self, alias: Alias) -> None:
+        """A view that has to be copied to be reshaped may not have to be where a size is 1."""
+        alias.check_writable()
+        while alias.memory.reshaped:
+            for size in self._sizes(alias.memory.reshaped.pop()):
+                bool(size == 1)  # This adds a guard.
 
     def _check_call(self, op: str, args: Any, kwargs: dict[str, Any], given: list[Any]) -> None:
         if _LAYOUT.fullmatch(op):
@@ -276,7 +288,7 @@ class Tracer(TorchFunctionMode):
     def _stride(self, tensor: Tensor, dim: int | None = None) -> Any:
         strides: Any = tensor.stride()
         if self.node_of(tensor).op != "constant":
-            sizes = tuple(self._size("shape", tensor))
+            sizes = self._sizes(self.node_of(tensor))
             strides = tuple(math.prod(sizes[d + 1 :]) for d in range(len(sizes)))
         return strides if dim is None else strides[dim]
 
@@ -292,14 +304,16 @@ class Tracer(TorchFunctionMode):
         self.bind(tensor, self.alias_of(view))
         return tensor
 
+    def _sizes(self, node: Node) -> list[Any]:
+        if node.op == "constant":
+            return list(node.example.shape)
+        return [
+            self.number(self.add("size", Tensor.size, (node, d), {}, size))
+            for d, size in enumerate(node.example.shape)
+        ]
+
     def _size(self, op: str, tensor: Tensor, dim: int | None = None) -> Any:
-        node, shape = self.node_of(tensor), tensor.shape
-        sizes: Any = list(shape)
-        if node.op != "constant":
-            sizes = [
-                self.number(self.add("size", Tensor.size, (node, d), {}, size))
-                for d, size in enumerate(shape)
-            ]
+        sizes = self._sizes(self.node_of(tensor))
         if op == "__len__":
             return int(sizes[0]) if sizes else len(tensor)
         if op in ("numel", "nelement"):

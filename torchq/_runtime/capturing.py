@@ -77,7 +77,7 @@ class Capturer:
                 return None
             return packer.pack(owners[codes], weights, form)
 
-        return Compiled(capture(module, args, kwargs, arguments), packer and pack, owners)
+        return Compiled(capture(module, args, kwargs, arguments), pack, owners)
 
 
 def _refusal(error: BaseException, arguments: Arguments) -> Refusal:

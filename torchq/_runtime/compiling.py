@@ -58,7 +58,7 @@ class Compiled:
     """
 
     def __init__(
-        self, graph: Graph, pack: Callable[..., Any] | None, owners: Mapping[Tensor, Module]
+        self, graph: Graph, pack: Callable[..., Any], owners: Mapping[Tensor, Module]
     ) -> None:
         with torch.inference_mode(False), torch.no_grad():
             low = Lowering(graph, pack)

@@ -4,17 +4,16 @@ import warnings
 from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.batches import Batch, listed, run
-from torchq._graph.snapshot import Snapshot
+from torchq._graph.random_states import RandomStates
+from torchq._graph.warming import fill_caches
 from torchq._models import offloading
-from torchq._models.listeners import notify_model_changed, notify_model_will_change
+from torchq._models.listeners import notify_capture, notify_model_changed, notify_model_will_change
 from torchq._models.modules import check_model
 from torchq._runtime.fused import INSTALLED, Fusion, forwards_in, within
 from torchq._runtime.mirror import Mirror
-from torchq.nn._matrix import Matrix
 
 Model = TypeVar("Model", bound=Module)
 
@@ -47,6 +46,7 @@ def fuse(model: Model, example: Batch | None = None) -> Model:
         mirror = Mirror(model, INSTALLED | {"training"})
         twin = mirror.twin_of(model)
         mirror.follow()
+    notify_capture(twin)
     fusion = Fusion(is_for_inference=True)
     # Offloading's own wrappers would load the model's tensors, and not the copy's.
     fusion.mirror = None if offloading.is_in_use(model) else mirror
@@ -54,42 +54,20 @@ def fuse(model: Model, example: Batch | None = None) -> Model:
         advice = "It takes a model from quantize_model or convert"
         warnings.warn(f"torchq: fuse found no layer to speed up. {advice}", stacklevel=2)
     for batch in batches:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            if _fill_caches(twin, batch, fusion):
-                run(twin, batch)
+        _capture_example(twin, batch, fusion)
     return cast(Model, twin)
 
 
-def _fill_caches(model: Module, batch: Batch, fusion: Fusion) -> bool:
-    """Runs the model's own code, and returns whether it then stops changing the model.
-
-    If it doesn't stop, the model has a state, which is put back as it was.
-    """
-    first = before = Snapshot(model)
-    modules = [each for each in model.modules() if not isinstance(each, Matrix)]
-    held = (value for each in modules for value in (*each.buffers(False), *vars(each).values()))
-    tensors = [each for each in held if type(each) is Tensor and each.layout == torch.strided]
-    saved = [each.clone() for each in tensors]
-    is_settled = False
+@torch.no_grad()
+def _capture_example(model: Module, batch: Batch, fusion: Fusion) -> None:
+    random_states = RandomStates()
     try:
-        for _ in range(2):
-            with within(fusion, is_unfused=True):
-                run(model, batch)
-            if is_settled := not before.changes():
-                break
-            before = Snapshot(model)
+        with within(fusion, is_unfused=True):
+            has_no_state = fill_caches(model, lambda: run(model, batch))
+        if has_no_state:
+            run(model, batch)
     finally:
-        for tensor, values in zip(tensors, saved, strict=True):
-            if tensor.shape == values.shape and not _are_equal(tensor, values):
-                tensor.data.copy_(values)
-                is_settled = False
-        if not is_settled:
-            first.restore()
-    return is_settled
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+        random_states.restore()
 
 
 def _separate(model: Module) -> None:

@@ -212,6 +212,11 @@ class FusedForward:
             raise ReferenceError("torchq: the module that this forward belongs to was deleted")
         return module
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`inspect`, and so TorchScript, finds the source only of what passes for a method."""
+        return MethodType
+
     @property
     def __wrapped__(self) -> Any:
         """Gives `inspect` the signature and the source of the module's own method."""
@@ -232,7 +237,7 @@ class FusedForward:
     def state(self) -> dict[str, Any]:
         module = self.module
         self.fusion.follow_changes(module)
-        state: dict[str, Any] = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = type(module).__getstate__(module)
         is_ours = state.get("forward") is self
         dropped = INSTALLED if is_ours else INSTALLED - {"forward"}
         kept = {name: value for name, value in state.items() if name not in dropped}

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from torchq._graph.extensions import is_inert
+from torchq._graph.holders import ABSENT
 from torchq._library import native
 from torchq._torch_internals import (
     CHILD_TABLE,
@@ -20,7 +22,6 @@ from torchq._torch_internals import (
     tables_that_forward_ignores,
 )
 
-_ABSENT: Any = object()
 _TORCHS_ATTRIBUTES = frozenset(vars(Module()))
 
 
@@ -90,8 +91,9 @@ class Mirror:
             twin, before = reference(), self._classes[module]
             if twin is not None and type(twin) is before:
                 twin.__class__ = self._classes[module] = type(module)
-        for link in list(self._links.values()):
-            self._copy(link)
+        # Copying a module's attributes may replace the link of one of its tables.
+        for key in list(self._links):
+            self._copy(self._links[key])
 
     def end(self) -> None:
         """Takes the model's last changes, and keeps nothing of it alive."""
@@ -109,8 +111,12 @@ class Mirror:
         now = {k: v for k, v in link.source.items() if link.name or not self._is_ignored(k, v)}
         for key in link.copied.keys() - now.keys():
             target.pop(key, None)
+        # A library adds its hooks to each model that needs them, and they must not be there twice.
+        has_its_own = link.name in FORWARD_HOOK_TABLES and any(
+            is_inert(hook) for key, hook in target.items() if key not in now
+        )
         for key, value in now.items():
-            if link.copied.get(key, _ABSENT) is value:
+            if link.copied.get(key, ABSENT) is value or (has_its_own and is_inert(value)):
                 continue
             if link.name or key not in _TORCHS_ATTRIBUTES:
                 target[key] = self._translated(value)
@@ -134,8 +140,8 @@ class Mirror:
             return self.twin_of(value)
         if type(value) is MethodType and isinstance(value.__self__, Module):
             return MethodType(value.__func__, self.twin_of(value.__self__))
-        if type(value) is WrappedHook and value.with_module and value.module() is not None:
-            return WrappedHook(value.hook, self.twin_of(value.module()))
+        if type(value) is WrappedHook and value.with_module:
+            return WrappedHook(value.hook, self._translated(value.module()))
         if type(value) not in (list, tuple, dict):
             return value
         items = list(value.values() if type(value) is dict else value)
