@@ -272,8 +272,10 @@ def tables_that_forward_ignores() -> frozenset[str]:
 
 def is_only_owner(tensor: Tensor) -> bool:
     """Returns whether C++ holds neither the tensor nor its memory, which nothing public tells."""
-    sharers: int = torch._C._storage_Use_Count(storage_address(tensor))
-    return sharers == 1 == tensor._use_count()  # type: ignore[attr-defined, no-any-return]
+    # Python's object for the memory counts too, and once it is made it may stay.
+    storage = tensor.untyped_storage()
+    sharers: int = torch._C._storage_Use_Count(storage._cdata)
+    return sharers == 2 and tensor._use_count() == 1  # type: ignore[attr-defined, no-any-return]
 
 
 def has_global_forward_hooks() -> bool:

@@ -33,7 +33,11 @@ def test_a_network_takes_other_sizes_and_is_as_faithful_as_before(recipe):
     model = quantized(copy.deepcopy(source), recipe, images(16))
     fused = torchq.fuse(model, images(1))
     counts = step_counts(fused)
-    assert (counts["Product"] + counts["Linear"], counts["Depthwise"], counts["MaxPool"]) == (9, 1, 1)
+    assert (counts["Product"] + counts["Linear"], counts["Depthwise"], counts["MaxPool"]) == (
+        9,
+        1,
+        1,
+    )
     assert not torchq.report(fused).left_to_torch
     # The stem's input and the head's. The shortcut shares its rounding with the first layer.
     assert counts["Round"] == (2 if recipe == "int8-static" else 7)
@@ -99,7 +103,9 @@ def test_a_unet_has_one_graph_for_all_timesteps():
     import diffusers
 
     blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
-    unet = diffusers.UNet2DModel(8, block_out_channels=[32], layers_per_block=1, norm_num_groups=4, **blocks)
+    unet = diffusers.UNet2DModel(
+        8, block_out_channels=[32], layers_per_block=1, norm_num_groups=4, **blocks
+    )
     model, x = quantized(unet, "int8"), images(1, 8, 8)
     fused = torchq.fuse(model)
     for timestep in (900, 800, 700):

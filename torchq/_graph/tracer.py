@@ -116,7 +116,7 @@ class Tracer(TorchFunctionMode):
             node.follows_product = op in _PRODUCTS or (
                 op != "size" and any(each.follows_product for each in node.inputs())
             )
-            node.place = _place() if type(example) is TensorInfo else ""
+            node.place = _place() if isinstance(example, tuple) else ""
             self.nodes.append(node)
             if op == "guard" or not has_effect:
                 self._known[key] = node

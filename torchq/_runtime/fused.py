@@ -38,8 +38,9 @@ _REVIVAL = "_torchq_fusion"
 # the credit that this many calls earn.
 _CALLS_FOR_A_CAPTURE, _MOST_GRAPHS = 16, 24
 _MOST_CREDIT = _MOST_GRAPHS * _CALLS_FOR_A_CAPTURE
-# A model that still changes itself after this many calls isn't just filling a cache.
-_CALLS_TO_FILL_A_CACHE = 2
+# A model that changes one thing in two calls running, or more than this many, isn't filling caches.
+_MOST_CACHES = 2
+_BUSY = Refusal(Fallback("another of the model's modules is being captured"))
 
 
 class _Thread(threading.local):
@@ -191,7 +192,8 @@ class FusedForward:
         self.cause: str | None = None
         self._capturer, self._lock = Capturer(cache, self.fusion.packer), _Lock()
         self._code: object = None
-        self._is_quiet, self._side_effects, self._credit = False, 0, _MOST_CREDIT
+        self._is_quiet, self._credit = False, _MOST_CREDIT
+        self._side_effects: set[str] = set()
         self.forget()
 
     def forget(self) -> None:
@@ -325,7 +327,7 @@ class FusedForward:
         """
         lock = self.fusion.lock.get()
         if not lock.acquire(blocking=False):
-            return Refusal(Fallback("it is being captured", is_total=True), may_pass=True)
+            return _BUSY
         try:
             self._credit = min(self._credit, _MOST_CREDIT) - _CALLS_FOR_A_CAPTURE
             for shorten in SHORTENERS:
@@ -348,19 +350,22 @@ class FusedForward:
             why = summary_of(graph.error) if graph.error else "one of its checks"
             return Refusal(Fallback(f"its graph failed, with {why}"), compile_checks(graph.checks))
         self.graphs = [graph, *self.graphs[: _MOST_GRAPHS - 1]]
-        self.cause, self._side_effects = None, 0
+        self.cause, self._side_effects = None, set()
         return (result,)
 
     def _refuse(self, refusal: Refusal, args: Any, kwargs: Any) -> Any:
         module = self.module
-        if refusal.may_pass and self._side_effects < _CALLS_TO_FILL_A_CACHE:
-            self._side_effects += not refusal.fallback.is_total
+        cause, passed = refusal.fallback.cause, self._side_effects
+        if refusal is _BUSY or (
+            refusal.may_pass and cause not in passed and len(passed) < _MOST_CACHES
+        ):
+            self._side_effects = passed if refusal is _BUSY else passed | {cause}
             with within(self.fusion, is_unfused=True):
                 return type(module).forward(module, *args, **kwargs)
         # If the call is at fault, this raises its error, and later calls may still be captured.
         result = self._fall_back(refusal.fallback, args, kwargs)
         self._refusals = [(module.training, refusal), *self._refusals[: _MOST_GRAPHS - 1]]
-        self._side_effects = 0
+        self._side_effects = set()
         return result
 
     def _fall_back(self, fallback: Fallback, args: Any, kwargs: Any) -> Any:
