@@ -32,6 +32,15 @@ def is_smooth(code):
     return not re.search("[<>]=? |topk|argm|bool|complex", code)
 
 
+def is_linear_in_batch(model):
+    """Broadcasts can square the batch, and a large one would then fill the memory."""
+    try:
+        few, more = (max(map(torch.numel, model.results(*model.inputs(n, 8)))) for n in (20, 40))
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return more <= 2 * few
+
+
 def check(model, *sizes):
     fused = torchq.fuse(model)
     for size in sizes:
@@ -114,7 +123,7 @@ def test_random_graphs(seed):
     sizes = [(1, 1), (1, 5), (3, 1), (2, 2), (12, 12), (2, 6), (0, 3), (2, 0), (3, 5)]
     sizes = [*rng.sample(sizes, 5), (2, 7)]
     # Among enough values for several passes, some would lie on the edge of a comparison.
-    if seed % 5 == 0 and is_smooth(code):
+    if seed % 5 == 0 and is_smooth(code) and is_linear_in_batch(model):
         sizes.append((2300 if model.takes_images else 9100, 8))
     for op, reason in left_to_torch(check(model, *sizes)):
         assert "doesn't know" not in reason
