@@ -36,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torchq. a .* runs unfused")
 def test_gradients_are_the_ordinary_ones():
     model, ordinary = pair()
     tokens = text(2, 6)
-    with served(False):
+    with served(False), pytest.warns(UserWarning, match="needs gradients"):
         model(tokens, labels=tokens).loss.backward()
     ordinary(tokens, labels=tokens).loss.backward()
     for mine, theirs in zip(model.parameters(), ordinary.parameters(), strict=True):
