@@ -1,5 +1,7 @@
 """What a traced model may do with its tensors and numbers, and when a graph holds."""
 
+from types import SimpleNamespace
+
 import numpy
 import pytest
 import torch
@@ -78,7 +80,12 @@ def windows(layer, x):
 
 @pytest.mark.parametrize(
     "function",
-    [views_in_place, windows, lambda layer, x: layer(x) * divmod(x.shape[0], 3)[1]],
+    [
+        views_in_place,
+        windows,
+        lambda layer, x: layer(x) * divmod(x.shape[0], 3)[1],
+        lambda layer, x: layer(x) + x.new(x.shape).fill_(1),
+    ],
 )
 def test_one_graph_serves_all_sizes(function):
     fused = torchq.fuse(model := Calls(function))
@@ -98,6 +105,20 @@ def test_a_number_has_its_very_type():
     fused = torchq.fuse(model := Calls(lambda f, x, n: f(x) * (n if type(n) is int else -1)))
     for number in (2, 3, 2.0):
         assert_served(fused, model, torch.randn(2, 8), number)
+
+
+def test_objects_among_the_arguments_matter_only_if_they_are_read():
+    def reading(layer, batch, is_read):
+        return layer(batch["x"]) * (batch["notes"][-1].gain if is_read else 1), batch["notes"]
+
+    fused = torchq.fuse(model := Calls(reading))
+    for is_read, graphs in [(False, 1), (True, 4)]:
+        for count in (1, 2, 3):
+            batch = {"x": torch.randn(2, 8), "notes": [SimpleNamespace(gain=count)] * count}
+            actual, notes = fused(batch, is_read)
+            assert_same(actual, model(batch, is_read)[0])
+            assert notes is batch["notes"]
+        assert len(fused.forward.graphs) == graphs
 
 
 def test_keywords_keep_their_order():
@@ -155,6 +176,13 @@ def overlapping(layer, x):
     return y
 
 
+def catching(layer, x):
+    try:
+        return layer(x).view(3, 8)
+    except RuntimeError:
+        return -layer(x)
+
+
 def seeded(layer, x):
     torch.manual_seed(3)
     return layer(x) + torch.rand(8)
@@ -170,6 +198,7 @@ def seeded(layer, x):
         (lambda f, x: f(x) + float(numpy.tanh(x.numpy()).sum()), "uses a tensor's numpy"),
         (lambda f, x: f(x).t().as_strided((4,), (1,)), "uses a tensor's as_strided"),
         (overlapping, "elements may overlap"),
+        (catching, "catches an error"),
         (seeded, "seeds torch's random numbers"),
     ],
 )

@@ -5,6 +5,8 @@ graph: the checks that a later call is like this one, and the building of its re
 import collections
 import copy
 import dataclasses
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -58,6 +60,31 @@ def _is_record(value: Any, depth: int = 0) -> bool:
     return (is_plain_data and not depth and not hasattr(value, "to_json_string")) or any(
         _is_record(each, depth + 1) for each in items
     )
+
+
+def _is_opaque(value: Any) -> bool:
+    """Returns whether a graph could hold for such an argument only by its identity."""
+    return not (
+        isinstance(value, dict | list | tuple) or type(value) in PLAIN_TYPES or _is_record(value)
+    )
+
+
+class _UnreadList(collections.UserList[Any]):
+    """Passes for a list of opaque objects, which need no check unless the model reads it.
+
+    A tokenizer's result has such a list, which is new in each call.
+    """
+
+    def __init__(self, read: Callable[[], list[Any]]) -> None:
+        self._read = read
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return self._read()
 
 
 def _members(value: Any) -> dict[Any, Any]:
@@ -144,7 +171,11 @@ class Arguments:
             self.check(f"{name} is not {earlier}")
             return twin
         twin = STAND_INS[kind](self, value, name) if kind in STAND_INS else None
-        if twin is None and (isinstance(value, dict | list | tuple) or _is_record(value)):
+        if kind is list and value and self.tracer.is_symbolic and all(map(_is_opaque, value)):
+            self.check(f"type({name}) is not list")
+            self.settings += value
+            twin = _UnreadList(lambda: self._container(value, name, in_state))
+        elif twin is None and not _is_opaque(value):
             self.check(f"type({name}) is not {{}}", type(value))
             in_state = in_state or _is_state(value)
             make = self._tensor if isinstance(value, Tensor) else self._container

@@ -84,6 +84,8 @@ def _trace(
             result = type(module).forward(module, *args, **kwargs)
     except Exception as error:  # A model can raise anything.
         raise TracingError(f"tracing it raised {summary_of(error)}") from error
+    if arguments.tracer.has_raised:
+        raise CaptureError("it catches an error from one of torch's functions")
     return arguments.result(result), arguments.updates()
 
 

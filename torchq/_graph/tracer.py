@@ -95,11 +95,12 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         is_symbolic: Whether sizes and numbers are variables. If not, each is pinned as it is read.
+        has_raised: Whether an op has failed, which it might not in another call.
     """
 
     def __init__(self, *, is_symbolic: bool) -> None:
         super().__init__()
-        self.is_symbolic, self.is_paused = is_symbolic, False
+        self.is_symbolic, self.is_paused, self.has_raised = is_symbolic, False, False
         self.nodes: list[Node] = []
         self._known: dict[object, Node] = {}
         self._aliases: dict[int, tuple[weakref.ref[Tensor], Alias]] = {}
@@ -206,7 +207,15 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._trace(function, args, kwargs or {})
+        except (RuntimeError, IndexError):
+            self.has_raised |= not self.is_paused
+            raise
+
+    def _trace(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is Tensor.new and type(args[-1]) is torch.Size:
+            function = Tensor.new_empty  # A plain tuple, as a node has, would be taken for values.
         op, replay, writes = _describe(function)
         given = leaves_of((args, kwargs))
         real_args, real_kwargs = args, kwargs
@@ -298,7 +307,7 @@ class Tracer(TorchFunctionMode):
         alias = self.alias_of(tensor)
         if not alias.views:
             alias.check_writable()
-        view = self.__torch_function__(getattr(Tensor, op[:-1]), (), args, kwargs)
+        view = self._trace(getattr(Tensor, op[:-1]), args, kwargs)
         real_args, real_kwargs = map_leaves(plain, (args, kwargs))
         getattr(Tensor, op)(*real_args, **real_kwargs)
         self.bind(tensor, self.alias_of(view))
