@@ -201,8 +201,9 @@ def cache_sharding_by_all_arguments(op: OpOverload) -> None:
 # `_load_from_state_dict`, which are the only places to steer a cast or a state dict.
 
 CHILD_TABLE, FORWARD_HOOK_TABLES = "_modules", ("_forward_pre_hooks", "_forward_hooks")
-# These methods run `forward` between its hooks, begin a state dict, and make DataParallel's copy.
-CALL_WITH_HOOKS, SAVE_STATE = "_call_impl", "_save_to_state_dict"
+# These methods run `forward` between its hooks, begin a state dict, and cast or move a module.
+CALL_WITH_HOOKS, SAVE_STATE, CONVERT = "_call_impl", "_save_to_state_dict", "_apply"
+# This one makes DataParallel's shallow copy.
 REPLICATE = "_replicate_for_data_parallel"
 
 
@@ -275,7 +276,7 @@ def is_only_owner(tensor: Tensor) -> bool:
     # Python's object for the memory counts too, and once it is made it may stay.
     storage = tensor.untyped_storage()
     sharers: int = torch._C._storage_Use_Count(storage._cdata)
-    return sharers == 2 and tensor._use_count() == 1  # type: ignore[attr-defined, no-any-return]
+    return sharers == 2 and tensor._use_count() == 1  # type: ignore[attr-defined]
 
 
 def has_global_forward_hooks() -> bool:

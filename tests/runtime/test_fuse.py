@@ -312,6 +312,19 @@ def test_it_saves_as_the_model_would(tmp_path):
     assert torch.equal(loaded(ids)[0], expected)
 
 
+def test_each_of_a_tokenizers_results_is_served_by_one_graph():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    model = Calls(lambda layer, batch: layer(batch["input_ids"].float().expand(-1, 8)))
+    fused = torchq.fuse(model)
+    for count in (2, 3, 4):
+        assert_served(fused, model, tokenizer(["b"] * count, return_tensors="pt"))
+    assert len(fused.forward.graphs) == 1
+
+
 def test_a_language_model_generates():
     import transformers
 

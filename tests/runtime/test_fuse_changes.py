@@ -111,6 +111,16 @@ def test_an_inner_hook_runs_in_each_call_until_it_is_removed(through):
     assert_served(fused, model, x)
 
 
+def test_a_cast_of_the_copy_leaves_the_model_as_it_was():
+    model, x = mlp(), torch.randn(5, 64)
+    expected, fused = model(x), torchq.fuse(model, x)
+    graphs = list(fused.forward.graphs)
+    assert_served(fused.to("cpu").float(), model, x)
+    assert fused.forward.graphs == graphs
+    assert fused.bfloat16()(x.bfloat16()).dtype == torch.bfloat16
+    assert torch.equal(model(x), expected)
+
+
 def test_a_hook_for_loading_is_given_the_copy():
     model, seen = mlp(), []
     model.register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))

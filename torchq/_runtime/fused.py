@@ -4,13 +4,14 @@ import inspect
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from torchq._graph.capture import obstacle_in
@@ -24,12 +25,12 @@ from torchq._runtime.fallbacks import Fallback
 from torchq._runtime.lines import MISS
 from torchq._runtime.mirror import Mirror
 from torchq._runtime.packing import Packer
-from torchq._torch_internals import CALL_WITH_HOOKS, REPLICATE, SAVE_STATE
+from torchq._torch_internals import CALL_WITH_HOOKS, CONVERT, REPLICATE, SAVE_STATE
 from torchq.nn._layers import QuantizedLayer
 
 # The methods that a fused module has its own of. Without the last two, a shallow copy would call
 # the original's `forward`.
-INSTALLED = frozenset(["forward", CALL_WITH_HOOKS, SAVE_STATE, "__getstate__", REPLICATE])
+INSTALLED = frozenset(["forward", CALL_WITH_HOOKS, SAVE_STATE, CONVERT, "__getstate__", REPLICATE])
 _METHOD_ATTRIBUTES = frozenset(
     f"__{name}__" for name in ("name", "qualname", "code", "func", "self", "globals", "annotations")
 )
@@ -151,6 +152,7 @@ def _attach(module: Module, fusion: Fusion) -> None:
     if fusion.mirror is not None:
         vars(module)[CALL_WITH_HOOKS] = forward.call_with_hooks
         vars(module)[SAVE_STATE] = forward.save_state
+        vars(module)[CONVERT] = forward.convert
 
 
 def _holds_blocks(module: Module) -> bool:
@@ -248,6 +250,13 @@ class FusedForward:
     def save_state(self, *args: Any, **kwargs: Any) -> None:
         self.fusion.follow_changes(self.module)
         getattr(type(self.module), SAVE_STATE)(self.module, *args, **kwargs)
+
+    def convert(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        self.fusion.follow_changes(module)
+        if self.fusion.mirror is not None:
+            self.fusion.mirror.prepare_conversion(module, fn)
+        return getattr(type(module), CONVERT)(module, fn, *args, **kwargs)
 
     def replica(self) -> Module:
         replica: Module = getattr(type(self.module), REPLICATE)(self.module)

@@ -4,13 +4,15 @@ import copy
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
 from torchq._graph.extensions import is_inert
 from torchq._graph.holders import ABSENT
@@ -19,6 +21,7 @@ from torchq._torch_internals import (
     CHILD_TABLE,
     FORWARD_HOOK_TABLES,
     WrappedHook,
+    parameter_table,
     tables_that_forward_ignores,
 )
 
@@ -94,6 +97,18 @@ class Mirror:
         # Copying a module's attributes may replace the link of one of its tables.
         for key in list(self._links):
             self._copy(self._links[key])
+
+    def prepare_conversion(self, twin: Module, convert: Callable[[Tensor], Tensor]) -> None:
+        """Gives a twin its own parameters for a cast or a move, since torch does those in place."""
+        if self._model() is None:
+            return
+        own = {
+            each: Parameter(each.detach(), each.requires_grad)
+            for each in twin.parameters()
+            if type(each) is Parameter and convert(probe := each.new_empty(0)) is not probe
+        }
+        for table in map(parameter_table, twin.modules()):
+            table.update({name: own[each] for name, each in table.items() if each in own})
 
     def end(self) -> None:
         """Takes the model's last changes, and keeps nothing of it alive."""
