@@ -3,7 +3,7 @@
 from typing import Any
 
 from transformers import cache_utils
-from transformers.utils import torch_compilable_check
+from transformers.utils.import_utils import torch_compilable_check
 
 from torchq._graph import extensions
 from torchq._graph.arguments import Arguments
