@@ -354,13 +354,16 @@ def test_a_language_model_generates():
     ],
     ids=["export", "strict export", "compile", "trace", "script"],
 )
+@pytest.mark.filterwarnings("error:While compiling")
 def test_torchs_recorders_see_the_unfused_model(recorded):
     model, x, other = mlp(), torch.randn(3, 64), torch.randn(3, 64)
     expected, fused = model(other), torchq.fuse(model, x)
     del model
     fused(x)
-    assert torch.equal(recorded(fused, x)(other), expected)
-    assert_same(fused(other), expected)
+    recording = recorded(fused, x)
+    for _ in range(2):
+        assert torch.equal(recording(other), expected)
+        assert_same([fused(other), fused(other)], [expected] * 2)
 
 
 def test_a_layer_may_read_a_slice_of_the_channels():

@@ -120,7 +120,8 @@ class PackedBuffers(dict[str, Any]):
         if held is None:
             with DisableTorchFunction(), torch.inference_mode(False):
                 held = self._hold(next(iter(forms.values())).unpack())
-        held.was_read = True
+        if not torch.compiler.is_dynamo_compiling():  # It would warn of a side effect.
+            held.was_read = True
         return held.codes
 
     def __setitem__(self, name: str, value: Any) -> None:
