@@ -93,6 +93,16 @@ void add_block_rounding(Schedule& schedule, RowSource source, const Value& block
                });
 }
 
+void add_row_sums(Schedule& schedule, const Value& blocks) {
+  const int count = blocks.channels / blocks.block;
+  schedule.add(blocks.rows(), blocks.rows() * count, 0, [=](int64_t first, int64_t end, Worker&) {
+    const RowOperand sums{blocks.row_sums + first, 1, 0, false};
+    const RowOperand shares{blocks.block_sums + first * count, count, 0, false};
+    layer_kernels().run_row_op(
+        {RowOp::Sum, static_cast<int>(end - first), 1, count, 1, 1, {}, sums, shares, {}, {}});
+  });
+}
+
 void add_float_linear(Schedule& schedule, const FloatLinearJob& job) {
   constexpr int64_t kRows = 32, kOutputs = 16;
   const int64_t pieces = ceil_div(job.outputs, kOutputs);

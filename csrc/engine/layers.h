@@ -12,6 +12,9 @@ Value add_rounding(Schedule&, const Value& x, std::optional<Affine> calibrated);
 
 void add_block_rounding(Schedule&, RowSource, const Value& blocks);
 
+// Completes blocks that a product has written.
+void add_row_sums(Schedule&, const Value& blocks);
+
 void add_float_linear(Schedule&, const FloatLinearJob&);
 
 // Writes the mean of each sample's pixels.

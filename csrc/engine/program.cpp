@@ -276,6 +276,10 @@ class Program::Pass {
 
   void add(const steps::RoundBlocks& step) {
     const int number = step_->outputs.at(0);
+    if (!step_->source.chain && values_[step_->inputs.at(0).value].value.form == Form::Blocks) {
+      values_[number] = std::exchange(values_[step_->inputs[0].value], {});
+      return add_row_sums(schedule_, values_[number].value);
+    }
     const Value blocks = Value::of_blocks(schedule_, shape_for(number, whole_), step.block);
     add_block_rounding(schedule_, source(blocks.channels), hold(number, blocks, whole_));
   }
@@ -320,7 +324,22 @@ class Program::Pass {
     Finishing finishing;
   };
 
-  Windowed start(const steps::Windowed& step, bool is_depthwise) {
+  // A product can round for the next step, if that alone reads it and each panel is a block.
+  bool writes_blocks(const steps::Product& step) const {
+    const int number = step_->outputs.at(0);
+    if (!step.packed || step.groups != 1 || program_.last_uses_[number] != index_ + 1 ||
+        index_ + 1 == program_.steps_.size()) {
+      return false;
+    }
+    const Step& next = program_.steps_[index_ + 1];
+    const auto* rounding = std::get_if<steps::RoundBlocks>(&next.kind);
+    return rounding && !next.source.chain && step.packed->input == PackedFor::Blocks &&
+           rounding->block == step.packed->kernels->panel_outputs &&
+           program_.channels_[number] % rounding->block == 0;
+  }
+
+  // A `block` makes the result blocks of that size.
+  Windowed start(const steps::Windowed& step, bool is_depthwise, int64_t block = 0) {
     const Shape whole = shape_of(step.input, run_.numbers);
     require(whole.samples == whole_.samples, "a layer changes the number of samples");
     check_window(step.window.down, whole.height, whole_.height, is_depthwise);
@@ -335,7 +354,8 @@ class Program::Pass {
           residual.channels == shape.channels && (residual.form == Form::Floats || residual.wide),
           "a residual doesn't fit its layer");
     }
-    Value& output = step.calibrated
+    Value& output = block != 0 ? hold(number, Value::of_blocks(schedule_, shape, block), whole_)
+                    : step.calibrated
                         ? hold(number, Value::of_codes(schedule_, shape, step.calibrated), whole_)
                         : make(number, whole_);
     if (step.keeps_floats) output.wide = schedule_.borrow<BFloat16>(output.elements());
@@ -351,7 +371,8 @@ class Program::Pass {
   }
 
   void add(const steps::Product& step) {
-    const auto [x, output, finishing] = start(step, false);
+    const auto [x, output, finishing] =
+        start(step, false, writes_blocks(step) ? step.packed->kernels->panel_outputs : 0);
     const int64_t columns = step.packed ? step.packed->columns() : step.stored->columns;
     const bool takes_blocks = step.packed && step.packed->input == PackedFor::Blocks;
     require(x.form == (takes_blocks ? Form::Blocks : Form::Codes) &&

@@ -38,6 +38,7 @@ struct Value : Shape {
   // For blocks.
   int64_t block = 0;
   float *scales = nullptr, *row_sums = nullptr;
+  float* block_sums = nullptr;  // is used only where a product writes the blocks
 
   Array row(int64_t index) const {
     const Dtype dtype = form == Form::Codes    ? Dtype::U8
@@ -64,8 +65,8 @@ struct Value : Shape {
     Value value{shape, Form::Blocks, schedule.borrow<int8_t>(shape.elements())};
     value.block = block;
     const int64_t count = shape.rows() * ceil_div(shape.channels, block);
-    value.scales = schedule.borrow<float>(count + shape.rows());
-    value.row_sums = value.scales + count;
+    value.scales = schedule.borrow<float>(2 * count + shape.rows());
+    value.block_sums = value.scales + count, value.row_sums = value.block_sums + count;
     return value;
   }
 
@@ -128,6 +129,11 @@ struct Finishing {
     }
     epilogue.output = output.row(first + row) + channel;
     if (output.extremes) epilogue.extremes = output.extremes + sample;
+    if (output.form == Form::Blocks) {
+      const int64_t index = ((first + row) * output.channels + channel) / output.block;
+      epilogue.block_scales = output.scales + index,
+      epilogue.block_sums = output.block_sums + index;
+    }
     if (output.form == Form::Codes) {
       epilogue.output_affine = *output.calibrated;
       if (output.wide) epilogue.wide = output.wide + (first + row) * output.channels + channel;

@@ -208,6 +208,17 @@ def test_deleting_a_model_frees_it_at_once(recipe, no_collection):
     assert [each() for each in held] == [None] * len(held)
 
 
+def test_a_model_that_refers_to_itself_is_collected():
+    fused = torchq.fuse(mlp())
+    fused.reset = fused.zero_grad
+    fused(torch.randn(5, 64))
+    assert fused.forward.graphs
+    held = weakref.ref(fused)
+    del fused
+    gc.collect()
+    assert held() is None
+
+
 def test_a_report_says_what_is_fused_and_what_is_left():
     model = nn.Sequential(Calls(lambda layer, x: layer(x).sort().values), nn.Linear(8, 8))
     model.append(Calls(lambda layer, x: x))

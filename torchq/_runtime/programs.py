@@ -120,8 +120,10 @@ class ProgramPlan:
         if calibrated is None:
             return {}
         self._codes.add(result)
-        is_residual = any(_residual_of(each.step) is result for each in self._readers[result])
-        return {"calibrated": calibrated, "keeps_floats": is_residual}
+        return {"calibrated": calibrated, "keeps_floats": self._is_residual(result)}
+
+    def _is_residual(self, buffer: Buffer) -> bool:
+        return any(_residual_of(each.step) is buffer for each in self._readers[buffer])
 
     def _wanted_codes(self, step: Step) -> steps.Affine | None:
         """Returns the one calibration by which all the readers of a result can take it, if any."""
@@ -131,8 +133,11 @@ class ProgramPlan:
             if not isinstance(reader.kind, steps.Windowed):
                 return None
             if reader.inputs[0].buffer is result:
-                # Rounding and taking the greatest can change places.
+                # Rounding and taking the greatest can change places. That is not worth narrowing
+                # a residual for.
                 is_pool = isinstance(reader.kind, steps.MaxPool)
+                if is_pool and self._is_residual(result):
+                    return None
                 own = getattr(reader.rounding, "calibrated", None)
                 wanted.add(self._wanted_codes(reader) if is_pool else own)
                 wanted |= {None} if reader.kind.input_extent != step.extent else set()

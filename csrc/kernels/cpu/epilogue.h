@@ -33,6 +33,9 @@ struct Epilogue {
   Affine output_affine;
   // Codes may have this beside them, with the steps from their zero point before any were clipped.
   BFloat16* wide = nullptr;
+  // With these, the output is int8 with a block for each panel, as a BlockJob writes it. The sums
+  // are each block's share of its row's.
+  float *block_scales = nullptr, *block_sums = nullptr;
   float low = -__builtin_inff(), high = __builtin_inff();
   Activation activation = Activation::None;
   // A column stride other than 1 gives each output a plane of its own, in which rows are adjacent.

@@ -11,8 +11,9 @@ namespace torchq::cpu {
 // Each op, with its name in Python. Those before Add read only `a`.
 #define TORCHQ_ROW_OPS(X)                                                                          \
   X(Copy)                                                                                          \
-  X(Abs) X(Exp) X(Log) X(Sqrt) X(Rsqrt) X(Tanh) X(Sigmoid) X(Softplus) X(Erf) X(Gelu) X(GeluTanh)  \
-      X(Silu) X(Hardswish) X(Add) X(Sub) X(Mul) X(Div) X(Min) X(Max) X(Less) X(LessEqual) X(Equal) \
+  X(Abs)                                                                                           \
+  X(Exp) X(Log) X(Sqrt) X(Rsqrt) X(Tanh) X(Sigmoid) X(Softplus) X(Erf) X(Gelu) X(GeluTanh) X(Silu) \
+      X(Hardswish) X(Add) X(Sub) X(Mul) X(Div) X(Min) X(Max) X(Less) X(LessEqual) X(Equal)         \
           X(MulAdd) /* a * b + c */                                                                \
       X(Where)      /* a ? b : c */                                                                \
       X(Sum)        /* one float for each group: number * sum(a) */                                \

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "torch/bindings/dict_versions.h"
 #include "torch/bindings/linear.h"
 
 namespace torchq::python {
@@ -17,36 +18,69 @@ class ContainerWatch {
   // `entries` has pairs of a mapping and a key, where the mapping's other keys don't matter.
   ContainerWatch(std::vector<py::object> containers,
                  std::vector<std::pair<py::object, py::object>> entries)
-      : containers_(std::move(containers)), entries_(std::move(entries)) {
-    for_each_item(
-        [&](PyObject* item) { items_.push_back(py::reinterpret_borrow<py::object>(item)); });
+      : owners_(std::move(containers)), entries_(std::move(entries)) {
+    for (const py::object& each : owners_)
+      (PyDict_Check(each.ptr()) ? dicts_ : others_).push_back(each.ptr());
+    version_ = version_of(dicts_);
+    visit_dicts(
+        [&](PyObject* item) { dict_items_.push_back(py::reinterpret_borrow<py::object>(item)); });
+    visit_others(
+        [&](PyObject* item) { other_items_.push_back(py::reinterpret_borrow<py::object>(item)); });
   }
 
-  bool is_unchanged() const {
-    size_t next = 0;
-    bool is_same = true;
-    for_each_item(
-        [&](PyObject* item) { is_same &= next < items_.size() && items_[next++].ptr() == item; });
-    return is_same;
+  bool is_unchanged() {
+    if (const uint64_t version = version_of(dicts_); version == kNoVersion || version != version_) {
+      Comparison dicts{dict_items_};
+      visit_dicts(dicts);
+      if (!dicts.is_same) return false;
+      version_ = version;
+    }
+    Comparison others{other_items_};
+    visit_others(others);
+    return others.is_same;
+  }
+
+  // Shows the garbage collector what is held, or a model that refers to itself would never be
+  // freed.
+  int traverse(visitproc visit, void* arg) const {
+    for (const auto* objects : {&owners_, &dict_items_, &other_items_}) {
+      for (const py::object& each : *objects) Py_VISIT(each.ptr());
+    }
+    for (const auto& [mapping, key] : entries_) {
+      Py_VISIT(mapping.ptr());
+      Py_VISIT(key.ptr());
+    }
+    return 0;
   }
 
  private:
+  struct Comparison {
+    void operator()(PyObject* item) {
+      is_same &= next < items.size() && items[next++].ptr() == item;
+    }
+
+    const std::vector<py::object>& items;
+    size_t next = 0;
+    bool is_same = true;
+  };
+
   // Each container's items end with a null.
   template <class Visit>
-  void for_each_item(Visit visit) const {
-    constexpr size_t kAhead = 12;
-    for (size_t i = 0; i < containers_.size(); ++i) {
-      __builtin_prefetch(containers_[lesser(i + kAhead, containers_.size() - 1)].ptr());
-      PyObject *const each = containers_[i].ptr(), *key, *value;
-      if (PyDict_Check(each)) {
-        for (Py_ssize_t at = 0, left = PyDict_GET_SIZE(each);
-             left-- > 0 && PyDict_Next(each, &at, &key, &value);)
-          visit(key), visit(value);
-      } else if (PyList_Check(each)) {
-        for (Py_ssize_t at = 0; at < PyList_GET_SIZE(each); ++at) visit(PyList_GET_ITEM(each, at));
-      } else {
-        visit(reinterpret_cast<PyObject*>(Py_TYPE(each)));
-      }
+  void visit_dicts(Visit&& visit) const {
+    for (PyObject* dict : dicts_) {
+      PyObject *key, *value;
+      for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) visit(key), visit(value);
+      visit(nullptr);
+    }
+  }
+
+  template <class Visit>
+  void visit_others(Visit&& visit) const {
+    for (PyObject* each : others_) __builtin_prefetch(each);
+    for (PyObject* each : others_) {
+      visit(reinterpret_cast<PyObject*>(Py_TYPE(each)));
+      if (!PyList_Check(each)) continue;
+      for (Py_ssize_t at = 0; at < PyList_GET_SIZE(each); ++at) visit(PyList_GET_ITEM(each, at));
       visit(nullptr);
     }
     for (const auto& [mapping, key] : entries_) {
@@ -59,9 +93,11 @@ class ContainerWatch {
     }
   }
 
-  const std::vector<py::object> containers_;
+  const std::vector<py::object> owners_;
   const std::vector<std::pair<py::object, py::object>> entries_;
-  std::vector<py::object> items_;
+  std::vector<PyObject*> dicts_, others_;
+  std::vector<py::object> dict_items_, other_items_;
+  uint64_t version_;
 };
 
 // Tells whether tensors have the memory and the dtype that they had, and whether those that have
@@ -120,7 +156,15 @@ class TensorWatch {
 };
 
 inline void bind_watches(py::module_& m) {
-  py::class_<ContainerWatch>(m, "ContainerWatch")
+  const py::custom_type_setup collected([](PyHeapTypeObject* heap) {
+    heap->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+    heap->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+      Py_VISIT(Py_TYPE(self));
+      if (!py::detail::is_holder_constructed(self)) return 0;
+      return py::cast<const ContainerWatch&>(py::handle(self)).traverse(visit, arg);
+    };
+  });
+  py::class_<ContainerWatch>(m, "ContainerWatch", collected)
       .def(py::init<std::vector<py::object>, std::vector<std::pair<py::object, py::object>>>())
       .def("is_unchanged", &ContainerWatch::is_unchanged);
   py::class_<TensorWatch>(m, "TensorWatch")

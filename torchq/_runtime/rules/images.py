@@ -60,7 +60,7 @@ def _places(low: Lowering, size: Size, spare: int, stride: int = 1) -> Size:
 
 @rule("pad")
 def _pad(low: Lowering, node: Node) -> _Padded | None:
-    if not {user.op for user in low.users[node]} <= {"size", *_CONVOLUTIONS}:
+    if not {user.op for user in low.users[node]} <= {"size", "pad", *_CONVOLUTIONS}:
         return None
     x, amounts = node.args[0], low.number(node.argument(1, "pad"))
     spare_axes = len(x.example.shape) - 2 - len(amounts) // 2
@@ -70,6 +70,9 @@ def _pad(low: Lowering, node: Node) -> _Padded | None:
     ends = [*zip(amounts[::2], amounts[1::2], strict=True), *[(0, 0)] * spare_axes][::-1]
     samples, channels, *sizes = low.shape(x)
     padded = [_places(low, size, sum(pair)) for size, pair in zip(sizes, ends, strict=True)]
+    if type(inner := low.value(x)) is _Padded:
+        pairs = zip(ends, inner.ends, strict=True)
+        x, ends = inner.source, [(a[0] + b[0], a[1] + b[1]) for a, b in pairs]
     return _Padded(x, ends, [samples, channels, *padded])
 
 

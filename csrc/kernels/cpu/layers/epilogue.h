@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/layers/activations.h"
+#include "kernels/cpu/layers/round_blocks.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
@@ -42,19 +43,19 @@ TORCHQ_INLINE void raise_to(T* shared, T value) {
   }
 }
 
-// One pass over a block: clamp(total * gain + bias + residual * residual_gain).
+// One pass over a block: activation(clamp(total * gain + bias + residual * residual_gain)). For
+// codes, that is then multiplied by `inverse_scale`, and held within their range.
 struct Pass {
   F gain[kMaxBlockVectors], bias[kMaxBlockVectors];
   float residual_gain, low, high;
   Array residual, output;
   int64_t residual_stride, output_stride;
-  // With this, the clamp is not yet to the range of the codes.
   BFloat16* wide = nullptr;
-  float zero_point = 0;
+  float inverse_scale = 1, zero_point = 0;
 };
 
 // Returns the extremes of the floats that it writes, or of the positions of the codes.
-template <class Residual, class Output, bool has_wide = false>
+template <class Residual, class Output, bool has_wide, Activation activation = Activation::None>
 TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
   constexpr bool kWritesCodes = std::is_same_v<Output, uint8_t>;
   const F low = splat(pass.low), high = splat(pass.high), residual_gain = splat(pass.residual_gain);
@@ -62,7 +63,7 @@ TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
   const auto* const residual = static_cast<const Residual*>(pass.residual.data);
   auto* const output = static_cast<Output*>(pass.output.data);
   [[maybe_unused]] auto* const wide = reinterpret_cast<uint16_t*>(pass.wide);
-  [[maybe_unused]] const float zero_point = pass.zero_point;
+  [[maybe_unused]] const F zero_point = splat(pass.zero_point), inverse = splat(pass.inverse_scale);
   const auto value = [&](int r, int v, F gain, F bias, auto lanes) TORCHQ_INLINE_LAMBDA {
     F total = multiply_add(block.totals[r * block.stride + v], gain, bias);
     if constexpr (!std::is_void_v<Residual>) {
@@ -70,7 +71,10 @@ TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
                            total);
     }
     total = bound(total, low, high);
-    if constexpr (has_wide) {
+    if constexpr (activation != Activation::None) {
+      total = activate<activation>(total);
+      if (kWritesCodes) total = bound(multiply_add(total, inverse, zero_point), F{}, splat(255.0f));
+    } else if constexpr (has_wide) {
       // A NaN may be lost here, but it spoils the whole sample's scale.
       store_raw(wide + r * output_stride + v * kWidth, I((U(total - zero_point) + 0x8000) >> 16),
                 lanes);
@@ -117,19 +121,50 @@ TORCHQ_NOINLINE Extremes run_pass(const Pass& pass, const Block block) {
   return seen.total();
 }
 
+// A pass with an activation has no residual, and no wide form.
 template <class Output, bool has_wide = false>
-TORCHQ_INLINE Extremes run_pass_to(const Pass& pass, const Block& block) {
+TORCHQ_INLINE Extremes run_pass_to(const Pass& pass, const Block& block, Activation activation) {
+  switch (has_wide ? Activation::None : activation) {
+    case Activation::Gelu:
+      return run_pass<void, Output, false, Activation::Gelu>(pass, block);
+    case Activation::GeluTanh:
+      return run_pass<void, Output, false, Activation::GeluTanh>(pass, block);
+    case Activation::Silu:
+      return run_pass<void, Output, false, Activation::Silu>(pass, block);
+    case Activation::Hardswish:
+      return run_pass<void, Output, false, Activation::Hardswish>(pass, block);
+    case Activation::None:
+      break;
+  }
   if (!pass.residual.data) return run_pass<void, Output, has_wide>(pass, block);
   return pass.residual.dtype == Dtype::BF16 ? run_pass<BFloat16, Output, has_wide>(pass, block)
                                             : run_pass<float, Output, has_wide>(pass, block);
 }
 
-template <Activation activation>
-TORCHQ_NOINLINE void activate_block(const Block block) {
-  const int vectors = block.vectors();
-  for (int r = 0; r < block.rows; ++r) {
-    F* row = block.totals + r * block.stride;
-    for (int v = 0; v < vectors; ++v) row[v] = activate<activation>(row[v]);
+// Runs a pass over the block itself, and leaves one that changes nothing.
+TORCHQ_NOINLINE void run_in_place(Pass& pass, const Block& block, Activation activation) {
+  pass.output = {block.totals}, pass.output_stride = block.stride * kWidth;
+  run_pass_to<float>(pass, block, activation);
+  for (int v = 0; v < block.vectors(); ++v) pass.gain[v] = splat(1.0f), pass.bias[v] = F{};
+  pass.residual = {}, pass.low = -__builtin_inff(), pass.high = __builtin_inff();
+}
+
+// Each row of a whole panel's totals is one block of the next product's input.
+TORCHQ_NOINLINE void write_blocks(const Epilogue& e, const Block block, int64_t first_row,
+                                  int64_t first_output) {
+  const int64_t blocks = e.row_stride / kPanelOutputs;
+  for (int first = 0; first < block.rows; first += kWidth) {
+    const int count = lesser(block.rows - first, kWidth);
+    int8_t codes[kWidth][kPanelOutputs];
+    float scales[kWidth], sums[kWidth];
+    round_blocks({reinterpret_cast<float*>(block.totals + first * block.stride), kPanelOutputs,
+                  kPanelOutputs, codes[0], scales, sums},
+                 0, count);
+    for (int64_t r = 0, row = first_row + first; r < count; ++r, ++row) {
+      memcpy((e.output + (row * e.row_stride + first_output)).data, codes[r], kPanelOutputs);
+      const int64_t index = row * blocks + first_output / kPanelOutputs;
+      e.block_scales[index] = scales[r], e.block_sums[index] = sums[r];
+    }
   }
 }
 
@@ -154,14 +189,13 @@ TORCHQ_NOINLINE void write_planes(const Block block, float* output, int64_t plan
 }
 
 // Makes the pass end at the positions of the output's codes, at no further cost.
-TORCHQ_INLINE void aim_at_codes(Pass& pass, int vectors, Affine affine) {
-  const float inverse = 1 / affine.scale, zero_point = affine.zero_point;
+TORCHQ_INLINE void aim_at_codes(Pass& pass, int vectors) {
+  const float inverse = pass.inverse_scale, zero_point = pass.zero_point;
   for (int v = 0; v < vectors; ++v) {
     pass.gain[v] *= inverse;
     pass.bias[v] = pass.bias[v] * inverse + zero_point;
   }
   pass.residual_gain *= inverse;
-  pass.zero_point = zero_point;
   for (float* end : {&pass.low, &pass.high}) {
     *end = *end * inverse + zero_point;
     if (!pass.wide) *end = lesser(greater(*end, 0.0f), 255.0f);
@@ -199,33 +233,29 @@ TORCHQ_NOINLINE void finish(const Epilogue& e, const Block& block, int64_t first
       e.residual.data ? e.residual + (first_row * e.row_stride + first_output) : Array{};
   pass.residual_stride = e.row_stride;
 
-  const bool has_planes = e.column_stride != 1;
-  if (has_planes || e.activation != Activation::None) {
-    pass.output = {block.totals}, pass.output_stride = block.stride * kWidth;
-    run_pass_to<float>(pass, block);
-    if (e.activation == Activation::Gelu) activate_block<Activation::Gelu>(block);
-    if (e.activation == Activation::GeluTanh) activate_block<Activation::GeluTanh>(block);
-    if (e.activation == Activation::Silu) activate_block<Activation::Silu>(block);
-    if (e.activation == Activation::Hardswish) activate_block<Activation::Hardswish>(block);
-    if (has_planes) {
-      float* planes = static_cast<float*>(e.output.data) + first_output * e.column_stride;
-      return write_planes(block, planes + first_row, e.column_stride);
-    }
-    for (int v = 0; v < vectors; ++v) pass.gain[v] = splat(1.0f), pass.bias[v] = F{};
-    pass.residual = {}, pass.low = -__builtin_inff(), pass.high = __builtin_inff();
+  Activation activation = e.activation;
+  if (activation != Activation::None && pass.residual.data)
+    run_in_place(pass, block, Activation::None);
+  if (e.column_stride != 1 || e.block_scales || (e.wide && activation != Activation::None))
+    run_in_place(pass, block, std::exchange(activation, Activation::None));
+  if (e.block_scales) return write_blocks(e, block, first_row, first_output);
+  if (e.column_stride != 1) {
+    float* planes = static_cast<float*>(e.output.data) + first_output * e.column_stride;
+    return write_planes(block, planes + first_row, e.column_stride);
   }
   pass.output = e.output + (first_row * e.row_stride + first_output);
   pass.output_stride = e.row_stride;
   if (e.output.dtype == Dtype::F32) {
-    const Extremes written = run_pass_to<float>(pass, block);
+    const Extremes written = run_pass_to<float>(pass, block, activation);
     if (!e.extremes) return;
     raise_to(&e.extremes->greatest, written.greatest);
     return raise_to(&e.extremes->least, written.least);
   }
   if (e.wide) pass.wide = e.wide + first_row * e.row_stride + first_output;
-  aim_at_codes(pass, vectors, e.output_affine);
-  const Extremes written =
-      e.wide ? run_pass_to<uint8_t, true>(pass, block) : run_pass_to<uint8_t>(pass, block);
+  pass.inverse_scale = 1 / e.output_affine.scale, pass.zero_point = e.output_affine.zero_point;
+  if (activation == Activation::None) aim_at_codes(pass, vectors);
+  const Extremes written = e.wide ? run_pass_to<uint8_t, true>(pass, block, activation)
+                                  : run_pass_to<uint8_t>(pass, block, activation);
   const float span = bit_cast<float>(written.greatest) - bit_cast<float>(written.least);
   if (span != span && e.spoiled_scale) {
     float nan = __builtin_nanf("");

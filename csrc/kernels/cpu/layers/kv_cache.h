@@ -152,6 +152,11 @@ TORCHQ_INLINE void transpose_keys(const void* rows, int64_t row_bytes, int lanes
   }
 }
 
+// One head's rows are too far apart for the hardware to fetch ahead.
+TORCHQ_INLINE void prefetch_row(const float* row, int64_t floats_ahead, int width) {
+  for (int i = 0; i < width; i += 16) prefetch<64>(row + i, floats_ahead * sizeof(float));
+}
+
 // Each of the next two writes `count` tokens, which is at most kWidth, from the `first` of `given`.
 template <class Code>
 TORCHQ_INLINE void write_keys(const PageLayout& layout, const PageRows& given, int first, int count,
@@ -162,6 +167,7 @@ TORCHQ_INLINE void write_keys(const PageLayout& layout, const PageRows& given, i
   const float* rows[kWidth];
   for (int r = 0; r < count; ++r) {
     rows[r] = given.keys + (first + r) * given.key_stride;
+    if (count == kWidth) prefetch_row(rows[r], kWidth * given.key_stride, width);
     if (sizeof(Code) == 1) rows[r] = spread_outliers(rows[r], width, scratch + r * padded);
   }
   Code* const codes = reinterpret_cast<Code*>(scratch + kWidth * padded);
@@ -183,7 +189,10 @@ TORCHQ_INLINE void write_values(const PageLayout& layout, const PageRows& given,
   constexpr int kBits = 8 * sizeof(Code);
   const int padded = layout.padded_value_width(), first_slot = given.first_slot + first;
   const float* rows[kWidth];
-  for (int r = 0; r < count; ++r) rows[r] = given.values + (first + r) * given.value_stride;
+  for (int r = 0; r < count; ++r) {
+    rows[r] = given.values + (first + r) * given.value_stride;
+    if (count == kWidth) prefetch_row(rows[r], kWidth * given.value_stride, layout.value_width);
+  }
   const F scales = choose_scales<false>(rows, count, layout.value_width,
                                         sizeof(Code) == 1 ? 127 : kGreatestValueCode);
   const F inverses = inverse_of(scales);

@@ -120,7 +120,8 @@ void run_row_op(const RowJob& job) {
     case RowOp::Sqrt: TORCHQ_MAP(1, square_root(a));
     case RowOp::Rsqrt: TORCHQ_MAP(1, 1 / square_root(a));
     case RowOp::Tanh: TORCHQ_MAP(1, hyperbolic_tangent(a));
-    case RowOp::Sigmoid: TORCHQ_MAP(1, sigmoid(a));
+    // A router may count on a sigmoid of minus infinity being 0.
+    case RowOp::Sigmoid: TORCHQ_MAP(1, a < -87 ? F{} : sigmoid(a));
     case RowOp::Softplus: TORCHQ_MAP(1, softplus(a));
     case RowOp::Erf: TORCHQ_MAP(1, error_function(a));
     case RowOp::Gelu: TORCHQ_MAP(1, activate<Activation::Gelu>(a));
