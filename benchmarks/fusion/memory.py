@@ -17,6 +17,7 @@ import torchq
 from benchmarks import model_cases
 from benchmarks.fusion.inference_cases import CASES, TEXTS
 from benchmarks.ops.cpu import machine
+from torchq._runtime.packing import PackedBuffers
 from torchq.transformers import fuse_decoder
 
 
@@ -71,9 +72,11 @@ def footprint(name: str, recipe: str) -> None:
     with TemporaryDirectory() as folder:
         torchq.save(model, path := Path(folder, "model.safetensors"))
         saved = path.stat().st_size
-    fused = torchq.fuse(model, batches[0])
-    del model
-    held = tensor_bytes() - before + fused._packed.nbytes
+    model = torchq.fuse(model)
+    model(*batches[0]), model(*batches[0])  # The second call frees the codes that were packed.
+    tables = [each._buffers for each in model.modules() if type(each._buffers) is PackedBuffers]
+    packed = sum(form.nbytes for table in tables for form in table._forms.values())
+    held = tensor_bytes() - before + packed
     print(f"{name}, {recipe}: {saved / 1e6:.1f} MB saved, and {held / saved:.3f}x of that fused")
 
 
@@ -97,7 +100,7 @@ def decoder_footprint(folder: str) -> str:
     before = resident_bytes()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     cache = generate(model, 1024)
-    cached = sum(layer.pages.data.nbytes for layer in cache.layers)
+    cached = sum(layer.pages.nbytes for layer in cache.layers)
     time.sleep(2.5)  # Freed workspaces are kept for two seconds.
     held, saved = resident_bytes() - before, Path(folder, "model.safetensors").stat().st_size
     return (

@@ -146,7 +146,8 @@ class Schedule:
 
     def _place(self, placed: Placed) -> None:
         needed = [each.producer for each in placed.reads()]
-        needed += [each for item in (placed.step, *placed.computed) for each in needs_of(item)]
+        items: list[Step | Buffer] = [placed.step, *placed.computed]
+        needed += [each for item in items for each in needs_of(item)]
         for line in needed:
             if type(line) is Line and line not in self._done:
                 self._write(line)

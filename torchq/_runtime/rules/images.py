@@ -38,9 +38,10 @@ class _Window(NamedTuple):
 
     def along(self, axis: int) -> tuple[steps.Sweep, int]:
         """Also returns the padding at the end."""
-        size, stride, padding, dilation = (
+        own: list[Any] = [
             each if isinstance(each, int | str) else each[min(axis, len(each) - 1)] for each in self
-        )
+        ]
+        size, stride, padding, dilation = own
         named = {"same": dilation * (size - 1), "valid": 0}
         both = named[padding] if isinstance(padding, str) else 2 * padding
         return steps.Sweep(size, stride, both // 2, dilation), both - both // 2

@@ -128,7 +128,7 @@ def _linear(low: Lowering, node: Node) -> View:
 
 def add_float_linear(low: Lowering, x: View, dim: int, weight: Node, bias: Node | None) -> View:
     """Takes the whole of a buffer, whose features are the dimension `dim`."""
-    weights, biases = floating(low, weight), bias and floating(low, bias)
+    weights, biases = floating(low, weight), None if bias is None else floating(low, bias)
     if biases is not None and biases.shape != weights.shape[:1]:
         raise UnsupportedError("its bias is broadcast")
     dims = list(x.dims)
