@@ -18,6 +18,7 @@ from torchq._graph.capture import obstacle_in
 from torchq._graph.extensions import SHORTENERS
 from torchq._graph.nodes import summary_of
 from torchq._graph.snapshot import Snapshot
+from torchq._memory import release_freed_memory
 from torchq._runtime import fallbacks
 from torchq._runtime.capturing import Capturer, Refusal
 from torchq._runtime.compiling import Compiled, compile_checks
@@ -360,6 +361,7 @@ class FusedForward:
             return Refusal(Fallback(f"its graph failed, with {why}"), compile_checks(graph.checks))
         self.graphs = [graph, *self.graphs[: _MOST_GRAPHS - 1]]
         self.cause, self._side_effects = None, set()
+        release_freed_memory()  # The graph's small objects lie among the holes that tracing left.
         return (result,)
 
     def _refuse(self, refusal: Refusal, args: Any, kwargs: Any) -> Any:
