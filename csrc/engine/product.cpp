@@ -364,10 +364,15 @@ void add_product(Schedule& schedule, const Value& x, const Window& window,
                  const WeightMatrix& weights, int64_t groups, const Finishing& finishing,
                  const Value& output) {
   if (output.elements() == 0) return;
-  add_product_of_codes(schedule, x, window, weights, groups, finishing, output);
+  if (x.form == Form::Codes)
+    return add_product_of_codes(schedule, x, window, weights, groups, finishing, output);
+  add_product(schedule,
+              {weights, x.rows(), x.row(0), {}, {}, x.scales, greater<int64_t>(x.block, 1)},
+              finishing.at(output, 0, 0, 0));
 }
 
-void add_product(Schedule& schedule, const LinearArgs& args) {
+void add_product(Schedule& schedule, const LinearArgs& args,
+                 const std::optional<Epilogue>& epilogue) {
   const LinearPlan plan = product_kernels().plan_linear(args);
   const LinearJob job{args, schedule.borrow<uint8_t>(plan.arranged_bytes)};
   const int64_t columns = args.weights.columns;
@@ -376,7 +381,9 @@ void add_product(Schedule& schedule, const LinearArgs& args) {
                [=](int64_t begin, int64_t end, Worker&) { plan.arrange(job, begin, end); });
   schedule.add(plan.tasks, work_of(args.rows, args.weights.rows, columns), plan.scratch_bytes,
                [=](int64_t begin, int64_t end, Worker& worker) {
-                 plan.multiply(job, begin, end, worker.scratch);
+                 LinearJob finished = job;
+                 finished.epilogue = epilogue ? &*epilogue : nullptr;
+                 plan.multiply(finished, begin, end, worker.scratch);
                });
   schedule.release(job.arranged);
 }

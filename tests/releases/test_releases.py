@@ -302,6 +302,9 @@ def test_no_stored_file_names_a_local_path(release):
 
 def takes_every_call(new, old):
     """Whether the new parameters accept each call that the old ones did, with the same meaning."""
+    # A parameter that every old call had to give may gain a default.
+    required = [p[:2] for p in old if p[2] is None]
+    new = [[*p[:2], None] if p[:2] in required else p for p in new]
     positional = [p for p in old if p[1].startswith("POSITIONAL")]
     added = [p for p in new if p not in old and not p[1].startswith("VAR")]
     return (
@@ -315,10 +318,12 @@ def test_the_comparison_of_signatures_tells_a_break_from_an_addition():
     first, second = ["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]
     old, optional = [first, second], ["c", "KEYWORD_ONLY", "None"]
     assert takes_every_call([*old, optional], old)
+    assert takes_every_call([[*first[:2], "None"], second], old)
     for new in (
         [first],
         [second, first],
         [first, [*second[:2], "2"]],
+        [first, [*second[:2], None]],
         [*old, [*optional[:2], None]],
     ):
         assert not takes_every_call(new, old)

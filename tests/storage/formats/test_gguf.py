@@ -54,7 +54,7 @@ def test_each_type_decodes_as_gguf_does_and_has_a_kernel(kind):
     assert torch.equal(weight.dequantize(), by_gguf(kind, data.view(750, -1)))
     matrix = torchq.nn.Matrix(weight)
     parts = matrix._parts(), matrix.qtype, matrix.axis, matrix.block_size, matrix.columns
-    assert torchq._library.native.Weights(*parts).takes_blocks(0 if kind == "MXFP4" else 32)
+    assert torchq._library.native.Weights(*parts).takes_blocks(0 if kind == "MXFP4" else 32, 0)
 
 
 HALF = {"scale_dtype": torch.float16}
