@@ -1,6 +1,7 @@
 #include "engine/rows.h"
 
 #include "engine/require.h"
+#include "kernels/cpu/layers.h"
 
 namespace torchq::cpu {
 namespace {

@@ -1,5 +1,7 @@
 #include "engine/scans.h"
 
+#include "kernels/cpu/layers.h"
+
 namespace torchq::cpu {
 namespace {
 

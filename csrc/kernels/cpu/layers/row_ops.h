@@ -132,8 +132,8 @@ void run_row_op(const RowJob& job) {
     case RowOp::Sub: TORCHQ_MAP(2, a - b);
     case RowOp::Mul: TORCHQ_MAP(2, a * b);
     case RowOp::Div: TORCHQ_MAP(2, a / b);
-    case RowOp::Min: TORCHQ_MAP(2, (a < b) | (a != a) ? a : b);
-    case RowOp::Max: TORCHQ_MAP(2, (a > b) | (a != a) ? a : b);
+    case RowOp::Min: TORCHQ_MAP(2, ((a < b) | (a != a)) ? a : b);
+    case RowOp::Max: TORCHQ_MAP(2, ((a > b) | (a != a)) ? a : b);
     case RowOp::Less: TORCHQ_MAP(2, a < b ? splat(1.0f) : F{});
     case RowOp::LessEqual: TORCHQ_MAP(2, a <= b ? splat(1.0f) : F{});
     case RowOp::Equal: TORCHQ_MAP(2, a == b ? splat(1.0f) : F{});
