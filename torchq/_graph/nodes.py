@@ -11,6 +11,7 @@ PLAIN_TYPES = (
     *(bool, int, float, complex, str, bytes, type(None), type(...), range),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
 
 
 class CaptureError(BaseException):
@@ -23,6 +24,10 @@ class TracingError(CaptureError):
 
 class SideEffectError(CaptureError):
     """The call changed the model. Many models do so only once, to fill a cache of their own."""
+
+
+class MismatchError(Exception):
+    """Says why a pass doesn't recognize a node."""
 
 
 def summary_of(error: BaseException) -> str:

@@ -28,6 +28,15 @@ from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.convolution import watch_norm
 
 
+def factor_and_shift(
+    mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Returns what a batch norm multiplies each channel by, and then adds."""
+    variance = variance.to(torch.promote_types(variance.dtype, torch.float32))
+    factor = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    return factor, (0 if bias is None else bias) - mean * factor
+
+
 def takes_a_norm(layer: Any) -> bool:
     """Returns whether the layer is of a kind that a batch norm can be folded into."""
     kind = kind_of(layer) if isinstance(layer, Module) else None
@@ -172,13 +181,12 @@ def fold_bias_and_remove_norm(layer: Any) -> None:
     if not is_paired(layer):
         return
     norm = layer._norm()
-    centred = (0 if layer.bias is None else layer.bias) - norm.running_mean
-    bias = centred * layer._factor()[:, 0] + (0 if norm.bias is None else norm.bias)
+    parts = norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
+    factor, shift = factor_and_shift(*parts)
+    bias = shift if layer.bias is None else layer.bias * factor + shift
     layer.bias = Parameter(bias.to(layer.weight.dtype), layer.weight.requires_grad)
     if layer.output_range is not None and layer.output_range.any():
-        centred = layer.output_range - norm.running_mean
-        moved = centred * layer._factor()[:, 0] + (0 if norm.bias is None else norm.bias)
-        layer.output_range = moved.sort(0).values.float()
+        layer.output_range = (layer.output_range * factor + shift).sort(0).values.float()
     layer._unpair()
     remove_norm(layer._norm_place[0], norm)
 

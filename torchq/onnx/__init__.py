@@ -101,7 +101,7 @@ def export(
             parameter.requires_grad_()
 
     assert program is not None
-    run_passes(program.model, ranges, for_onnxruntime=bool(target), optimize=optimize, vnni=vnni)
+    run_passes(program, ranges, custom, for_onnxruntime=bool(target), optimize=optimize, vnni=vnni)
     if path is not None:
         with replacing(path) as draft:
             program.save(

@@ -1,10 +1,12 @@
 """The steps from torchq's ops to the finished graph, in their order."""
 
+from collections.abc import Collection
 from typing import Any
 
 from onnxscript import ir, optimizer
 from torch import Tensor
 
+from torchq._graph.exported import ExportedGraph
 from torchq.onnx import _attention, _float_bits, _layers, _quantizing
 from torchq.onnx._folding import decode_filters_on_load, fold_codes, optimize_around_codes
 from torchq.onnx._onnxruntime import write_runtime_layers
@@ -21,15 +23,26 @@ TRANSLATIONS = (
 
 
 def run_passes(
-    model: ir.Model, ranges: dict[str, Tensor], *, for_onnxruntime: bool, optimize: bool, vnni: bool
+    program: Any,
+    ranges: dict[str, Tensor],
+    custom: Collection[Any],
+    *,
+    for_onnxruntime: bool,
+    optimize: bool,
+    vnni: bool,
 ) -> None:
-    """`ranges` has the `output_range` buffers of the convolutions, by name."""
+    """`ranges` has the `output_range` buffers of the convolutions, by name.
+
+    `custom` has the ops that the caller translates, which may mean anything.
+    """
+    model = program.model
+    if for_onnxruntime:
+        _attention.write_attention(model, ExportedGraph(program.exported_program, custom))
     if optimize or for_onnxruntime:
         _resolve_casts(model)
         write_static_layers(model, ranges, for_onnxruntime=for_onnxruntime, vnni=vnni)
     if for_onnxruntime:
         write_runtime_layers(model, vnni=vnni)
-        _attention.write_attention(model)
     fold_codes(model)
     if optimize:
         optimize_around_codes(model)

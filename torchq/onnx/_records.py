@@ -7,6 +7,7 @@ import torch
 from onnxscript import ir
 from torch import Tensor
 
+from torchq._models.batch_norms import factor_and_shift
 from torchq.onnx._rewriting import constant_of, only_reader
 
 # The key of a record in the `meta` of the value that its layer gives.
@@ -125,5 +126,6 @@ def with_norm(result: ir.Value, layer: Product) -> tuple[ir.Value, Product]:
     if len(parts) < 4:
         return result, layer
     weight, bias, mean, variance = parts
-    factor = weight * (variance + norm.attributes.get_float("epsilon", 1e-5)).rsqrt()
-    return norm.outputs[0], replace(layer, factor=factor, shift=bias - mean * factor)
+    eps = norm.attributes.get_float("epsilon", 1e-5)
+    factor, shift = factor_and_shift(mean, variance, weight, bias, eps)
+    return norm.outputs[0], replace(layer, factor=factor, shift=shift)

@@ -24,7 +24,7 @@ _USEFUL_RANGES = {
     "Sigmoid": (-7.0, 7.0),
     "Tanh": (-4.0, 4.0),
 }
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "MultiHeadAttention"}
 # The rounding of a value is lost in what these give.
 _HIDING = _PRODUCTS | {"QuantizeLinear", "ReduceMean", "GlobalAveragePool", "Shape"}
 # A few batches say less of one channel's range than of the whole layer's.

@@ -1,18 +1,20 @@
-"""Attention, whether it is one call or is written out as products and a softmax."""
+"""Makes a step of the attention that `_graph/attention.py` recognizes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchq._graph.nodes import Node, TensorInfo
+from torchq._graph import attention
+from torchq._graph.attention import Scores, scores_of
+from torchq._graph.nodes import MismatchError, Node
 from torchq._runtime import steps
 from torchq._runtime.chains import External
-from torchq._runtime.lines import ONE, Line, Size, UnsupportedError, product
-from torchq._runtime.lowering import Constant, Lowering, rule
-from torchq._runtime.rules.shaping import CASTS, RESHAPES, new_shape
+from torchq._runtime.lines import ONE, Size, UnsupportedError, product
+from torchq._runtime.lowering import Lowering, rule
+from torchq._runtime.rules.shaping import RESHAPES, new_shape
 from torchq._runtime.views import (
     Index,
     Step,
@@ -22,41 +24,6 @@ from torchq._runtime.views import (
     pieces_of,
     rows_in,
 )
-
-# A score that is replaced by this much or less has no weight, unless all of its row's are.
-_HIDING = -1e4
-
-
-@dataclass(frozen=True)
-class Scores:
-    """softcap * tanh(scale * query . key / softcap) + bias, which is computed only if need be.
-
-    Attributes:
-        key: Is transposed, as the product took it.
-        is_weights: Whether the softmax has been taken.
-        has_extra: Whether the sinks are there as one more key.
-    """
-
-    query: Node
-    key: Node
-    shape: list[Size]
-    scale: float = 1.0
-    softcap: float = 0.0
-    bias: Line | None = None
-    sinks: Tensor | None = None
-    is_weights: bool = False
-    has_extra: bool = False
-
-    @property
-    def is_open(self) -> bool:
-        """Whether an op on it can still become part of its scale, softcap or bias."""
-        return not (self.is_weights or self.has_extra)
-
-
-@dataclass(frozen=True)
-class _GreatestScore:
-    scores: Node
-    shape: list[Size]
 
 
 def _heads(low: Lowering, node: Node, *, is_transposed: bool = False) -> View:
@@ -102,6 +69,13 @@ def _as_mask(mask: Tensor, shape: list[int], sequences: int, heads: int) -> Tens
     return mask.expand(shape).reshape(sequences, heads, -1, shape[-1])
 
 
+def _written(low: Lowering, bias: Any) -> Any:
+    """Leaves the nodes that make up a bias to torch."""
+    if type(bias) is not Node or bias in low.values:
+        return bias
+    return low.lines.add("{}(*{})", bias.function, [_written(low, each) for each in bias.args])
+
+
 def _sequences(view: View) -> Size:
     return rows_in(pieces_of(view.dims[:-2]))
 
@@ -144,7 +118,8 @@ def _attend(
     heads, key_heads = features_in(pieces_of(query.dims[:-1])), _head_count(key)
     if not _are_compatible(low, query, key, value, is_causal):
         raise UnsupportedError("its queries, keys and values are laid out in unlike ways")
-    if scores.sinks is not None and len(scores.sinks) != heads:
+    sinks = None if scores.sinks is None else low.floats(scores.sinks).flatten()
+    if sinks is not None and len(sinks) != heads:
         raise UnsupportedError("its sinks are not one for each head")
     sequences, tokens, keys = _sequences(query), rows_in(query.dims[-2]), rows_in(key.dims[-2])
     sharing = math.gcd(_sharing(key.index, key_heads), _sharing(value.index, key_heads))
@@ -152,7 +127,7 @@ def _attend(
     mask = None
     if scores.bias is not None:
         sizes = list(map(lines.known, scores.shape)), lines.known(sequences), heads
-        mask = lines.add("{}({}, {}, {}, {})", _as_mask, scores.bias, *sizes)
+        mask = lines.add("{}({}, {}, {}, {})", _as_mask, _written(low, scores.bias), *sizes)
     kind = steps.Attention(
         heads=heads,
         key_heads=key_heads // sharing,
@@ -161,7 +136,7 @@ def _attend(
         scale=scores.scale,
         softcap=scores.softcap,
         is_causal=is_causal,
-        sinks=scores.sinks,
+        sinks=sinks,
         mask=mask,
         cache=None,
         first_key=Size(0),
@@ -175,194 +150,39 @@ def _attend(
     return low.step(kind, (sequences, tokens), inputs, (*query.dims[:-1], value.dims[-1]))[0]
 
 
-@rule("scaled_dot_product_attention")
-def _attention(low: Lowering, node: Node) -> View:
-    given = [node.argument(i, name) for i, name in enumerate(("query", "key", "value"))]
-    if low.number(node.argument(4, "dropout_p", 0.0)):
-        raise UnsupportedError("it applies dropout")
-    if len({(len(each.example.shape), each.example.shape[:-3]) for each in given}) > 1:
-        raise UnsupportedError("its keys or values are broadcast")
-    query, key, value = (_heads(low, each) for each in given)
-    scale, mask = low.number(node.kwargs.get("scale")), node.argument(3, "attn_mask")
-    scores = Scores(
-        given[0],
-        given[1],
-        [*query.shape[:-1], key.shape[-2]],
-        given[0].example.shape[-1] ** -0.5 if scale is None else scale,
-        bias=None if mask is None else low.lines.add("{}", mask),
-    )
-    return _attend(low, query, key, value, scores, bool(node.argument(5, "is_causal", False)))
-
-
-def _scores(low: Lowering, argument: Any) -> Scores | None:
-    value = low.value(argument)
-    return value if type(value) is Scores else None
-
-
-def _open_scores(low: Lowering, argument: Any, node: Node) -> Scores | None:
-    """Returns an elementwise node's argument, if that is open scores that it doesn't broadcast."""
-    scores = _scores(low, argument)
-    is_usable = scores and scores.is_open and argument.example.shape == node.example.shape
-    return scores if is_usable else None
-
-
-def _factors(node: Node) -> tuple[Node, Node]:
-    if node.op == "baddbmm":
-        return node.argument(1, "batch1"), node.argument(2, "batch2")
-    return node.argument(0, "input"), node.argument(1, "other" if node.op == "matmul" else "mat2")
-
-
-@rule("matmul", "bmm", "baddbmm")
-def _product(low: Lowering, node: Node) -> Any:
-    first, second = _factors(node)
-    leading, others = first.example.shape[:-2], second.example.shape[:-2]
-    # Keys and values may be broadcast over only the last dimensions of the heads.
-    differing = (d for d, (a, b) in enumerate(zip(leading, others, strict=False)) if a != b)
-    same = next(differing, len(others))
-    if not leading or len(leading) != len(others) or math.prod(others[same:]) != 1:
-        raise UnsupportedError("it is no part of attention")
-    if (scores := _scores(low, first)) is not None:
-        if not scores.is_weights or scores.has_extra or node.op == "baddbmm":
-            raise UnsupportedError("it is no part of attention")
-        query, key = _heads(low, scores.query), _heads(low, scores.key, is_transposed=True)
-        result = _attend(low, query, key, _heads(low, second), scores, False)
-        return result.reshape([*scores.shape[:-1], result.shape[-1]], low.lines)
-    if not (low.view(first) or low.view(second)):
-        return None
-    scores = Scores(first, second, [*low.shape(first)[:-1], low.shape(second)[-1]])
-    if node.op != "baddbmm":
-        return scores
-    alpha, beta = (low.number(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
-    bias = low.lines.add("{}.float() * {}", node.args[0], beta) if beta else None
-    return replace(scores, scale=alpha, bias=bias)
-
-
-def _operands(low: Lowering, node: Node) -> tuple[Scores, Any] | None:
-    """Finds the scores among two arguments, and returns them with the other."""
-    if len(node.args) == 2 and not node.kwargs:
-        for mine, other in (node.args, node.args[::-1]):
-            if scores := _open_scores(low, mine, node):
-                return scores, other
-    return None
-
-
-@rule("mul", "rmul", "div", "truediv")
-def _scale(low: Lowering, node: Node) -> Scores | None:
-    if (found := _operands(low, node)) is None or ("div" in node.op and found[1] is node.args[0]):
-        return None
-    scores, factor = found[0], low.number(found[1])
-    if not 0 < factor < math.inf:
-        raise UnsupportedError("it turns attention's scores around")
-    factor = 1 / factor if "div" in node.op else factor
-    bias = scores.bias and low.lines.add("{} * {}", scores.bias, factor)
-    return replace(scores, scale=scores.scale * factor, softcap=scores.softcap * factor, bias=bias)
-
-
-@rule("tanh")
-def _softcap(low: Lowering, node: Node) -> Scores | None:
-    scores = _open_scores(low, node.args[0], node)
-    if scores is None or scores.softcap or scores.bias:
-        return None
-    return replace(scores, softcap=1.0)
-
-
-@rule("add", "radd")
-def _add_bias(low: Lowering, node: Node) -> Scores | None:
-    if (found := _operands(low, node)) is None:
-        return None
-    scores, other = found
-    if type(other) is not Node or type(other.example) is not TensorInfo:
-        return None
-    if scores.bias is None:
-        return replace(scores, bias=low.lines.add("{}.float()", other))
-    return replace(scores, bias=low.lines.add("{} + {}", scores.bias, other))
-
-
-@rule("masked_fill", "where")
-def _hide(low: Lowering, node: Node) -> Scores | None:
-    if len(node.args) != 3:
-        return None
-    mine, condition, fill = node.args
-    keeps = node.op == "where"
-    if node.function is torch.where:
-        condition, mine, fill = node.args
-        if _scores(low, fill):
-            mine, fill, keeps = fill, mine, False
-    if (scores := _open_scores(low, mine, node)) is None:
-        return None
-    if not (fill := low.number(fill)) <= _HIDING:
-        raise UnsupportedError("it replaces attention's scores by a number that has weight")
-    pair = (scores.bias or 0.0, min(fill, -1e30))[:: 1 if keeps else -1]
-    return replace(scores, bias=low.lines.add("torch.where({}, {}, {})", condition, *pair))
-
-
-@rule("max", "maximum")
-def _maximum(low: Lowering, node: Node) -> Any:
-    if (scores := _scores(low, node.args[0])) is None or scores.is_weights:
-        return None
-    other = node.argument(1, "dim")
-    if other == -1 and node.argument(2, "keepdim", False):
-        return [_GreatestScore(node.args[0], [*scores.shape[:-1], ONE]), None]
-    if type(other) is not Node or scores.has_extra or not (floor := low.number(other)) <= -6e4:
-        return None
-    bias = scores.bias and low.lines.add("{}.clamp(min={})", scores.bias, floor)
-    return replace(scores, bias=bias)
-
-
-@rule("sub")
-def _centre(low: Lowering, node: Node) -> Scores | None:
-    """A softmax doesn't change if its greatest score is taken from all."""
-    other = low.value(node.args[1]) if len(node.args) == 2 else None
-    is_own = type(other) is _GreatestScore and other.scores is node.args[0]
-    only_softmax = all(user.op == "softmax" for user in low.users[node])
-    return _scores(low, node.args[0]) if is_own and only_softmax else None
-
-
-@rule("cat")
-def _add_sinks(low: Lowering, node: Node) -> Scores | None:
-    mine, *others = node.argument(0, "tensors")
-    scores = _scores(low, mine)
-    if not scores or not scores.is_open or len(others) != 1 or len(scores.shape) != 4:
-        return None
-    if low.number(node.argument(1, "dim", 0)) % 4 != 3 or others[0].example.shape[3] != 1:
-        return None
-    sinks = others[0].args[0] if others[0].op == "expand" else others[0]
-    heads = node.example.shape[1]
-    if type(low.value(sinks)) is not Constant or sinks.example.shape != (1, heads, 1, 1):
-        return None
-    return replace(scores, sinks=low.floats(sinks).flatten(), has_extra=True)
-
-
-@rule("softmax")
-def _weigh(low: Lowering, node: Node) -> Scores | None:
-    scores, dim = _scores(low, node.args[0]), node.argument(1, "dim")
-    if scores is None or scores.is_weights or dim not in (-1, len(scores.shape) - 1):
-        return None
-    return replace(scores, is_weights=True)
-
-
-@rule("getitem")
-def _drop_sinks(low: Lowering, node: Node) -> Scores | None:
-    scores = _scores(low, node.args[0])
-    if scores and scores.has_extra and scores.is_weights and node.args[1] == (..., slice(None, -1)):
-        return replace(scores, has_extra=False)
-    return None
-
-
-@rule(*CASTS, "contiguous", "clone")
-def _keep(low: Lowering, node: Node) -> Scores | None:
-    return _scores(low, node.args[0]) if node.example.dtype in low.product_dtypes else None
+@rule(*attention.RULES)
+def _follow(low: Lowering, node: Node) -> Any:
+    """Gives scores to no step and no line, until their attention is whole."""
+    if node.op in attention.PRODUCTS:
+        factors = attention.factors_of(node)
+        if not (scores_of(low, factors[0]) or any(map(low.view, factors))):
+            return None
+    try:
+        found = attention.follow(low, node)
+    except MismatchError as error:
+        raise UnsupportedError(str(error)) from None
+    if type(found) is not attention.Attention:
+        return found
+    scores, is_written_out = found.scores, found.is_written_out
+    query, key = _heads(low, scores.query), _heads(low, scores.key, is_transposed=is_written_out)
+    result = _attend(low, query, key, _heads(low, found.value), scores, found.is_causal)
+    shape = [*scores.shape[:-1], result.shape[-1]]
+    return result.reshape(shape, low.lines) if is_written_out else result
 
 
 @rule(*RESHAPES)
 def _regroup(low: Lowering, node: Node) -> Scores | None:
-    scores = _scores(low, node.args[0])
+    """Which dimensions a reshape keeps is known only from guards on their sizes."""
+    scores = scores_of(low, node.args[0])
     if scores is None or scores.sinks is not None or len(node.example.shape) < 3:
         return None
     shape = new_shape(low, node)
     if not all(map(low.lines.are_equal, shape[-2:], scores.shape[-2:])):
         raise UnsupportedError("it mixes attention's queries or keys with its heads")
-    bias = scores.bias and low.lines.add(
-        "{}.expand({}).reshape({})", scores.bias, scores.shape, shape
-    )
-    return replace(scores, shape=shape, bias=bias)
+    if scores.bias is None:
+        return replace(scores, shape=shape)
+    return scores.with_bias(_regrouped, scores.bias, scores.shape, shape, shape=shape)
+
+
+def _regrouped(bias: Tensor, before: list[int], after: list[int]) -> Tensor:
+    return bias.expand(before).reshape(after)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchq._graph.nodes import Node, TensorInfo
+from torchq._models.batch_norms import factor_and_shift
 from torchq._runtime.bounds import check_exact
 from torchq._runtime.chains import External
 from torchq._runtime.lines import Size, UnsupportedError
@@ -259,9 +260,8 @@ def _batch_norm(low: Lowering, node: Node, apply: Apply) -> View:
     x, mean, variance = node.args[0], *map(low.floats, node.args[1:3])
     weight, bias = (low.floats(node.kwargs[name]) for name in ("weight", "bias"))
     low.lines.pin(low.shape(x)[1])
-    factor = (variance.double() + low.number(node.kwargs["eps"])).rsqrt()
-    factor = factor if weight is None else factor * weight
-    shift = (0 if bias is None else bias) - mean * factor
+    eps = low.number(node.kwargs["eps"])
+    factor, shift = factor_and_shift(mean, variance.double(), weight, bias, eps)
     rank = len(x.example.shape)
     return apply("MulAdd", x, for_channels(factor, rank), for_channels(shift, rank))
 

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchq._graph.nodes import Node, TensorInfo
+from torchq._graph.nodes import CASTS, Node, TensorInfo
 from torchq._library import native, ops
 from torchq._runtime import steps
 from torchq._runtime.chains import External
 from torchq._runtime.lines import ONE, UnsupportedError
 from torchq._runtime.lowering import FLOATS, Constant, Lowering, rule
-from torchq._runtime.rules.shaping import CASTS
 from torchq._runtime.views import Operand, View, features
 from torchq._torch_internals import arguments_by_name
 

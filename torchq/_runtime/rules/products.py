@@ -1,19 +1,16 @@
 """Products with a floating matrix that are not written as a linear layer, and `einsum`."""
 
-import operator
-import re
 from typing import Any
 
 import torch
 
-from torchq._graph.nodes import Node, leaves_of
+from torchq._graph.einsum import matmul_operands
+from torchq._graph.nodes import Node
 from torchq._runtime import steps
 from torchq._runtime.lines import Line, UnsupportedError
 from torchq._runtime.lowering import Constant, Lowering, rule
 from torchq._runtime.rules.shaping import check_floating, on_a_view
 from torchq._runtime.views import Operand, View, features
-
-_EQUATION = re.compile(r"([\w.]*)(\w),([\w.]*)(\w)(\w)->\1(\w)")
 
 
 @rule("matmul")
@@ -31,21 +28,12 @@ def _project(low: Lowering, node: Node, view: View) -> View | None:
 
 @rule("einsum")
 def _einsum(low: Lowering, node: Node) -> Any:
-    """Gives the rules for `matmul` what is one, as attention's two products often are."""
-    equation, *operands = leaves_of(node.args)
-    if all(type(low.value(each)) in (Line, Constant) for each in operands):
+    """Gives the rules for `matmul` what is one."""
+    if all(type(low.value(each)) in (Line, Constant) for each in node.inputs()):
         return None
-    match = _EQUATION.fullmatch(str(equation).replace(" ", ""))
-    rows, summed, batch, *last, kept = match.groups() if match else [""] * 6
-    letters = rows.replace("...", "") + summed + kept
-    is_product = match and batch in ("", rows[:-1]) and set(last) == {summed, kept}
-    if not is_product or len(set(letters)) != len(letters):
+    if (operands := matmul_operands(node, low.call)) is None:
         raise UnsupportedError("its equation is no product over the last dimension")
     first, second = operands
-    if last[0] == kept:
-        *leading, outputs, columns = second.example.shape
-        example = second.example._replace(shape=(*leading, columns, outputs), is_contiguous=False)
-        second = low.call("mT", operator.attrgetter("mT"), (second,), example)
     if not low.lines.are_equal(low.shape(first)[-1], low.shape(second)[-2]):
         raise UnsupportedError("it broadcasts the dimension that it sums")
     return low.value(low.call("matmul", torch.matmul, (first, second), node.example))

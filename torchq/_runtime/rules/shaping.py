@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from torchq._graph.nodes import Node
+from torchq._graph.nodes import CASTS, Node
 from torchq._runtime.bounds import check_indices
 from torchq._runtime.lines import ONE, Size, UnsupportedError, product
 from torchq._runtime.lowering import FLOATS, Constant, Deferred, Lowering, Rule, rule
 from torchq._runtime.views import ACROSS_ROWS, Index, Instruction, View, features, has_rows, rows_in
 
-CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
 RESHAPES = (
     "view",
     "reshape",
