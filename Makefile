@@ -90,7 +90,7 @@ test-clang:
 
 # Parses every source with clang's warnings as errors, in a fraction of the time of a build.
 check-clang: $(SETUP)
-	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/kernels/*.cpp csrc/kernels/cpu/*.cpp csrc/kernels/cpu/*/*.cpp csrc/engine/*.cpp)
+	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/kernels/*.cpp csrc/kernels/cpu/*.cpp csrc/kernels/cpu/*/*.cpp csrc/engine/*.cpp csrc/generation/*.cpp)
 	printf '#include "%s"\n' $(filter-out %/cuda/backend.cpp,$(wildcard csrc/platform/*.cpp csrc/torch/*/*.cpp)) | \
 	  $(CLANG) $(CLANG_CHECK) -DTORCHQ_HAS_CUDA=false -I. -isystem csrc/torch/compat -isystem $(TORCH_HEADERS) \
 	  -isystem $(TORCH_HEADERS)/torch/csrc/api/include -isystem $(PYTHON_HEADERS) -x c++ -

@@ -153,7 +153,7 @@ def units(cuda: bool, python_flags: list[str], python_headers: list[str]) -> lis
         Unit(BINDINGS, files("torch/bindings/*.cpp"), with_python),
         Unit("backends", backends, cxx_command(python_flags, *torch_flags)),
         *each_alone(files("kernels/cpu/matmul/*.cpp"), for_kernels),
-        Unit("engine", files("engine/*.cpp"), cxx_command(python_flags, "-O2")),
+        Unit("engine", files("engine/*.cpp", "generation/*.cpp"), cxx_command(python_flags, "-O2")),
         # cpuinfo.h lies among torch's headers.
         *each_alone(files("platform/*.cpp"), for_ops),
         *each_alone(files("kernels/*.cpp", "kernels/cpu/*.cpp"), cxx_command(python_flags)),

@@ -14,6 +14,7 @@ import torchq
 from torchq._runtime.compiling import Compiled
 from torchq._runtime.fused import FusedForward
 from torchq._runtime.lines import MISS
+from torchq._runtime.streaming import Planned
 from torchq.transformers import fuse_decoder
 
 # transformers has renamed the argument, and the field of the output.
@@ -135,6 +136,7 @@ def served(expected=True):
     """
     graphs, are_whole, inside = [], [], threading.local()
     call, run = FusedForward.__call__, Compiled.__call__
+    plan, stream = FusedForward.plan, Compiled.plan
 
     def watched_call(forward, /, *args, **kwargs):
         if getattr(inside, "is_set", False):
@@ -147,6 +149,18 @@ def served(expected=True):
         are_whole.append(inside.graph in forward.graphs)
         return result
 
+    def watched_plan(forward, /, *args, **kwargs):
+        inside.is_set = True
+        try:
+            return plan(forward, *args, **kwargs)
+        finally:
+            inside.is_set = False
+
+    def watched_stream(graph, *args):
+        if isinstance(result := stream(graph, *args), Planned):
+            graphs.append(graph)
+        return result
+
     def watched_run(graph, *args):
         if (result := run(graph, *args)) is not MISS:
             inside.graph = graph
@@ -155,6 +169,8 @@ def served(expected=True):
 
     with (
         mock.patch.object(FusedForward, "__call__", watched_call),
+        mock.patch.object(FusedForward, "plan", watched_plan),
+        mock.patch.object(Compiled, "plan", watched_stream),
         mock.patch.object(Compiled, "__call__", watched_run),
     ):
         yield graphs

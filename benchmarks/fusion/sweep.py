@@ -13,7 +13,8 @@ Each call is made again, since the first of a kind runs the ordinary code to cap
     failed     The fused model raised, crashed or hung.
     not built  The unfused model doesn't generate. It is left out of the share.
 
-A fused model's line gives the programs of a decoding step, and any costly ops that torch runs.
+A fused model's line says whether its tokens are streamed, and any costly ops that torch runs. For
+a causal model it also says whether a token's logits keep their bits however it is batched.
 """
 
 import argparse
@@ -156,14 +157,19 @@ def watching(layers: dict[Module, str]) -> Iterator[set[str]]:
 @contextmanager
 def serving() -> Iterator[list[Compiled]]:
     """Gathers the graphs that serve calls."""
-    graphs, run = [], Compiled.__call__
+    graphs: list[Compiled] = []
 
-    def watched(graph: Compiled, args: Any, kwargs: Any) -> Any:
-        if (result := run(graph, args, kwargs)) is not MISS:
-            graphs.append(graph)
-        return result
+    def watching_method(name: str) -> Any:
+        method = getattr(Compiled, name)
 
-    with mock.patch.object(Compiled, "__call__", watched):
+        def watched(graph: Compiled, *args: Any) -> Any:
+            result = method(graph, *args)
+            graphs.extend([graph] * (result is not MISS and not isinstance(result, str)))
+            return result
+
+        return mock.patch.object(Compiled, name, watched)
+
+    with watching_method("__call__"), watching_method("plan"):
         yield graphs
 
 
@@ -173,9 +179,26 @@ def graphs_of(model: Any, call: Call) -> list[Compiled]:
     return graphs
 
 
-def programs_of_a_step(model: Any) -> int:
-    shorter, longer = (graphs_of(model, Call((6,), count)) for count in (2, 3))
-    return sum(len(graph.programs) for graph in longer[len(shorter) :])
+def decoding_of(model: Any) -> str:
+    shorter, longer = (graphs_of(model, Call((6,), count)) for count in (3, 4))
+    programs = sum(len(graph.programs) for graph in longer[len(shorter) :])
+    return f"{programs} programs a step" if programs else "streamed"
+
+
+def has_same_bits(model: Any) -> bool:
+    """Compares a text's logits alone, behind padding in a batch, and as a prompt."""
+    prompts = plain_tokens(2, 9, generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(9) >= torch.tensor([[3], [0]])
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "num_beams": 1}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+
+    def generate(tokens: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+        found = model.generate(tokens, attention_mask=seen.long(), **options)
+        return found.sequences[:1], torch.stack(found.logits)[:, 0]
+
+    text, alone = generate(prompts[:1, 3:], mask[:1, 3:])
+    in_prompt = generate(text[:, :-1], torch.ones_like(text[:, :-1]))[1][0]
+    return torch.equal(generate(prompts, mask)[1], alone) and torch.equal(in_prompt, alone[-1])
 
 
 @contextmanager
@@ -194,7 +217,7 @@ def reasons_given() -> Iterator[list[str]]:
     reasons += dict.fromkeys(text.split("because ", 1)[-1][:200] for text in ours)
 
 
-def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome:
+def judge(model: Any, expected: dict[Call, Tensor], needed: set[str], checks_bits: bool) -> Outcome:
     """Fuses a copy of the model. `needed` names the layers that the unfused model ran."""
     with reasons_given() as reasons:
         fused = fuse_decoder(copy.deepcopy(model))
@@ -204,7 +227,7 @@ def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome
             logits_of(fused, CALLS[-1])
         with watching(layers_of_blocks(fused)) as ran, serving() as graphs:
             again = {call: logits_of(fused, call) for call in CALLS}
-        programs, known, are_new = programs_of_a_step(fused), set(graphs), []
+        decoding, known, are_new = decoding_of(fused), set(graphs), []
         for call in LONGER_CALLS:
             with serving() as used:
                 first[call] = again[call] = logits_of(fused, call)
@@ -228,7 +251,9 @@ def judge(model: Any, expected: dict[Call, Tensor], needed: set[str]) -> Outcome
     left = {op: reason for graph in graphs for op, _, reason in graph.left}
     if products := [f"torch runs {op}: {left[op]}" for op in PRODUCTS & left.keys()]:
         return Outcome("partly", "; ".join(products))
-    notes = [f"error {worst:.1e}", f"{programs} programs"]
+    notes = [f"error {worst:.1e}", decoding]
+    if checks_bits:
+        notes += ["same bits" if has_same_bits(fused) else "bits vary with the batch"]
     notes += ["after a flipped choice"] * flipped + ["with text only"] * lacks_media(model)
     notes += [f"torch runs {op}: {left[op]}" for op in sorted(COSTLY & left.keys())]
     return Outcome("recaptured" if all(are_new) else "fused", "; ".join(notes + reasons[:2]))
@@ -255,7 +280,7 @@ def examine(group: str, model_type: str, pipe: Connection) -> None:
         if any(error_of(logits, logits) for logits in expected.values()):
             raise ValueError("its logits aren't finite")
         pipe.send(Outcome(verdict := "failed", ""))
-        pipe.send(judge(model, expected, needed))
+        pipe.send(judge(model, expected, needed, group == "causal"))
     except Exception as error:
         pipe.send(Outcome(verdict, describe(error)))
 

@@ -94,8 +94,8 @@ class CachedTasks {
     const Tile& tile = tiles_[task - key_head * tiles_.size()];
     float* const scratch = reinterpret_cast<float*>(worker.scratch);
     const Sequence* s = &sequences_[tile.sequence];
-    const Pages pages{layout_, pages_.data() + s->table, s->first_page, s->end_page,
-                      key_head * layout_.bytes()};
+    const Pages pages{layout_,     pages_.data() + s->table,   s->first_page,
+                      s->end_page, key_head * layout_.bytes(), s->origin};
 
     const int64_t newest = s->segment.position / kPageTokens;
     if (writes_ && tile.first_page <= newest && newest < tile.end_page) {
@@ -134,9 +134,10 @@ class CachedTasks {
   }
 
  private:
+  // Its positions are slots.
   struct Sequence : CachedQueries {
     int64_t table, first_page, end_page;  // the first is where its pages are in `pages_`
-    int64_t parts = 0;
+    int64_t origin, parts = 0;
   };
 
   struct Tile {
@@ -152,8 +153,10 @@ class CachedTasks {
     // The task that reads a single token's page can write it too, if no other task reads it.
     writes_ = a_.new_keys && group_ <= kMostQueries;
     sequences_.reserve(a_.queries.size()), pages_.reserve(32), tiles_.reserve(8);
-    for (const CachedQueries& q : a_.queries) {
-      const Segment& segment = q.segment;
+    for (CachedQueries q : a_.queries) {
+      Segment& segment = q.segment;
+      const int64_t shift = a_.cache->shift(segment.sequence);
+      segment.position += shift, q.first_key += shift, q.end_key += shift;
       require(segment.first_row == rows_ && segment.tokens >= 0 && q.first_query >= 0,
               "the rows of cached attention must follow one another from 0");
       if (segment.tokens == 0) continue;
@@ -173,7 +176,8 @@ class CachedTasks {
       }
       const int64_t first =
           a_.cache->list_pages(segment.sequence, q.first_key, q.end_key, false, pages_);
-      sequences_.push_back({q, table, first, first + static_cast<int64_t>(pages_.size()) - table});
+      sequences_.push_back({q, table, first, first + std::ssize(pages_) - table,
+                            a_.cache->origin(segment.sequence)});
       rows_ += segment.tokens;
       work_ += segment.tokens * (pages_.size() - table);
     }
@@ -182,7 +186,8 @@ class CachedTasks {
 
   // Where a sequence's next part starts and ends.
   std::pair<int64_t, int64_t> next_part(const Sequence& s, int64_t page) const {
-    return {page, rows_ > kMostRowsForParts ? s.end_page : lesser(end_of_part(page), s.end_page)};
+    return {page, rows_ > kMostRowsForParts ? s.end_page
+                                            : lesser(end_of_part(page, s.origin), s.end_page)};
   }
 
   bool share_pages(const Sequence& a, const Sequence& b, int64_t first, int64_t end) const {
@@ -266,13 +271,24 @@ bool Mask::is_causal(int64_t queries) const {
   return true;
 }
 
-int64_t Mask::end_of_keys(int64_t sequence) const {
+std::span<const MaskRow> Mask::rows_of(int64_t sequence) const {
   check_covers(sequence + 1, 1, 1);
   const int64_t count = row_strides_[0] == 0 ? rows_.size() : row_strides_[0];
+  return std::span(rows_).subspan(sequence * row_strides_[0], count);
+}
+
+int64_t Mask::end_of_keys(int64_t sequence) const {
   int64_t end = 0;
-  for (const MaskRow& row : std::span(rows_).subspan(sequence * row_strides_[0], count))
-    end = greater(end, row.end);
+  for (const MaskRow& row : rows_of(sequence)) end = greater(end, row.end);
   return end;
+}
+
+int64_t Mask::padding_of(int64_t sequence) const {
+  int64_t begin = sizes_[3];
+  for (const MaskRow& row : rows_of(sequence)) {
+    if (row.begin < row.end && row.greatest > -kHidingBias) begin = lesser(begin, row.begin);
+  }
+  return begin;
 }
 
 void Mask::check_covers(int64_t sequences, int64_t heads, int64_t queries) const {

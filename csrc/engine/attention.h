@@ -23,6 +23,8 @@ class TORCHQ_EXPORT Mask {
 
   // No query of the sequence sees this key, or a later one.
   int64_t end_of_keys(int64_t sequence) const;
+  // How many of the sequence's first keys are padding, which only other padding may see.
+  int64_t padding_of(int64_t sequence) const;
 
   Dtype dtype() const { return data_.dtype; }
   // Throws unless it has that many sequences, heads and queries, or broadcasts to them.
@@ -40,6 +42,8 @@ class TORCHQ_EXPORT Mask {
   }
 
  private:
+  std::span<const MaskRow> rows_of(int64_t sequence) const;
+
   Array data_;
   int64_t sizes_[4], strides_[3], row_strides_[3];  // a broadcast axis has strides of 0
   std::vector<MaskRow> rows_;

@@ -37,7 +37,8 @@ void add_cache_copy(Schedule& schedule, const KvCache& cache, std::span<const Se
   std::vector<Run> runs;
   std::vector<uint8_t*> pages;
   int64_t tokens = 0;
-  for (const Segment& segment : segments) {
+  for (Segment segment : segments) {
+    segment.position += cache.shift(segment.sequence);
     const int64_t end = segment.position + segment.tokens;
     cache.list_pages(segment.sequence, segment.position, end, writes, pages);
     for (int64_t token = segment.position; token < end; token += runs.back().tokens) {
@@ -148,6 +149,13 @@ int64_t KvCache::bytes() const {
   return distinct.size() * pool_->page_bytes;
 }
 
+void KvCache::align(int64_t sequence, int64_t padding) {
+  Sequence& s = at(sequence);
+  require(length(sequence) == 0 && padding >= 0, "only an empty sequence can be aligned");
+  const int64_t origin = pages_before(padding), shift = origin * kPageTokens - padding;
+  s = {shift, shift, shift, {}, shift, origin};
+}
+
 void KvCache::select(std::span<const int64_t> sources) {
   std::vector<Sequence> selected;
   selected.reserve(sources.size());
@@ -182,6 +190,7 @@ void KvCache::reserve(int64_t sequence, int64_t tokens) {
 
 void KvCache::set_length(int64_t sequence, int64_t length) {
   Sequence& s = at(sequence);
+  length += s.shift;
   require(s.start <= length, "a sequence can't be cut to before the first token that it holds");
   require(length <= s.end, "a sequence can't grow beyond the tokens that it has reserved");
   if (length < s.length) {
@@ -193,7 +202,7 @@ void KvCache::set_length(int64_t sequence, int64_t length) {
 
 void KvCache::forget_before(int64_t sequence, int64_t token) {
   Sequence& s = at(sequence);
-  const int64_t gone = page_of(lesser(token, s.length)) - page_of(s.start);
+  const int64_t gone = page_of(lesser(token + s.shift, s.length)) - page_of(s.start);
   if (gone <= 0) return;
   s.pages.erase(s.pages.begin(), s.pages.begin() + gone);
   s.start = (page_of(s.start) + gone) * kPageTokens;
@@ -203,7 +212,7 @@ void KvCache::share_equal_pages() {
   for (int64_t i = 1; i < sequences(); ++i) {
     const Sequence& before = sequences_[i - 1];
     Sequence& s = sequences_[i];
-    if (s.start != before.start) continue;
+    if (s.start != before.start || s.origin != before.origin) continue;
     const int64_t held = lesser(s.length, before.length);
     for (int64_t p = 0; held > s.start && p < pages_before(held) - page_of(s.start); ++p) {
       if (memcmp(s.pages[p].get(), before.pages[p].get(), pool_->page_bytes) != 0) break;

@@ -46,9 +46,15 @@ class TORCHQ_EXPORT KvCache {
   const CacheFormat& format() const { return format_; }
   int64_t sequences() const { return sequences_.size(); }
   // A sequence holds the tokens from its start up to its length.
-  int64_t start(int64_t sequence) const { return at(sequence).start; }
-  int64_t length(int64_t sequence) const { return at(sequence).length; }
+  int64_t start(int64_t sequence) const { return at(sequence).start - shift(sequence); }
+  int64_t length(int64_t sequence) const { return at(sequence).length - shift(sequence); }
   int64_t bytes() const;  // counts a shared page once
+
+  // Moves an empty sequence so that the token after its padding starts a page. Its sums are then
+  // grouped as if it had none. Each token's *slot* is its number plus the shift.
+  void align(int64_t sequence, int64_t padding);
+  int64_t shift(int64_t sequence) const { return at(sequence).shift; }
+  int64_t origin(int64_t sequence) const { return at(sequence).origin; }  // that page
 
   // Sequence i becomes what `sources[i]` was. This forks, reorders and drops sequences.
   void select(std::span<const int64_t> sources);
@@ -63,7 +69,7 @@ class TORCHQ_EXPORT KvCache {
   void share_equal_pages();
 
   PageLayout layout() const;
-  // Appends the pages that have a sequence's tokens from `begin` to `end`, and returns the number
+  // Appends the pages that have a sequence's slots from `begin` to `end`, and returns the number
   // of the first. Throws unless those are held or reserved, and for writing, in pages of its own.
   int64_t list_pages(int64_t sequence, int64_t begin, int64_t end, bool for_writing,
                      std::vector<uint8_t*>& pages) const;
@@ -72,10 +78,12 @@ class TORCHQ_EXPORT KvCache {
   class Pool;
   using Page = std::shared_ptr<uint8_t>;
 
+  // These count slots.
   struct Sequence {
     int64_t start, length;
     int64_t end;              // of the tokens that are held or reserved
     std::vector<Page> pages;  // from the one that has `start`
+    int64_t shift = 0, origin = 0;
   };
 
   const Sequence& at(int64_t sequence) const;

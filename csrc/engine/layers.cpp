@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/scales.h"
+#include "kernels/cpu/elementwise.h"
 
 namespace torchq::cpu {
 namespace {
@@ -154,6 +155,28 @@ void add_mean(Schedule& schedule, const Value& x, float* output) {
                  }
                });
   schedule.release(sums);
+}
+
+void add_look_up(Schedule& schedule, const Table& table, std::vector<int64_t> rows, int64_t columns,
+                 Dtype dtype, float* output) {
+  const int64_t count = rows.size();
+  schedule.add(
+      count, count * columns, 0, [=, rows = std::move(rows)](int64_t row, int64_t end, Worker&) {
+        for (; row < end; ++row) {
+          float* const values = output + row * columns;
+          if (const auto* matrix = std::get_if<WeightMatrix>(&table)) {
+            kernels().look_up({*matrix, &rows[row], {values}}, 0, 1);
+          } else {
+            float first = 0;
+            RowJob job{};
+            job.op = RowOp::LookUp, job.rows = job.groups = job.limit = 1, job.count = columns;
+            job.table = std::get<Array>(table) + rows[row] * columns;
+            job.result.data = values, job.a.data = &first;
+            layer_kernels().run_row_op(job);
+          }
+          layer_kernels().scores.round(values, columns, dtype);
+        }
+      });
 }
 
 void add_depthwise(Schedule& schedule, const Value& x, const Window& window, const float* filters,

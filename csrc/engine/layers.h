@@ -1,10 +1,19 @@
 // Adds the layers around the products to a schedule.
 #pragma once
 
+#include <variant>
+
+#include "core/linear.h"
 #include "engine/rows.h"
 #include "engine/value.h"
 
 namespace torchq::cpu {
+
+using Table = std::variant<WeightMatrix, Array>;
+
+// The rows must be in range. Their values are rounded to the dtype.
+void add_look_up(Schedule&, const Table&, std::vector<int64_t> rows, int64_t columns, Dtype,
+                 float* output);
 
 // Rounds floats or planes to codes. Without a calibrated Affine, each sample gets the one that
 // `choose_qparams` would give it.

@@ -17,6 +17,8 @@ class Padding {
   // Where the tokens that are kept of these sequences lie among all the rows.
   std::vector<int64_t> rows_of(int64_t first_sequence, int64_t end_sequence) const;
 
+  Shape shape() const { return {std::ssize(lengths), tokens}; }
+
   int64_t tokens;
   std::vector<int64_t> lengths;
 };

@@ -33,8 +33,9 @@ bool can_stream(const Step& step, const Shape& shape, const Run& run) {
 bool takes_rows_alone(const Step& step, const Shape& shape) {
   if (const auto* product = std::get_if<steps::Product>(&step.kind))
     return shape.pixels() == 1 && product->window.is_identity();
-  return shape.pixels() == 1 && is_any_of<steps::Rows, steps::Round, steps::RoundBlocks,
-                                          steps::Linear, steps::FloatLinear, steps::Experts>(step);
+  return shape.pixels() == 1 &&
+         is_any_of<steps::Rows, steps::LookUp, steps::Round, steps::RoundBlocks, steps::Linear,
+                   steps::FloatLinear, steps::Experts>(step);
 }
 
 Passes::Passes(std::span<const Step> all, const Run& run) {

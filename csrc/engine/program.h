@@ -8,6 +8,7 @@
 #include <memory>
 #include <variant>
 
+#include "engine/layers.h"
 #include "engine/product.h"
 #include "engine/projections.h"
 
@@ -43,6 +44,12 @@ struct Source {
 namespace steps {
 
 struct Rows {};
+// Its input, which is one of the program's, has the indices. The rows are rounded to `dtype`.
+struct LookUp {
+  Table table;
+  int64_t rows;
+  Dtype dtype;
+};
 struct Round {
   std::optional<Affine> calibrated;
 };
@@ -121,15 +128,21 @@ struct StateSpace {
 }  // namespace steps
 
 struct Step {
-  std::variant<steps::Rows, steps::Round, steps::RoundBlocks, steps::Linear, steps::FloatLinear,
-               steps::Experts, steps::Product, steps::Depthwise, steps::MaxPool, steps::Mean,
-               steps::Attention, steps::WriteCache, steps::ReadCache, steps::ShortConvolution,
-               steps::DeltaRule, steps::StateSpace>
+  std::variant<steps::Rows, steps::LookUp, steps::Round, steps::RoundBlocks, steps::Linear,
+               steps::FloatLinear, steps::Experts, steps::Product, steps::Depthwise, steps::MaxPool,
+               steps::Mean, steps::Attention, steps::WriteCache, steps::ReadCache,
+               steps::ShortConvolution, steps::DeltaRule, steps::StateSpace>
       kind;
   Extent extent;  // of its outputs, and of what its source writes
   std::vector<Slice> inputs;
   std::vector<int> outputs;
   Source source;
+
+  template <class Visit>
+  void for_each_input(Visit visit) const {
+    for (const Slice& input : inputs) visit(input.value);
+    for (const ChainInput& input : source.inputs) visit(input.value);
+  }
 };
 
 struct State {
@@ -160,9 +173,11 @@ class TORCHQ_EXPORT Program {
   void run(const Run&) const;
 
   int64_t channels_of(int value) const { return channels_.at(value); }
+  std::span<const Step> steps() const { return steps_; }
+  std::span<const int> outputs() const { return outputs_; }
 
  private:
-  class Pass;
+  friend class Pass;
 
   const std::vector<int64_t> channels_;
   const std::vector<Step> steps_;

@@ -8,7 +8,7 @@ namespace {
 // Channels, columns or lines of a state in one task.
 constexpr int64_t kScanPiece = 64;
 
-Stream stream_of(const Heads& heads, const Segment& segment, int64_t head, int64_t offset = 0) {
+TokenRows rows_in(const Heads& heads, const Segment& segment, int64_t head, int64_t offset = 0) {
   return {heads.data + segment.first_row * heads.token_stride + head * heads.head_stride + offset,
           heads.token_stride};
 }
@@ -39,8 +39,8 @@ void add_scan(Schedule& schedule, std::span<const Segment> segments, const Short
       schedule, segments, 1, c.channels, 2 * c.taps,
       [=](const Segment& segment, int64_t, int64_t first, int64_t count) {
         const int64_t held = (segment.sequence * c.channels + first) * c.kept;
-        layer_kernels().short_convolution({stream_of(c.input, segment, 0, first),
-                                           stream_of(outputs, segment, 0, first),
+        layer_kernels().short_convolution({rows_in(c.input, segment, 0, first),
+                                           rows_in(outputs, segment, 0, first),
                                            {const_cast<float*>(c.filters) + first, c.channels},
                                            c.state.data ? c.state + held : Array{},
                                            segment.tokens,
@@ -58,9 +58,9 @@ void add_scan(Schedule& schedule, std::span<const Segment> segments, const Delta
       [=](const Segment& s, int64_t head, int64_t first, int64_t count) {
         const int64_t shared = head / (d.heads / d.key_heads);
         const int64_t held = (s.sequence * d.heads + head) * d.key_width * d.value_width;
-        layer_kernels().delta_rule({stream_of(d.query, s, shared), stream_of(d.key, s, shared),
-                                    stream_of(d.value, s, head, first), stream_of(d.decay, s, head),
-                                    stream_of(d.rate, s, head), stream_of(outputs, s, head, first),
+        layer_kernels().delta_rule({rows_in(d.query, s, shared), rows_in(d.key, s, shared),
+                                    rows_in(d.value, s, head, first), rows_in(d.decay, s, head),
+                                    rows_in(d.rate, s, head), rows_in(outputs, s, head, first),
                                     d.state + held + first, s.tokens, d.key_width, count,
                                     d.value_width, d.has_one_decay});
       });
@@ -74,9 +74,9 @@ void add_scan(Schedule& schedule, std::span<const Segment> segments, const State
       [=](const Segment& s, int64_t head, int64_t first, int64_t count) {
         const int64_t group = head / (m.heads / m.groups);
         const int64_t held = ((s.sequence * m.heads + head) * m.width + first) * m.size;
-        layer_kernels().state_space({stream_of(m.input, s, head, first), stream_of(m.step, s, head),
-                                     stream_of(m.writing, s, group), stream_of(m.reading, s, group),
-                                     stream_of(outputs, s, head, first),
+        layer_kernels().state_space({rows_in(m.input, s, head, first), rows_in(m.step, s, head),
+                                     rows_in(m.writing, s, group), rows_in(m.reading, s, group),
+                                     rows_in(outputs, s, head, first),
                                      m.rates + head * (m.has_one_rate ? 1 : m.size), m.state + held,
                                      s.tokens, count, m.size, m.has_one_rate});
       });

@@ -343,7 +343,7 @@ struct Tokens {
   float* operator[](int64_t token) const { return stream[token]; }
 
   std::vector<float> values;
-  const Stream stream;
+  const TokenRows stream;
 };
 
 void check_short_convolution() {

@@ -13,6 +13,7 @@ LAYERS = [
     ["kernels/cpu", "kernels/cuda"],
     ["kernels"],
     ["engine"],
+    ["generation"],
     ["torch/compat"],
     ["torch/ops"],
     ["torch/autograd", "torch/cpu", "torch/cuda"],

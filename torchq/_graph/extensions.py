@@ -11,14 +11,17 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 # A call may change an argument of these classes, such as a cache, and the graph then does so too.
 STATE_TYPES: list[type] = []
 
+# The attributes in which such a class counts the tokens that it has been given.
+TOKEN_COUNTS: list[str] = []
+
 # For the class of an argument, a function that stands in for it more cheaply than a copy would. It
 # takes the `Arguments`, the value and its variable, and returns None to leave it to them.
 STAND_INS: dict[type, Callable[[Any, Any, str], Any]] = {}
 
 # For the name of a model's function, one of ours that takes its arguments. It returns the same
-# result, and new values for any arguments that the model's writes to; or None, to leave the call.
+# result, and each tensor that the model's writes to with its new value; or None, to leave the call.
 # The two are compared on the traced call, so a name that means something else does no harm.
-EQUIVALENTS: dict[str, Callable[..., tuple[Any, dict[str, Any]] | None]] = {}
+EQUIVALENTS: dict[str, Callable[..., tuple[Any, list[tuple[Any, Any]]] | None]] = {}
 
 # For a function's code, what is given the `Arguments` and its locals as the traced model enters it.
 CALL_HOOKS: dict[CodeType, Callable[[Any, dict[str, Any]], None]] = {}

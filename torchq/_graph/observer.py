@@ -58,7 +58,7 @@ class Observer:
         if id(code) in self._ignored:
             return None
         if code in _WEIGHTS:
-            return self._follow_weight(frame)
+            return None if self._tracer.is_paused else self._follow_weight(frame)
         if code in _SEEDS:
             raise CaptureError("it seeds torch's random numbers")
         if code not in self.functions:
@@ -105,24 +105,29 @@ class Observer:
 
     def _substitute(self, frame: FrameType) -> Any:
         tracer, name, given = self._tracer, frame.f_code.co_name, dict(frame.f_locals)
-        found = None if tracer.is_paused else EQUIVALENTS[name](**given)
+
+        def equivalent() -> Any:
+            sys.settrace(self)  # It may read a quantized layer's weight, which must be observed.
+            return EQUIVALENTS[name](**given)
+
+        found = None if tracer.is_paused else sys.call_tracing(equivalent, ())
         if found is None:
             return None
         ours, written = found
-        for argument in written:
-            tracer.alias_of(given[argument]).check_writable()
+        for tensor, _ in written:
+            tracer.alias_of(tensor).check_writable()
 
         def finish(result: Any) -> None:
-            theirs = leaves_of((result, [given[argument] for argument in written]))
-            mine = leaves_of((ours, list(written.values())))
+            theirs = leaves_of((result, [tensor for tensor, _ in written]))
+            mine = leaves_of((ours, [value for _, value in written]))
             agree = partial(_agree, tolerance=_tolerance(given))
             if len(theirs) != len(mine) or not all(map(agree, theirs, mine)):
                 raise CaptureError(f"its {name} doesn't compute what that usually does")
             for each, equal in zip(leaves_of(result), mine, strict=False):
                 if each is not None:
                     tracer.bind(each, Alias.fresh(tracer.node_of(equal)))
-            for argument, value in written.items():
-                tracer.alias_of(given[argument]).write(tracer.node_of(value), tracer.add)
+            for tensor, value in written:
+                tracer.alias_of(tensor).write(tracer.node_of(value), tracer.add)
 
         return self._unseen(frame, finish)
 

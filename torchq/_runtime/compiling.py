@@ -11,14 +11,15 @@ from torchq._graph.arguments import Code
 from torchq._graph.capture import Graph
 from torchq._library import native
 from torchq._runtime import rules  # noqa: F401
-from torchq._runtime.lines import MISS, Lines
+from torchq._runtime.lines import MISS, Lines, UnsupportedError
 from torchq._runtime.lowering import Lowering
-from torchq._runtime.scheduling import Schedule
+from torchq._runtime.scheduling import Schedule, Statement
+from torchq._runtime.streaming import planning_statements
 
 
 def _function(lines: Lines, checks: list[Code], body: Iterable[str]) -> tuple[Any, str]:
     statements = [*(lines.text_of(check, []) for check in checks), *body]
-    source = "\n    ".join(["def run(args, kwargs):", *statements])
+    source = "\n    ".join(["def run(args, kwargs, tokens=None):", *statements])
     exec(compile(source, "<torchq graph>", "exec"), lines.namespace)
     # Left in its own globals, the function would outlive its graph, with all the weights.
     return lines.namespace.pop("run"), source
@@ -30,7 +31,7 @@ def compile_checks(checks: list[Code]) -> Callable[[Any, Any], bool]:
     return lambda args, kwargs: check(args, kwargs) is not MISS
 
 
-def _freeing(statements: list[tuple[str, list[str], list[str]]]) -> Iterable[str]:
+def _freeing(statements: list[Statement]) -> Iterable[str]:
     """Lets go of each tensor once nothing more reads it."""
     last_reads = {
         name: i for i, (_, made, read) in enumerate(statements) for name in (*made, *read)
@@ -54,6 +55,7 @@ class Compiled:
         checks: Those of its `Graph`.
         programs, left: Those of its `Schedule`.
         matrices: The identity of each `Matrix` that the engine runs.
+        stream_obstacle: Why no call can be streamed, if none can.
         error: The last one that made it miss a call.
     """
 
@@ -78,6 +80,13 @@ class Compiled:
         self._run, self.source = _function(
             low.lines, [*graph.checks, is_current], _freeing(schedule.statements)
         )
+        self._plan: Any = None
+        try:
+            body = planning_statements(schedule, low.lines)
+            self._plan, _ = _function(low.lines, [*graph.checks, is_current], body)
+            self.stream_obstacle = "it draws random numbers" if self._is_random else None
+        except UnsupportedError as error:
+            self.stream_obstacle = str(error)
         self.error: Exception | None = None
         low.forget()
 
@@ -94,6 +103,14 @@ class Compiled:
         if result is MISS and random_state is not None:
             torch.set_rng_state(random_state)
         return result
+
+    def plan(self, kwargs: dict[str, Any], tokens: Tensor) -> Any:
+        """Prepares to stream a call. Returns a `Planned`, the reason why it can't be, or `MISS`."""
+        try:
+            return self.stream_obstacle or self._plan((), kwargs, tokens)
+        except Exception as error:
+            self.error = error.with_traceback(None)
+            return MISS
 
     def is_obsolete(self) -> bool:
         """A graph for other settings may be of use again, but one for other weights is not."""

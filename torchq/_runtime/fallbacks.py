@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._torch_internals import (
+    forward_hook_tables,
     has_dispatch_mode,
     has_global_forward_hooks,
     is_any_autocast_enabled,
@@ -47,6 +48,13 @@ def fallback_of_modes() -> Fallback | None:
         return Fallback(cause, is_total=True)
     if has_global_forward_hooks():
         return Fallback("a hook is registered for all modules", is_total=True)
+    return None
+
+
+def fallback_of_wrappers(module: Module) -> Fallback | None:
+    """Finds code that must run around each call of the module's `forward`."""
+    if any(forward_hook_tables(module)) or type(module).__call__ is not Module.__call__:
+        return Fallback("it has a hook")
     return None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torchq._graph.extensions import SHORTENERS
 from torchq._graph.nodes import summary_of
 from torchq._graph.snapshot import Snapshot
 from torchq._memory import release_freed_memory
+from torchq._models.listeners import notify_capture
 from torchq._runtime import fallbacks
 from torchq._runtime.capturing import Capturer, Refusal
 from torchq._runtime.compiling import Compiled, compile_checks
@@ -26,6 +27,7 @@ from torchq._runtime.fallbacks import Fallback
 from torchq._runtime.lines import MISS
 from torchq._runtime.mirror import Mirror
 from torchq._runtime.packing import Packer
+from torchq._runtime.streaming import Planned
 from torchq._torch_internals import CALL_WITH_HOOKS, CONVERT, REPLICATE, SAVE_STATE
 from torchq.nn._layers import QuantizedLayer
 
@@ -147,6 +149,7 @@ def _can_take_forward(module: Module, *, replaces: bool) -> bool:
 
 
 def _attach(module: Module, fusion: Fusion) -> None:
+    notify_capture(module)
     forward = FusedForward(module, fusion.cache, fusion)
     vars(module).update({"forward": forward, "__getstate__": forward.state})
     vars(module)[REPLICATE] = forward.replica
@@ -187,6 +190,7 @@ class FusedForward:
     Attributes:
         graphs: The one that was used last is first.
         cause: Why the module's own code ran in the last call, if it did.
+        unstreamed: The kinds of call that `plan` has refused.
     """
 
     def __init__(self, module: Module, cache: str | None, fusion: Fusion | None = None) -> None:
@@ -203,6 +207,7 @@ class FusedForward:
         self.graphs: list[Compiled] = []
         # Each is for the module in training mode, or in eval mode.
         self._refusals: list[tuple[bool, Refusal]] = []
+        self.unstreamed: list[Refusal] = []
         self._obstacle: tuple[Snapshot, Fallback] | None = None
 
     def drop_obsolete_graphs(self) -> None:
@@ -210,6 +215,7 @@ class FusedForward:
         graphs = self.graphs
         if len(kept := [graph for graph in graphs if not graph.is_obsolete()]) < len(graphs):
             self.graphs, self._refusals, self._capturer.has_pages = kept, [], True
+            self.unstreamed = []
 
     @property
     def module(self) -> Module:
@@ -306,10 +312,50 @@ class FusedForward:
             return self._fall_back(fallback, args, kwargs)
         with self._lock.get():
             is_news = any(graph not in graphs for graph in self.graphs)
-            result = None if is_news else self._capture_alone(module, args, kwargs)
+            result = (
+                None
+                if is_news
+                else self._capture_alone(module, args, kwargs, lambda graph: graph(args, kwargs))
+            )
         if isinstance(result, Refusal):
             return self._refuse(result, args, kwargs)
         return self._serve(module, args, kwargs) if result is None else result[0]
+
+    def plan(self, kwargs: dict[str, Any], tokens: Tensor, *, may_capture: bool) -> Planned | str:
+        """Prepares to stream a call, in place of making it. Or else says why that can't be."""
+        module = self.module
+        self.fusion.follow_changes(module)
+        if fallback := fallbacks.fallback_of_modes() or fallbacks.fallback_of_wrappers(module):
+            return fallback.cause
+        if _thread.is_unfused or self._code is not type(module).forward:
+            return "it runs its own code"
+        self._credit += 1
+        found = (graph.plan(kwargs, tokens) for graph in self.graphs if not graph.stream_obstacle)
+        if (result := next((each for each in found if each is not MISS), None)) is None:
+            result = self._plan_anew(kwargs, tokens) if may_capture else "its text is too long"
+        return cast(Planned | str, result)
+
+    def _plan_anew(self, kwargs: dict[str, Any], tokens: Tensor) -> Any:
+        module = self.module
+        known = (
+            each.fallback for each in self.unstreamed if each.matches and each.matches((), kwargs)
+        )
+        fallback = next(known, None) or self._known_fallback(module, (), kwargs)
+        if fallback := fallback or self._new_obstacle(module):
+            return fallback.cause
+
+        def serve(graph: Compiled) -> Any:
+            found = graph.plan(kwargs, tokens)
+            is_refused = isinstance(found, str) and graph.stream_obstacle
+            return Refusal(Fallback(found), compile_checks(graph.checks)) if is_refused else found
+
+        with self._lock.get():
+            result = self._capture_alone(module, (), kwargs, serve)
+        if not isinstance(result, Refusal):
+            return result[0]
+        if result is not _BUSY:
+            self.unstreamed = [result, *self.unstreamed[: _MOST_GRAPHS - 1]]
+        return result.fallback.cause
 
     def _known_fallback(self, module: Module, args: Any, kwargs: Any) -> Fallback | None:
         if (obstacle := self._obstacle) and obstacle[0].is_current():
@@ -329,7 +375,9 @@ class FusedForward:
             self._obstacle = Snapshot(module, set()), Fallback(cause)
         return fallbacks.fallback_of_device(module) or (Fallback(cause) if cause else None)
 
-    def _capture_alone(self, module: Module, args: Any, kwargs: Any) -> tuple[Any] | Refusal:
+    def _capture_alone(
+        self, module: Module, args: Any, kwargs: Any, serve: Callable[[Compiled], Any]
+    ) -> tuple[Any] | Refusal:
         """Returns the call's result in a tuple, if a new graph has served it.
 
         A capture undoes any change to the model that it sees, so a model has one at a time. This
@@ -342,21 +390,25 @@ class FusedForward:
             self._credit = min(self._credit, _MOST_CREDIT) - _CALLS_FOR_A_CAPTURE
             for shorten in SHORTENERS:
                 if (shorter := shorten(module, args, kwargs)) is not None:
-                    found = self._try_graph(module, shorter, (args, kwargs))
+                    found = self._try_graph(module, shorter, serve)
                     if not isinstance(found, Refusal):
                         return found
-            return self._try_graph(module, (args, kwargs), (args, kwargs))
+            return self._try_graph(module, (args, kwargs), serve)
         finally:
             lock.release()
 
-    def _try_graph(self, module: Module, traced: Any, call: Any) -> tuple[Any] | Refusal:
+    def _try_graph(
+        self, module: Module, traced: Any, serve: Callable[[Compiled], Any]
+    ) -> tuple[Any] | Refusal:
         with within(self.fusion, is_unfused=True):
             graph = self._capturer.capture(module, *traced)
         if isinstance(graph, Refusal):
             return graph
         if self.fusion.packer is not None:
             self.fusion.packer.settle()
-        if (result := graph(*call)) is MISS:
+        if isinstance(result := serve(graph), Refusal):
+            return result
+        if result is MISS:
             why = summary_of(graph.error) if graph.error else "one of its checks"
             return Refusal(Fallback(f"its graph failed, with {why}"), compile_checks(graph.checks))
         self.graphs = [graph, *self.graphs[: _MOST_GRAPHS - 1]]

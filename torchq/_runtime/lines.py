@@ -79,7 +79,7 @@ class Lines:
 
     def __init__(self, resolve: Callable[[Any], Any]) -> None:
         self.items: list[Any] = []
-        self.namespace: dict[str, Any] = {"MISS": MISS, "torch": torch}
+        self.namespace: dict[str, Any] = {"MISS": MISS, "UNREAD": 0, "torch": torch}
         self._resolve = resolve
         self._by_text: dict[str, Line] = {}
         self._names: dict[int, str] = {}

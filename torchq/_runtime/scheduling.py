@@ -7,7 +7,7 @@ needs it, and then joins the chain that computes that step's input.
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchq._graph.arguments import Code
 from torchq._runtime import steps
@@ -19,11 +19,25 @@ from torchq._runtime.views import Buffer, Operand, Step
 _MOST_IN_CHAIN = 96
 
 
+class Statement(NamedTuple):
+    text: str
+    assigned: list[str]
+    read: list[str]
+
+
+class Run(NamedTuple):
+    """The call of a program, which is the statement at `position`, with what it is `given`."""
+
+    position: int
+    program: Any
+    given: tuple[list[Any], ...]
+    outputs: list[Buffer]
+
+
 class Schedule:
     """Writes the statements of a graph's function.
 
     Attributes:
-        statements: Each has its text, the names that it assigns, and those that it reads.
         programs: The steps of each.
         codes: The identity of the codes of each layer that the engine runs.
         left: The ops that torch runs, each with its place and the reason.
@@ -32,8 +46,9 @@ class Schedule:
 
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
-        items, self._readers = rewrite(lines)
-        self.statements: list[tuple[str, list[str], list[str]]] = []
+        items, self.readers = rewrite(lines)
+        self.statements: list[Statement] = []
+        self.runs: list[Run] = []
         self.programs: list[list[steps.NumberedStep]] = []
         self.codes: set[int] = set()
         self.left: list[tuple[str, str, str]] = []
@@ -56,7 +71,9 @@ class Schedule:
             self._end_program()
         text = line.text if line.name is None else f"{line.name} = {line.text}"
         names = [line.name] if line.name else []
-        self.statements.append((text, names, [used.name for used in line.uses]))
+        self.statements.append(
+            Statement(text, names, [x.name for x in line.uses if type(x) is not Step])
+        )
         self.left += [line.left] if line.left else []
         self.is_guarded_late |= self.writes_state and text.endswith("return MISS")
         self._done.add(line)
@@ -65,7 +82,8 @@ class Schedule:
         uses: list[Any] = []
         text = self._lines.text_of(Code(template, values), uses)
         names = [each.name for each in buffers]
-        self.statements.append((f"[{', '.join(names)}] = {text}", names, [x.name for x in uses]))
+        text = f"[{', '.join(names)}] = {text}"
+        self.statements.append(Statement(text, names, [each.name for each in uses]))
 
     def _add_step(self, step: Step) -> None:
         if isinstance(step.kind, steps.Linear) or type(step.rounding) is steps.RoundBlocks:
@@ -88,7 +106,7 @@ class Schedule:
         source, *residuals = (each.buffer for each in first.inputs)
         others = [
             other
-            for other in self._readers[source]
+            for other in self.readers[source]
             if type(other) is Step and other is not first and other not in self._done
             if (type(other.kind), other.rounding) == (type(first.kind), first.rounding)
             if len(other.inputs) == 1
@@ -139,7 +157,7 @@ class Schedule:
         """The `served` steps take their input from the chain, and need it in no memory."""
         chain = self._chain_for(wanted)
         inside = {*chain, *served}
-        published = [each for each in chain if not inside.issuperset(self._readers[each])]
+        published = [each for each in chain if not inside.issuperset(self.readers[each])]
         if chain or step.inputs:
             self._place(Placed(step, chain, published))
         self._done.update(chain)
@@ -158,7 +176,7 @@ class Schedule:
         if not self._placed:
             return
         later = {
-            buffer: [each for each in self._readers.get(buffer, ()) if each not in self._done]
+            buffer: [each for each in self.readers.get(buffer, ()) if each not in self._done]
             for buffer in self._made
         }
         outputs = [buffer for buffer, readers in later.items() if readers]
@@ -169,6 +187,7 @@ class Schedule:
         self.programs.append(plan.steps)
         self.writes_state |= bool(plan.slots["state"])
         given = list(map(_variable, plan.inputs)), *map(list, plan.slots.values())
+        self.runs.append(Run(len(self.statements), program, given, outputs))
         self._assign(outputs, "{}({}, {}, {}, {}, {})", program.run, *given)
 
     def _gates_of(self, output: Buffer, readers: list[Any]) -> list[Buffer] | None:

@@ -51,6 +51,15 @@ class Rows:
     pass
 
 
+@dataclass
+class LookUp:
+    """The table is stored weights or a floating tensor. Its rows get the dtype of `like`."""
+
+    table: Any
+    rows: int
+    like: Tensor
+
+
 @dataclass(frozen=True)
 class Round:
     calibrated: Affine | None = None

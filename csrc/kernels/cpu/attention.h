@@ -34,6 +34,7 @@ struct Pages {
   PageLayout layout;
   uint8_t* const* table;
   int64_t first, end, head_offset;
+  int64_t origin = 0;  // the page that its text starts in
 
   TORCHQ_INLINE uint8_t* operator[](int64_t page) const {
     return table[page - first] + head_offset;
@@ -76,7 +77,9 @@ struct Query {
 TORCHQ_INLINE int64_t part_floats(int64_t width) { return width + 2; }
 
 // The first parts are short, so that even a short cache has several.
-TORCHQ_INLINE int64_t end_of_part(int64_t page) { return (page | (page < 32 ? 3 : 15)) + 1; }
+TORCHQ_INLINE int64_t end_of_part(int64_t page, int64_t origin) {
+  return ((page - origin) | (page - origin < 32 ? 3 : 15)) + 1 + origin;
+}
 
 constexpr int kMostQueries = 64;
 

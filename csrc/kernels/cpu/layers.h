@@ -53,6 +53,19 @@ struct CellJob {
   int64_t size;
 };
 
+// A row of logits is summed up in blocks of this many, so that most of it is never searched.
+constexpr int kScoresInBlock = 128;
+
+struct ScoreKernels {
+  void (*round)(float* scores, int64_t count, Dtype);
+  // score = (score - shift) / divisor
+  void (*rescale)(float* scores, int64_t count, float shift, float divisor);
+  // The greatest of each block, in which NaN counts as infinity.
+  void (*find_peaks)(const float* scores, int64_t count, float* peaks);
+  // The sum of exp(score - greatest) in each block.
+  void (*find_masses)(const float* scores, int64_t count, float greatest, float* masses);
+};
+
 struct LayerKernels {
   Extremes (*extremes)(const float* values, int64_t count);
   // Both return whether they met a NaN. The second takes a plane for each channel.
@@ -82,6 +95,7 @@ struct LayerKernels {
   void (*delta_rule)(const DeltaRuleJob&);
   void (*state_space)(const StateSpaceJob&);
   AttentionKernels attention;
+  ScoreKernels scores;
 };
 
 extern const LayerKernels kPortableLayers;

@@ -7,7 +7,7 @@
 namespace torchq::cpu {
 
 // A line of floats for each token.
-struct Stream {
+struct TokenRows {
   float* data;
   int64_t stride;
 
@@ -18,9 +18,9 @@ constexpr int kMostTaps = 16;
 
 // A causal depthwise convolution.
 struct ShortConvolutionJob {
-  Stream input, output;
-  Stream filters;  // a line for each tap, the oldest first
-  Array state;     // the latest inputs, as [channels][kept], the oldest first; absent for zeros
+  TokenRows input, output;
+  TokenRows filters;  // a line for each tap, the oldest first
+  Array state;        // the latest inputs, as [channels][kept], the oldest first; absent for zeros
   int64_t tokens, channels, taps, kept;
 };
 
@@ -28,7 +28,7 @@ struct ShortConvolutionJob {
 //
 //   S = decay * S;   S += key ⊗ rate * (value - keyᵀ S);   output = queryᵀ S
 struct DeltaRuleJob {
-  Stream query, key, value, decay, rate, output;
+  TokenRows query, key, value, decay, rate, output;
   float* state;
   int64_t tokens, key_width, columns, state_stride;
   bool has_one_decay;  // for all of the key's channels
@@ -38,7 +38,7 @@ struct DeltaRuleJob {
 //
 //   S = exp(step * rates) * S + (step * input) ⊗ writing;   output = S reading
 struct StateSpaceJob {
-  Stream input, step, writing, reading, output;
+  TokenRows input, step, writing, reading, output;
   const float* rates;
   float* state;
   int64_t tokens, lines, size;

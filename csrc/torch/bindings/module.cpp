@@ -5,6 +5,7 @@
 
 #include "kernels/registry.h"
 #include "platform/recycling.h"
+#include "torch/bindings/generation.h"
 #include "torch/bindings/linear.h"
 #include "torch/bindings/program.h"
 #include "torch/bindings/watches.h"
@@ -30,6 +31,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("linear", torchq::python::linear);
   m.def("embedding_bag", torchq::python::embedding_bag);
   torchq::python::bind_programs(m);
+  torchq::python::bind_generation(m);
   torchq::python::bind_watches(m);
   m.def("release_recycled_memory", torchq::cpu::release_recycled_memory);
   m.def("has_cuda", [] { return TORCHQ_HAS_CUDA; });

@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "engine/stream.h"
 #include "torch/bindings/steps.h"
 
 namespace torchq::python {
@@ -13,52 +14,23 @@ inline Tensor empty_rows(int64_t rows, int64_t channels) {
   return cpu::empty_dense({rows, channels}, {channels, 1}, at::kFloat);
 }
 
+inline void notice_signals() {
+  const py::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 class Program {
  public:
   // Only rounding can read an image whose channels come first, so `takes_planes` has a flag for
   // each input.
   Program(const std::vector<int64_t>& channels, std::vector<bool> takes_planes, py::list steps,
           const std::vector<int>& outputs, std::optional<std::vector<int>> gates)
-      : takes_planes_(std::move(takes_planes)),
-        owners_(steps),
-        output_count_(outputs.size()),
-        program_(channels, converted(steps, channels), outputs, std::move(gates)) {}
+      : takes_planes(std::move(takes_planes)),
+        program(channels, converted(steps, channels), outputs, std::move(gates)),
+        owners_(steps) {}
 
-  // An input may have any dtype and strides, and has its channels last. Outputs are matrices.
-  std::vector<Tensor> run(std::vector<Tensor> inputs, const std::vector<int64_t>& numbers,
-                          std::vector<Tensor> masks, const std::vector<cpu::KvCache*>& caches,
-                          const std::vector<Tensor>& states) const {
-    HANDLE_TH_ERRORS
-    TORCH_CHECK(inputs.size() == takes_planes_.size() && std::ranges::count(caches, nullptr) == 0,
-                "torchq: a program got the wrong inputs");
-    const py::gil_scoped_release unlocked;
-    std::vector<Tensor> outputs(output_count_);
-    cpu::Run run{
-        {},
-        numbers,
-        {},
-        caches,
-        {},
-        [&](size_t position, int64_t rows, int64_t channels) {
-          return (outputs[position] = empty_rows(rows, channels)).mutable_data_ptr<float>();
-        },
-        notice_signals};
-    for (size_t i = 0; i < inputs.size(); ++i) run.inputs.push_back(value_of(inputs[i], i));
-    std::vector<cpu::Mask> scanned;
-    scanned.reserve(masks.size());
-    for (Tensor& mask : masks) scanned.push_back(mask_of(mask));
-    std::vector<cpu::State> held;
-    for (const Tensor& state : states) {
-      TORCH_CHECK(state.is_cpu() && state.is_contiguous() && state.is_floating_point() &&
-                      state.element_size() <= 4 && state.element_size() > 1,
-                  "torchq: a recurrent state can't be a ", state.toString());
-      held.push_back({array_of(state), state.numel()});
-    }
-    run.masks = scanned, run.states = held;
-    program_.run(run);
-    return outputs;
-    END_HANDLE_TH_ERRORS_PYBIND
-  }
+  const std::vector<bool> takes_planes;
+  const cpu::Program program;
 
  private:
   static std::vector<cpu::Step> converted(const py::list& steps,
@@ -68,14 +40,43 @@ class Program {
     return result;
   }
 
-  static void notice_signals() {
-    const py::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  }
+  const py::tuple owners_;  // the steps, which hold the tensors that the program points into
+};
 
+// The inputs, numbers, masks, caches and states of a run. An input may have any dtype and strides,
+// and has its channels last.
+using Tensors = std::vector<Tensor>;
+using RunArguments =
+    std::tuple<Tensors, std::vector<int64_t>, Tensors, std::vector<cpu::KvCache*>, Tensors>;
+
+// Holds all that a run points into, but for its caches.
+class Run {
+ public:
+  Run(const Program& owner, RunArguments given) : given_(std::move(given)) {
+    auto& [inputs, numbers, masks, caches, states] = given_;
+    TORCH_CHECK(
+        inputs.size() == owner.takes_planes.size() && std::ranges::count(caches, nullptr) == 0,
+        "torchq: a program got the wrong inputs");
+    for (size_t i = 0; i < inputs.size(); ++i)
+      run.inputs.push_back(
+          value_of(inputs[i], owner.program.channels_of(i), owner.takes_planes[i]));
+    for (Tensor& mask : masks) masks_.push_back(mask_of(mask));
+    for (const Tensor& state : states) {
+      TORCH_CHECK(state.is_cpu() && state.is_contiguous() && state.is_floating_point() &&
+                      state.element_size() <= 4 && state.element_size() > 1,
+                  "torchq: a recurrent state can't be a ", state.toString());
+      states_.push_back({array_of(state), state.numel()});
+    }
+    run.numbers = numbers, run.masks = masks_, run.caches = caches, run.states = states_;
+    run.poll = notice_signals;
+  }
+  Run(const Run&) = delete;
+
+  cpu::Run run;
+
+ private:
   // Each of these replaces the tensor with a copy, if it needs one.
-  cpu::Value value_of(Tensor& tensor, int number) const {
-    const int64_t channels = program_.channels_of(number);
+  static cpu::Value value_of(Tensor& tensor, int64_t channels, bool takes_planes) {
     TORCH_CHECK(tensor.is_cpu() && tensor.numel() % channels == 0,
                 "torchq: a fused layer can't take a ", tensor.toString(), " of shape ",
                 tensor.sizes());
@@ -83,7 +84,7 @@ class Program {
     const int64_t rows = tensor.numel() / channels;
     cpu::Value value{{rows, 1, 1, channels}};
     if (!tensor.is_contiguous()) {
-      if (takes_planes_[number] && tensor.movedim(-1, 1).is_contiguous()) {
+      if (takes_planes && tensor.movedim(-1, 1).is_contiguous()) {
         value = {{tensor.size(0), rows / tensor.size(0), 1, channels}, cpu::Form::Planes};
       } else {
         tensor = tensor.contiguous();
@@ -107,11 +108,46 @@ class Program {
             {mask.stride(0), mask.stride(1), mask.stride(2)}};
   }
 
-  const std::vector<bool> takes_planes_;
-  const py::tuple owners_;  // the steps, which hold the tensors that the program points into
-  const size_t output_count_;
-  const cpu::Program program_;
+  RunArguments given_;
+  std::vector<cpu::Mask> masks_;
+  std::vector<cpu::State> states_;
 };
+
+// The outputs are matrices.
+inline Tensors run_program(const Program& owner, const py::args& arguments) {
+  HANDLE_TH_ERRORS
+  auto given = arguments.cast<RunArguments>();
+  const py::gil_scoped_release unlocked;
+  Run bound(owner, std::move(given));
+  Tensors outputs(owner.program.outputs().size());
+  bound.run.make_output = [&](size_t position, int64_t rows, int64_t channels) {
+    return (outputs[position] = empty_rows(rows, channels)).mutable_data_ptr<float>();
+  };
+  owner.program.run(bound.run);
+  return outputs;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+struct Stream {
+  py::tuple owners;  // of the program and the caches
+  std::unique_ptr<Run> bound;
+  cpu::Stream stream;
+};
+
+// Gives null if the run can't be streamed.
+inline std::unique_ptr<Stream> stream_program(py::handle self, int64_t sequences, int64_t tokens,
+                                              int token_input, const py::args& arguments) {
+  HANDLE_TH_ERRORS
+  const Program& owner = self.cast<const Program&>();
+  auto bound = std::make_unique<Run>(owner, arguments.cast<RunArguments>());
+  const cpu::Run& run = bound->run;
+  if (!cpu::Stream::can_run(owner.program, run, {sequences, tokens})) return {};
+  return std::unique_ptr<Stream>(
+      new Stream{py::make_tuple(self, arguments),
+                 std::move(bound),
+                 {owner.program, run, {sequences, tokens}, token_input}});
+  END_HANDLE_TH_ERRORS_PYBIND
+}
 
 // transformers keeps all of a batch's sequences at one length, so these treat them alike.
 inline void bind_cache(py::module_& m) {
@@ -165,7 +201,11 @@ inline void bind_programs(py::module_& m) {
       .def(py::init<const std::vector<int64_t>&, std::vector<bool>, py::list,
                     const std::vector<int>&, std::optional<std::vector<int>>>(),
            py::arg(), py::arg(), py::arg(), py::arg(), py::arg("gates") = py::none())
-      .def("run", &Program::run);
+      .def("run", run_program)
+      .def("stream", stream_program);
+  py::class_<Stream>(m, "Stream").def_property_readonly("unread", [](const Stream& each) {
+    return each.stream.unread();
+  });
 }
 
 }  // namespace torchq::python

@@ -145,6 +145,17 @@ class StepReader {
     using OptionalSlot = std::optional<int>;
     const std::string name = py::type::of(kind_).attr("__name__").cast<std::string>();
     if (name == "Rows") return steps::Rows{};
+    if (name == "LookUp") {
+      const py::object table = kind_.attr("table");
+      const int64_t rows = count("rows");
+      const Dtype dtype = array_from(kind_.attr("like"), 0).dtype;
+      if (!py::isinstance<Weights>(table))
+        return steps::LookUp{array_from(table, rows * outputs_), rows, dtype};
+      const WeightMatrix& matrix = table.cast<const Weights&>().stored.value().weights;
+      TORCH_CHECK(matrix.rows == rows && matrix.columns == outputs_,
+                  "torchq: a table doesn't fit its step");
+      return steps::LookUp{matrix, rows, dtype};
+    }
     if (name == "Round") return steps::Round{calibrated()};
     if (name == "RoundBlocks") return steps::RoundBlocks{count("block")};
     if (name == "Linear") {

@@ -76,6 +76,7 @@ inline void bind_weights(py::module_& m) {
   py::class_<Weights>(m, "Weights")
       .def(py::init<const py::dict&, std::string_view, std::optional<int64_t>,
                     const std::optional<std::vector<int64_t>>&, int64_t>())
+      .def("is_readable", [](const Weights& each) { return each.stored.has_value(); })
       .def("takes_codes", &Weights::takes_codes)
       .def("takes_blocks", &Weights::takes_blocks)
       .def("can_pack", &Weights::can_pack);

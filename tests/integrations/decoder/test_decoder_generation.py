@@ -49,7 +49,8 @@ def test_a_left_padded_batch_gives_the_same_tokens(family):
     mask[0, :11] = mask[2, :1] = 0
     for options in (
         {},
-        {"do_sample": True, "top_k": 10, "num_return_sequences": 2},
+        {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
+        {"do_sample": True, "top_k": 10, "num_beams": 2},
         {"num_beams": 3, "num_return_sequences": 2},
         {"use_cache": False},
         {"prefill_chunk_size": 7},
@@ -260,7 +261,7 @@ def test_a_long_prompt_is_traced_by_its_start(family, kept):
     with served(), mock.patch.object(capturing, "capture", wraps=capturing.capture) as capture:
         actual = generate(model, tokens, max_new_tokens=2)
     assert torch.equal(actual, generate(ordinary, tokens, max_new_tokens=2))
-    assert [call.args[2]["input_ids"].shape[1] for call in capture.call_args_list] == [kept, 1]
+    assert [call.args[2]["input_ids"].shape[1] for call in capture.call_args_list] == [kept, 2]
 
 
 def test_several_threads_generate_at_once():

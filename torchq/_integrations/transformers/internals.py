@@ -26,6 +26,8 @@ _FLOOR = "5.23"
 # This makes `cached_file` return None for a file that is not there.
 NONE_IF_MISSING: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
 _FLOAT_TIES = "_torchq_float_ties"
+# The methods that `generate` ends with.
+SAMPLING_LOOP, ASSISTED_LOOP, BEAM_LOOP = "_sample", "_assisted_decoding", "_beam_search"
 
 
 def warn_if_outdated() -> None:
@@ -155,6 +157,56 @@ def cache_argument(decoder: Module) -> str:
     """Returns the name of a decoder's cache in its arguments and its output, which has changed."""
     has_new_name = "cache" in inspect.signature(type(decoder).forward).parameters
     return "cache" if has_new_name else "past_key_values"
+
+
+def prefill(model: Any, prompt: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Any:
+    """Reads a prompt as each of `generate`'s loops does."""
+    return model._prefill(prompt, config, arguments)
+
+
+def extended(model: Any, outputs: Any, arguments: dict[str, Any], count: int) -> dict[str, Any]:
+    """Returns `generate`'s masks and positions for a text that has `count` more tokens."""
+    more = {} if count == 1 else {"num_new_tokens": count}
+    kind = model.config.is_encoder_decoder
+    update = model._update_model_kwargs_for_generation
+    return dict(update(outputs, dict(arguments), is_encoder_decoder=kind, **more))
+
+
+def extends_by_several(model: Any) -> bool:
+    """Returns whether `extended` takes any count. A model's own method may ignore it."""
+    update = type(model)._update_model_kwargs_for_generation
+    return bool(update is transformers.GenerationMixin._update_model_kwargs_for_generation)
+
+
+def reorders_its_own_cache(model: Any) -> bool:
+    return hasattr(model, "_reorder_cache")
+
+
+def only_last_logits(model: Any) -> dict[str, Any]:
+    return {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+
+
+def special_tokens(config: Any) -> tuple[int | None, list[int]]:
+    """Returns the tokens for padding and for an end, as `generate` has settled them."""
+    padding, ends = config._pad_token_tensor, config._eos_token_tensor
+    return None if padding is None else int(padding), [] if ends is None else ends.tolist()
+
+
+def drafts_from_tokens(assistant: Any) -> bool:
+    """Gemma 4's assistants, which `generate` also knows by name, take hidden states instead."""
+    return "Assistant" not in type(assistant).__name__
+
+
+def is_whole_text(prompt: torch.Tensor, config: Any, arguments: dict[str, Any]) -> bool:
+    """Returns whether tokens say all that the model is given, so that another can read them."""
+    mask = arguments.get("attention_mask")
+    length = getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
+    tensors = {name for name, each in arguments.items() if isinstance(each, torch.Tensor | dict)}
+    return (
+        length == prompt.shape[1]
+        and tensors <= {"attention_mask", "position_ids"}
+        and all(arguments[name].ndim == 2 for name in tensors)
+    )
 
 
 def update_ties(model: Any) -> None:

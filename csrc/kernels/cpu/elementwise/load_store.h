@@ -34,6 +34,18 @@ TORCHQ_INLINE void store(T* to, F value, Count count = {}) {
   }
 }
 
+// Gives what a floating dtype would hold.
+TORCHQ_INLINE F rounded_to(F value, Dtype dtype) {
+  const auto through = [&](auto zero) TORCHQ_INLINE_LAMBDA {
+    decltype(zero) narrow[kWidth];
+    store(narrow, value);
+    return load(narrow);
+  };
+  return dtype == Dtype::BF16  ? through(BFloat16{})
+         : dtype == Dtype::F16 ? through(Float16{})
+                               : value;
+}
+
 template <class V>
 TORCHQ_INLINE V load_vector(const void* from) {
   V vector;

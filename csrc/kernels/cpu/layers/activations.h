@@ -80,8 +80,14 @@ TORCHQ_INLINE F inverse_tails(F size) {
 }
 
 TORCHQ_INLINE F gelu(F x) {
-  const F size = magnitude_of(x);
+  // The tails end long before this bound, which keeps an infinite x from giving NaN.
+  const F size = bound(magnitude_of(x), F{}, splat(64.0f));
   return multiply_add(size / inverse_tails(size), splat(-0.5f), x > 0 ? x : F{});
+}
+
+// The exponential stays finite, so beyond its range a large x would be left over.
+TORCHQ_INLINE F times_sigmoid(F x, F minus_argument) {
+  return (minus_argument > 88 ? F{} : x) / (1 + exponential(minus_argument));
 }
 
 TORCHQ_INLINE F error_function(F x) {
@@ -94,10 +100,9 @@ TORCHQ_INLINE F activate(F x) {
   if constexpr (activation == Activation::Gelu) {
     return gelu(x);
   } else if constexpr (activation == Activation::GeluTanh) {
-    return x /
-           (1 + exponential(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+    return times_sigmoid(x, x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f)));
   } else if constexpr (activation == Activation::Silu) {
-    return x / (1 + exponential(-x));
+    return times_sigmoid(x, -x);
   } else {
     return x * bound(multiply_add(x, splat(1.0f / 6), splat(0.5f)), F{}, splat(1.0f));
   }

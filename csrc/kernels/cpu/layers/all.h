@@ -10,6 +10,7 @@
 #include "kernels/cpu/layers/rnn_cell.h"
 #include "kernels/cpu/layers/row_ops.h"
 #include "kernels/cpu/layers/scans.h"
+#include "kernels/cpu/layers/scores.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
@@ -17,7 +18,7 @@ namespace {
 constexpr LayerKernels kLayers = {
     extremes,          round,      round_planes, round_blocks, gather,     to_stored_order,
     recentre,          depthwise,  max_pool,     update_cell,  run_row_op, float_linear,
-    short_convolution, delta_rule, state_space,  kAttention};
+    short_convolution, delta_rule, state_space,  kAttention,   kScores};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

@@ -45,7 +45,8 @@ class TileAttention {
     do {
       const bool is_first = page == first_page;
       start_part();
-      const int64_t stop = tile_.is_cached ? lesser(end_of_part(page), end_page) : end_page;
+      const int64_t stop =
+          tile_.is_cached ? lesser(end_of_part(page, pages_.origin), end_page) : end_page;
       for (; page < stop; ++page) {
         const int64_t token = page * kPageTokens;
         Region region{0, count_, slot_of(tile_.begin - token), slot_of(tile_.end - token),

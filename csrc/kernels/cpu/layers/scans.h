@@ -20,11 +20,14 @@ void short_convolution(const ShortConvolutionJob& job) {
     const auto line = [&](int64_t token) TORCHQ_INLINE_LAMBDA {
       return token < 0 ? earlier[kept + token] : job.input[token] + first;
     };
+    // A token must count the same whether it comes from the state or from this call.
+    const auto as_held = [dtype = held.dtype](F x)
+                             TORCHQ_INLINE_LAMBDA { return rounded_to(x, dtype); };
     for (int64_t token = 0; token < job.tokens; ++token) {
       for_each_vector(0, count, [&](int c, auto lanes) TORCHQ_INLINE_LAMBDA {
         F sum{};
         for (int tap = 0; tap < job.taps; ++tap) {
-          sum = multiply_add(load(line(token + tap + 1 - job.taps) + c, lanes),
+          sum = multiply_add(as_held(load(line(token + tap + 1 - job.taps) + c, lanes)),
                              load(job.filters[tap] + first + c, lanes), sum);
         }
         store(job.output[token] + first + c, sum, lanes);

@@ -1,4 +1,4 @@
-"""Tells fusing about transformers' caches, hooks and recurrent layers. Importing this does so."""
+"""Tells fusing about transformers' caches, hooks, layers and loops. Importing this does so."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from transformers.utils.import_utils import torch_compilable_check
 from torchq._graph import extensions
 from torchq._graph.arguments import Arguments
 from torchq._integrations.transformers.fusing import (
+    generate,
     paged_layers,
     prompts,
     recurrences,
@@ -27,6 +28,7 @@ extensions.STATE_TYPES += [
     for kind in vars(cache_utils).values()
     if isinstance(kind, type) and kind.__module__ == cache_utils.__name__
 ]
+extensions.TOKEN_COUNTS.append("cumulative_length_linear")
 extensions.STAND_INS |= dict.fromkeys(paged_layers.ORDINARY_CLASSES, traced_layers.stand_in)
 extensions.STAND_INS[cache_utils.StaticCache] = traced_layers.refuse
 extensions.CALL_HOOKS[cache_utils.Cache.update.__code__] = traced_layers.stand_in_for_new_layer
@@ -34,3 +36,4 @@ extensions.CALL_HOOKS[torch_compilable_check.__code__] = _ignore_message
 extensions.SHORTENERS.append(prompts.shortened)
 extensions.EQUIVALENTS |= recurrences.EQUIVALENTS
 extensions.INERT_HOOKS.append(is_capturing_hook)
+generate.install()

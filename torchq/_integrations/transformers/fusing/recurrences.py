@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
+from transformers.cache_utils import LinearAttentionLayer
 
 from torchq._library import native
 from torchq._runtime.scans import scan
 
-Found = tuple[Any, dict[str, Any]] | None
+Found = tuple[Any, list[tuple[Tensor, Tensor]]] | None
 
 
 def _convolution(
@@ -33,7 +34,31 @@ def _convolution(
     result, state = scan("short_convolution", [hidden_states.mT[:, :, None]], weight, conv_state)
     result = result[:, :, 0] if bias is None else result[:, :, 0] + bias
     result = result if activation is None else ACT2FN[activation](result)
-    return result.mT.to(hidden_states.dtype), {} if state is None else {"conv_state": state}
+    return result.mT.to(hidden_states.dtype), [] if conv_state is None else [(conv_state, state)]
+
+
+def _cached_convolution(
+    conv1d: Any,
+    hidden_states: Tensor,
+    cache: Any,
+    layer_idx: int,
+    activation: str | None,
+    state_idx: int,
+    kwargs: dict[str, Any],
+    **_: Any,
+) -> Found:
+    """For several tokens, the model would join them to the state, and so leave the engine."""
+    layer = None if cache is None else cache.layers[layer_idx]
+    if layer is None or layer.record_past or "dilation" in kwargs:
+        return None
+    if not layer.is_conv_states_initialized[state_idx]:
+        options = {"state_idx": state_idx, "conv_kernel_size": conv1d.kernel_size[0]}
+        LinearAttentionLayer.lazy_initialization(layer, conv_states=hidden_states, **options)
+    state, count = layer.conv_states[state_idx], layer.cumulative_length_linear
+    found = _convolution(hidden_states, conv1d.weight.squeeze(1), conv1d.bias, activation, state)
+    if found is not None and state_idx == 0:
+        found[1].append((count, count + hidden_states.shape[-1]))
+    return found
 
 
 def _delta_rule(
@@ -53,7 +78,7 @@ def _delta_rule(
     decay = (g if g.ndim == 4 else g[..., None]).float().exp()
     inputs = [query * query.shape[-1] ** -0.5, key, value, decay, beta[..., None]]
     result, state = scan("delta_rule", inputs, None, initial_state)
-    return (result.to(dtype), state if output_final_state else None), {}
+    return (result.to(dtype), state if output_final_state else None), []
 
 
 def _step(raw: Tensor, bias: Tensor | None, softens: bool) -> Tensor:
@@ -85,7 +110,7 @@ def _mamba2_prompt(
     step = step if dt_limit is None else step.clamp(*dt_limit)
     result, state = scan("state_space", [hidden_states, step[..., None], B, C], A, initial_states)
     result = _finished(result, hidden_states, D, None)
-    return (result, state) if return_final_states else result, {}
+    return (result, state) if return_final_states else result, []
 
 
 def _mamba2_token(
@@ -107,7 +132,7 @@ def _mamba2_token(
     inputs = [x, step[..., None], B[:, None], C[:, None]]
     result, new = scan("state_space", inputs, A[:, 0, 0], state)
     result = _finished(result, x, skip, None if z is None else z[:, None])
-    return result[:, 0].to(x.dtype), {"state": new.to(state.dtype)}
+    return result[:, 0].to(x.dtype), [(state, new.to(state.dtype))]
 
 
 def _mamba_prompt(
@@ -129,7 +154,7 @@ def _mamba_prompt(
     result, state = scan("state_space", inputs, A, None)
     result = _finished(result, x, D, None if z is None else z.mT[..., None])
     result = result[..., 0].mT.to(x.dtype if D is None else torch.promote_types(x.dtype, D.dtype))
-    return (result, state[:, :, 0]) if return_last_state else result, {}
+    return (result, state[:, :, 0]) if return_last_state else result, []
 
 
 def _mamba_token(
@@ -149,10 +174,11 @@ def _mamba_token(
     inputs = [x, step[..., None], B[:, None, None], C[:, None, None]]
     result, new = scan("state_space", inputs, A, state)
     result = _finished(result, x, D, None if z is None else z[:, None, :, None])
-    return result[:, 0, :, 0].to(x.dtype), {"state": new.to(state.dtype)}
+    return result[:, 0, :, 0].to(x.dtype), [(state, new.to(state.dtype))]
 
 
 EQUIVALENTS: dict[str, Callable[..., Found]] = {
+    "causal_conv1d_forward": _cached_convolution,
     "causal_conv1d_fn": _convolution,
     "causal_conv1d_update": _convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,

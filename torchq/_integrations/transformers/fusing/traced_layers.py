@@ -127,7 +127,8 @@ class _TracedLayer(DynamicLayer):
             return []
         length = self._tracer.node_of(self.cumulative_length)
         given = paged_layers.commit, self._write or self._pages, length, self._dtype
-        return [Code(f"{{}}({self._name}, {{}}, {{}}, {{}})", given)]
+        unread = " - UNREAD" if self._write else ""
+        return [Code(f"{{}}({self._name}, {{}}, {{}}{unread}, {{}})", given)]
 
 
 class _TracedSlidingLayer(_TracedLayer, DynamicSlidingWindowLayer):

@@ -1,0 +1,56 @@
+#include "generation/decoder.h"
+
+#include "engine/require.h"
+
+namespace torchq::cpu {
+
+Decoder::Decoder(ModelHost& host, int64_t held, std::span<const float> logits, int64_t vocabulary,
+                 Dtype dtype)
+    : host_(host),
+      vocabulary_(vocabulary),
+      sequences_(logits.size() / vocabulary),
+      dtype_(dtype),
+      held_(held),
+      logits_(logits.begin(), logits.end()) {}
+
+Stream* Decoder::stream_for(const Texts& texts, int64_t count) {
+  if (can_stream_ && (!stream_ || stream_->unread() < count)) {
+    stream_ = host_.stream(texts, held_, count);
+    can_stream_ = stream_ != nullptr;
+    require(!stream_ || stream_->channels() == vocabulary_, "a model's vocabulary has changed");
+  }
+  return stream_;
+}
+
+void Decoder::read(const Texts& texts) {
+  const int64_t count = texts[0].size() - held_;
+  if (count == 0) return;
+  require(count == 1 || sequences_ == 1, "a batch is read one token at a time");
+  if (Stream* stream = stream_for(texts, count)) {
+    Text tokens;
+    for (const Text& text : texts) tokens.insert(tokens.end(), text.begin() + held_, text.end());
+    logits_.resize(greater(logits_.size(), tokens.size() * vocabulary_));
+    stream->read(tokens, logits_.data());
+    tokens_read_ = count;
+  } else {
+    host_.read(texts, held_, logits_.data());
+    tokens_read_ = 1;
+  }
+  held_ += count;
+}
+
+float* Decoder::logits(int64_t back) {
+  float* const scores = &logits_.at((tokens_read_ - 1 - back) * vocabulary_);
+  layer_kernels().scores.round(scores, sequences_ * vocabulary_, dtype_);
+  return scores;
+}
+
+void Decoder::select(std::span<const int64_t> sources) {
+  stream_ ? stream_->select(sources) : host_.select(sources);
+}
+
+void Decoder::take_back(int64_t length) {
+  if (length < held_) held_ -= stream_->take_back(held_ - length);
+}
+
+}  // namespace torchq::cpu

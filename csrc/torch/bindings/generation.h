@@ -1,0 +1,157 @@
+// Gives torchq/_runtime/generation.py the loops that generate. They hold the GIL only to call back.
+#pragma once
+
+#include <ATen/ops/from_blob.h>
+
+#include "generation/loops.h"
+#include "torch/bindings/program.h"
+
+namespace torchq::python {
+
+inline Tensor tensor_of(const cpu::Texts& texts) {
+  const Tensor tokens = at::empty({std::ssize(texts), std::ssize(texts[0])}, at::kLong);
+  int64_t* row = tokens.mutable_data_ptr<int64_t>();
+  for (const cpu::Text& text : texts) row = std::ranges::copy(text, row).out;
+  return tokens;
+}
+
+inline Tensor tensor_of(std::span<const int64_t> values) {
+  return tensor_of(cpu::Texts{{values.begin(), values.end()}}).view(-1);
+}
+
+inline void copy_scores(py::handle given, int64_t sequences, int64_t vocabulary, float* to) {
+  const Tensor scores = given.cast<Tensor>(),
+               all = at::from_blob(to, {sequences, vocabulary}, at::kFloat);
+  TORCH_CHECK_VALUE(scores.sizes() == all.sizes(), "torchq: expected scores of shape ", all.sizes(),
+                    ", but got ", scores.sizes());
+  all.copy_(scores);
+}
+
+// A `Model` of generation.py.
+class Model final : public cpu::ModelHost {
+ public:
+  Model(py::handle model, int64_t sequences, int64_t held) : model_(model) {
+    const Tensor given = model.attr("logits").cast<Tensor>(),
+                 logits = given.to(at::kFloat).contiguous();
+    TORCH_CHECK(
+        logits.is_cpu() && logits.dim() == 2 && logits.size(0) == sequences && logits.numel() > 0,
+        "torchq: a model gave logits of shape ", logits.sizes(), " for ", sequences, " sequences");
+    const Dtype dtype = given.element_size() == 2 ? array_of(given).dtype : Dtype::F32;
+    decoder.emplace(*this, held, std::span(logits.const_data_ptr<float>(), logits.numel()),
+                    logits.size(1), dtype);
+  }
+
+  cpu::Stream* stream(const cpu::Texts& texts, int64_t held, int64_t count) override {
+    const py::gil_scoped_acquire locked;
+    Stream* const found = model_.attr("stream")(tensor_of(texts), held, count).cast<Stream*>();
+    return found ? &found->stream : nullptr;
+  }
+
+  void read(const cpu::Texts& texts, int64_t held, float* logits) override {
+    const py::gil_scoped_acquire locked;
+    copy_scores(model_.attr("read")(tensor_of(texts), held), texts.size(), decoder->vocabulary(),
+                logits);
+  }
+
+  void select(std::span<const int64_t> sources) override {
+    const py::gil_scoped_acquire locked;
+    model_.attr("select")(tensor_of(sources));
+  }
+
+  std::optional<cpu::Decoder> decoder;
+
+ private:
+  const py::handle model_;
+};
+
+// The result refers to the functions in `given`, which must outlive it.
+inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, int64_t vocabulary) {
+  cpu::Rules rules{};
+  for (const py::handle each : given.attr("processors")) {
+    const auto [kind, number, count, end, values, function] =
+        each.cast<std::tuple<int, double, int64_t, int64_t, std::vector<int64_t>, py::handle>>();
+    rules.processors.push_back(
+        {static_cast<cpu::Processor::Kind>(kind), number, count, end, values, {}});
+    if (function.is_none()) continue;
+    rules.processors.back().custom = [vocabulary, custom = function](const cpu::Texts& texts,
+                                                                     float* scores) {
+      const py::gil_scoped_acquire locked;
+      const Tensor copy =
+          at::from_blob(scores, {std::ssize(texts), vocabulary}, at::kFloat).clone();
+      copy_scores(custom(tensor_of(texts), copy), texts.size(), vocabulary, scores);
+    };
+  }
+  const auto read = [&]<class T>(T& field, const char* name) {
+    field = given.attr(name).cast<T>();
+  };
+  read(rules.seed, "seed"), read(rules.max_length, "max_length"), read(rules.padding, "padding");
+  read(rules.end_tokens, "end_tokens");
+  rules.prompt_length = prompts[0].size();
+  if (const auto triggers = given.attr("triggers").cast<OptionalTensor>()) {
+    const Tensor flags = triggers->to(at::kBool).contiguous();
+    rules.triggers.emplace(flags.const_data_ptr<bool>(),
+                           flags.const_data_ptr<bool>() + flags.numel());
+  }
+  if (!given.attr("custom_ends").is_none()) {
+    rules.custom_ends = [given](const cpu::Texts& texts) {
+      const py::gil_scoped_acquire locked;
+      auto ends = given.attr("custom_ends")(tensor_of(texts)).cast<std::vector<bool>>();
+      TORCH_CHECK_VALUE(ends.size() == texts.size(),
+                        "torchq: a stopping criterion must give one flag for each sequence");
+      return ends;
+    };
+  }
+  if (!given.attr("streamer").is_none()) {
+    rules.streamer = [given](const cpu::Text& tokens) {
+      const py::gil_scoped_acquire locked;
+      given.attr("streamer")(tensor_of(tokens));
+    };
+  }
+  // Another thread may keep the GIL for milliseconds.
+  rules.poll = [due = 0.0]() mutable {
+    if (cpu::seconds_now() < due) return;
+    notice_signals();
+    due = cpu::seconds_now() + 0.2;
+  };
+  return rules;
+}
+
+inline Tensor sample(py::handle given, py::handle given_rules, cpu::Texts texts,
+                     int64_t most_drafted, bool are_drafts_asked_for, py::handle given_assistant) {
+  HANDLE_TH_ERRORS
+  Model model(given, texts.size(), texts.at(0).size());
+  std::optional<Model> assistant;
+  if (!given_assistant.is_none()) assistant.emplace(given_assistant, texts.size(), texts[0].size());
+  const cpu::Rules rules = rules_from(given_rules, texts, model.decoder->vocabulary());
+  const py::gil_scoped_release unlocked;
+  cpu::sample(*model.decoder, rules,
+              {most_drafted, are_drafts_asked_for, assistant ? &*assistant->decoder : nullptr},
+              texts);
+  return tensor_of(texts);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+inline auto search_beams(py::handle given, py::handle given_rules, const cpu::Texts& texts,
+                         int64_t beams, int64_t candidates, double length_penalty, int stopping)
+    -> std::vector<std::tuple<cpu::Text, float, cpu::Text>> {
+  HANDLE_TH_ERRORS
+  Model model(given, texts.size(), texts.at(0).size());
+  TORCH_CHECK(0 < beams && beams <= candidates && texts.size() % beams == 0,
+              "torchq: there can't be ", beams, " beams");
+  const cpu::Rules rules = rules_from(given_rules, texts, model.decoder->vocabulary());
+  const py::gil_scoped_release unlocked;
+  const cpu::BeamOptions options{beams, candidates, length_penalty,
+                                 static_cast<cpu::BeamOptions::Stopping>(stopping)};
+  std::vector<std::tuple<cpu::Text, float, cpu::Text>> results;
+  for (const cpu::Beam& beam : cpu::search_beams(*model.decoder, rules, options, texts))
+    results.emplace_back(beam.text, beam.score, beam.sources);
+  return results;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+inline void bind_generation(py::module_& m) {
+  m.def("sample", sample);
+  m.def("search_beams", search_beams);
+}
+
+}  // namespace torchq::python

@@ -1,0 +1,150 @@
+"""Gives the native loops a model of transformers, with the arguments that `generate` has for it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from torchq._integrations.transformers import internals
+from torchq._runtime.fallbacks import logger
+from torchq._runtime.fused import forward_of
+from torchq._runtime.streaming import Planned
+
+# A graph takes sizes that happen to be equal for the same size, so this is unlike any other.
+_TOKENS_IN_STREAM = 101
+_LIMITS = "max_position_embeddings", "max_target_positions"
+_FOR_EACH_SEQUENCE = {"attention_mask", "position_ids"}
+_FOR_EACH_SEQUENCE |= {f"decoder_{name}" for name in _FOR_EACH_SEQUENCE}
+
+
+class Decoding:
+    """A model that has read a prompt, as `torchq._runtime.generation.Model` describes it.
+
+    Attributes:
+        arguments: What transformers calls `model_kwargs`, for a text of `_length` tokens.
+        obstacle: Why the model could not be streamed, once that has been tried.
+    """
+
+    def __init__(self, model: Any, prompt: Tensor, config: Any, arguments: dict[str, Any]) -> None:
+        self._model, self._config, self._length = model, config, prompt.shape[1]
+        self._cache_name = internals.cache_argument(model)
+        self._planned: Planned | None = None
+        self.arguments = arguments
+        self.obstacle: str | None = None
+        copies = max(config.num_beams, config.num_return_sequences)
+        distinct = self._without_copies(prompt, copies)
+        if distinct is None:
+            self._outputs = internals.prefill(model, prompt, config, arguments)
+            self.logits: Tensor = self._outputs.logits[:, -1]
+        else:
+            self._outputs = internals.prefill(model, prompt[::copies], config, distinct)
+            self.logits = self._outputs.logits[:, -1].repeat_interleave(copies, 0)
+            self.select(torch.arange(len(prompt)) // copies)
+
+    @staticmethod
+    def of_assistant(model: Any, prompt: Tensor, config: Any, given: dict[str, Any]) -> "Decoding":
+        arguments: dict[str, Any] = {
+            name: given[name] for name in ("attention_mask", "position_ids") if name in given
+        }
+        arguments |= {internals.cache_argument(model): DynamicCache(config=model.config)}
+        arguments |= {"use_cache": True} | internals.only_last_logits(model)
+        return Decoding(model, prompt, config, arguments)
+
+    @property
+    def cache(self) -> Any:
+        return self._outputs.get(self._cache_name, self.arguments.get(self._cache_name))
+
+    def _without_copies(self, prompt: Tensor, copies: int) -> dict[str, Any] | None:
+        """Returns the arguments for one of each prompt's beams, if all that they hold is known."""
+        cache = self.arguments.get(self._cache_name)
+        if copies == 1 or cache is None or cache.get_seq_length() or not self._has_usual_cache():
+            return None
+        found = dict(self.arguments)
+        for name, value in self.arguments.items():
+            if isinstance(value, BaseModelOutput) and list(value) == ["last_hidden_state"]:
+                found[name] = copy.copy(value)
+                found[name]["last_hidden_state"] = value[0][::copies]
+            elif isinstance(value, Tensor) and name in _FOR_EACH_SEQUENCE and value.ndim == 2:
+                found[name] = value[::copies]
+            elif value is not cache and not isinstance(value, int | None):
+                return None
+        return found
+
+    def _has_usual_cache(self) -> bool:
+        cache = self.arguments.get(self._cache_name)
+        return type(getattr(cache, "self_attention_cache", cache)) is DynamicCache
+
+    def _arguments_for(self, length: int) -> dict[str, Any]:
+        return internals.extended(self._model, self._outputs, self.arguments, length - self._length)
+
+    def stream(self, texts: Tensor, held: int, count: int) -> Any:
+        self.end_stream()
+        found = self._plan(texts, held, count)
+        if isinstance(found, str):
+            self.obstacle = found
+            name = type(self._model).__name__
+            logger.info(
+                "torchq: a %s is called from Python for each token, because %s", name, found
+            )
+            return None
+        self._planned = found
+        return found.stream
+
+    def _plan(self, texts: Tensor, held: int, count: int) -> Planned | str:
+        model, forward = self._model, forward_of(self._model)
+        if (
+            forward is None
+            or not self._has_usual_cache()
+            or self.cache is not self.arguments[self._cache_name]
+        ):
+            return "it doesn't use transformers' dynamic cache"
+        if not _prepares_as_usual(model):
+            return "it prepares its own inputs"
+        text_config = model.config.get_text_config(decoder=True)
+        limits = (getattr(text_config, name, None) for name in _LIMITS)
+        # Beyond its limit, a model that has a table of positions would fail to be traced.
+        limit = min(
+            (each for each in limits if type(each) is int and each > 0),
+            default=self._config.max_length,
+        )
+        is_within = held + max(count, 2) <= limit
+        end = min(held + _TOKENS_IN_STREAM, self._config.max_length, limit if is_within else 2**62)
+        ahead = texts[:, -1:].expand(-1, max(end - held, count, 2))
+        arguments = self._arguments_for(held + ahead.shape[1])
+        if "logits_to_keep" in arguments:
+            arguments["logits_to_keep"] = 0
+        inputs = model.prepare_inputs_for_generation(
+            torch.cat([texts[:, :held], ahead], 1), next_sequence_length=ahead.shape[1], **arguments
+        )
+        tokens = inputs.get("decoder_input_ids" if model.config.is_encoder_decoder else "input_ids")
+        if tokens is None or not torch.equal(tokens, ahead):
+            return "it prepares its own inputs"
+        return forward.plan({**inputs, "return_dict": True}, tokens, may_capture=is_within)
+
+    def end_stream(self) -> None:
+        if planned := self._planned:
+            self._planned = None
+            planned.end()
+
+    def read(self, texts: Tensor, held: int) -> Tensor:
+        self.arguments, self._length = self._arguments_for(texts.shape[1]), texts.shape[1]
+        inputs = self._model.prepare_inputs_for_generation(
+            texts, next_sequence_length=texts.shape[1] - held, **self.arguments
+        )
+        self._outputs = self._model(**inputs, return_dict=True)
+        logits: Tensor = self._outputs.logits[:, -1]
+        return logits
+
+    def select(self, sources: Tensor) -> None:
+        self.cache.reorder_cache(sources)
+
+
+def _prepares_as_usual(model: Any) -> bool:
+    """Any other code might read the values of tokens that have yet to be chosen."""
+    libraries = "transformers.", "peft."
+    return bool(model.prepare_inputs_for_generation.__module__.startswith(libraries)) and (
+        internals.extends_by_several(model)
+    )
