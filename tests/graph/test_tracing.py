@@ -13,12 +13,6 @@ import torchq
 pytestmark = pytest.mark.filterwarnings("error:torchq")
 
 
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
 def test_each_branch_on_a_size_is_followed():
     def branching(layer, x):
         return layer(x) * (2 if len(x) == 1 else 3 if len(x) % 2 or len(x) > 9 else 4)

@@ -1,11 +1,13 @@
 """Models with a state or with settings, wherever they keep those."""
 
+import argparse
 import collections
 import contextvars
 import itertools
+import os
 import random
 import threading
-from types import SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy
 import pytest
@@ -16,12 +18,6 @@ from torch import nn
 import torchq
 
 pytestmark = pytest.mark.filterwarnings("error:torchq")
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 class Recurrent(nn.Module):
@@ -100,6 +96,24 @@ def in_an_iterator():
     return Calls(lambda layer, x: layer(x) * next(counter))
 
 
+def in_a_listed_iterator():
+    counters = [itertools.count()]
+    return Calls(lambda layer, x: layer(x) * next(counters[0]))
+
+
+def in_a_long_list():
+    past = [0] * 5000
+    return Calls(lambda layer, x: past.append(1) or layer(x) * sum(past))
+
+
+def in_a_function():
+    def counting(layer, x):
+        counting.calls = getattr(counting, "calls", 0) + 1
+        return layer(x) * counting.calls
+
+    return Calls(counting)
+
+
 def in_python():
     return Calls(lambda layer, x: layer(x) * random.random())
 
@@ -114,6 +128,7 @@ def in_numpy():
     [
         *(Recurrent, in_an_attribute, in_a_buffer, in_a_closure, in_a_class, in_a_deque),
         *(in_a_global, in_a_default, in_an_array, in_an_iterator, in_python, in_numpy),
+        *(in_a_listed_iterator, in_a_long_list, in_a_function),
     ],
 )
 def test_a_state_is_kept_and_the_cause_is_told(make, has_example):
@@ -193,6 +208,97 @@ def test_a_setting_is_followed(place, monkeypatch):
         write(gain)
         assert_served(fused, model, torch.randn(2, 8))
     assert len(fused.forward.graphs) == 2
+
+
+class Table(dict):
+    pass
+
+
+def nested(value, depth):
+    return [nested(value, depth - 1)] if depth else value
+
+
+def innermost(value):
+    return innermost(value[0]) if isinstance(value[0], list) else value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [1] * 5000,
+        lambda: dict.fromkeys(range(5000), 1),
+        lambda: (*range(5000), [1]),
+        lambda: numpy.ones(5000),
+        lambda: nested([1], 12),
+        lambda: collections.UserDict({0: 1}),
+        lambda: collections.UserList([1]),
+        lambda: collections.ChainMap({0: 1}),
+        lambda: bytearray(1),
+    ],
+)
+def test_an_item_of_any_container_is_followed(make):
+    def holder(layer):
+        return layer.table[-1] if type(layer.table) is tuple else innermost(layer.table)
+
+    model = Calls(lambda layer, x: layer(x) * float(holder(layer)[0]))
+    model.layer.table = make()
+    fused = torchq.fuse(model)
+    for gain in (2, 2, 3, 2):
+        holder(model.layer)[0] = gain
+        assert_served(fused, model, torch.randn(2, 8))
+    assert len(fused.forward.graphs) == 2
+
+
+@pytest.mark.parametrize(
+    "read", [lambda it: it.gain, lambda it: getattr(it, "GAIN".lower())], ids=["named", "computed"]
+)
+@pytest.mark.parametrize(
+    "make", [argparse.Namespace, SimpleNamespace, Table, lambda: ModuleType("settings")]
+)
+def test_an_attribute_of_any_object_is_followed(make, read):
+    model = Calls(lambda layer, x: layer(x) * read(layer.settings))
+    model.layer.settings = settings = make()
+    fused = torchq.fuse(model)
+    for settings.gain in (2, 2, 3):
+        assert_served(fused, model, torch.randn(2, 8))
+
+
+def test_the_environment_and_a_view_of_a_dict_are_followed(monkeypatch):
+    view = MappingProxyType(table := {})
+    fused = torchq.fuse(model := Calls(lambda f, x: f(x) * int(os.getenv("GAIN")) + view["shift"]))
+    for gain, table["shift"] in [("2", 0), ("3", 0), ("3", 1)]:
+        monkeypatch.setenv("GAIN", gain)
+        assert_served(fused, model, torch.randn(2, 8))
+
+
+def test_a_method_that_a_subclass_gains_is_followed():
+    class Base(Calls):
+        def gain(self):
+            return 2
+
+        def forward(self, x):
+            return self.layer(x) * self.gain()
+
+    class Derived(Base):
+        pass
+
+    fused, x = torchq.fuse(model := Derived(None)), torch.randn(2, 8)
+    assert_served(fused, model, x)
+    Derived.gain = lambda self: 3
+    assert_served(fused, model, x)
+
+
+def test_a_cache_that_is_kept_by_a_weights_version_is_renewed():
+    def caching(layer, x):
+        if getattr(layer, "version", None) != layer.gain._version:
+            layer.version, layer.table = layer.gain._version, layer.gain * 2
+        return layer(x) * layer.table
+
+    model, x = Calls(caching), torch.randn(2, 8)
+    model.layer.register_buffer("gain", torch.ones(8))
+    fused = torchq.fuse(model, x)
+    model.layer.gain.add_(1)
+    assert_same(fused(x), model(x))
 
 
 def test_a_tensor_that_the_call_does_not_read_may_be_replaced():

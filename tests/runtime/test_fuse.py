@@ -1,5 +1,6 @@
 """fuse on whole models: what it takes, what it keeps, and how it is copied and saved."""
 
+import collections
 import copy
 import inspect
 import io
@@ -264,6 +265,18 @@ def test_gradients_come_from_the_models_own_code():
         with pytest.warns(UserWarning, match="it needs gradients"):
             actual = torch.autograd.grad(fused(x).sum(), x)
         torch.testing.assert_close(actual, torch.autograd.grad(model(x).sum(), x))
+
+
+def test_an_input_within_any_container_gets_its_gradient():
+    model, x = Calls(lambda f, given: f(given["x"])), torch.randn(2, 8, requires_grad=True)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="it needs gradients"):
+        assert torchq.fuse(model)(collections.UserDict(x=x)).requires_grad
+
+
+def test_a_model_of_64_bits_keeps_its_precision():
+    model = Calls(lambda f, x: (f(y := x * 3 + 1), y)).double()
+    x = torch.randn(2, 8, dtype=torch.float64)
+    torch.testing.assert_close(torchq.fuse(model)(x), model(x), rtol=1e-12, atol=0)
 
 
 def saved_and_loaded(model):

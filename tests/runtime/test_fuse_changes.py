@@ -208,6 +208,18 @@ def test_deleting_a_model_frees_it_at_once(recipe, no_collection):
     assert [each() for each in held] == [None] * len(held)
 
 
+def test_a_forward_that_is_held_alone_works_and_follows_the_model(no_collection):
+    model, x = mlp(), torch.randn(5, 64)
+    forward = torchq.fuse(model).forward
+    assert_same(forward(x), model(x))
+    model.append(nn.Tanh())
+    assert_same(forward(x), model(x))
+    assert forward.graphs and forward.cause is None
+    held = [weakref.ref(each) for each in (forward, *model.buffers(), *model.parameters())]
+    del model, forward
+    assert [each() for each in held] == [None] * len(held)
+
+
 def test_a_model_that_refers_to_itself_is_collected():
     fused = torchq.fuse(mlp())
     fused.reset = fused.zero_grad

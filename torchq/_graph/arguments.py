@@ -3,23 +3,30 @@ graph: the checks that a later call is like this one, and the building of its re
 """
 
 import collections
-import copy
 import dataclasses
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import cached_property, partial
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torchq._graph.extensions import STAND_INS, STATE_TYPES
+from torchq._graph.holders import has_slots
+from torchq._graph.layouts import copy_with_strides, layout_of
 from torchq._graph.memory import Alias
-from torchq._graph.nodes import PLAIN_TYPES, CaptureError, Node, TensorInfo
-from torchq._graph.numbers import is_traced
+from torchq._graph.nodes import PLAIN_TYPES, CaptureError, Node, TensorInfo, map_leaves
+from torchq._graph.numbers import is_traced, plain
+from torchq._graph.snapshot import is_library
 from torchq._graph.tracer import Tracer
 
 _MOST_DEPTH = 8
+# These hold more than their attributes, or a dict's items.
+_UNCOPIED = list, set, collections.deque, bytearray, numpy.ndarray, Iterator, FunctionType, partial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +67,20 @@ def _is_record(value: Any, depth: int = 0) -> bool:
     return (is_plain_data and not depth and not hasattr(value, "to_json_string")) or any(
         _is_record(each, depth + 1) for each in items
     )
+
+
+def _is_mutable(value: Any) -> bool:
+    """Returns whether it is a plain object, which one call must not share with the next."""
+    is_open = isinstance(value, SimpleNamespace) or not is_library(type(value).__module__)
+    is_tool = callable(value) or isinstance(value, Enum | ModuleType)
+    return is_open and hasattr(value, "__dict__") and not is_tool
+
+
+def _check_can_copy(value: Any, use: str) -> None:
+    if isinstance(value, _UNCOPIED) or (
+        has_slots(value) and not is_library(type(value).__module__)
+    ):
+        raise CaptureError(f"it {use} a {type(value).__name__}")
 
 
 def _is_opaque(value: Any) -> bool:
@@ -120,6 +141,7 @@ class Arguments:
         is_whole: Whether the checks cover all the arguments.
         settings: The objects that were passed as they are.
         replaced: The inputs that are states, and that the call gives new values.
+        is_old: Tells the objects that were there before the call.
     """
 
     def __init__(self, tracer: Tracer, options: dict[str, Any]) -> None:
@@ -134,6 +156,7 @@ class Arguments:
         self._states: dict[int, Node] = {}
         self._returned: dict[int, Returned] = {}
         self.is_whole = False
+        self.is_old: Callable[[Any], bool] = lambda value: False
         self.finishers: list[Any] = []
         self.shared: dict[object, Any] = {}
 
@@ -199,9 +222,11 @@ class Arguments:
             # torch's layers give images the layout of their input.
             last = tensor.stride(1) == 1 and not info.is_contiguous
             self.check(f"({name}.stride(1) == 1 and not {name}.is_contiguous()) is not {last}")
-        node, twin = self.input(name, info), tensor.detach().clone()
+        node = self.input(name, info)
         if is_state:
-            self._states[id(twin)] = node
+            self._states[id(twin := tensor.detach().clone())] = node
+        else:
+            twin, self.tracer.input_layouts[node] = copy_with_strides(tensor), layout_of(tensor)
         self.tracer.bind(twin, Alias.fresh(node, None if is_state else "one of its arguments"))
         return twin
 
@@ -220,10 +245,11 @@ class Arguments:
 
         if isinstance(value, tuple):
             return _tuple_like(type(value), list(items_of(value, name).values()))
-        if isinstance(value, list):
+        if type(value) is list:
             twin: Any = list(items_of(value, name).values())
             self._copied.append((twin, name, list(twin)))
             return twin
+        _check_can_copy(value, "takes")
         twin = _empty_like(value)
         if hasattr(value, "__dict__"):
             variable = self.variable(f"{name}.__dict__")
@@ -244,17 +270,22 @@ class Arguments:
             return Code(self._variables[id(value)][1])
         if isinstance(value, tuple):
             return Code("{}({}, {})", (_tuple_like, type(value), list(map(self.result, value))))
+        if type(value) in PLAIN_TYPES or self.is_old(value):
+            return Opaque(value)
+        if type(value) is slice:
+            return map_leaves(self.result, value)
         if type(value) is list:
             return list(map(self.result, value))
-        if isinstance(value, dict) or _is_record(value):
+        _check_can_copy(value, "returns")
+        if isinstance(value, dict) or _is_record(value) or _is_mutable(value):
             attributes = self._results(getattr(value, "__dict__", {}))
             items = self._results(value if isinstance(value, dict) else {})
             empty = Code("{}({})", (_empty_like, Opaque(_empty_like(value))))
             return Code("{}({}, {}, {})", (_filled, empty, attributes, items))
-        return Code("{}({})", (copy.copy, Opaque(value))) if type(value) is set else Opaque(value)
+        return Opaque(value)
 
     def _results(self, table: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: self.result(each) for key, each in table.items()}
+        return {map_leaves(plain, key): self.result(each) for key, each in table.items()}
 
     def _returned_tensor(self, tensor: Tensor) -> Returned:
         alias, node = self.tracer.alias_of(tensor), self.tracer.node_of(tensor)
@@ -276,7 +307,7 @@ class Arguments:
                 continue
             found += [Code(f"del {name}[{{}}]", (k,)) for k in before if k not in twin]
             found += [
-                Code(f"{name}[{{}}] = {{}}", (key, self.result(item)))
+                Code(f"{name}[{{}}] = {{}}", (map_leaves(plain, key), self.result(item)))
                 for key, item in twin.items()
                 if key not in before or self._differs(before[key], item)
             ]
@@ -292,3 +323,4 @@ class Arguments:
     def forget_stand_ins(self) -> None:
         for held in (self._seen, self._variables, self._copied, self.finishers, self.shared):
             held.clear()
+        self.is_old = lambda value: False

@@ -15,7 +15,7 @@ from torchq._graph.extensions import is_inert
 from torchq._graph.nodes import CaptureError, Node, SideEffectError, TracingError, summary_of
 from torchq._graph.observer import Observer
 from torchq._graph.random_states import RandomStates
-from torchq._graph.snapshot import Snapshot
+from torchq._graph.snapshot import Snapshot, names_in
 from torchq._torch_internals import forward_hook_tables
 
 
@@ -79,6 +79,9 @@ def _trace(
 ) -> tuple[Any, list[Code]]:
     args, kwargs = arguments.stand_in_for_call(args, kwargs)
     observer.before.add(tuple(arguments.settings))
+    if why := observer.before.untraceable.get(None):
+        raise CaptureError(f"one of its arguments {why}")
+    arguments.is_old = observer.before.has
     try:
         with arguments.tracer, observer.installed():
             result = type(module).forward(module, *args, **kwargs)
@@ -92,8 +95,7 @@ def _trace(
 def _snapshot(
     module: Module, functions: dict[CodeType, dict[str, Any]], used: set[int], settings: list[Any]
 ) -> Snapshot:
-    mentioned = (name for code in functions for name in (*code.co_names, *code.co_consts))
-    snapshot = Snapshot(module, {name for name in mentioned if type(name) is str}, used)
+    snapshot = Snapshot(module, {name for code in functions for name in names_in(code)}, used)
     for code, namespace in functions.items():
         snapshot.add_code(code, namespace)
     snapshot.add(tuple(settings))

@@ -1,10 +1,11 @@
 """Reads and restores the mutable objects that a model may keep its settings and its state in."""
 
+import gc
 import operator
 import threading
 from collections import OrderedDict, deque
 from contextvars import ContextVar
-from types import CellType, MemberDescriptorType, MethodType
+from types import CellType, MappingProxyType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy
@@ -14,12 +15,21 @@ from torchq._graph.nodes import PLAIN_TYPES
 ABSENT: Any = object()
 COLLECTIONS = dict, list, set, deque
 # What these hold is neither an item nor in a `__dict__` that all threads see.
-BOXES = CellType, ContextVar, threading.local, numpy.ndarray
+BOXES = CellType, ContextVar, threading.local, numpy.ndarray, bytearray
 
 
 def slot_names(kind: type) -> list[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     return [name for name, each in members if type(each) is MemberDescriptorType]
+
+
+def has_slots(value: Any) -> bool:
+    return any(vars(base).get("__slots__") for base in type(value).__mro__)
+
+
+def behind(view: MappingProxyType[Any, Any]) -> Any:
+    """Returns the mapping that a read-only view shows, such as a class's own table."""
+    return gc.get_referents(view)[0]
 
 
 def contents_of(holder: Any) -> Any:
@@ -36,8 +46,8 @@ def contents_of(holder: Any) -> Any:
         return [holder.get(ABSENT)]
     if isinstance(holder, threading.local):
         return dict(vars(holder))
-    if isinstance(holder, numpy.ndarray):
-        return [holder.tobytes()]
+    if isinstance(holder, numpy.ndarray | bytearray):
+        return [numpy.asarray(holder).tobytes()]
     return {name: getattr(holder, name, ABSENT) for name in slot_names(type(holder))}
 
 
@@ -54,6 +64,8 @@ def restore(holder: Any, contents: Any) -> None:
     elif isinstance(holder, list | deque):
         holder.clear()
         holder.extend(contents)
+    elif isinstance(holder, bytearray):
+        holder[:] = contents[0]
     elif isinstance(holder, numpy.ndarray):
         if holder.tobytes() != contents[0]:
             holder[...] = numpy.frombuffer(contents[0], holder.dtype).reshape(holder.shape)

@@ -23,17 +23,23 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return is_dense and shares_storage(*pair)
 
 
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
 @dataclass(eq=False)
 class Memory:
     """What a tensor and its views hold.
 
     Attributes:
         owner: None if it is the graph's to write.
-        reshaped: The inputs of ops such as `reshape`, whose sizes decide whether this is shared.
+        writes: Counts the changes to it that tracing has seen.
+        reshaped: The inputs of ops such as `reshape`, whose layouts decide whether this is shared.
     """
 
     contents: Node
     owner: str | None = None
+    writes: int = 0
     reshaped: list[Node] = field(default_factory=list)
 
 
@@ -69,6 +75,7 @@ class Alias:
 
     def write(self, node: Node, add: AddNode) -> None:
         whole = self.memory.contents
+        self.memory.writes += 1
         views = [view for view in self.views if view.op != "contiguous"]
         if not views:
             self.memory.contents = node

@@ -17,7 +17,7 @@ from torchq._graph.extensions import CALL_HOOKS, EQUIVALENTS
 from torchq._graph.memory import Alias
 from torchq._graph.nodes import CaptureError, TracingError, leaves_of
 from torchq._graph.numbers import is_traced
-from torchq._graph.snapshot import Snapshot, is_library
+from torchq._graph.snapshot import Snapshot, is_library, names_in
 from torchq._torch_internals import running_scripts_as_python
 from torchq.nn._matrix import Matrix
 from torchq.nn._read_only import read_only
@@ -42,6 +42,9 @@ class Observer:
         # This is by identity, since code is slow to hash.
         self._ignored: dict[int, CodeType] = {}
         self._testing_types: set[CodeType] = set()
+        # For a function, the lines that must not run, each with the reason.
+        self._untraceable: dict[CodeType, dict[int | None, str]] = {}
+        self._filled_memos: set[CodeType] = set()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -50,8 +53,12 @@ class Observer:
             sys.settrace(self)
             try:
                 yield
+                # Python drops a trace function that has raised.
+                self._tracer.has_raised |= sys.gettrace() is not self
             finally:
                 sys.settrace(earlier)
+                for code in self._filled_memos:
+                    self.before.memos[code].cache_clear()
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
         code = frame.f_code
@@ -70,13 +77,27 @@ class Observer:
             raise TracingError(f"{code.co_name} asks for the very type of a number")
         if code in CALL_HOOKS and not self._tracer.is_paused:
             CALL_HOOKS[code](self._arguments, frame.f_locals)
+        if code in self.before.memos and _has_traced_numbers(frame):
+            self._filled_memos.add(code)  # Later calls must not be given those.
+        if code in self._untraceable:
+            return self._check_line
         return self._substitute(frame) if code.co_name in EQUIVALENTS else None
+
+    def _check_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and (why := self._untraceable[frame.f_code].get(frame.f_lineno)):
+            raise CaptureError(why)
+        return self._check_line
 
     def _add_function(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self.functions[code] = namespace
         self.before.add_code(code, namespace)
-        if streams := self.before.streams.intersection((*code.co_names, *code.co_freevars)):
-            raise CaptureError(f"it uses {min(streams)!r}, which changes as it is used")
+        if names := self.before.untraceable.keys() & names_in(code):
+            lines = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
+            self._untraceable[code] = {
+                lines[each.offset]: f"it uses {name!r}, which {self.before.untraceable[name]}"
+                for each in dis.get_instructions(code)
+                for name in names.intersection(leaves_of(each.argval))
+            }
         if self._tracer.is_symbolic and _tests_types(code):
             self._testing_types.add(code)
 
@@ -114,8 +135,9 @@ class Observer:
         if found is None:
             return None
         ours, written = found
-        for tensor, _ in written:
-            tracer.alias_of(tensor).check_writable()
+        aliases = [tracer.alias_of(tensor) for tensor, _ in written]
+        for alias in aliases:
+            alias.check_writable()
 
         def finish(result: Any) -> None:
             theirs = leaves_of((result, [tensor for tensor, _ in written]))
@@ -123,11 +145,11 @@ class Observer:
             agree = partial(_agree, tolerance=_tolerance(given))
             if len(theirs) != len(mine) or not all(map(agree, theirs, mine)):
                 raise CaptureError(f"its {name} doesn't compute what that usually does")
+            for alias, (_, value) in zip(aliases, written, strict=True):
+                alias.write(tracer.node_of(value), tracer.add)
             for each, equal in zip(leaves_of(result), mine, strict=False):
                 if each is not None:
                     tracer.bind(each, Alias.fresh(tracer.node_of(equal)))
-            for tensor, value in written:
-                tracer.alias_of(tensor).write(tracer.node_of(value), tracer.add)
 
         return self._unseen(frame, finish)
 
@@ -156,4 +178,8 @@ def _tests_types(code: CodeType) -> bool:
 
 def _may_meet_sizes(frame: FrameType) -> bool:
     reads_sizes = not {"shape", "size"}.isdisjoint(frame.f_code.co_names)
-    return reads_sizes or any(map(is_traced, leaves_of(dict(frame.f_locals))))
+    return reads_sizes or _has_traced_numbers(frame)
+
+
+def _has_traced_numbers(frame: FrameType) -> bool:
+    return any(map(is_traced, leaves_of(dict(frame.f_locals))))

@@ -7,7 +7,8 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from inspect import isfunction
 from types import FrameType
 from typing import Any
 
@@ -15,23 +16,28 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchq._graph.memory import Alias, Copying, share_memory
+from torchq._graph import layouts
+from torchq._graph.memory import Alias, Copying, are_equal, share_memory
 from torchq._graph.nodes import PLAIN_TYPES, CaptureError, Node, TensorInfo, leaves_of, map_leaves
 from torchq._graph.numbers import TracedFloat, TracedInt, is_traced, plain
 from torchq._torch_internals import (
+    DisableTorchFunction,
+    OpOverload,
     is_any_autocast_enabled,
     is_in_func_transform,
     write_count,
+    writes_to_an_argument,
 )
 
 # The answers to these follow from the dtypes and ranks of the inputs, which a graph fixes.
 _FIXED = re.compile(
     r"dtype|device|n?dim|ndimension|layout|itemsize|element_size|requires_grad_?|grad_fn|names"
-    r"|is_(?!nonzero|same_size|set_to)\w+|get_device|result_type|_version|_base|_set_grad_enabled"
+    r"|is_(?!nonzero|same_size|set_to|contiguous)\w+|get_device|result_type|_base|_set_grad_enabled"
 )
 _SIZES = "shape", "size", "numel", "nelement", "__len__"
 _LAYOUT = re.compile(
     r"stride|as_strided|storage_offset|data_ptr|(untyped_)?storage|numpy|array|dlpack|set_?"
+    r"|_version"
 )
 _VIEWS_IN_PLACE = re.compile(r"(un)?squeeze_|transpose_|t_|swap\w+_")
 _RESIZING = re.compile(r"resize\w*_|as_strided_")
@@ -39,9 +45,10 @@ _RANDOM = re.compile(
     r"rand|dropout|bernoulli|nomial|normal_?$|uniform|poisson|exponential|gumbel|rrelu|gamma$"
     r"|cauchy|geometric|dirichlet"
 )
-_CASTS = re.compile(
-    r"to|type|type_as|cpu|float|half|bfloat16|double|long|int|bool|\w*dropout(\dd)?"
-)
+_MAYBE_RANDOM = re.compile(r"attention|lstm|gru|rnn|fractional")
+_CASTS = re.compile(r"to|type|type_as|cpu|float|half|bfloat16|double|long|int|bool")
+_DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?")
+_CUSTOM = re.compile(r"(?!aten\.|prims\.|torchq\.)\w+\.")
 _IN_PLACE_OPERATORS = re.compile(r"__i(add|sub|mul|\w*div|mod|pow|and|or|xor|\wshift|matmul)__")
 _PRODUCTS = "torchq.linear", "torchq.convolution", "torchq._expert_linear"
 _VIEWS_OR_COPIES = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
@@ -65,6 +72,20 @@ def _describe(function: Any) -> tuple[str, Any, bool]:
     if name.endswith("_") and not (_VIEWS_IN_PLACE.fullmatch(name) or _RESIZING.fullmatch(name)):
         return name[:-1], function, True
     return name, function, False
+
+
+@cache
+def _declares_a_write(function: Any) -> bool:
+    """torch counts a write only once it is done, and not at all if it is through a pointer."""
+    if type(function).__module__ != "torch._ops":
+        return False
+    if isinstance(function, OpOverload):
+        return writes_to_an_argument(function)
+    return all(writes_to_an_argument(getattr(function, name)) for name in function.overloads())
+
+
+def _argument(args: Any, kwargs: dict[str, Any], position: int, *names: str) -> Any:
+    return next((kwargs[name] for name in names if name in kwargs), *args[position : position + 1])
 
 
 def _place() -> str:
@@ -95,7 +116,7 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         is_symbolic: Whether sizes and numbers are variables. If not, each is pinned as it is read.
-        has_raised: Whether an op has failed, which it might not in another call.
+        has_raised: Whether an op or the tracing of it has failed, which the model might catch.
     """
 
     def __init__(self, *, is_symbolic: bool) -> None:
@@ -105,12 +126,19 @@ class Tracer(TorchFunctionMode):
         self._known: dict[object, Node] = {}
         self._aliases: dict[int, tuple[weakref.ref[Tensor], Alias]] = {}
         self._found: list[weakref.ref[Tensor]] = []
+        # By a tensor's identity, its memory's count of writes and torch's, when it was last seen.
+        self._counts: dict[int, tuple[int, int]] = {}
+        # The nodes whose layouts are guarded, and the layout of each input.
+        self._laid_out: set[Node] = set()
+        self.input_layouts: dict[Node, int] = {}
         # The guards that are there only because a number was written as this text.
         self._texts: dict[Node, str] = {}
 
-    def add(self, op: str, function: Any, args: Any, kwargs: Any, example: Any) -> Node:
+    def add(
+        self, op: str, function: Any, args: Any, kwargs: Any, example: Any, has_effect: bool = False
+    ) -> Node:
         """Returns a node for the call, which is an earlier one if that made the same call."""
-        has_effect = op == "guard" or "assert" in op or bool(_RANDOM.search(op))
+        has_effect |= op == "guard" or "assert" in op or bool(_RANDOM.search(op))
         key = _key_of_call(op, function, args, kwargs)
         if (node := self._known.get(key)) is None:
             node = Node(op, function, args, kwargs, example, has_effect)
@@ -128,6 +156,7 @@ class Tracer(TorchFunctionMode):
         if self.is_paused:
             return
         if node.follows_product:
+            self.has_raised = True
             raise CaptureError(f"what it does depends on the values in a tensor, in {_place()}")
         count = len(self.nodes)
         guard = self.add("guard", None, (node, node.example), {}, None)
@@ -163,12 +192,17 @@ class Tracer(TorchFunctionMode):
 
     def bind(self, tensor: Tensor, alias: Alias) -> None:
         self._aliases[id(tensor)] = weakref.ref(tensor), alias
+        self._counts[id(tensor)] = alias.memory.writes, _write_count(tensor)
 
     def alias_of(self, tensor: Tensor) -> Alias:
         reference, alias = self._aliases.get(id(tensor), (None, None))
         if alias is None or reference is None or reference() is not tensor:
             alias = self.bind_constant(tensor, weakref.ref(tensor))
             self._found.append(weakref.ref(tensor))
+        before, now = self._counts[id(tensor)], (alias.memory.writes, _write_count(tensor))
+        if before[0] == now[0] and before[1] != now[1]:
+            raise CaptureError(f"it writes to a tensor outside torch's functions, in {_place()}")
+        self._counts[id(tensor)] = now
         return alias
 
     def bind_constant(self, tensor: Tensor, reference: Callable[[], Tensor | None]) -> Alias:
@@ -209,7 +243,7 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         try:
             return self._trace(function, args, kwargs or {})
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, CaptureError):
             self.has_raised |= not self.is_paused
             raise
 
@@ -225,7 +259,14 @@ class Tracer(TorchFunctionMode):
             return function(*real_args, **real_kwargs)
         if op in _SIZES:
             return self._size(op, args[0], *real_args[1:], **real_kwargs)
-        self._check_call(op, args, kwargs, given)
+        if op == "is_contiguous":
+            self._pin_layout(self.node_of(args[0]), has_gaps=bool(kwargs))
+            return function(*args, **kwargs)
+        if _DROPOUT.fullmatch(op) and not (
+            _argument(args, kwargs, 2, "training", "train") and _argument(args, kwargs, 1, "p")
+        ):
+            return function(*real_args, **real_kwargs)
+        self._check_call(op, function, args, kwargs, given)
         if op == "stride":
             return self._stride(args[0], *real_args[1:], **real_kwargs)
         if _VIEWS_IN_PLACE.fullmatch(op):
@@ -242,42 +283,60 @@ class Tracer(TorchFunctionMode):
         if writes:
             self._prepare_write(self.alias_of(args[0]))
         node_args, node_kwargs = map_leaves(self.node_of, (args, kwargs))
-        counts = [(each, write_count(each)) for each in tensors if not each.is_inference()]
-        result = function(*real_args, **real_kwargs)
+        counts = list(map(_write_count, tensors))
+        result, has_effect = _run(op, partial(function, *real_args, **real_kwargs), tensors)
 
         if _CASTS.fullmatch(op) and (result is args[0] or isinstance(result, str)):
             return result
         if writes:
             node = self.add(op, replay, node_args, node_kwargs, TensorInfo.of(args[0]))
-            self.alias_of(args[0]).write(node, self.add)
+            self._aliases[id(args[0])][1].write(node, self.add)
             return result
-        if any(write_count(each) != count for each, count in counts):
+        if counts != list(map(_write_count, tensors)):
             raise CaptureError(f"{op} writes to one of its arguments, in {_place()}")
-        node = self.add(op, replay, node_args, node_kwargs, _example_of(result))
+        node = self.add(op, replay, node_args, node_kwargs, _example_of(result), has_effect)
         if op.startswith("__") or op == "format":
             self.pin(node, result if op == "format" else None)
             return result
         result = self._traced(result, (node,), tensors)
-        if op in _VIEWS_OR_COPIES and self.alias_of(tensors[0]).views:
+        if op in _VIEWS_OR_COPIES:
             for each in (tensors[0], result):
                 self.alias_of(each).memory.reshaped.append(self.node_of(tensors[0]))
         return result
 
     def _prepare_write(self, alias: Alias) -> None:
-        """A view that has to be copied to be reshaped may not have to be where a size is 1."""
+        """A tensor that has to be copied to be reshaped may not have to be in another call."""
         alias.check_writable()
         while alias.memory.reshaped:
-            for size in self._sizes(alias.memory.reshaped.pop()):
-                bool(size == 1)  # This adds a guard.
+            self._pin_layout(alias.memory.reshaped.pop())
 
-    def _check_call(self, op: str, args: Any, kwargs: dict[str, Any], given: list[Any]) -> None:
+    def _pin_layout(self, tensor: Node, *, has_gaps: bool = False) -> None:
+        """Makes the graph hold only where the model would lay out the tensor as it has now."""
+        sizes = self._sizes(tensor) if has_gaps else []
+        for node in layouts.ancestors(tensor, self._laid_out):
+            if (layout := self.input_layouts.get(node)) is not None:
+                self.pin(self.add("layout_of", layouts.layout_of, (node,), {}, layout))
+            sizes += self._sizes(node) if layouts.may_have_gaps(node) else []
+            if whole := layouts.sliced(node):
+                mine, theirs = self._sizes(node), self._sizes(whole)
+                pair_up: Any = zip if len(mine) == len(theirs) else itertools.product
+                sizes += [a == b for a, b in pair_up(mine, theirs)]
+        for size in sizes:
+            bool(size > 1 or size)  # Each comparison adds a guard.
+
+    def _check_call(
+        self, op: str, function: Any, args: Any, kwargs: dict[str, Any], given: list[Any]
+    ) -> None:
         if _LAYOUT.fullmatch(op):
             if not self._has_known_layout(op, args[0]):
                 raise CaptureError(f"it uses a tensor's {op}, in {_place()}")
         elif _RESIZING.fullmatch(op) or kwargs.get("out") is not None:
             raise CaptureError(f"it calls {op} in place, in {_place()}")
-        elif op in ("batch_norm", "instance_norm") and args[1] is not None:
-            if kwargs.get("training") or kwargs.get("use_input_stats"):
+        elif _declares_a_write(function):
+            raise CaptureError(f"{op} writes to one of its arguments, in {_place()}")
+        elif op.endswith(("batch_norm", "instance_norm")):
+            statistics = _argument(args, kwargs, 1 if isfunction(function) else 3, "running_mean")
+            if statistics is not None and _argument(args, kwargs, 5, "training", "use_input_stats"):
                 raise CaptureError("it updates a norm's statistics")
         elif is_any_autocast_enabled() or is_in_func_transform() or torch.is_grad_enabled():
             raise CaptureError(f"it uses autocast, autograd or torch.func, in {_place()}")
@@ -290,7 +349,8 @@ class Tracer(TorchFunctionMode):
         alias = self.alias_of(tensor)
         if alias.read(self.add).op == "constant":
             return not op.startswith("set")
-        # Another call's argument may have other strides, and a slice has memory beyond its end.
+        self._pin_layout(alias.node)
+        # A slice has memory beyond its end, and so may another call's argument.
         is_whole = alias.memory.owner is None and tensor.nbytes == tensor.untyped_storage().nbytes()
         return tensor.is_contiguous() and (op == "stride" or (op == "as_strided" and is_whole))
 
@@ -309,8 +369,10 @@ class Tracer(TorchFunctionMode):
             alias.check_writable()
         view = self._trace(getattr(Tensor, op[:-1]), args, kwargs)
         real_args, real_kwargs = map_leaves(plain, (args, kwargs))
+        alias = self.alias_of(view)
         getattr(Tensor, op)(*real_args, **real_kwargs)
-        self.bind(tensor, self.alias_of(view))
+        alias.memory.writes += 1
+        self.bind(tensor, alias)
         return tensor
 
     def _sizes(self, node: Node) -> list[Any]:
@@ -373,6 +435,27 @@ class Tracer(TorchFunctionMode):
             alias.memory.owner = alias.memory.owner or f"a tensor that {node.op} has viewed"
             self.bind(result, Alias.fresh(node, alias.memory.owner))
         return result
+
+
+def _write_count(tensor: Tensor) -> int:
+    with DisableTorchFunction():
+        return 0 if tensor.is_inference() else write_count(tensor)
+
+
+def _run(op: str, call: Callable[[], Any], tensors: list[Tensor]) -> tuple[Any, bool]:
+    """Returns a call's result, and whether the same call might give another."""
+    if _CUSTOM.match(op):
+        # Its schema may not tell all that it does.
+        saved = [(each, each.clone()) for each in tensors if TensorInfo.of(each).is_plain]
+        result = call()
+        written = [(each, values) for each, values in saved if not are_equal(each, values)]
+        for each, values in written:
+            each.data.copy_(values)
+        if written or result is None:
+            raise CaptureError(f"{op} writes to one of its arguments, in {_place()}")
+        return result, True
+    state = torch.get_rng_state() if _MAYBE_RANDOM.search(op) else None
+    return call(), state is not None and not state.equal(torch.get_rng_state())
 
 
 def _example_of(result: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchq._graph.memory import are_equal
 from torchq._graph.snapshot import Snapshot, is_library
 from torchq.nn._matrix import Matrix
 
@@ -19,7 +20,7 @@ def fill_caches(model: Module, call: Callable[[], object]) -> bool:
     If it still does, the model has a state, which is put back.
     """
     first = Snapshot(model)
-    if first.streams:
+    if first.untraceable:
         return False
     saved = [(each, each.clone()) for each in _state_tensors(model)]
     is_settled = False
@@ -27,7 +28,7 @@ def fill_caches(model: Module, call: Callable[[], object]) -> bool:
         is_settled = not _changes(first, call) or not _changes(Snapshot(model), call)
     finally:
         for tensor, values in saved:
-            if tensor.shape == values.shape and not _are_equal(tensor, values):
+            if tensor.shape == values.shape and not are_equal(tensor, values):
                 tensor.data.copy_(values)
                 is_settled = False
         if not is_settled:
@@ -56,7 +57,3 @@ def _state_tensors(model: Module) -> list[Tensor]:
     modules = (each for each in model.modules() if not isinstance(each, Matrix))
     held = (value for each in modules for value in (*each.buffers(False), *vars(each).values()))
     return [each for each in held if type(each) is Tensor and each.layout == torch.strided]
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -1,10 +1,12 @@
 """Tells when a fused module must run its own code, and says why."""
 
+import dataclasses
 import logging
 import site
 import sys
 import sysconfig
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -20,7 +22,6 @@ from torchq._torch_internals import (
     is_any_autocast_enabled,
     is_in_forward_ad,
     is_in_func_transform,
-    tree_leaves,
 )
 
 logger = logging.getLogger("torchq")
@@ -58,10 +59,19 @@ def fallback_of_wrappers(module: Module) -> Fallback | None:
     return None
 
 
+def _needs_gradient(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.requires_grad
+    if isinstance(value, list | tuple):
+        return any(map(_needs_gradient, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
+        value = getattr(value, "__dict__", None)
+    return isinstance(value, Mapping) and any(map(_needs_gradient, value.values()))
+
+
 def fallback_of_gradients(trained: Module | None, arguments: Any) -> Fallback | None:
-    tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
     parameters = () if trained is None else trained.parameters()
-    if any(each.requires_grad for group in (tensors, parameters) for each in group):
+    if _needs_gradient(arguments) or any(each.requires_grad for each in parameters):
         cause = "it needs gradients; call it under torch.no_grad() if it doesn't"
         return Fallback(cause, is_total=True)
     return None

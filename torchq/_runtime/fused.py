@@ -176,16 +176,21 @@ class _Revival:
         return _attach, self._arguments
 
 
-def _forget_graphs(reference: "weakref.ref[FusedForward]", _: object) -> None:
+def _detach(reference: "weakref.ref[FusedForward]", _: object) -> None:
+    """Breaks the cycle between a `forward` and the attributes of its module, which has gone."""
     if (forward := reference()) is not None:
         forward.forget()
+        for name in INSTALLED:
+            if name != "forward" or forward.attributes.get(name) is forward:
+                forward.attributes.pop(name, None)
 
 
 class FusedForward:
     """Serves each call by a graph that holds for it, and captures one if there is none.
 
     If the module can't be captured, its own code runs, and its children are fused each alone. This
-    refers to the module weakly, so that deleting a model frees its weights at once.
+    refers to the module weakly, so that deleting a model frees its weights at once. If it outlives
+    the module, it makes another of the same `attributes`.
 
     Attributes:
         graphs: The one that was used last is first.
@@ -194,7 +199,9 @@ class FusedForward:
     """
 
     def __init__(self, module: Module, cache: str | None, fusion: Fusion | None = None) -> None:
-        self._module = weakref.ref(module, partial(_forget_graphs, weakref.ref(self)))
+        self._module: Callable[[], Module | None] = weakref.ref(module)
+        self._on_deletion = weakref.ref(module, partial(_detach, weakref.ref(self)))
+        self._class, self.attributes = type(module), vars(module)
         self.fusion = fusion or Fusion(cache)
         self.cause: str | None = None
         self._capturer, self._lock = Capturer(cache, self.fusion.packer), _Lock()
@@ -220,7 +227,11 @@ class FusedForward:
     @property
     def module(self) -> Module:
         if (module := self._module()) is None:
-            raise ReferenceError("torchq: the module that this forward belongs to was deleted")
+            module = object.__new__(self._class)
+            object.__setattr__(module, "__dict__", self.attributes)
+            if self.fusion.mirror is not None:
+                self.fusion.mirror.replace(self._module, module)
+            self._module = lambda: module
         return module
 
     @property  # type: ignore[misc]
@@ -298,7 +309,7 @@ class FusedForward:
 
     def _serve(self, module: Module, args: Any, kwargs: Any) -> Any:
         if self._code is not type(module).forward:
-            self._code = type(module).forward
+            self._class, self._code = type(module), type(module).forward
             self.forget()
         graphs = self.graphs
         self._credit += 1

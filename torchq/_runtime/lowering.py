@@ -99,7 +99,7 @@ class Lowering:
         inputs = list(node.inputs())
         for each in inputs:
             self.users[each].append(node)
-        if node.op in ("torchq.linear", "torchq.convolution"):
+        if node.op in ("torchq.linear", "torchq.convolution") and node.example.dtype in FLOATS:
             self.product_dtypes.add(node.example.dtype)
         if node.op == "torchq.linear":
             self.seeds[inputs[0]] = node.argument(0, "x").example.shape[-1]
@@ -188,6 +188,8 @@ class Lowering:
         elif type(value) is Line:
             self.lines.guard("{} == {}", value, expected)
             self.values[node] = expected
+        elif type(value) is Constant:
+            self._note(value, copies=True)
 
     def _are_sizes(self, node: Node) -> bool:
         return all(type(self.value(each)) in (int, Size) for each in node.args)

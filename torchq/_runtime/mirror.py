@@ -110,6 +110,15 @@ class Mirror:
         for table in map(parameter_table, twin.modules()):
             table.update({name: own[each] for name, each in table.items() if each in own})
 
+    def replace(self, gone: object, twin: Module) -> None:
+        """Takes a weak reference to a twin that has gone, and another with its attributes."""
+        with self._lock:
+            for (key, name), link in list(self._links.items()):
+                if link.twin is gone:
+                    link.twin = weakref.ref(twin)
+                    self._links[id(twin), name] = self._links.pop((key, name))
+            self._twins.update({m: weakref.ref(twin) for m, t in self._twins.items() if t is gone})
+
     def end(self) -> None:
         """Takes the model's last changes, and keeps nothing of it alive."""
         self._copy_changes()
