@@ -1,6 +1,7 @@
 """A fused model follows each change to itself or to its model, and frees what it doesn't need."""
 
 import copy
+import functools
 import gc
 import pickle
 import re
@@ -255,3 +256,40 @@ def test_a_report_that_was_pickled_without_those_fields_opens():
     for row in found.rows:
         del vars(row)["fused"]
     assert repr(pickle.loads(pickle.dumps(found))) == text
+
+
+class Referring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(8, 8, bias=False))
+        self.second = nn.Dropout()
+        self.first.sibling, self.first.outside = weakref.ref(self.second), weakref.ref(OUTSIDE)
+        self.finish = functools.partial(self.dropped, gain=2)
+
+    def dropped(self, y, gain):
+        return self.second(y) * gain
+
+    def forward(self, x):
+        y = self.first(x.to(next(self.first.parameters()).dtype))
+        return self.finish(self.first.outside()(self.first.sibling()(y)))
+
+
+OUTSIDE = nn.Tanh()
+
+
+def test_attributes_that_refer_to_the_models_modules_refer_to_the_copys():
+    model, x = torchq.quantize_model(Referring()), torch.randn(2, 8)
+    expected = model.eval()(x)
+    fused = torchq.fuse(model.train())
+    assert_same(fused(x), expected)
+    del model
+    gc.collect()
+    assert_same([fused(x=x), copy.deepcopy(fused)(x)], [expected] * 2)
+
+
+def test_a_copy_with_no_parameter_outlives_its_model():
+    model = Calls(
+        lambda f, x: f(x.to(next(f.parameters()).dtype)), nn.Sequential(nn.Linear(8, 8, False))
+    )
+    expected, model = model(x := torch.randn(2, 8)), torchq.fuse(model)
+    assert_same([model(x), copy.deepcopy(model)(x)], [expected] * 2)

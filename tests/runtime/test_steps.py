@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from fused_models import Calls, assert_served
 from random_graphs import FLOATING_INPUT, left_to_torch
 from support import ISAS, SEEDS, reseed
 from tiny_models import relative_error
@@ -149,6 +150,20 @@ def test_attention(width, heads, queries, keys, mask):
         inputs.append(torch.randn(heads, queries, keys))
     fused = assert_agree(model, *inputs)
     assert steps.Attention in kinds_of(fused)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("fill", [-1e4, -torch.finfo().max])
+def test_a_query_whose_keys_are_all_hidden_has_the_models_weights(fill, has_bias):
+    def attending(layer, x, hidden, bias):
+        y = layer(x)
+        scores = (y @ y.mT).masked_fill(hidden, fill)
+        return (scores + bias if has_bias else scores).softmax(-1) @ y
+
+    model, hidden = Calls(attending), torch.ones(5, 5).triu() > 0
+    fused = torchq.fuse(model)
+    assert_served(fused, model, torch.randn(2, 5, 8), hidden, torch.randn(5, 5))
+    assert (steps.Attention in kinds_of(fused)) is not (has_bias and fill == -1e4)
 
 
 def test_a_large_batch_goes_through_in_parts():

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from torchq._torch_internals import (
 )
 
 _TORCHS_ATTRIBUTES = frozenset(vars(Module()))
+_SHARED = Tensor, FunctionType, MethodType, ModuleType
 
 
 @dataclass
@@ -52,6 +53,8 @@ class Mirror:
         # By the identity of each twin, and the name of its table.
         self._links: dict[tuple[int, str | None], _Link] = {}
         self._watch: Any = None
+        # A weak reference may be the first thing to ask for a twin.
+        self._newest: list[Module] = []
         self._class = type(model)
         self._model = weakref.ref(model, partial(_end, weakref.ref(self)))
 
@@ -63,6 +66,7 @@ class Mirror:
             return twin
         twin = object.__new__(type(module))
         vars(twin)["training"] = False
+        self._newest.append(twin)
         self._twins[module], self._classes[module] = weakref.ref(twin), type(module)
         self._link(vars(module), twin, None)
         return twin
@@ -97,6 +101,7 @@ class Mirror:
         # Copying a module's attributes may replace the link of one of its tables.
         for key in list(self._links):
             self._copy(self._links[key])
+        self._newest.clear()
 
     def prepare_conversion(self, twin: Module, convert: Callable[[Tensor], Tensor]) -> None:
         """Gives a twin its own parameters for a cast or a move, since torch does those in place."""
@@ -166,6 +171,16 @@ class Mirror:
             return MethodType(value.__func__, self.twin_of(value.__self__))
         if type(value) is WrappedHook and value.with_module:
             return WrappedHook(value.hook, self._translated(value.module()))
+        if self._is_weak_reference(value):
+            return weakref.ref(self.twin_of(value()))
+        if type(value) is partial:
+            parts = value.func, value.args, value.keywords
+            if (new := self._translated(parts)) is parts:
+                return value
+            return self._like(value, partial(new[0], *new[1], **new[2]))
+        attributes = None if isinstance(value, _SHARED) else getattr(value, "__dict__", None)
+        if type(attributes) is dict and any(map(self._is_weak_reference, attributes.values())):
+            return self._like(value, copy.copy(value))
         if type(value) not in (list, tuple, dict):
             return value
         items = list(value.values() if type(value) is dict else value)
@@ -173,6 +188,17 @@ class Mirror:
         if all(a is b for a, b in zip(items, found, strict=True)):
             return value
         return dict(zip(value, found, strict=True)) if type(value) is dict else type(value)(found)
+
+    def _like(self, value: Any, other: Any) -> Any:
+        vars(other).update(self._translated(dict(vars(value))))
+        return other
+
+    def _is_weak_reference(self, value: Any) -> bool:
+        """Returns whether it is one to a module of the model's, which the copy may outlive."""
+        if type(value) is not weakref.ref or not isinstance(module := value(), Module):
+            return False
+        model = self._model()
+        return module in self._twins or (model is not None and module in model.modules())
 
 
 def _end(reference: "weakref.ref[Mirror]", _: object) -> None:

@@ -164,6 +164,9 @@ def _follow(low: Lowering, node: Node) -> Any:
     if type(found) is not attention.Attention:
         return found
     scores, is_written_out = found.scores, found.is_written_out
+    # The least float16 takes in any score that is added to it, as the engine's fill does.
+    if not (scores.is_exact or (node.example.dtype == torch.float16 and scores.fill < -6e4)):
+        raise UnsupportedError("a score that it has replaced can still have weight")
     query, key = _heads(low, scores.query), _heads(low, scores.key, is_transposed=is_written_out)
     result = _attend(low, query, key, _heads(low, found.value), scores, found.is_causal)
     shape = [*scores.shape[:-1], result.shape[-1]]
