@@ -79,6 +79,7 @@ def windows(layer, x):
         windows,
         lambda layer, x: layer(x) * divmod(x.shape[0], 3)[1],
         lambda layer, x: layer(x) + x.new(x.shape).fill_(1),
+        lambda layer, x: layer(x).view(-1, numpy.int64(4)) * numpy.float32(0.1),
     ],
 )
 def test_one_graph_serves_all_sizes(function):
@@ -98,6 +99,14 @@ def test_numbers_are_variables():
 def test_a_number_has_its_very_type():
     fused = torchq.fuse(model := Calls(lambda f, x, n: f(x) * (n if type(n) is int else -1)))
     for number in (2, 3, 2.0):
+        assert_served(fused, model, torch.randn(2, 8), number)
+
+
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+@pytest.mark.parametrize("factor", ["x.size(n)", "x.stride(n)", "x.shape[n]", "2 if n is 1 else 3"])
+def test_a_number_that_makes_a_choice_is_guarded(factor):
+    fused = torchq.fuse(model := Calls(eval(f"lambda f, x, n: f(x) * ({factor})")))
+    for number in (0, 1, 0):
         assert_served(fused, model, torch.randn(2, 8), number)
 
 

@@ -36,6 +36,7 @@ INPUTS = [
         lambda f, x: f(x) + f(x)[:, : x.shape[0] * 3].is_contiguous(),
         lambda f, x: f(x) + (f(x).t() * 2).is_contiguous(),
         writes_to_a_reshaped_tensor,
+        lambda f, x: (y := f(x)).sum_to_size(1, 8).add_(1) + y,
     ],
 )
 def test_a_result_that_depends_on_a_layout_follows_it(function, order):

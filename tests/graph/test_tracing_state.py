@@ -6,7 +6,9 @@ import contextvars
 import itertools
 import os
 import random
+import sys
 import threading
+import weakref
 from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy
@@ -268,6 +270,19 @@ def test_the_environment_and_a_view_of_a_dict_are_followed(monkeypatch):
     fused = torchq.fuse(model := Calls(lambda f, x: f(x) * int(os.getenv("GAIN")) + view["shift"]))
     for gain, table["shift"] in [("2", 0), ("3", 0), ("3", 1)]:
         monkeypatch.setenv("GAIN", gain)
+        assert_served(fused, model, torch.randn(2, 8))
+
+
+def test_settings_that_are_imported_tagged_on_or_weakly_held_are_followed(monkeypatch):
+    def reading(layer, x):
+        from model_settings import shift
+
+        return layer(x) * layer.bias.gain * reference().gain + shift
+
+    monkeypatch.setitem(sys.modules, "model_settings", settings := ModuleType("model_settings"))
+    fused, reference = torchq.fuse(model := Calls(reading)), weakref.ref(held := Table())
+    for values in [(1, 1, 1), (2, 1, 1), (2, 2, 1), (2, 2, 2)]:
+        settings.shift, model.layer.bias.gain, held.gain = values
         assert_served(fused, model, torch.randn(2, 8))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchq._graph.nodes import Node, TensorInfo
 
 _ALWAYS_CONTIGUOUS = re.compile(r"(torchq\.)?(linear|embedding)|layer_norm|contiguous")
-_SLICING = re.compile(r"getitem|item_of|select|narrow")
+_SLICING = re.compile(r"getitem|item_of|select|narrow|sum_to_size")
 _REARRANGING = re.compile(
     r"permute|transpose|swap\w+|move\w+|m?[tTH]|expand\w*|broadcast_to|unfold|diagonal|as_strided"
 )

@@ -34,7 +34,7 @@ class Memory:
     Attributes:
         owner: None if it is the graph's to write.
         writes: Counts the changes to it that tracing has seen.
-        reshaped: The inputs of ops such as `reshape`, whose layouts decide whether this is shared.
+        reshaped: What ops such as `reshape` took and gave, whose layouts decide if this is shared.
     """
 
     contents: Node

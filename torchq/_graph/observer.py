@@ -24,8 +24,11 @@ from torchq.nn._read_only import read_only
 
 _SEEDS = torch.manual_seed.__code__, torch.set_rng_state.__code__
 _WEIGHTS = Matrix.forward.__code__, read_only.__code__
-# The bytecode of `type(x) is int` and its like, which a traced number can't pass.
-_TEST_OF_TYPE = re.compile(r"LOAD_GLOBAL:(int|float) (BUILD_\w+:\d+ )?(IS|COMPARE|CONTAINS)_OP")
+# The bytecode of `type(x) is int`, `x is 1` and their like, which a traced number can't pass.
+_TEST_OF_TYPE = re.compile(
+    r"LOAD_GLOBAL:(int|float) (BUILD_\w+:\d+ )?(IS|COMPARE|CONTAINS)_OP"
+    r"|LOAD_(CONST|SMALL_INT):\d+ IS_OP"
+)
 
 
 class Observer:
@@ -170,7 +173,8 @@ def _agree(theirs: Any, ours: Any, tolerance: float) -> bool:
 
 
 def _tests_types(code: CodeType) -> bool:
-    if "type" not in code.co_names or {"int", "float"}.isdisjoint(code.co_names):
+    names_types = "type" in code.co_names and not {"int", "float"}.isdisjoint(code.co_names)
+    if not (names_types or dis.opmap["IS_OP"] in code.co_code[::2]):
         return False
     text = " ".join(f"{each.opname}:{each.argval}" for each in dis.get_instructions(code))
     return bool(_TEST_OF_TYPE.search(text))

@@ -1,11 +1,13 @@
 """Remembers all that a module's `forward` reads besides its arguments, to notice any change."""
 
+import dis
 import functools
 import operator
 import os
 import queue
 import random
 import sys
+import weakref
 from argparse import Namespace
 from collections import ChainMap, UserDict, UserList
 from collections.abc import Collection, Iterable, Iterator
@@ -23,7 +25,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from torchq._graph import holders
 from torchq._graph.holders import ABSENT, are_alike, contents_of
@@ -66,6 +68,16 @@ def names_in(code: CodeType) -> list[str]:
     return [name for name in found if type(name) is str]
 
 
+def _imports_of(code: CodeType, namespace: dict[str, Any]) -> list[ModuleType]:
+    """Lists the modules of a model's own that a function imports within itself."""
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+        return []
+    names = (each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
+    package = namespace.get("__package__")
+    paths = (path for name in names for path in (name, f"{package}.{name}".rstrip(".")))
+    return [sys.modules[path] for path in paths if sys.modules.get(path) and not is_library(path)]
+
+
 def _is_large(value: Any) -> bool:
     if issubclass(type(value), (tuple, bytearray, *holders.COLLECTIONS)):
         return len(value) > _MOST_ITEMS
@@ -83,6 +95,8 @@ def _parts_of(value: Any) -> Iterable[Any] | None:
         return value.func, *value.args, value.keywords
     if kind in (staticmethod, classmethod, _MEMO):
         return [value.__wrapped__]
+    if kind is weakref.ref:
+        return [value()]
     if kind is property:
         return [value.fget]
     return [holders.behind(value)] if kind is MappingProxyType else None
@@ -140,6 +154,8 @@ class Snapshot:
         """Adds the globals that a function reads, and what it reads of any Python modules."""
         if not within:
             self._mention(code)
+            for imported in _imports_of(code, namespace):
+                self.add_code(code, vars(imported), imported)
         for name in code.co_names:
             if name in namespace and not name.startswith("__"):
                 value = self._add_entry(namespace, name)
@@ -157,6 +173,8 @@ class Snapshot:
     def add(self, value: Any, depth: int = 0, name: str | None = None) -> None:
         """`name` is that of the variable or attribute which has the value, or has it within."""
         kind = type(value)
+        if kind in (Tensor, Parameter) and any(map(self._is_named, vars(value))):
+            self._add_holder(vars(value), depth, name)
         if kind in _PLAIN_TYPES or issubclass(kind, Tensor):
             return
         if name not in self._mentioned and (depth > _MOST_DEPTH or _is_large(value)):

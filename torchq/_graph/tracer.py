@@ -12,6 +12,7 @@ from inspect import isfunction
 from types import FrameType
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -51,7 +52,7 @@ _DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?")
 _CUSTOM = re.compile(r"(?!aten\.|prims\.|torchq\.)\w+\.")
 _IN_PLACE_OPERATORS = re.compile(r"__i(add|sub|mul|\w*div|mod|pow|and|or|xor|\wshift|matmul)__")
 _PRODUCTS = "torchq.linear", "torchq.convolution", "torchq._expert_linear"
-_VIEWS_OR_COPIES = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
+_VIEWS_OR_COPIES = "contiguous", "reshape", "reshape_as", "flatten", "ravel", "sum_to_size"
 _MOST_LISTED = 256
 
 
@@ -218,6 +219,8 @@ class Tracer(TorchFunctionMode):
     def node_of(self, leaf: Any) -> Any:
         if is_traced(leaf):
             return leaf.source if leaf.recorder is self else plain(leaf)
+        if isinstance(leaf, numpy.number):
+            return leaf.item()
         return self.alias_of(leaf).read(self.add) if isinstance(leaf, Tensor) else leaf
 
     def hold_constants(self) -> set[int]:
@@ -258,7 +261,7 @@ class Tracer(TorchFunctionMode):
         if self.is_paused or _FIXED.fullmatch(op):
             return function(*real_args, **real_kwargs)
         if op in _SIZES:
-            return self._size(op, args[0], *real_args[1:], **real_kwargs)
+            return self._size(op, *args, **kwargs)
         if op == "is_contiguous":
             self._pin_layout(self.node_of(args[0]), has_gaps=bool(kwargs))
             return function(*args, **kwargs)
@@ -268,7 +271,7 @@ class Tracer(TorchFunctionMode):
             return function(*real_args, **real_kwargs)
         self._check_call(op, function, args, kwargs, given)
         if op == "stride":
-            return self._stride(args[0], *real_args[1:], **real_kwargs)
+            return self._stride(*args, **kwargs)
         if _VIEWS_IN_PLACE.fullmatch(op):
             return self._view_in_place(op, args, kwargs)
 
@@ -301,7 +304,7 @@ class Tracer(TorchFunctionMode):
         result = self._traced(result, (node,), tensors)
         if op in _VIEWS_OR_COPIES:
             for each in (tensors[0], result):
-                self.alias_of(each).memory.reshaped.append(self.node_of(tensors[0]))
+                self.alias_of(each).memory.reshaped += [node, self.node_of(tensors[0])]
         return result
 
     def _prepare_write(self, alias: Alias) -> None:
@@ -341,7 +344,7 @@ class Tracer(TorchFunctionMode):
         elif is_any_autocast_enabled() or is_in_func_transform() or torch.is_grad_enabled():
             raise CaptureError(f"it uses autocast, autograd or torch.func, in {_place()}")
         for leaf in given:
-            if not isinstance(leaf, (Tensor, type, *PLAIN_TYPES)):
+            if not isinstance(leaf, (Tensor, type, numpy.number, *PLAIN_TYPES)):
                 raise CaptureError(f"it gives {op} a {type(leaf).__name__}, in {_place()}")
 
     def _has_known_layout(self, op: str, tensor: Tensor) -> bool:
