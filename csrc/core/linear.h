@@ -34,7 +34,8 @@ struct LinearArgs {
   Array input, bias, output;
   // An int8 input has a scale for each `input_block` columns of a row, as [rows][blocks].
   const float* input_scales = nullptr;
-  int64_t input_block = 1;  // at most the columns
+  int64_t input_block = 1;       // at most the columns
+  bool may_round_input = false;  // a floating one, to 16 bits, if that is faster
 
   TORCHQ_INLINE bool has_integer_input() const { return input.dtype == Dtype::I8; }
 };

@@ -39,6 +39,7 @@ class Bands {
     // Planes are written a vector at a time.
     band_rows = lesser(rows_, round_up(even, output.form == Form::Planes && even > 32 ? 48 : 6));
     bands_in_sample_ = ceil_div(rows_, band_rows);
+    last_band_rows = rows_ - (bands_in_sample_ - 1) * band_rows;
     bands_ = samples * bands_in_sample_;
     const bool shares_weights =
         output.channels * weight_columns > 2 * x.elements() || bands_ < threads;
@@ -105,7 +106,7 @@ class Bands {
     }
   }
 
-  int64_t band_rows, tasks;
+  int64_t band_rows, last_band_rows, tasks;
 
  private:
   const uint8_t* rows_in_place(const Task& task) const {
@@ -226,10 +227,10 @@ void add_product_of_codes(Schedule& schedule, const Value& x, const Window& wind
   const bool is_centred = x.calibrated && x.calibrated->zero_point == 128;
   const float* sums = is_centred ? nullptr : add_weight_sums(schedule, weights, ones);
 
-  // The last band may be short enough for the other kernel.
+  // The last band may be short enough for another kernel.
   const auto plan_linear = product_kernels().plan_linear;
   int64_t arranged_bytes = 0, scratch_bytes = 0;
-  for (const int64_t rows : {bands.band_rows, int64_t{kFewRows}}) {
+  for (const int64_t rows : {bands.band_rows, bands.last_band_rows}) {
     const LinearPlan plan = plan_linear(steps_times(weights, rows, nullptr, ones));
     arranged_bytes = greater(arranged_bytes, round_up(plan.arranged_bytes, 64));
     scratch_bytes = greater(scratch_bytes, plan.scratch_bytes);

@@ -9,6 +9,8 @@
 namespace torchq::cpu {
 namespace {
 
+constexpr int64_t kMostRowsForEachThread = 3;
+
 // The input as some layers read it. Each member is a distance from the start of the staging memory.
 struct Staged {
   int64_t input, scales, arranged;
@@ -27,7 +29,8 @@ class Projections {
                         layer.bias,
                         {outputs[products_.size()]},
                         nullptr,
-                        greater<int64_t>(block, 1)},
+                        greater<int64_t>(block, 1),
+                        layer.may_round_input},
                        nullptr},
                       layer.input_scale};
       product.plan = product_kernels().plan_linear(product.job);
@@ -147,7 +150,7 @@ void add_projections(Schedule& schedule, int64_t rows, RowSource source,
   const auto all = std::make_shared<const Projections>(rows, layers, outputs);
   const int64_t scratch_bytes =
       greater(all->scratch_bytes, all->row_bytes() + source.scratch_bytes);
-  if (rows <= kFewRows) {
+  if (rows <= kMostRowsForEachThread) {
     // Each thread prepares the rows for itself, which takes less time than waiting for another.
     return schedule.add(
         all->tasks, all->work, all->staging_bytes + scratch_bytes,

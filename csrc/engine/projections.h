@@ -16,6 +16,7 @@ struct Projection {
   int64_t input_block = 0;  // 0 leaves the input floating, and so do fewer rows than `min_rows`
   int64_t min_rows = 0;
   const float* input_scale = nullptr;  // a calibrated one, for the whole row
+  bool may_round_input = false;        // as in LinearArgs
 };
 
 // Whether there are kernels for its input, whatever the number of rows.

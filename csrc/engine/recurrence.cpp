@@ -108,7 +108,7 @@ bool gains_from_packing(const Recurrence& layer) {
   const WeightMatrix& weights = layer.recurrent.weights;
   if (layer.recurrent.input_block == 0 || layer.recurrent.min_rows > 1 || !can_pack(weights))
     return false;
-  if (sizes[sizes.size() / 2] > kFewRows) return sizes.size() >= 4;
+  if (sizes[sizes.size() / 2] > 3) return sizes.size() >= 4;
   // A few rows gain less in each step, and nothing if they wait for weights beyond the cache.
   return sizes.size() >= 16 && weights.rows * weights.columns <= 4 << 20;
 }

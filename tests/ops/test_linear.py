@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     EMULATES_CUDA,
+    ISAS,
     SEEDS,
     assert_same_bits,
     operands,
@@ -18,6 +19,7 @@ from support import (
 )
 
 import torchq
+from torchq._rounding.weights import quantize_weights
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 COMMON = ["int8", "int8", "uint8", "int4", "uint4", "uint4", "int2", "uint2"]
@@ -335,6 +337,32 @@ def test_every_float8_code_decodes_exactly(kernels, qtype, rows, dtype):
     actual = ops.linear(x, codes.to(kernels), x.new_ones(()), None, qtype)
     expected = torch.arange(256).byte().view(getattr(torch, qtype)).to(dtype).expand(rows, -1)
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@each_input
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("columns", [32, 100, 576, 1184])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        torchq.Weights("int8"),
+        torchq.Weights("int8", 32, scale_dtype=torch.float16),
+        torchq.Weights("uint8", 16, offsets=True),
+        torchq.Weights("int4", 32, scale_dtype=torch.float16),
+        torchq.Weights("int4", 128, scale_dtype=torch.bfloat16),
+        *(torchq.Weights(f"uint{bits}", 32, True, torch.float16) for bits in range(2, 7)),
+        torchq.Weights("int6", 16, scale_dtype=torch.float16),
+        *map(torchq.Weights, ["mxfp4", "nvfp4", "mxfp8", "float8_e4m3fn"]),
+    ],
+    ids=lambda weights: f"{weights.qtype}-{weights.block_size}",
+)
+def test_a_row_has_the_same_bits_among_any_others(weights, columns, isa, inputs):
+    torchq._library.native.use_isa(isa)
+    given = operands(quantize_weights(torch.randn(83, columns), weights)) | inputs
+    x = torch.randn(70, columns)
+    expected = ops.linear(x, **given)
+    for rows in (1, 2, 3, 4, 5, 8, 9, 23, 33):
+        assert torch.equal(ops.linear(x[-rows:], **given), expected[-rows:]), rows
 
 
 @each_path

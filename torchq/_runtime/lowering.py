@@ -70,6 +70,7 @@ class Lowering:
 
     Attributes:
         shared, copied: The model's tensors that the result points into, and that it has copies of.
+        generates: Whether the call carries keys or states from token to token.
         seeds: The nodes that a layer needs, which are worth bringing into the engine, each with
             the width of that layer's input.
     """
@@ -84,6 +85,7 @@ class Lowering:
         self.copied: dict[int, Tensor] = {}
         self.seeds: dict[Node, int] = {}
         self.users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        self.generates = any(node.op in ("pages", "scan") for node in graph.nodes)
         self.product_dtypes = {torch.float32}
         self._replays: dict[Node, Line] = {}
         self._shapes: dict[Node, list[Size]] = {}

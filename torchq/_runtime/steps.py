@@ -37,13 +37,17 @@ class Sweep(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A linear layer with stored weights. An `input_block` of 0 leaves its input floating."""
+    """A linear layer with stored weights. An `input_block` of 0 leaves its input floating.
+
+    With `may_round_input`, such an input can be rounded to 16 bits, as a cache's keys are.
+    """
 
     weights: Any
     bias: Tensor | None
     input_block: int
     min_rows: int
     input_scale: Tensor | None
+    may_round_input: bool = False
 
 
 @dataclass

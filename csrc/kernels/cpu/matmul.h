@@ -11,9 +11,6 @@ namespace torchq::cpu {
 // runs cost more, so they serve the weights whose blocks need them. An input's blocks never do.
 constexpr int kRun = 32, kShortRun = 16;
 
-// Beyond this, decoding the weights once costs less than reading them for each row.
-constexpr int kFewRows = 3;
-
 struct LinearJob : LinearArgs {
   uint8_t* arranged;                   // the input as `multiply` reads it
   const Epilogue* epilogue = nullptr;  // takes the place of `bias` and `output`

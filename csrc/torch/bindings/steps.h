@@ -110,7 +110,8 @@ class StepReader {
     const float* scale = floats_from(given.attr("input_scale"), 1);
     TORCH_CHECK(0 <= block && block <= matrix.columns && (!scale || block == matrix.columns),
                 "torchq: a calibrated scale must cover a whole row");
-    return {matrix, array_from(given.attr("bias"), matrix.rows), block, min_rows, scale};
+    return {matrix, array_from(given.attr("bias"), matrix.rows), block, min_rows,
+            scale,  given.attr("may_round_input").cast<bool>()};
   }
 
   std::optional<cpu::Affine> calibrated() const {

@@ -134,6 +134,13 @@ def test_a_mask_hides_tokens_anywhere(family):
     assert actual.isfinite().all()
 
 
+def in_16_bits(x):
+    """Rounds as the engine does on x86, for int8 weights whose input would stay floating."""
+    blocks = x.unflatten(-1, (-1, 32))
+    scales = blocks.abs().amax(-1, keepdim=True) / 32767
+    return ((blocks / scales).round() * scales).flatten(-2)
+
+
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -154,6 +161,8 @@ def test_inputs_are_rounded_as_the_layers_round_them(recipe):
     ordinary.model.layers[0].self_attn.o_proj.weight.zero_()
     torchq.quantize_model(ordinary, recipe, calibration=[tokens])
     model = fused(copy.deepcopy(ordinary))
+    if torchq._library.native.current_isa().startswith("avx"):
+        ordinary.lm_head.register_forward_pre_hook(lambda _, given: in_16_bits(*given))
     for rows in (1, 3, 48):
         batches = tokens.view(-1, 1, rows)
         with served():

@@ -72,9 +72,8 @@ def _projection(low: Lowering, call: Any, weights: Any, block: int) -> steps.Pro
         raise UnsupportedError("there is no CPU kernel for its weights and inputs")
     low.constant(call.codes, copies=False)
     bias, scale = (getattr(call, name, None) for name in ("bias", "input_scale"))
-    return steps.Projection(
-        weights, bias and floating(low, bias), block, call.input_min_rows, low.floats(scale)
-    )
+    rounding = block, call.input_min_rows, low.floats(scale), low.generates
+    return steps.Projection(weights, bias and floating(low, bias), *rounding)
 
 
 def calibrated_rounding(low: Lowering, scale: Any, zero_point: Any) -> steps.Round:
@@ -152,8 +151,7 @@ def _look_up(low: Lowering, node: Node) -> View | None:
     tokens = indices = node.argument(0, "indices")
     while tokens.op in REARRANGING:
         tokens = tokens.args[0]
-    has_state = any(each.op in ("pages", "scan") for each in low.graph.nodes)
-    if tokens.op != "input" or not has_state or node.example.dtype not in FLOATS:
+    if tokens.op != "input" or not low.generates or node.example.dtype not in FLOATS:
         return None
     columns, codes = node.example.shape[-1], []
     if node.op == "embedding":

@@ -1,7 +1,5 @@
 // For many input rows, where the products set the time. A task is kTileOutputs outputs of a *band*
 // of rows. It transposes their codes into a tile, one chunk at a time, for the whole band to use.
-//
-// The input is arranged as [chunks][rows], so that a tile's share of it is read in order.
 #pragma once
 
 #include "kernels/cpu/matmul/gemm_tile.h"
@@ -75,20 +73,14 @@ TORCHQ_NOINLINE void gather_codes(const WeightMatrix& weights, int64_t first, in
 
 template <class Fields>
 class ManyRows {
-  using Element = typename Fields::Element;
+  using Order = Segments<Fields>;
+  using Chunk = typename Order::Chunk;
   using Field = typename Fields::Field;
-  static constexpr bool kInteger = !std::is_same_v<Element, float>;
-  static constexpr int kChunk = kChunkOf<Element>, kCodesInRun = Fields::kCodesInRun;
+  static constexpr bool kInteger = Order::kInteger;
+  static constexpr int kChunk = Order::kChunk, kCodesInRun = Fields::kCodesInRun;
   static constexpr int kBits = Fields::kBits, kCodesInLane = Fields::kCodesInLane;
   static constexpr int kChunkBytes = kChunk / kCodesInLane * 4;  // once loaded into lanes
-  static constexpr int kLines = kChunk * sizeof(Element) / 4;
-  static constexpr int kLanesInRun = kCodesInRun / kCodesInLane;
-  static constexpr bool kMayBePlain = kInteger && kBits == 8 && kCodesInRun == kRun;
-  // One below the middle, since a half can hold -2^15 but not 2^15.
-  static constexpr uint16_t kCentre = Fields::kOverflows ? (1 << (kBits - 1)) - 1 : 0;
-  static_assert(kCodesInRun / 2 * 128 * (kCentre + 1) <= 1 << 15);
-  using Chunk =
-      std::conditional_t<kInteger, IntegerChunk<Element, kCodesInRun, kCentre != 0>, FloatChunk>;
+  static constexpr int kLines = kChunk * sizeof(typename Fields::Element) / 4;
 
   struct Workspace {
     Field lines[kLines][kTileVectors];
@@ -99,82 +91,15 @@ class ManyRows {
  public:
   static LinearPlan plan(const LinearArgs& args) {
     const WeightMatrix& weights = args.weights;
-    return {arrange, multiply,
+    return {Order::arrange, multiply,
             ceil_div(args.rows, band_rows(args)) * ceil_div(weights.rows, kTileOutputs),
-            args.rows * ceil_div(weights.columns, kChunk) * int64_t{sizeof(Chunk)},
+            Order::arranged_bytes(args),
             int64_t{sizeof(Workspace)} + 4 * parameter_vectors(weights) * int64_t{sizeof(F)}};
   }
 
  private:
   static int64_t parameter_vectors(const WeightMatrix& weights) {
     return round_up(weights.groups(), 4) * kTileVectors + 1;
-  }
-
-  // With one scale for each output and no zero point, the products need no weight parameters.
-  static bool is_plain(const WeightMatrix& weights) {
-    return kMayBePlain && weights.groups() == 1 && !weights.is_shifted() &&
-           weights.parameters.qtype.is_signed;
-  }
-
-  static int segment_size(const LinearArgs& args) {
-    if (!kInteger || kSegmentIsOneRun<Field, kCodesInRun>) return kCodesInRun;
-    const auto dividing = [&](int64_t block) {
-      return block == args.weights.columns ? kChunk : lesser<int64_t>(block & -block, kChunk);
-    };
-    return lesser(dividing(args.weights.block_columns), dividing(args.input_block));
-  }
-
-  static void arrange(const LinearJob& job, int64_t first_row, int64_t end_row) {
-    const int64_t columns = job.weights.columns;
-    const int segment = segment_size(job);
-    const bool plain = is_plain(job.weights);
-    const int bias = Fields(job.weights.parameters.qtype).bias;
-    for (int64_t row = first_row; row < end_row; ++row) {
-      InputScaleCursor scales(job, row);
-      Chunk* chunk = reinterpret_cast<Chunk*>(job.arranged) + row;
-      for (int64_t column = 0; column < columns; column += kChunk, chunk += job.rows) {
-        const int count = lesser<int64_t>(columns - column, kChunk);
-        arrange_input<kInteger ? Fields::kFields : 1, kInteger ? kCodesInRun : kRun>(
-            job.input + (row * columns + column), count, kChunk, chunk->elements);
-        if constexpr (kInteger) {
-          int32_t sums[Chunk::kRuns] = {};
-          if (!plain || bias != 0) sum_runs(*chunk, sums);
-          for (int first = 0, s = 0; first < count; first += segment, ++s) {
-            int32_t sum = 0;
-            for (int run = first / kCodesInRun; run < (first + segment) / kCodesInRun; ++run) {
-              sum += sums[run];
-            }
-            chunk->scales[s] = scales.take(segment);
-            if (plain) {
-              chunk->starts[s] = bias * sum;
-            } else {
-              chunk->sums[s] = sum;
-            }
-          }
-        }
-      }
-    }
-  }
-
-  // Also gives a centred chunk its starts.
-  static TORCHQ_INLINE void sum_runs(Chunk& chunk, int32_t* sums) {
-    constexpr int kLanes = kCodesInRun * sizeof(Element) / 4;
-    constexpr int kInVector = sizeof(I) / sizeof(Element);
-    constexpr int kRuns = kWidth < Chunk::kRuns ? kWidth : Chunk::kRuns;
-    for (int run = 0; run < Chunk::kRuns; run += kRuns) {
-      const Element* elements = chunk.elements + run * kCodesInRun;
-      I lanes[kLanes] = {};
-#pragma GCC unroll 16
-      for (int v = 0; v < kRuns * kCodesInRun / kInVector; ++v) {
-        lanes[v] = add_products(I{}, Fields::ones(), load_vector<Field>(elements + v * kInVector));
-      }
-      const I joined = join_runs<Field, kLanes>(lanes), folded = finished<Field>(joined);
-      memcpy(sums + run, &folded, kRuns * sizeof(int32_t));
-      if constexpr (Chunk::kCentred) {
-        const UnsignedWords starts = -(UnsignedWords(joined) * kCentre);
-        memcpy(chunk.centred_starts + run, &starts, kRuns * sizeof(int32_t));
-      }
-    }
   }
 
   static void multiply(const LinearJob& job, int64_t first_task, int64_t end_task,
@@ -191,14 +116,14 @@ class ManyRows {
       : job_(job),
         weights_(job.weights),
         fields_(weights_.parameters.qtype),
-        reader_(weights_, fields_.bias + kCentre, Fields::kUnit),
+        reader_(Order::reader_of(weights_)),
         row_bytes_(weights_.row_bytes()),
-        plain_(is_plain(weights_)),
+        plain_(Order::is_plain(weights_)),
         work_(*reinterpret_cast<Workspace*>(scratch)),
         scales_(reinterpret_cast<F*>(&work_ + 1)),
         offsets_(scales_ + parameter_vectors(weights_)) {
     tile_.lines = work_.lines;
-    tile_.runs_in_segment = segment_size(job) / kCodesInRun;
+    tile_.segment_size = Order::segment_size(job);
     if (!reader_.has_offsets) memset(offsets_, 0, (offsets_ - scales_) * sizeof(F));
   }
 
@@ -228,7 +153,7 @@ class ManyRows {
         slice = rows - r <= 8 ? rows - r : kTileRows;
         prefetch_outputs(job_, first_row + r, slice, first, count);
         add_rows(input + r, slice, work_.totals[r]);
-        for (int i = r; plain_ && i < r + slice; ++i) {
+        for (int i = r; kInteger && plain_ && i < r + slice; ++i) {
           for (int v = 0; v < kTileVectors; ++v) work_.totals[i][v] *= scales_[v];
         }
         write_outputs(job_, work_.totals[r], kTileVectors, first_row + r, slice, first, count);
@@ -237,7 +162,7 @@ class ManyRows {
   }
 
   TORCHQ_INLINE void add_rows(const Chunk* input, int rows, F* totals) {
-    if constexpr (kMayBePlain) {
+    if constexpr (Order::kMayBePlain) {
       if (plain_) return add_tile<Field, true>(tile_, input, rows, totals);
     }
     add_tile<Field, false>(tile_, input, rows, totals);
@@ -246,8 +171,8 @@ class ManyRows {
   void look_ahead(int64_t next, int rows) {
     const int64_t count = lesser<int64_t>(weights_.rows - next, kTileOutputs);
     const uint8_t* codes = weights_.codes + next * row_bytes_;
-    constexpr int kRunBytes = (kInteger ? kCodesInRun : kRun) * kBits / 8;
-    const int bytes_in_run = ceil_div(kTileOutputs * kRunBytes, ceil_div(rows, kTileRows));
+    const int run_bytes = (kInteger ? kCodesInRun : tile_.segment_size) * kBits / 8;
+    const int bytes_in_run = ceil_div(kTileOutputs * run_bytes, ceil_div(rows, kTileRows));
     tile_.lookahead = {codes, codes + count * row_bytes_,
                        static_cast<int>(round_up(bytes_in_run, 64))};
     next_parameter_row_ = next;
@@ -277,17 +202,12 @@ class ManyRows {
   }
 
   TORCHQ_NOINLINE void decode(const uint8_t* rows, int64_t stride) {
-    const int segment = tile_.runs_in_segment * kCodesInRun;
-    int64_t group_of_segment[kChunk / kCodesInRun] = {};
-    for (int i = 0; i * segment < tile_.columns; ++i) {
-      group_of_segment[i] = take_group(segment);
-      if (!kInteger) continue;
-      tile_.scales[i] = scales_ + group_of_segment[i];
-      tile_.offsets[i] = offsets_ + group_of_segment[i];
+    for (int i = 0; i * tile_.segment_size < tile_.columns; ++i) {
+      const int64_t group = take_group(tile_.segment_size);
+      tile_.scales[i] = scales_ + group, tile_.offsets[i] = offsets_ + group;
     }
 
     const Fields fields = fields_;
-    const F *scales = scales_, *offsets = offsets_;
     Workspace& work = work_;
     const int lanes = round_up(tile_.columns, kRun) / kCodesInLane;
     for (int v = 0; v < kTileVectors; ++v) {
@@ -299,21 +219,9 @@ class ManyRows {
           const unsigned lane = first + c;
           Field split[Fields::kFields];
           fields.split(codes[c], split);
-          if constexpr (kInteger) {
-            // In the order that `arrange` gives a run.
-            const unsigned line =
-                lane / kLanesInRun * kLanesInRun * Fields::kFields + lane % kLanesInRun;
-#pragma GCC unroll 4
-            for (int f = 0; f < Fields::kFields; ++f)
-              work.lines[line + f * kLanesInRun][v] = split[f];
-          } else {
-            const int64_t group = group_of_segment[lane / kLanesInRun] + v;
-            const F scale = scales[group], offset = offsets[group];
 #pragma GCC unroll 16
-            for (int f = 0; f < Fields::kFields; ++f) {
-              work.lines[lane * kCodesInLane + f][v] = multiply_add(split[f], scale, offset);
-            }
-          }
+          for (int f = 0; f < Fields::kFields; ++f)
+            work.lines[Order::line_of(lane, f)][v] = split[f];
         }
       }
     }

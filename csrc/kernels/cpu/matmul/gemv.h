@@ -1,195 +1,215 @@
-// For few input rows, where the weights' bytes set the time: dot products along the stored rows.
+// For few input rows, where the weights' bytes set the time. A task is one vector of outputs.
 //
-// A *step* is as many runs as a vector has lanes. Its products are summed to one lane a run, and
-// that vector meets the runs' scales:
+// Their rows are adjacent in memory. A chunk of them is transposed into the first cache, still
+// packed, and each lane of codes is then split in registers and meets every row of the input:
 //
-//   stored row   | run 0 | run 1 | ... | run 7 |   x   arranged input
-//   sums             0       1     ...     7       ->  input scale * (scale * sum + offset * Σx)
+//   stored row 0    | a0 a1 a2 ...          lane 0   | a0 b0 c0 ...
+//   stored row 1    | b0 b1 b2 ...    ->    lane 1   | a1 b1 c1 ...    x   input[0], input[1] ...
 //
-// Codes that must be spread are loaded a quad at a time. Each quad of a step's vectors then takes
-// four whole runs, so that no sum leaves its quad.
+// Memory serves one stream faster than many, so the next task's rows are fetched in the order of
+// their addresses. A processor drops prefetches that come in a burst, so one goes with each lane.
 #pragma once
 
-#include "kernels/cpu/matmul/gemv_sections.h"
+#include "kernels/cpu/matmul/group_ring.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
+template <int count, class Visit>
+TORCHQ_INLINE void unrolled(Visit visit) {
+#pragma GCC unroll 16
+  for (int i = 0; i < count; ++i) visit(i);
+}
+
+// Writes each lane of some columns of `count` rows as a vector. What follows a row meets zeros, so
+// it may be any codes, unless those can be NaN.
+template <class Loader, bool has_nan>
+TORCHQ_NOINLINE void transpose_codes(const WeightMatrix& weights, int64_t first, int count,
+                                     int64_t column, int columns, I* lanes) {
+  constexpr int kRead = Loader::kStoredBytes + Loader::kBytesBeyond;
+  const int64_t row_bytes = weights.row_bytes();
+  // How far it is safe to read, from the start of the last of the rows.
+  const int64_t room =
+      count < kWidth ? 0 : row_bytes * (has_nan ? 1 : weights.rows - first - (kWidth - 1));
+  int64_t offset = column * Loader::kBits / 8;
+  for (int done = 0; done < round_up(columns, kRun);
+       done += Loader::kCodesInVector, offset += Loader::kStoredBytes) {
+    const uint8_t* row = weights.codes + first * row_bytes + offset;
+    int64_t stride = row_bytes;
+    uint8_t spare[kWidth][kRead];
+    if (offset + kRead > room) [[unlikely]] {
+      memset(spare, 0, sizeof(spare));
+      for (int r = 0; r < count && offset < row_bytes; ++r)
+        memcpy(spare[r], row + r * row_bytes, lesser<int64_t>(row_bytes - offset, kRead));
+      row = spare[0], stride = kRead;
+    }
+    I vectors[kWidth];
+    unrolled<kWidth>([&](int r)
+                         TORCHQ_INLINE_LAMBDA { vectors[r] = Loader::load(row + r * stride); });
+    transpose(vectors);
+    unrolled<kWidth>([&](int r) TORCHQ_INLINE_LAMBDA { *lanes++ = vectors[r]; });
+  }
+}
+
 template <class Fields>
 class FewRows {
-  using Element = typename Fields::Element;
+  using Order = Segments<Fields>;
+  using Chunk = typename Order::Chunk;
   using Field = typename Fields::Field;
   using Sum = typename Fields::Sum;
-  // With more sections, the sums would not fit the registers.
-  using Pairs = Sections<2>;
-  static constexpr bool kInteger = !std::is_same_v<Element, float>;
-  static constexpr int kCodesInRun = Fields::kCodesInRun, kCodesInStep = kCodesInRun * kWidth;
-  static constexpr int kCodesInVector = Fields::kCodesInVector, kStoredBytes = Fields::kStoredBytes;
-  static constexpr int kVectorsInStep = kCodesInStep / kCodesInVector;
-  static constexpr int kBytesInStep = kVectorsInStep * kStoredBytes;
-  static constexpr bool kSpreads = Fields::kSpreads;
-  // Spreading is quick only for many vectors at once, and a step of short runs has too few.
-  static constexpr int kStepsAtOnce = kSpreads ? kRun / kCodesInRun : 1;
-
-  struct InputStep {
-    Element elements[kCodesInStep];
-    F scales, sums;  // of each run
-  };
+  static constexpr int kChunk = Order::kChunk, kCodesInLane = Fields::kCodesInLane;
+  // The rows whose sums are in registers at once: a *bunch*.
+  static constexpr int kBunch = Order::kInteger && kWidth == 16 ? 8 : 4;
+  static constexpr int kLaneBytes = kWidth * kCodesInLane * Fields::kBits / 8;  // as stored
 
  public:
+  // With more rows than these, splitting the codes just once costs less.
+  static constexpr int kMostRows = Order::kInteger ? kMostRowsInGemv : 4;
+
   static LinearPlan plan(const LinearArgs& args) {
-    return Pairs::plan(args, reading_of(args.weights), sizeof(InputStep), arrange, multiply);
+    return {Order::arrange, multiply, ceil_div(args.weights.rows, kWidth),
+            Order::arranged_bytes(args), GroupRing::scratch_bytes(args.weights)};
+  }
+
+  static void multiply(const LinearJob& job, int64_t task, int64_t end_task, uint8_t* scratch) {
+    using Loader = Lanes<Fields::kBits, Order::kInteger && Fields::kSpreads>;
+    const WeightMatrix& weights = job.weights;
+    const GroupReader reader = Order::reader_of(weights);
+    GroupRing groups(reader, scratch);
+    const bool is_plain = Order::is_plain(weights);
+    const auto kernel = is_plain ? kernel_for<Order::kMayBePlain> : kernel_for<false>;
+    const int bunches = ceil_div(job.rows, kBunch), bunch = ceil_div(job.rows, bunches);
+    const int last = (bunches - 1) * bunch;
+    const auto add = kernel(bunch), add_last = kernel(job.rows - last);
+    const int64_t groups_in_chunk =
+        ceil_div(kChunk, weights.block_columns) + (kChunk % weights.block_columns != 0);
+    Progress p(weights, groups, Order::segment_size(job), kLaneBytes / bunches);
+    F totals[kMostRows];
+    for (; task < end_task; ++task) {
+      const int64_t first = task * kWidth;
+      const int count = lesser<int64_t>(weights.rows - first, kWidth);
+      groups.start(first, count);
+      memset(totals, 0, job.rows * sizeof(F));
+      p.position = {0, weights.block_columns};
+      const Chunk* input = reinterpret_cast<const Chunk*>(job.arranged);
+      for (int64_t start = 0; start < weights.columns; start += kChunk, input += job.rows) {
+        const int columns = lesser<int64_t>(weights.columns - start, kChunk);
+        groups.read_up_to(p.position.group + groups_in_chunk);
+        transpose_codes<Loader, Fields::kHasNan>(weights, first, count, start, columns, p.lanes);
+        p.next = weights.codes + (first + kWidth) * weights.row_bytes() +
+                 start / kCodesInLane * kLaneBytes;
+        for (int row = 0; row < last; row += bunch) add(p, input + row, columns, totals + row);
+        p.position = add_last(p, input + last, columns, totals + last);
+      }
+      for (int r = 0; Order::kInteger && is_plain && r < job.rows; ++r)
+        totals[r] *= groups.scale(0);
+      write_outputs(job, totals, 1, 0, job.rows, first, count);
+    }
   }
 
  private:
-  static int64_t steps_in(const WeightMatrix& weights) {
-    return round_up(ceil_div(weights.columns, kCodesInStep), kStepsAtOnce);
-  }
+  struct Position {
+    int64_t group, left_in_group;
+  };
 
-  static RowReading reading_of(const WeightMatrix& weights) {
-    const int64_t steps = steps_in(weights);
-    return {steps,
-            kSpreads ? steps * kBytesInStep + Fields::kBytesBeyond
-                     : round_up(weights.row_bytes(), sizeof(I)),
-            kCodesInRun, Fields(weights.parameters.qtype).bias, Fields::kUnit};
-  }
+  // Where a task has got to.
+  struct Progress {
+    Progress(const WeightMatrix& weights, const GroupRing& ring, int size, int pace)
+        : fields(weights.parameters.qtype),
+          groups(ring),
+          segment_size(size),
+          pace(pace),
+          block_columns(weights.block_columns) {}
 
-  // `split(v, fields)` gives the v-th vector's fields.
-  template <class Split>
-  static TORCHQ_INLINE Sum sum_runs(const InputStep& input, int vectors, Split split) {
-    // Spread vectors that hold the same runs share a sum.
-    constexpr int kSums = kSpreads && kVectorsInStep > 4 ? 4 : kVectorsInStep;
-    Sum sums[kSums] = {};
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectorsInStep; ++v) {
-      if (v >= vectors) continue;
-      Field fields[Fields::kFields];
-      split(v, fields);
-      const Element* elements = input.elements + v * kCodesInVector;
-      Sum& sum = sums[v * kSums / kVectorsInStep];
-#pragma GCC unroll 16
-      for (int f = 0; f < Fields::kFields; ++f) {
-        const Element* partners = elements + f * (kCodesInVector / Fields::kFields);
-        sum = add_products(sum, fields[f], load_vector<Field>(partners));
-      }
+    I lanes[kChunk / kCodesInLane];
+    const Fields fields;
+    const GroupRing& groups;
+    const int segment_size;
+    const int pace;  // each bunch prefetches its share
+    const int64_t block_columns;
+    const uint8_t* next = nullptr;  // to prefetch
+    Position position{};
+  };
+
+  template <bool plain, int rows = kBunch>
+  static auto kernel_for(int64_t wanted) {
+    if constexpr (rows > 1) {
+      if (wanted < rows) return kernel_for<plain, rows - 1>(wanted);
     }
-    if constexpr (Fields::kOverflows) {
-#pragma GCC unroll 4
-      for (Sum& sum : sums) sum = finished<Field>(sum);
-      return sum_in_quads<kSums>(sums);
-    } else {
-      return join_runs<Field, kSums, kSpreads>(sums);
-    }
+    return &add_chunk<rows, plain>;
   }
 
-  static TORCHQ_INLINE F finish_runs(Sum sums) {
-    return to_floats(Fields::kOverflows ? sums : finished<Field>(sums));
-  }
-
-  static TORCHQ_INLINE void arrange_step(Array from, int count, Element* to) {
-    constexpr int kFields = Fields::kFields, kQuads = kWidth / 4, kInQuad = 16 / sizeof(Element);
-    if constexpr (kSpreads) {
-      Element quads[kCodesInStep];
-      arrange_input<kFields, kFields * kInQuad>(from, count, kCodesInStep, quads);
-      constexpr int kVectors = kVectorsInStep * kFields;
-#pragma GCC unroll 1
-      for (int v = 0; v < kVectors; ++v) {
-        for (int q = 0; q < kQuads; ++q) {
-          memcpy(to + (v * kQuads + q) * kInQuad, quads + (q * kVectors + v) * kInQuad, 16);
-        }
-      }
-    } else {
-      arrange_input<kFields, kCodesInVector>(from, count, kCodesInStep, to);
-    }
-  }
-
-  static void arrange(const LinearJob& job, int64_t first_row, int64_t end_row) {
-    const int64_t columns = job.weights.columns, steps = steps_in(job.weights);
-    InputStep* step = reinterpret_cast<InputStep*>(job.arranged) + first_row * steps;
-    for (int64_t row = first_row; row < end_row; ++row) {
-      InputScaleCursor scales(job, row);
-      for (int64_t s = 0; s < steps; ++s, ++step) {
-        const int64_t column = lesser(s * kCodesInStep, columns);
-        const int count = lesser<int64_t>(columns - column, kCodesInStep);
-        arrange_step(job.input + (row * columns + column), count, step->elements);
-        // Summed as the products are, so that a block at its zero point gives exactly zero.
-        step->sums = finish_runs(
-            sum_runs(*step, kVectorsInStep, [&](int, auto& fields) TORCHQ_INLINE_LAMBDA {
-              for (Field& field : fields) field = Fields::ones();
-            }));
-        step->scales = F{};
-        for (int run = 0; kInteger && run * kCodesInRun < count; ++run) {
-          step->scales[run] = scales.take(kCodesInRun);
-        }
-      }
-    }
-  }
-
-  static void multiply(const LinearJob& job, int64_t first_task, int64_t end_task,
-                       uint8_t* scratch) {
-    Pairs(job, reading_of(job.weights), scratch).multiply(first_task, end_task, dot);
-  }
-
-  // A *turn* sums the next steps of both rows, and only then scales those sums, so that their long
-  // chains overlap.
-  static void dot(const Pairs& pairs, const Pairs::RowSet& rows, int input_row, F* results) {
-    const WeightMatrix& weights = pairs.job.weights;
-    const Fields fields(weights.parameters.qtype);
-    const int64_t steps = pairs.reading.steps, whole_steps = weights.columns / kCodesInStep;
-    const InputStep* const input =
-        reinterpret_cast<InputStep*>(pairs.job.arranged) + input_row * steps;
-    F totals[2] = {};
-    const auto turn = [&](int64_t first, auto is_last) TORCHQ_INLINE_LAMBDA {
-      const int columns = is_last ? weights.columns - first * kCodesInStep : 0;
-      Sum sums[2][kStepsAtOnce];
-      Pairs::for_each([&](int s) TORCHQ_INLINE_LAMBDA {
-        sum_steps<is_last>(fields, rows.codes[s] + first * kBytesInStep, input + first, columns,
-                           sums[s]);
+  template <int rows, bool plain>
+  static TORCHQ_NOINLINE Position add_chunk(Progress& p, const Chunk* input, int columns,
+                                            F* results) {
+    // A floating segment is one long chain of products, so several must be under way at once.
+    constexpr int kSegments = Order::kInteger || !kUnrollsRareCases || rows > 2 ? 1 : 4 / rows;
+    const Fields fields = p.fields;
+    const int size = p.segment_size;
+    const uint8_t* next = p.next;
+    int64_t group = p.position.group, left_in_group = p.position.left_in_group, segment = 0;
+    const int64_t pace = p.pace;
+    F totals[rows];
+    unrolled<rows>([&](int r) TORCHQ_INLINE_LAMBDA { totals[r] = results[r]; });
+    const auto add_segments = [&](auto count) TORCHQ_INLINE_LAMBDA {
+      Sum sums[count][rows] = {};
+      unrolled<rows>([&](int r) TORCHQ_INLINE_LAMBDA {
+        sums[0][r] = start_segment<Field, plain>(input[r], segment);
       });
-#pragma GCC unroll 2
-      for (int k = 0; k < kStepsAtOnce; ++k) {
-        F values[2] = {finish_runs(sums[0][k]), finish_runs(sums[1][k])};
-        pairs.scale(rows, first + k, input[first + k].sums, values);
-        Pairs::for_each([&](int s) TORCHQ_INLINE_LAMBDA {
-          const F sum = is_last
-                            ? first_lanes(values[s], ceil_div(columns, kCodesInRun) - k * kWidth)
-                            : values[s];
-          totals[s] =
-              kInteger ? multiply_add(sum, input[first + k].scales, totals[s]) : totals[s] + sum;
+      size_t column = segment * size;
+      const size_t end = lesser<size_t>(column + size, columns);
+      do {
+        add_runs(fields, p.lanes + column / kCodesInLane, input, column, size, next, pace, sums);
+      } while ((column += Fields::kCodesInRun) < end);
+      unrolled<count>([&](int s) TORCHQ_INLINE_LAMBDA {
+        const F &scale = p.groups.scale(group), &offset = p.groups.offset(group);
+        unrolled<rows>([&](int r) TORCHQ_INLINE_LAMBDA {
+          totals[r] =
+              add_segment<Field, plain>(totals[r], sums[s][r], scale, offset, input[r], segment);
         });
-      }
+        ++segment;
+        if (Order::kInteger && plain) return;
+        if ((left_in_group -= size) <= 0) ++group, left_in_group = p.block_columns;
+      });
     };
-    int64_t step = 0;
-    for (; step + kStepsAtOnce <= whole_steps; step += kStepsAtOnce) turn(step, std::false_type{});
-    if (step < steps) turn(step, std::true_type{});
-    results[0] = totals[0], results[1] = totals[1];
+    if constexpr (kSegments > 1) {
+      while ((segment + kSegments) * size <= columns)
+        add_segments(std::integral_constant<int, kSegments>{});
+    }
+    while (segment * size < columns) add_segments(std::integral_constant<int, 1>{});
+    unrolled<rows>([&](int r) TORCHQ_INLINE_LAMBDA { results[r] = totals[r]; });
+    p.next = next;
+    return {group, left_in_group};
   }
 
-  template <bool is_last>
-  static TORCHQ_INLINE void sum_steps(const Fields& fields, const uint8_t* codes,
-                                      const InputStep* input, int last_columns, Sum* sums) {
-    Pairs::prefetch_codes<kStepsAtOnce * kBytesInStep>(codes);
-    if constexpr (kSpreads) {
-      I vectors[kStepsAtOnce * kVectorsInStep];
-      Fields::template spread<kVectorsInStep>(codes, vectors);
-#pragma GCC unroll 2
-      for (int k = 0; k < kStepsAtOnce; ++k) {
-        sums[k] = sum_runs(input[k], kVectorsInStep, [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-          fields.split(vectors[k * kVectorsInStep + v], out);
-        });
-      }
-    } else {
-      const int bytes = is_last ? packed_bytes(last_columns, Fields::kBits) : kBytesInStep;
-      *sums =
-          sum_runs(*input, ceil_div(bytes, sizeof(I)), [&](int v, auto& out) TORCHQ_INLINE_LAMBDA {
-            I vector = load_vector<I>(codes + v * sizeof(I));
-            if constexpr (is_last && Fields::kHasNan) {
-              const Bytes position = Bytes(lane_indices() * 0x04040404 + 0x03020100);
-              vector &=
-                  I(position < static_cast<uint8_t>(lesser<int>(bytes - v * sizeof(I), sizeof(I))));
-            }
-            fields.split(vector, out);
+  // Adds the run at this column, and at the same place in each of the next segments.
+  template <int segments, int rows>
+  static TORCHQ_INLINE void add_runs(const Fields& fields, const I* lanes, const Chunk* input,
+                                     size_t column, size_t size, const uint8_t*& next, int64_t pace,
+                                     Sum (&sums)[segments][rows]) {
+    constexpr int kColumnsInLine = 4 / sizeof(typename Fields::Element);
+    constexpr int kLanes = Fields::kCodesInRun / kCodesInLane;
+    const auto add_lane = [&](unsigned lane) TORCHQ_INLINE_LAMBDA {
+      Field split[segments][Fields::kFields];
+      unrolled<segments>([&](int s) TORCHQ_INLINE_LAMBDA {
+        if ((lane * segments + s) % (64 / kLaneBytes) == 0) prefetch_in_order(next);
+        next += pace;
+        fields.split(lanes[s * (size / kCodesInLane) + lane], split[s]);
+      });
+      unrolled<Fields::kFields>([&](int f) TORCHQ_INLINE_LAMBDA {
+        unrolled<segments>([&](int s) TORCHQ_INLINE_LAMBDA {
+          const size_t at = column + s * size + Order::line_of(lane, f) * kColumnsInLine;
+          unrolled<rows>([&](int r) TORCHQ_INLINE_LAMBDA {
+            sums[s][r] = add_products(sums[s][r], split[s][f], broadcast<Field>(input[r], at));
           });
+        });
+      });
+    };
+    if constexpr (Order::kInteger && kUnrollsRareCases && Fields::kCodesInRun == kRun) {
+      unrolled<kLanes>(add_lane);
+    } else {
+#pragma GCC unroll 1
+      for (unsigned lane = 0; lane < kLanes; ++lane) add_lane(lane);
     }
   }
 };

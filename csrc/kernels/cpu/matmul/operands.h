@@ -29,6 +29,56 @@ class GroupReader {
     }
   }
 
+  // Whether `read_stored` can serve.
+  bool has_plain_halves() const {
+    const Parameters& p = weights_.parameters;
+    const auto is_half = [](Array array) { return array.data && array.dtype == Dtype::F16; };
+    return weights_.block_rows == 1 && unit_ == 1 && is_half(p.scale.array) &&
+           !p.zero_point.may_be_nonzero() && (!p.offset.is_given || is_half(p.offset.array));
+  }
+
+  // Gives what `read_rows` would, for kWidth rows and up to as many groups, as [groups][rows]. It
+  // also prefetches that share of the next rows.
+  TORCHQ_NOINLINE void read_stored(int64_t first_row, int64_t first_group, F* scales,
+                                   F* offsets) const {
+    const auto read = [&](Array array, F* to) TORCHQ_INLINE_LAMBDA {
+      const Float16* const halves = static_cast<const Float16*>(array.data) + first_row * groups;
+      const auto load_rows = [&](auto lanes) TORCHQ_INLINE_LAMBDA {
+        F rows[kWidth];
+#pragma GCC unroll 16
+        for (int r = 0; r < kWidth; ++r) rows[r] = load(halves + r * groups + first_group, lanes);
+        transpose(rows);
+#pragma GCC unroll 16
+        for (int g = 0; g < kWidth; ++g) to[g] = rows[g];
+      };
+      const int64_t left = (weights_.rows - first_row - (kWidth - 1)) * groups - first_group;
+      left >= kWidth ? load_rows(Whole{}) : load_rows(static_cast<int>(left));
+      const int64_t count = lesser<int64_t>(groups - first_group, kWidth) * kWidth;
+      for (int i = 0; i < count; i += 32)
+        prefetch<64>(halves + (groups + first_group) * kWidth + i, 0);
+    };
+    const Parameter& offset = weights_.parameters.offset;
+    read(weights_.parameters.scale.array, scales);
+    if (offset.is_given) read(offset.array, offsets);
+    for (int g = 0; has_offsets && (bias_ != 0 || !offset.is_given) && g < kWidth; ++g)
+      offsets[g] = with_bias(offset.is_given ? offsets[g] : F{}, scales[g]);
+  }
+
+  // The scales and offsets of kWidth adjacent groups, counted through all rows.
+  struct Vectors {
+    F scale, offset;
+  };
+
+  TORCHQ_INLINE Vectors stored_vectors(int64_t first) const {
+    const auto read = [&](Array array) TORCHQ_INLINE_LAMBDA {
+      prefetch<64>(static_cast<const Float16*>(array.data) + first, 512);
+      return load(static_cast<const Float16*>(array.data) + first);
+    };
+    const Parameters& p = weights_.parameters;
+    const F scale = read(p.scale.array);
+    return {scale, with_bias(p.offset.is_given ? read(p.offset.array) : F{}, scale)};
+  }
+
   void prefetch_rows(int64_t first, int count) const {
     if (weights_.block_rows != 1 || groups == 1) return;
     const auto fetch = [&](Array array) {
@@ -44,6 +94,10 @@ class GroupReader {
   const bool has_offsets;
 
  private:
+  TORCHQ_INLINE F with_bias(F offset, F scale) const {
+    return bias_ == 0 ? offset : offset + bias_ * scale;
+  }
+
   void read_span(int64_t first, int64_t count, float* scales, float* offsets) const {
     for (int64_t i = 0; i < count; i += kMaxSlots) {
       read_piece(first + i, lesser<int64_t>(count - i, kMaxSlots), scales + i, offsets + i);

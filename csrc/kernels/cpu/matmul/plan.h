@@ -8,36 +8,29 @@
 
 #include "kernels/cpu/matmul/gemm.h"
 #include "kernels/cpu/matmul/gemm_packed.h"
-#include "kernels/cpu/matmul/gemv.h"
-#include "kernels/cpu/matmul/gemv_int8.h"
+#include "kernels/cpu/matmul/gemv_single.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-template <class ForFew, class ForMany = ForFew>
+template <class Fields>
 LinearPlan plan_for(const LinearArgs& args) {
-  return args.rows <= kFewRows ? FewRows<ForFew>::plan(args) : ManyRows<ForMany>::plan(args);
+  if constexpr (Segments<Fields>::kInteger && kUnrollsRareCases) {
+    if (SingleRow<Fields>::serves(args)) return SingleRow<Fields>::plan(args);
+  }
+  return args.rows <= FewRows<Fields>::kMostRows ? FewRows<Fields>::plan(args)
+                                                 : ManyRows<Fields>::plan(args);
 }
 
 template <int bits, bool integer_input>
 LinearPlan plan_for_width(const LinearArgs& args) {
-  const bool long_runs = args.weights.has_groups_of_multiple(kRun);
-  // Narrower vectors have no quick way to widen bytes, and full bytes need no widening.
-  if constexpr (bits == 8 && kWidth >= 8 && !(integer_input && kFullBytes)) {
-    using Plain = PlainBytes<std::conditional_t<integer_input, int16_t, float>>;
-    if (long_runs && Plain::serves(args)) return Plain::plan(args);
-  }
   if constexpr (integer_input) {
     using Short = IntegerFields<bits, kShortRun>;
-    using Long = IntegerFields<bits, kRun>;
     // If even a short run's sums must be centred, a long run's don't fit.
-    using LongIfFits = std::conditional_t<Short::kOverflows, Short, Long>;
-    return long_runs ? plan_for<Long, LongIfFits>(args) : plan_for<Short>(args);
+    using Long = std::conditional_t<Short::kOverflows, Short, IntegerFields<bits, kRun>>;
+    return args.weights.has_groups_of_multiple(kRun) ? plan_for<Long>(args) : plan_for<Short>(args);
   } else {
-    using Short = StepFields<bits, kShortRun>;
-    using Long = StepFields<bits, kRun>;
-    // Many rows meet weights that are already scaled, so long runs would gain nothing.
-    return long_runs ? plan_for<Long, Short>(args) : plan_for<Short>(args);
+    return plan_for<StepFields<bits>>(args);
   }
 }
 
@@ -58,6 +51,12 @@ LinearPlan plan_linear(const LinearArgs& args) {
   return kAvx2Products.plan_linear(args);
 #else
   const QType& qtype = args.weights.parameters.qtype;
+#ifdef TORCHQ_X86
+  if (args.may_round_input && args.input.dtype == Dtype::F32 && qtype.is_integer() &&
+      qtype.bits == 8 && args.weights.has_groups_of_multiple(kRun)) {
+    return plan_for<IntegerFields<8, kRun, true>>(args);
+  }
+#endif
   if (qtype.is_integer()) return plan_for_integers<false>(args);
   if (qtype.bits == 4) return plan_for<TableFields>(args);
   return qtype.float8 == Float8Dtype::E5M2 ? plan_for<Float8Fields<5>>(args)

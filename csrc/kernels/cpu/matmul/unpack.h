@@ -132,11 +132,12 @@ struct Recentring {
   float bias = 0;
 };
 
-// For an int8 input. Fields are Bytes, or Words where the products of full bytes could saturate.
-template <int bits, int run = kRun>
+// For an integer input. Fields are Bytes, or Words where the input has 16 bits or the products of
+// full bytes could saturate.
+template <int bits, int run = kRun, bool widens = bits == 8 && !kFullBytes>
 struct IntegerFields : Lanes<bits, true>,
-                       Recentring<Lanes<bits, true>, bits == 8 && (kSignedBytes || !kFullBytes)> {
-  static constexpr bool kWidens = bits == 8 && !kFullBytes, kHasNan = false;
+                       Recentring<Lanes<bits, true>, widens || (bits == 8 && kSignedBytes)> {
+  static constexpr bool kWidens = widens, kHasNan = false;
   using Element = std::conditional_t<kWidens, int16_t, int8_t>;
   using Field = std::conditional_t<kWidens, Words, Bytes>;
   using Sum = I;
@@ -167,38 +168,49 @@ struct IntegerFields : Lanes<bits, true>,
 };
 
 // The rest are for a floating input.
-template <int bits, int run = kRun>
+template <int bits>
 struct FloatFields : Lanes<bits, false> {
   static constexpr bool kHasNan = false, kOverflows = false;
   using Element = float;
   using Field = F;
   using Sum = F;
-  static constexpr int kFields = FloatFields::kCodesInLane, kCodesInRun = run;
+  static constexpr int kFields = FloatFields::kCodesInLane, kCodesInRun = kShortRun;
   static constexpr float kUnit = 1;
-
-  static TORCHQ_INLINE Field ones() { return F{} + 1; }
 };
 
-template <int bits, int run>
-struct StepFields : FloatFields<bits, run>, Recentring<Lanes<bits, false>, true> {
+template <int bits>
+struct StepFields : FloatFields<bits>, Recentring<Lanes<bits, false>, true> {
   TORCHQ_INLINE explicit StepFields(const QType& qtype) : StepFields::Recentring(qtype) {}
 
   TORCHQ_INLINE void split(I codes, F* fields) const {
     codes ^= this->flips;
 #pragma GCC unroll 16
     for (int f = 0; f < StepFields::kFields; ++f) {
-      fields[f] = __builtin_convertvector(I(U(codes) << (32 - (f + 1) * bits)) >> (32 - bits), F);
+      // A product picks a byte out in one instruction.
+      const I level = bits == 8 && kFullBytes && f < 3
+                          ? add_products(I{}, Bytes(splat(1 << (8 * f % 32))), Bytes(codes))
+                          : I(U(codes) << (32 - (f + 1) * bits)) >> (32 - bits);
+      fields[f] = __builtin_convertvector(level, F);
     }
   }
 };
 
-struct TableFields : FloatFields<4, kShortRun> {
+// x86 ignores the higher bits of an index.
+TORCHQ_INLINE I low_nibbles(I lanes) {
+#ifdef TORCHQ_X86
+  return lanes;
+#else
+  return lanes & 15;
+#endif
+}
+
+struct TableFields : FloatFields<4> {
   TORCHQ_INLINE explicit TableFields(const QType& qtype)
       : levels(kLevelTables.at[qtype.table].level) {}
 
   TORCHQ_INLINE void split(I codes, F (&fields)[8]) const {
 #pragma GCC unroll 8
-    for (int f = 0; f < 8; ++f) fields[f] = look_up(levels, (codes >> (4 * f)) & 15);
+    for (int f = 0; f < 8; ++f) fields[f] = look_up(levels, low_nibbles(codes >> (4 * f)));
   }
 
   const float* levels;

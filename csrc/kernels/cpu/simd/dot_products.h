@@ -154,12 +154,23 @@ TORCHQ_INLINE I add_products(I sums, Words codes, Words inputs) {
 #endif
 #endif
 
+// With fewer registers, the sums of a single vector of outputs can't keep the products busy.
+constexpr int kMostRowsInGemv = kWidth == 16 ? 32 : 8;
+
 // Makes the compiler compute a value here, in order with the products, and not where it is used.
 TORCHQ_INLINE I in_order(I value) {
 #ifdef TORCHQ_X86
   asm volatile("" : "+v"(value));
 #endif
   return value;
+}
+
+TORCHQ_INLINE void prefetch_in_order(const uint8_t* address) {
+#ifdef TORCHQ_X86
+  asm volatile("prefetcht0 %a0" : : "p"(address));
+#else
+  __builtin_prefetch(address);
+#endif
 }
 
 TORCHQ_INLINE F add_products(F sums, F levels, F inputs) {

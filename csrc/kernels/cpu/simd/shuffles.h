@@ -39,6 +39,32 @@ TORCHQ_INLINE void load_transposed(const void* first_row, int64_t row_bytes, V (
   columns[3] = zip<1>(zip<1>(a, c), zip<1>(b, d));
 }
 
+template <int odd>
+constexpr int alternate_quad(int lane) {
+  return (lane / 4 * 2 + odd) * 4 + lane % 4;
+}
+
+// Lane c of vector r changes places with lane r of vector c.
+template <class V>
+TORCHQ_INLINE void transpose(V (&v)[kWidth]) {
+#pragma GCC unroll 4
+  for (int r = 0; r < kWidth; r += 4) {
+    const V a = v[r], b = v[r + 1], c = v[r + 2], d = v[r + 3];
+    v[r] = zip<0>(zip<0>(a, c), zip<0>(b, d)), v[r + 1] = zip<1>(zip<0>(a, c), zip<0>(b, d));
+    v[r + 2] = zip<0>(zip<1>(a, c), zip<1>(b, d)), v[r + 3] = zip<1>(zip<1>(a, c), zip<1>(b, d));
+  }
+#pragma GCC unroll 2
+  for (int distance = 4; distance < kWidth; distance *= 2) {
+#pragma GCC unroll 16
+    for (int pair = 0; pair < kWidth / 2; ++pair) {
+      const int r = pair / distance * 2 * distance + pair % distance;
+      const I a = I(v[r]), b = I(v[r + distance]);
+      v[r] = V(shuffled<alternate_quad<0>>(a, b)),
+      v[r + distance] = V(shuffled<alternate_quad<1>>(a, b));
+    }
+  }
+}
+
 template <int half>
 constexpr int zipped_byte(int byte) {
   return byte / 16 * 16 + 8 * half + byte % 16 / 2 + byte % 2 * static_cast<int>(sizeof(Bytes));
