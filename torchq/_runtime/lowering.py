@@ -86,6 +86,7 @@ class Lowering:
         self.seeds: dict[Node, int] = {}
         self.users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
         self.generates = any(node.op in ("pages", "scan") for node in graph.nodes)
+        self.last_linear: Node | None = None
         self.product_dtypes = {torch.float32}
         self._replays: dict[Node, Line] = {}
         self._shapes: dict[Node, list[Size]] = {}
@@ -104,6 +105,7 @@ class Lowering:
         if node.op in ("torchq.linear", "torchq.convolution") and node.example.dtype in FLOATS:
             self.product_dtypes.add(node.example.dtype)
         if node.op == "torchq.linear":
+            self.last_linear = self.last_linear or node
             self.seeds[inputs[0]] = node.argument(0, "x").example.shape[-1]
         elif node in self.seeds and node.op in RULES:
             # Any other width might vary, and the engine would need a graph for each.

@@ -135,7 +135,7 @@ def test_a_mask_hides_tokens_anywhere(family):
 
 
 def in_16_bits(x):
-    """Rounds as the engine does on x86, for int8 weights whose input would stay floating."""
+    """Rounds as the engine does on x86, for the input of a head of int8."""
     blocks = x.unflatten(-1, (-1, 32))
     scales = blocks.abs().amax(-1, keepdim=True) / 32767
     return ((blocks / scales).round() * scales).flatten(-2)

@@ -67,12 +67,14 @@ def _input_block(call: Any, columns: int) -> int:
     return columns if call.input_block_size == -1 else min(call.input_block_size, columns)
 
 
-def _projection(low: Lowering, call: Any, weights: Any, block: int) -> steps.Projection:
+def _projection(
+    low: Lowering, call: Any, weights: Any, block: int, is_head: bool = False
+) -> steps.Projection:
     if not weights.takes_blocks(block, call.input_min_rows):
         raise UnsupportedError("there is no CPU kernel for its weights and inputs")
     low.constant(call.codes, copies=False)
     bias, scale = (getattr(call, name, None) for name in ("bias", "input_scale"))
-    rounding = block, call.input_min_rows, low.floats(scale), low.generates
+    rounding = block, call.input_min_rows, low.floats(scale), is_head
     return steps.Projection(weights, bias and floating(low, bias), *rounding)
 
 
@@ -120,7 +122,8 @@ def _linear(low: Lowering, node: Node) -> View:
     if rounding and try_packing(low, call, kind, codes, for_blocks=call.input_scale is None):
         kind.bias = low.floats(call.bias)
     else:
-        kind, rounding = steps.Linear([_projection(low, call, weights, block)]), None
+        is_head = low.generates and node is low.last_linear
+        kind, rounding = steps.Linear([_projection(low, call, weights, block, is_head)]), None
     dims = (*x.dims[:-1], features(len(codes)))
     inputs = [Operand(x.buffer)]
     return low.step(kind, extent, inputs, dims, rounding=rounding, codes=[id(codes)])[0]
