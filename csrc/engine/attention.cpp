@@ -40,7 +40,8 @@ AttentionTile tile_of(const Scoring& scoring, const Query* queries, int count, i
   int64_t begin = INT64_MAX, end = 0, last_begin = 0, first_end = INT64_MAX;
   bool has_masks = false;
   for (const Query& query : std::span(queries, count)) {
-    begin = lesser(begin, query.begin), last_begin = greater(last_begin, query.begin);
+    begin = lesser(begin, greater<int64_t>(query.begin, 0)),
+    last_begin = greater(last_begin, query.begin);
     end = greater(end, query.end), first_end = lesser(first_end, query.end);
     has_masks |= query.mask != nullptr;
   }
@@ -236,6 +237,64 @@ class CachedTasks {
   float* parts_;
 };
 
+struct Method {
+  int64_t first_key;  // the pages start here
+  bool in_codes;
+
+  bool operator==(const Method&) const = default;
+};
+
+// A task is a tile of the queries that share a head of the keys, which are numbered as
+// [queries][group]. Each thread makes that head's pages as it comes to need them:
+//
+//   scratch   | the kernels' own | pages | their table |
+void add_alike(Schedule& schedule, const Attention& a, Method method, float* output) {
+  const int64_t group = group_size(a.scoring, a.key_heads), heads = a.scoring.heads;
+  const AttentionKernels* kernels = &layer_kernels().attention;
+  const int64_t count = a.queries * group, size = tile_size(count), tiles = ceil_div(count, size);
+  const bool in_codes = method.in_codes;
+  const int64_t skipped = method.first_key, seen = a.keys - skipped;
+  const PageLayout layout{a.key_width, a.value_width, in_codes ? 2 : 4, in_codes ? 2 : 4};
+  const int64_t pages = ceil_div(seen, kPageTokens), pages_at = attention_scratch_bytes(layout);
+  const int64_t table_at = pages_at + pages * layout.bytes();
+  const auto run = [=](int64_t task, int64_t end, Worker& worker) {
+    float* const scratch = reinterpret_cast<float*>(worker.scratch);
+    uint8_t** const table = reinterpret_cast<uint8_t**>(worker.scratch + table_at);
+    const Heads given = a.query, keys = a.key, values = a.value;
+    for (; task < end; ++task) {
+      const int64_t pair = floor_div(task, tiles), first = (task - pair * tiles) * size;
+      const int64_t sequence = floor_div(pair, a.key_heads);
+      const int64_t key_head = pair - sequence * a.key_heads;
+      const int in_tile = lesser(size, count - first);
+      Query queries[kMostQueries];
+      int64_t number = floor_div(first, group), member = first - number * group;
+      for (int i = 0; i < in_tile; ++i, ++member) {
+        if (member == group) member = 0, ++number;
+        const int64_t head = key_head * group + member, row = sequence * a.queries + number;
+        describe(a.scoring, a.first_sequence + sequence, head, number, -skipped, seen, queries[i]);
+        queries[i].data = given.at(row, head);
+        queries[i].output = output + (row * heads + head) * a.value_width;
+      }
+      const AttentionTile tile = tile_of(a.scoring, queries, in_tile, 0, pages, false);
+      if (std::exchange(worker.prepared, pair) != pair) std::fill_n(table, pages, nullptr);
+      for (int64_t page = tile.first_page; page < tile.end_page; ++page) {
+        if (table[page]) continue;
+        table[page] = worker.scratch + pages_at + page * layout.bytes();
+        const int64_t token = page * kPageTokens, row = sequence * a.keys + skipped + token;
+        kernels->write_page(
+            layout,
+            {keys.at(row, key_head), values.at(row, key_head), keys.token_stride,
+             values.token_stride, 0, static_cast<int>(lesser<int64_t>(seen - token, kPageTokens))},
+            table[page], scratch);
+      }
+      kernels->attend({layout, table, 0, pages, 0}, tile, scratch);
+    }
+  };
+  schedule.add(a.sequences * a.key_heads * tiles,
+               a.sequences * a.queries * a.keys * heads * (a.key_width + a.value_width) / 8,
+               table_at + pages * sizeof(uint8_t*), run);
+}
+
 }  // namespace
 
 Mask::Mask(Array data, const int64_t (&sizes)[4], const int64_t (&strides)[3]) : data_(data) {
@@ -283,6 +342,14 @@ int64_t Mask::end_of_keys(int64_t sequence) const {
   return end;
 }
 
+int64_t Mask::first_key(int64_t sequence) const {
+  int64_t begin = sizes_[3];
+  for (const MaskRow& row : rows_of(sequence)) {
+    if (row.begin < row.end) begin = lesser(begin, row.begin);
+  }
+  return begin;
+}
+
 int64_t Mask::padding_of(int64_t sequence) const {
   int64_t begin = sizes_[3];
   for (const MaskRow& row : rows_of(sequence)) {
@@ -299,60 +366,35 @@ void Mask::check_covers(int64_t sequences, int64_t heads, int64_t queries) const
   }
 }
 
-// A task is a tile of the queries that share a head of the keys, which are numbered as
-// [queries][group]. Each thread makes that head's pages as it comes to need them:
-//
-//   scratch   | the kernels' own | pages | their table |
-void add_attention(Schedule& schedule, const Attention& a, float* output) {
-  const int64_t group = group_size(a.scoring, a.key_heads), heads = a.scoring.heads;
-  require(a.key_width > 0 && a.value_width > 0, "attention's widths must be positive");
-  require(std::min({a.sequences, a.queries, a.keys, a.first_sequence}) >= 0,
+// A sequence is summed just as it would be without its padding.
+void add_attention(Schedule& schedule, const Attention& all, float* output) {
+  const Scoring& scoring = all.scoring;
+  const int64_t group = group_size(scoring, all.key_heads);
+  require(all.key_width > 0 && all.value_width > 0, "attention's widths must be positive");
+  require(std::min({all.sequences, all.queries, all.keys, all.first_sequence}) >= 0,
           "attention's sizes can't be negative");
-  if (a.scoring.mask)
-    a.scoring.mask->check_covers(a.first_sequence + a.sequences, heads, a.queries);
-  const AttentionKernels* kernels = &layer_kernels().attention;
-  const int64_t count = a.queries * group, size = tile_size(count), tiles = ceil_div(count, size);
-  const bool in_codes =
-      kernels->multiplies_codes && count >= kLeastQueriesForCodes && a.keys >= kLeastKeysForCodes;
-  const PageLayout layout{a.key_width, a.value_width, in_codes ? 2 : 4, in_codes ? 2 : 4};
-  const int64_t pages = ceil_div(a.keys, kPageTokens), pages_at = attention_scratch_bytes(layout);
-  const int64_t table_at = pages_at + pages * layout.bytes();
-  const auto run = [=](int64_t task, int64_t end, Worker& worker) {
-    float* const scratch = reinterpret_cast<float*>(worker.scratch);
-    uint8_t** const table = reinterpret_cast<uint8_t**>(worker.scratch + table_at);
-    const Heads given = a.query, keys = a.key, values = a.value;
-    for (; task < end; ++task) {
-      const int64_t pair = floor_div(task, tiles), first = (task - pair * tiles) * size;
-      const int64_t sequence = floor_div(pair, a.key_heads);
-      const int64_t key_head = pair - sequence * a.key_heads;
-      const int in_tile = lesser(size, count - first);
-      Query queries[kMostQueries];
-      int64_t number = floor_div(first, group), member = first - number * group;
-      for (int i = 0; i < in_tile; ++i, ++member) {
-        if (member == group) member = 0, ++number;
-        const int64_t head = key_head * group + member, row = sequence * a.queries + number;
-        describe(a.scoring, a.first_sequence + sequence, head, number, 0, a.keys, queries[i]);
-        queries[i].data = given.at(row, head);
-        queries[i].output = output + (row * heads + head) * a.value_width;
-      }
-      const AttentionTile tile = tile_of(a.scoring, queries, in_tile, 0, pages, false);
-      if (std::exchange(worker.prepared, pair) != pair) std::fill_n(table, pages, nullptr);
-      for (int64_t page = tile.first_page; page < tile.end_page; ++page) {
-        if (table[page]) continue;
-        table[page] = worker.scratch + pages_at + page * layout.bytes();
-        const int64_t token = page * kPageTokens, row = sequence * a.keys + token;
-        kernels->write_page(layout,
-                            {keys.at(row, key_head), values.at(row, key_head), keys.token_stride,
-                             values.token_stride, 0,
-                             static_cast<int>(lesser<int64_t>(a.keys - token, kPageTokens))},
-                            table[page], scratch);
-      }
-      kernels->attend({layout, table, 0, pages, 0}, tile, scratch);
-    }
+  const Mask* const mask = scoring.mask;
+  if (mask) mask->check_covers(all.first_sequence + all.sequences, scoring.heads, all.queries);
+  const bool may_use_codes =
+      layer_kernels().attention.multiplies_codes && all.queries * group >= kLeastQueriesForCodes &&
+      !(scoring.generates && (scoring.is_causal || (mask && mask->is_causal(all.queries))));
+  const auto method_of = [&](int64_t sequence) {
+    sequence += all.first_sequence;
+    const int64_t end = mask ? lesser(mask->end_of_keys(sequence), all.keys) : all.keys;
+    const int64_t first = mask ? lesser(mask->first_key(sequence), end) : 0;
+    return Method{first, may_use_codes && end - first >= kLeastKeysForCodes};
   };
-  schedule.add(a.sequences * a.key_heads * tiles,
-               a.sequences * a.queries * a.keys * heads * (a.key_width + a.value_width) / 8,
-               table_at + pages * sizeof(uint8_t*), run);
+  for (int64_t first = 0, end; first < all.sequences; first = end) {
+    const Method method = method_of(first);
+    for (end = first + 1; end < all.sequences && method_of(end) == method;) ++end;
+    Attention some = all;
+    some.sequences = end - first, some.first_sequence += first;
+    some.query.data = all.query.at(first * all.queries, 0);
+    some.key.data = all.key.at(first * all.keys, 0),
+    some.value.data = all.value.at(first * all.keys, 0);
+    add_alike(schedule, some, method,
+              output + first * all.queries * scoring.heads * all.value_width);
+  }
 }
 
 AttentionParts add_attention(Schedule& schedule, const CachedAttention& attention) {

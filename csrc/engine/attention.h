@@ -25,6 +25,8 @@ class TORCHQ_EXPORT Mask {
   int64_t end_of_keys(int64_t sequence) const;
   // How many of the sequence's first keys are padding, which only other padding may see.
   int64_t padding_of(int64_t sequence) const;
+  // No query of the sequence sees an earlier key than this.
+  int64_t first_key(int64_t sequence) const;
 
   Dtype dtype() const { return data_.dtype; }
   // Throws unless it has that many sequences, heads and queries, or broadcasts to them.
@@ -56,6 +58,7 @@ struct Scoring {
   bool is_causal = false;        // as in torch: query i sees keys 0 to i
   const float* sinks = nullptr;  // for each head, a score that takes weight but has no value
   const Mask* mask = nullptr;
+  bool generates = false;  // if so, a prompt's queries must be treated as later, single ones are
 };
 
 struct Attention {

@@ -22,8 +22,9 @@ void Pass::add(const steps::LookUp& step) {
   require(all.elements() == whole_.rows(), "a table takes one index for each row");
   std::vector<int64_t> rows(shape_.rows());
   for (int64_t r = 0; r < shape_.rows(); ++r) {
-    const float index =
+    float index =
         all.floats()[chosen_rows_.empty() ? share(whole_.rows(), begin_) + r : chosen_rows_[r]];
+    if (0 <= index && index < std::ssize(step.replacements)) index = step.replacements[index];
     require(0 <= index && index < step.rows, "index ", index, " is out of range for a table of ",
             step.rows, " rows");
     rows[r] = index;

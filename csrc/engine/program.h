@@ -48,6 +48,7 @@ struct Rows {};
 struct LookUp {
   Table table;
   int64_t rows;
+  std::span<const float> replacements;  // the row for each index, unless it is empty
   Dtype dtype;
 };
 struct Round {

@@ -13,9 +13,8 @@ namespace {
 
 float ranked(float score) { return score == score ? score : __builtin_inff(); }
 
-// Of equal scores, transformers' top-p drops the earlier token first.
 bool ranks_higher(const Candidate& a, const Candidate& b) {
-  return a.score != b.score ? a.score > b.score : a.token > b.token;
+  return a.score != b.score ? a.score > b.score : a.token < b.token;
 }
 
 // Returns the item at which the running sum of the weights passes `target`, and leaves in that what

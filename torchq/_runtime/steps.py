@@ -57,10 +57,14 @@ class Rows:
 
 @dataclass
 class LookUp:
-    """The table is stored weights or a floating tensor. Its rows get the dtype of `like`."""
+    """The table is stored weights or a floating tensor. Its rows get the dtype of `like`.
+
+    `replacements`, if there are any, has the row for each index.
+    """
 
     table: Any
     rows: int
+    replacements: Tensor | None
     like: Tensor
 
 
@@ -147,6 +151,7 @@ class Attention:
     scale: float
     softcap: float
     is_causal: bool
+    generates: bool
     sinks: Tensor | None
     mask: Slot
     cache: Slot

@@ -13,7 +13,7 @@ from torchq._graph.extensions import TOKEN_COUNTS
 from torchq._runtime import steps
 from torchq._runtime.lines import Line, Lines, UnsupportedError
 from torchq._runtime.rewrites import Readers
-from torchq._runtime.rules.layers import REARRANGING
+from torchq._runtime.rules.tokens import REARRANGING
 from torchq._runtime.scheduling import Run, Schedule, Statement
 from torchq._runtime.views import Buffer, Step
 

@@ -149,13 +149,16 @@ class StepReader {
     if (name == "LookUp") {
       const py::object table = kind_.attr("table");
       const int64_t rows = count("rows");
+      std::span<const float> replacements;
+      if (const py::object given = kind_.attr("replacements"); !given.is_none())
+        replacements = {floats_from(given, rows), py::len(given)};
       const Dtype dtype = array_from(kind_.attr("like"), 0).dtype;
       if (!py::isinstance<Weights>(table))
-        return steps::LookUp{array_from(table, rows * outputs_), rows, dtype};
+        return steps::LookUp{array_from(table, rows * outputs_), rows, replacements, dtype};
       const WeightMatrix& matrix = table.cast<const Weights&>().stored.value().weights;
       TORCH_CHECK(matrix.rows == rows && matrix.columns == outputs_,
                   "torchq: a table doesn't fit its step");
-      return steps::LookUp{matrix, rows, dtype};
+      return steps::LookUp{matrix, rows, replacements, dtype};
     }
     if (name == "Round") return steps::Round{calibrated()};
     if (name == "RoundBlocks") return steps::RoundBlocks{count("block")};
@@ -200,13 +203,14 @@ class StepReader {
     if (name == "Attention") {
       const int64_t heads = count("heads");
       TORCH_CHECK(heads % count("key_heads") == 0, "torchq: heads can't share the keys");
-      return steps::Attention{{heads, get<float>("scale"), get<float>("softcap"),
-                               get<bool>("is_causal"), floats_from(kind_.attr("sinks"), heads)},
-                              keys(),
-                              get<OptionalSlot>("mask"),
-                              get<OptionalSlot>("cache"),
-                              get<int>("first_key"),
-                              get<int>("end_key")};
+      return steps::Attention{
+          {heads, get<float>("scale"), get<float>("softcap"), get<bool>("is_causal"),
+           floats_from(kind_.attr("sinks"), heads), nullptr, get<bool>("generates")},
+          keys(),
+          get<OptionalSlot>("mask"),
+          get<OptionalSlot>("cache"),
+          get<int>("first_key"),
+          get<int>("end_key")};
     }
     if (name == "WriteCache") return steps::WriteCache{get<int>("cache")};
     if (name == "ReadCache") return steps::ReadCache{get<int>("cache"), get<int>("first_key")};

@@ -9,6 +9,7 @@ from torchq._runtime.rules import (
     reductions,
     shaping,
     state,
+    tokens,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "reductions",
     "shaping",
     "state",
+    "tokens",
 ]

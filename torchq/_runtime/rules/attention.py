@@ -136,6 +136,7 @@ def _attend(
         scale=scores.scale,
         softcap=scores.softcap,
         is_causal=is_causal,
+        generates=low.generates,
         sinks=sinks,
         mask=mask,
         cache=None,

@@ -12,12 +12,10 @@ from torchq._runtime import steps
 from torchq._runtime.chains import External
 from torchq._runtime.lines import ONE, UnsupportedError
 from torchq._runtime.lowering import FLOATS, Constant, Lowering, rule
-from torchq._runtime.views import MOST_EXACT, Operand, View, features
+from torchq._runtime.views import Operand, View, features
 from torchq._torch_internals import arguments_by_name
 
 PARAMETERS = "scale", "zero_point", "offset", "tensor_scale"
-# These keep the order of a tensor's elements.
-REARRANGING = {"view", "reshape", "contiguous", "clone", "flatten", "squeeze", "unsqueeze"}
 
 
 def arguments_of(low: Lowering, node: Node, op: Any) -> Any:
@@ -146,35 +144,6 @@ def _float_linear(low: Lowering, node: Node) -> View | None:
     if low.view(x) is None or len(weight.example.shape) != 2:
         return None
     return add_float_linear(low, _rows(low, x), -1, weight, node.argument(2, "bias"))
-
-
-@rule("torchq.embedding", "embedding")
-def _look_up(low: Lowering, node: Node) -> View | None:
-    """Takes the tokens of a model that generates, so that a loop needs no torch between steps."""
-    tokens = indices = node.argument(0, "indices")
-    while tokens.op in REARRANGING:
-        tokens = tokens.args[0]
-    if tokens.op != "input" or not low.generates or node.example.dtype not in FLOATS:
-        return None
-    columns, codes = node.example.shape[-1], []
-    if node.op == "embedding":
-        if node.argument(3, "max_norm") is not None:
-            return None
-        table = weights = floating(low, node.argument(1, "weight"))
-    else:
-        call = arguments_of(low, node, ops.embedding)
-        table, weights = stored_weights(low, call, columns)
-        if not table.is_readable() or call.scale.example.dtype == torch.float64:
-            return None
-        codes = [id(low.constant(call.codes, copies=False))]
-    if len(weights) > MOST_EXACT:
-        return None
-    rows = tuple((size,) for size in low.shape(indices))
-    given = low.rows.adopt(External(low.value(tokens), []), (*rows, features(1))).buffer
-    kind = steps.LookUp(table, len(weights), torch.ones(1, dtype=node.example.dtype))
-    return low.step(kind, (given.rows,), [Operand(given)], (*rows, features(columns)), codes=codes)[
-        0
-    ]
 
 
 @rule("getitem")
