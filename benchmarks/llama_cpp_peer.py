@@ -1,17 +1,14 @@
-"""llama.cpp as a peer, on the same weights. Needs `python -m pip install llama-cpp-python gguf`."""
+"""llama.cpp as a peer, on the same weights. It needs `gguf`, and llama.cpp's programs."""
 
-import ctypes
 import json
+import re
+import shlex
 import subprocess
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import gguf
-import llama_cpp
-
-FORMATS = "Q8_0", "Q4_0", "Q4_1"
 
 
 def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
@@ -48,19 +45,14 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
     writer.close()
 
 
-def quantized_files(model: Any, folder: Path) -> dict[str, Path]:
-    """Quantizes as `llama-quantize` does, which keeps more bits for the head."""
-    source, files = folder / "F16.gguf", {name: folder / f"{name}.gguf" for name in FORMATS}
-    if all(path.exists() for path in files.values()):
-        return files
-    write_gguf(model, source)
-    llama_cpp._logger.set_verbose(False)
-    for name, path in files.items():
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
-            raise RuntimeError(f"llama.cpp could not write {path}")
-    source.unlink()
+def quantized_files(model: Any, folder: Path, formats: Iterable[str]) -> dict[str, Path]:
+    """Gives each file a table of Q8_0, as torchq's recipes have."""
+    source, files = folder / "F16.gguf", {name: folder / f"{name}.gguf" for name in formats}
+    if not all(path.exists() for path in files.values()):
+        write_gguf(model, source)
+        for name, path in files.items():
+            program("quantize", "--token-embedding-type", "q8_0", source, path, name)
+        source.unlink()
     return files
 
 
@@ -88,23 +80,19 @@ def with_importance(
     return source, quantize
 
 
-class Peer:
-    def __init__(self, path: Path, threads: int) -> None:
-        self._model = llama_cpp.Llama(
-            str(path),
-            n_ctx=2048,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=True,
-            verbose=False,
+def bench(command: str, path: Path, threads: int, prompt: int, steps: int) -> float:
+    """Returns `llama-bench`'s tokens a second in the steps, or if there are none, in the prompt."""
+    arguments = [*shlex.split(command), "-m", path, "-t", threads, "-r", 1, "-o", "json"]
+    if prompt and steps:
+        # The fork has its own option for a context that isn't timed.
+        usage = subprocess.run([str(arguments[0]), "-h"], capture_output=True, text=True).stdout
+        depth = (
+            ["-gp", f"{prompt},{steps}", "-n", 0]
+            if " -gp " in usage
+            else ["-d", prompt, "-n", steps]
         )
-
-    def token_times(self, prompt: list[int], count: int) -> list[float]:
-        """Generates greedily, and returns when each token came, in seconds from the start."""
-        self._model.reset()
-        start, times = time.perf_counter(), []
-        for _ in self._model.generate(prompt, temp=0):
-            times.append(time.perf_counter() - start)
-            if len(times) == count:
-                break
-        return times
+        arguments += ["-p", 0, *depth]
+    else:
+        arguments += ["-p", prompt, "-n", steps]
+    printed = subprocess.run(list(map(str, arguments)), check=True, capture_output=True).stdout
+    return float(re.findall(rb'"avg_ts": ([\d.]+)', printed)[-1])

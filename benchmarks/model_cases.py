@@ -114,6 +114,9 @@ CASES = {
     "smollm2-360m": Case(
         "HuggingFaceTB/SmolLM2-360M-Instruct", transformers.AutoModelForCausalLM, for_decoder
     ),
+    "smollm2-1.7b": Case(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct", transformers.AutoModelForCausalLM, for_decoder
+    ),
     "gpt2": Case("openai-community/gpt2", transformers.AutoModelForCausalLM, for_decoder),
     "distilbert": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",

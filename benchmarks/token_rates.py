@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchq._runtime.fused import forward_of
+
 STEPS = 32
 
 
@@ -25,17 +27,16 @@ class Clock:
         del self.times[0]
 
 
-def token_times(model: Any, prompt: list[int], count: int, batch: int = 1) -> list[float]:
+def token_times(
+    model: Any, prompt: list[int], count: int, batch: int = 1, **options: Any
+) -> list[float]:
     tokens = torch.stack([torch.tensor(prompt).roll(row) for row in range(batch)])
     clock = Clock()
-    model.generate(
-        tokens,
-        attention_mask=torch.ones_like(tokens),
-        max_new_tokens=count,
-        do_sample=False,
-        eos_token_id=None,
-        streamer=clock,
-    )
+    options = {"do_sample": False, "eos_token_id": None, "streamer": clock} | options
+    # Random tokens soon lead a model to repeat itself, which drafts would make look fast.
+    if forward_of(model):
+        options.setdefault("prompt_lookup_num_tokens", 0)
+    model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options)
     return clock.times
 
 

@@ -1,13 +1,15 @@
-"""Tokens a second through `model.generate`, beside llama.cpp on the same weights.
+"""Tokens a second through `model.generate`, beside `llama-bench` on the same weights.
 
-Each run generates greedily from an empty cache. Prefill is the time to the first token, and
-decoding is the time from there to the last. Contenders take turns, and each figure is a median.
+Each `--peer` is the path of a `llama-bench`, with any arguments of its own. `llama-quantize` must
+be on the PATH. Contenders take turns, and each figure is the median of its rounds' ratios. Drafts
+are turned off, since a model that is given random tokens soon repeats itself.
 """
 
 import argparse
 import copy
+import statistics
 import tempfile
-import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,56 +18,91 @@ import torch
 import transformers
 
 import torchq
-from benchmarks.llama_cpp_peer import Peer, quantized_files
+from benchmarks.llama_cpp_peer import bench, quantized_files
+from benchmarks.memory_speed import MemoryReader
 from benchmarks.model_cases import CASES
 from benchmarks.ops.cpu import machine
-from benchmarks.token_rates import rates, token_times
+from benchmarks.token_rates import token_times
 from torchq.transformers import fuse_decoder
 
-PEERS = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_1"]}
-LLAMA_1B = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
+FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+SAMPLING = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
-def load(name: str) -> Any:
-    if name == "smollm2":
-        return CASES[name].load()
-    torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_1B)).eval()
+def random_tokens(count: int) -> list[int]:
+    return torch.randint(100, 30000, (count,), generator=torch.manual_seed(0)).tolist()
 
 
-def report(case: str, found: dict[str, float]) -> None:
-    ratios = (f"{n} {found[n] / max(found[p] for p in peers):.2f}x" for n, peers in PEERS.items())
-    speeds = (f"{name} {rate:.1f}" for name, rate in found.items())
-    print(f"{case:<22}", ", ".join(ratios), "|", ", ".join(speeds), flush=True)
+def decoding(model: Any, depth: int, steps: int, **options: Any) -> float:
+    times = token_times(model, random_tokens(depth), steps + 1, **options)
+    return steps / (times[-1] - times[0])
 
 
-def read_speed() -> float:
-    """The best bytes a second of a sum, and of our own int8 product, over more than any cache."""
-    floats = torch.ones(1 << 28)
-    layer = torchq.nn.Linear.from_float(torch.nn.Linear(4096, 4096, bias=False), "int8")
-    layers, row = [copy.deepcopy(layer) for _ in range(64)], torch.ones(1, 4096)
-    best = float("inf")
-    for read in [floats.sum, lambda: [each(row) for each in layers]] * 8:
-        start = time.perf_counter()
-        read()
-        best = min(best, time.perf_counter() - start)
-    return floats.nbytes / best
+def prefill(model: Any, length: int) -> float:
+    return length / token_times(model, random_tokens(length), 1)[0]
+
+
+def in_turns(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    found = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
+    return {name: [each[name] for each in found] for name in runs}
+
+
+def ratio(above: list[float], *below: list[float]) -> float:
+    """Compares with whichever of the others is the fastest."""
+    fastest = max(below, key=statistics.median)
+    return statistics.median(a / b for a, b in zip(above, fastest, strict=True))
+
+
+def compare(
+    case: str, ours: dict[str, Any], theirs: dict[str, Any], rounds: int
+) -> dict[str, list[float]]:
+    found = in_turns(ours | theirs, rounds)
+    line = ", ".join(f"{name} {statistics.median(each):.1f}" for name, each in found.items())
+    over = f"{ratio(found['torchq'], *map(found.get, theirs)):.2f}x" if theirs else ""  # type: ignore[arg-type]
+    print(f"  {case}: {over} ({line})", flush=True)
+    return found
+
+
+def measure(model: Any, path: Path, options: argparse.Namespace, memory: MemoryReader) -> None:
+    def peers(prompt: int, steps: int) -> dict[str, Any]:
+        run = partial(bench, path=path, threads=options.threads, prompt=prompt, steps=steps)
+        return {f"peer {i + 1}": partial(run, each) for i, each in enumerate(options.peer)}
+
+    steps, rounds = options.steps, options.rounds
+    run = partial(decoding, model, 4, steps)
+    ours = {"torchq": run, "GB/s": lambda: memory.bytes_a_second() / 1e9}
+    ours |= {"sampling": partial(run, **SAMPLING)}
+    ours |= {
+        "with lookup": partial(run, **SAMPLING, temperature=2.0, prompt_lookup_num_tokens=None)
+    }
+    ours |= {"without": partial(run, **SAMPLING, temperature=2.0)}
+    ours |= {f"{rows} rows": partial(run, batch=rows) for rows in (4, 8)}
+    in_turns(ours, 1)
+    found = compare("decoding", ours, peers(0, steps), rounds)
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    alone = found["torchq"]
+    print(
+        f"    it reads {size / 1e6:.0f} MB at {size / 1e9 * ratio(alone, found['GB/s']):.0%} of the "
+        f"memory's speed; sampling is {ratio(found['sampling'], alone):.2f}x; a lookup that finds "
+        f"little is {ratio(found['with lookup'], found['without']):.3f}x; a step of 4 rows takes "
+        f"{ratio(alone, found['4 rows']):.2f}, and of 8 {ratio(alone, found['8 rows']):.2f}"
+    )
+    prefill(model, 512)
+    compare("prefill of 512", {"torchq": partial(prefill, model, 512)}, peers(512, 0), rounds)
+    for depth in options.depths:
+        ours = {"torchq": partial(decoding, model, depth, steps)}
+        compare(f"decoding after {depth}", ours, peers(depth, steps), 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["smollm2", "llama-1b"], default="smollm2")
+    parser.add_argument("--model", choices=[x for x in CASES if "smollm2" in x], default="smollm2")
+    parser.add_argument("--peer", action="append", default=[], metavar="COMMAND")
+    parser.add_argument("--recipes", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--prompts", type=int, nargs="+", default=[16, 256, 1024])
+    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--depths", type=int, nargs="*", default=[], help="such as 8000")
     parser.add_argument("--cache", choices=["int8"])
     parser.add_argument("--folder", type=Path, help="keeps the GGUF files for the next run")
     options = parser.parse_args()
@@ -73,35 +110,17 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(options.threads)
 
-    floating = load(options.model)
-    models = {
-        name: fuse_decoder(
-            torchq.quantize_model(copy.deepcopy(floating), name), cache=options.cache
-        )
-        for name in PEERS
-    }
-    ours = {name: partial(token_times, model) for name, model in models.items()}
-    with tempfile.TemporaryDirectory() as temporary:
-        files = quantized_files(floating, options.folder or Path(temporary))
-        del floating
-        theirs = {name: Peer(path, options.threads).token_times for name, path in files.items()}
     print(machine(), options.model, sep="\n")
-    for length in options.prompts:
-        prefill, decoding = rates(ours | theirs, length, options.rounds)
-        if length >= 256:
-            report(f"prefill of {length}", prefill)
-        report(f"decoding after {length}", decoding)
-
-    batches = {f"{name} x8": partial(run, batch=8) for name, run in ours.items()}
-    _, decoding = rates(ours | batches, 16, options.rounds)
-    limit = read_speed()
-    for name, model in models.items():
-        size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        print(
-            f"{name}: a batch of 8 gives {8 * decoding[f'{name} x8'] / decoding[name]:.2f}x; "
-            f"decoding reads {size / 1e6:.0f} MB at {size * decoding[name] / limit:.0%} of "
-            f"{limit / 1e9:.1f} GB/s"
-        )
+    floating = transformers.AutoModelForCausalLM.from_pretrained(CASES[options.model].name)
+    memory = MemoryReader(options.threads)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.folder or Path(temporary)
+        files = quantized_files(floating, folder, FORMATS.values()) if options.peer else {}
+        for recipe in options.recipes:
+            print(recipe)
+            model = torchq.quantize_model(copy.deepcopy(floating), recipe, progress=False)
+            path = files.get(FORMATS[recipe], folder)
+            measure(fuse_decoder(model, cache=options.cache), path, options, memory)
 
 
 if __name__ == "__main__":

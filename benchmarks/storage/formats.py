@@ -15,10 +15,10 @@ import transformers
 
 import torchq
 from benchmarks.calibration.fidelity import process_bytes
-from benchmarks.llama_cpp_peer import Peer, program, with_importance
+from benchmarks.llama_cpp_peer import bench, program, with_importance
 from benchmarks.model_cases import CALIBRATION, CASES, JUDGED, off_topic
 from benchmarks.ops.cpu import machine
-from benchmarks.token_rates import rates, token_times
+from benchmarks.token_rates import STEPS, rates, token_times
 from torchq._cli.main import main as command_line
 from torchq._memory import release_freed_memory
 from torchq.transformers import fuse_decoder, load
@@ -46,9 +46,10 @@ def compare_speed(name: str, path: Path) -> None:
     seconds, peak = time.perf_counter() - start, process_bytes("VmHWM") - before
     size = torchq.report(model).bytes_after
     print(f"{name}: {size / 1e6:.0f} MB in {seconds:.1f} s, with a peak of {peak / size:.2f}x")
-    runs = {"ours": partial(token_times, fuse_decoder(model)), "theirs": Peer(path, 2).token_times}
-    for stage, found in zip(("prefill", "decoding"), rates(runs, 256, rounds=5), strict=True):
-        print(f"  {stage}: {found['ours']:.0f} a second, {found['ours'] / found['theirs']:.2f}x")
+    ours = rates({"ours": partial(token_times, fuse_decoder(model))}, 256, rounds=5)
+    for stage, found, steps in zip(("prefill", "decoding"), ours, (0, STEPS), strict=True):
+        theirs = bench("llama-bench -fa 1", path, 2, 256, steps)
+        print(f"  {stage}: {found['ours']:.0f} a second, {found['ours'] / theirs:.2f}x")
 
 
 def main() -> None:

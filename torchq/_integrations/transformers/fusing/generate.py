@@ -59,13 +59,17 @@ class _Call:
 
     def drafts_natively(self) -> bool:
         """transformers keeps the drafts that need another vocabulary, or the hidden states."""
-        if any(getattr(self.config, name, None) for name in _OTHER_DRAFTS) or len(self.prompt) != 1:
+        if any(getattr(self.config, name, None) for name in _OTHER_DRAFTS):
             return False
+        if self.config.prompt_lookup_num_tokens == 0:
+            return self.assistant is None
         if self.config.prompt_lookup_num_tokens is not None:
             self.assistant = None
         models = [self.model] if self.assistant is None else [self.model, self.assistant]
-        if not all((forward := forward_of(each)) and not forward.unstreamed for each in models):
-            return bool(self.config.prompt_lookup_num_tokens == 0)
+        if len(self.prompt) != 1 or not all(
+            (x := forward_of(each)) and not x.unstreamed for each in models
+        ):
+            return False
         return self.assistant is None or (
             self._given.get("assistant_tokenizer") is None
             and "input_ids" in inspect.signature(self.assistant.forward).parameters
