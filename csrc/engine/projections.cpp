@@ -9,7 +9,7 @@
 namespace torchq::cpu {
 namespace {
 
-constexpr int64_t kMostRowsForEachThread = 3;
+constexpr int64_t kMostRowsForEachThread = 8;
 
 // The input as some layers read it. Each member is a distance from the start of the staging memory.
 struct Staged {

@@ -43,6 +43,13 @@ TORCHQ_NOINLINE void transpose_codes(const WeightMatrix& weights, int64_t first,
         memcpy(spare[r], row + r * row_bytes, lesser<int64_t>(row_bytes - offset, kRead));
       row = spare[0], stride = kRead;
     }
+    // This asks again for any line whose prefetch was dropped.
+    const int64_t ahead = offset + 256 + (offset + 256 < row_bytes ? 0 : (kWidth - 1) * row_bytes);
+    if (offset % 64 < Loader::kStoredBytes) {
+      unrolled<kWidth>([&](int r) TORCHQ_INLINE_LAMBDA {
+        prefetch<64>(weights.codes + first * row_bytes, ahead + r * row_bytes);
+      });
+    }
     I vectors[kWidth];
     unrolled<kWidth>([&](int r)
                          TORCHQ_INLINE_LAMBDA { vectors[r] = Loader::load(row + r * stride); });
@@ -89,6 +96,7 @@ class FewRows {
       const int64_t first = task * kWidth;
       const int count = lesser<int64_t>(weights.rows - first, kWidth);
       groups.start(first, count);
+      prefetch_outputs(job, 0, job.rows, first, count);
       memset(totals, 0, job.rows * sizeof(F));
       p.position = {0, weights.block_columns};
       const Chunk* input = reinterpret_cast<const Chunk*>(job.arranged);

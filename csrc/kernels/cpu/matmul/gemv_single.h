@@ -83,6 +83,7 @@ class SingleRow {
     const int64_t whole = (weights.rows - (Fields::kBytesBeyond != 0) * 2) / kWidth;
     for (; task < lesser(end_task, whole); ++task) {
       const int64_t first = task * kWidth;
+      prefetch_outputs(job, 0, 1, first, kWidth);
       F total;
       if (scales_runs) {
         sum_runs(job, cycle, first, sums,
@@ -110,7 +111,7 @@ class SingleRow {
   template <class Finish>
   static TORCHQ_INLINE void sum_runs(const LinearJob& job, const Cycle cycle, int64_t first_row,
                                      F* sums, Finish finish) {
-    constexpr int kAhead = 2048;
+    constexpr int kAhead = 5120;
     const Fields fields(job.weights.parameters.qtype);
     const int64_t first = first_row * cycle.runs, turn = kWidth % cycle.runs;
     const uint8_t* codes = job.weights.codes + first * kRunBytes;

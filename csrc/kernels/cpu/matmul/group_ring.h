@@ -28,7 +28,7 @@ class GroupRing {
     if (reads_stored_) return;
     if (count < kWidth) memset(by_row_, 0, 2 * stride_ * sizeof(float));
     reader_.read_rows(first_row, count, by_row_, by_row_ + stride_);
-    reader_.prefetch_rows(first_row + kWidth, kWidth);
+    reader_.prefetch_rows(first_row + (reader_.groups == 1 ? 4 : 1) * kWidth, kWidth);
   }
 
   TORCHQ_INLINE void read_up_to(int64_t end) {

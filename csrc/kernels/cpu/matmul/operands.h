@@ -80,7 +80,7 @@ class GroupReader {
   }
 
   void prefetch_rows(int64_t first, int count) const {
-    if (weights_.block_rows != 1 || groups == 1) return;
+    if (weights_.block_rows != 1) return;
     const auto fetch = [&](Array array) {
       const int64_t bytes = array.data ? groups * element_size(array.dtype) : 0;
       for (int64_t i = 0; i < count * bytes; i += 64) prefetch<64>(array.data, first * bytes + i);
