@@ -22,6 +22,7 @@ CACHE = (
     "cache" if hasattr(hf.modeling_outputs.BaseModelOutputWithPast, "cache") else "past_key_values"
 )
 VOCABULARY = 61
+CLOSE = 1e-3
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 96,

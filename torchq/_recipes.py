@@ -126,8 +126,8 @@ class Recipe:
         weights: How linear layers, convolutions, recurrent layers and experts are stored.
         cpu_activations: How a layer rounds its input on the CPU. With None, it stays floating.
         cuda_activations: The same, on a GPU.
-        embeddings: How tables are stored, and also a language model's head, whose input is never
-            rounded.
+        embeddings: How tables are stored, and also a language model's head, whose input stays
+            floating.
         gptq: Whether, given calibration, each weight makes up for the rounding of those before it.
 
     Examples:

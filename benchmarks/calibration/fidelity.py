@@ -73,7 +73,9 @@ def measure_one(case: Case, recipe: str, threads: int) -> tuple[int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--models", nargs="+", choices=CASES, default=[x for x in CASES if "1.7b" not in x]
+    )
     parser.add_argument(
         "--recipes",
         nargs="+",

@@ -82,10 +82,10 @@ def measure(model: Any, path: Path, options: argparse.Namespace, memory: MemoryR
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     alone = found["torchq"]
     print(
-        f"    it reads {size / 1e6:.0f} MB at {size / 1e9 * ratio(alone, found['GB/s']):.0%} of the "
-        f"memory's speed; sampling is {ratio(found['sampling'], alone):.2f}x; a lookup that finds "
-        f"little is {ratio(found['with lookup'], found['without']):.3f}x; a step of 4 rows takes "
-        f"{ratio(alone, found['4 rows']):.2f}, and of 8 {ratio(alone, found['8 rows']):.2f}"
+        f"    it reads {size / 1e6:.0f} MB at {size / 1e9 * ratio(alone, found['GB/s']):.0%} of "
+        f"the memory's speed; sampling is {ratio(found['sampling'], alone):.2f}x; a lookup that "
+        f"finds little is {ratio(found['with lookup'], found['without']):.3f}x; 4 rows take "
+        f"{ratio(alone, found['4 rows']):.2f}, and 8 take {ratio(alone, found['8 rows']):.2f}"
     )
     prefill(model, 512)
     compare("prefill of 512", {"torchq": partial(prefill, model, 512)}, peers(512, 0), rounds)

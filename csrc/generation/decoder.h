@@ -34,6 +34,9 @@ class TORCHQ_EXPORT Decoder {
   // The stream that the next `count` tokens would go through, if there is one.
   Stream* stream_for(const Texts&, int64_t count);
 
+  // Makes the next step ask for a new stream, as it must once the model has changed.
+  void drop_stream() { stream_ = nullptr; }
+
   // Reads the tokens that it doesn't hold yet, if there are any.
   void read(const Texts&);
   // The scores of each sequence's next token, which the caller may change. A single sequence that

@@ -32,6 +32,7 @@ std::vector<Isa> find_supported() {
   if (has.avx2) sets.push_back({"avx2", &kAvx2Kernels, &kAvx2Products, &kAvx2Layers});
 #endif
 #ifdef __aarch64__
+  if (has.neon_i8mm) sets.push_back({"i8mm", &kNeonKernels, &kI8mmProducts, &kNeonLayers});
   sets.push_back({"neon", &kNeonKernels, has.neon_dotprod ? &kDotprodProducts : &kPortableProducts,
                   has.neon_dotprod ? &kNeonLayers : &kPortableLayers});
 #endif

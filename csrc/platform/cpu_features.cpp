@@ -21,6 +21,7 @@ CpuFeatures cpu_features() {
   has.avx512_bf16 = cpuinfo_has_x86_avx512bf16();
 #elif defined(__aarch64__)
   has.neon_dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  has.neon_i8mm = has.neon_dotprod && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
 #endif
   return has;
 }

@@ -109,7 +109,7 @@ struct Layer {
 };
 
 void check_linear(Layer& layer, bool integer, bool extreme) {
-  const int rows = pick({1, 2, 3, 4, 15}), columns = layer.columns;
+  const int rows = pick({1, 2, 3, 4, 7, 15, 35}), columns = layer.columns;
   const int block = lesser(pick({32, 64, 96, 9999}), columns), blocks = ceil_div(columns, block);
   std::vector<int8_t> codes(rows * columns);
   std::vector<float> x(codes.size()), scales(rows * blocks), bias(layer.rows), y(rows * layer.rows);

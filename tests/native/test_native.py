@@ -85,6 +85,7 @@ def test_kernels_on_aarch64(tmp_path):
         subprocess.run([compiler, *FLAGS, "-O1", "-c", source, "-o", target], check=True)
     # The first has no dot product.
     expected = {name: ["neon", "portable"] for name in ("cortex-a53", "neoverse-n1")}
+    expected["max"] = ["i8mm", "neon", "portable"]
     check_kernels(tmp_path, objects, "qemu-aarch64", expected, "-static", compiler=compiler)
 
 

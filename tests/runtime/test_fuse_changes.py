@@ -90,6 +90,19 @@ def test_a_change_is_followed_in_the_next_call(change, through):
     torch.testing.assert_close(fused.state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("keeps_model", [False, True])
+def test_an_uncounted_write_to_a_few_codes_is_followed(keeps_model):
+    model, x = mlp(), torch.randn(5, 64)
+    reference, fused = copy.deepcopy(model), torchq.fuse(model, x)
+    if not keeps_model:
+        del model
+    before = fused(x)
+    for each in (reference, fused):
+        each[1].matrix.codes.data[-1, -9:] = 127
+    assert (reference(x) - before).abs().max() > 0.02
+    assert_served(fused, reference, x)
+
+
 def test_a_change_to_the_model_is_saved_before_any_call():
     model, x = mlp(), torch.randn(5, 64)
     first, second = torchq.fuse(model, x), torchq.fuse(model, x)

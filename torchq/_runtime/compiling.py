@@ -14,7 +14,7 @@ from torchq._runtime import rules  # noqa: F401
 from torchq._runtime.lines import MISS, Lines, UnsupportedError
 from torchq._runtime.lowering import Lowering
 from torchq._runtime.scheduling import Schedule, Statement
-from torchq._runtime.streaming import planning_statements
+from torchq._runtime.streaming import Planned, planning_statements
 
 
 def _function(lines: Lines, checks: list[Code], body: Iterable[str]) -> tuple[Any, str]:
@@ -107,10 +107,14 @@ class Compiled:
     def plan(self, kwargs: dict[str, Any], tokens: Tensor) -> Any:
         """Prepares to stream a call. Returns a `Planned`, the reason why it can't be, or `MISS`."""
         try:
-            return self.stream_obstacle or self._plan((), kwargs, tokens)
+            found = self.stream_obstacle or self._plan((), kwargs, tokens)
         except Exception as error:
             self.error = error.with_traceback(None)
             return MISS
+        return found._replace(is_current=self._is_current) if isinstance(found, Planned) else found
+
+    def _is_current(self) -> bool:
+        return bool(self._snapshot.is_current() and self._watch.is_unchanged())
 
     def is_obsolete(self) -> bool:
         """A graph for other settings may be of use again, but one for other weights is not."""

@@ -68,3 +68,6 @@ class Model(Protocol):
     def read(self, texts: Tensor, held: int) -> Tensor: ...
 
     def select(self, sources: Tensor) -> None: ...
+
+    def has_changed(self) -> bool:
+        """Returns whether the stream was made for the model as it no longer is."""

@@ -28,10 +28,16 @@ _COMMIT = re.compile(r"\w+\(.*")
 
 
 class Planned(NamedTuple):
-    """A stream, and the functions that tell its caches' owners how many tokens it left unread."""
+    """A stream that is ready to run.
+
+    Attributes:
+        commits: These tell its caches' owners how many tokens it has left unread.
+        is_current: Tells whether the model is still as the graph found it.
+    """
 
     stream: Any
     commits: list[Callable[[int], None]]
+    is_current: Callable[[], bool] = bool
 
     def end(self) -> None:
         for commit in self.commits:

@@ -92,7 +92,7 @@ extern const ProductKernels kPortableProducts;
 extern const ProductKernels kAvx2Products, kAvxVnniProducts, kAvx512Products;
 #endif
 #ifdef __aarch64__
-extern const ProductKernels kDotprodProducts;
+extern const ProductKernels kDotprodProducts, kI8mmProducts;
 #endif
 
 }  // namespace torchq::cpu

@@ -58,14 +58,20 @@ class Model final : public cpu::ModelHost {
     model_.attr("select")(tensor_of(sources));
   }
 
+  void follow_changes() {
+    const py::gil_scoped_acquire locked;
+    if (model_.attr("has_changed")().cast<bool>()) decoder->drop_stream();
+  }
+
   std::optional<cpu::Decoder> decoder;
 
  private:
   const py::handle model_;
 };
 
-// The result refers to the functions in `given`, which must outlive it.
-inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, int64_t vocabulary) {
+// The result refers to `given` and to the model, which must outlive it.
+inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, Model& model) {
+  const int64_t vocabulary = model.decoder->vocabulary();
   cpu::Rules rules{};
   for (const py::handle each : given.attr("processors")) {
     const auto [kind, number, count, end, values, function] =
@@ -107,10 +113,15 @@ inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, int64_
       given.attr("streamer")(tensor_of(tokens));
     };
   }
-  // Another thread may keep the GIL for milliseconds.
-  rules.poll = [due = 0.0]() mutable {
-    if (cpu::seconds_now() < due) return;
+  // The caller's code may change the model at any step. Without any, the GIL is seldom taken,
+  // because another thread could keep it for milliseconds.
+  const auto is_custom = [](const cpu::Processor& each) { return bool(each.custom); };
+  const bool calls_back =
+      rules.custom_ends || rules.streamer || std::ranges::any_of(rules.processors, is_custom);
+  rules.poll = [&model, calls_back, due = 0.0]() mutable {
+    if (!calls_back && cpu::seconds_now() < due) return;
     notice_signals();
+    model.follow_changes();
     due = cpu::seconds_now() + 0.2;
   };
   return rules;
@@ -122,7 +133,7 @@ inline Tensor sample(py::handle given, py::handle given_rules, cpu::Texts texts,
   Model model(given, texts.size(), texts.at(0).size());
   std::optional<Model> assistant;
   if (!given_assistant.is_none()) assistant.emplace(given_assistant, texts.size(), texts[0].size());
-  const cpu::Rules rules = rules_from(given_rules, texts, model.decoder->vocabulary());
+  const cpu::Rules rules = rules_from(given_rules, texts, model);
   const py::gil_scoped_release unlocked;
   cpu::sample(*model.decoder, rules,
               {most_drafted, are_drafts_asked_for, assistant ? &*assistant->decoder : nullptr},
@@ -138,7 +149,7 @@ inline auto search_beams(py::handle given, py::handle given_rules, const cpu::Te
   Model model(given, texts.size(), texts.at(0).size());
   TORCH_CHECK(0 < beams && beams <= candidates && texts.size() % beams == 0,
               "torchq: there can't be ", beams, " beams");
-  const cpu::Rules rules = rules_from(given_rules, texts, model.decoder->vocabulary());
+  const cpu::Rules rules = rules_from(given_rules, texts, model);
   const py::gil_scoped_release unlocked;
   const cpu::BeamOptions options{beams, candidates, length_penalty,
                                  static_cast<cpu::BeamOptions::Stopping>(stopping)};

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import ISAS, assert_same_bits
 from tiny_decoders import (
+    CLOSE,
     EXACT,
     FAMILIES,
     IN_PARTS,
@@ -23,7 +24,6 @@ from tiny_decoders import (
 import torchq
 
 native = torchq._library.native
-CLOSE = 1e-3
 
 
 @pytest.fixture(autouse=True)

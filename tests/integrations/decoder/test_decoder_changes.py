@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import assert_same_bits
 from tiny_decoders import (
+    CLOSE,
     EXACT,
     IN_PARTS,
     cache_of,
@@ -29,7 +30,6 @@ from transformers.models.llama import modeling_llama
 import torchq
 from torchq.transformers import fuse_decoder
 
-CLOSE = 1e-3
 pytestmark = pytest.mark.filterwarnings("ignore:torchq. a .* runs unfused")
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from tiny_decoders import (
+    CLOSE,
     EXACT,
     FAMILIES,
     IN_PARTS,
@@ -27,8 +28,6 @@ from tiny_decoders import (
 
 import torchq
 from torchq._runtime import capturing
-
-CLOSE = 1e-3
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from tiny_decoders import VOCABULARY, cache_of, floating, fused, hf, served, tex
 import torchq
 from benchmarks.models.tiny_configs import build, inputs_for
 from torchq._integrations.transformers.fusing import generate as loops
+from torchq._integrations.transformers.fusing.decoding import Decoding
 from torchq._runtime.fused import FusedForward
 
 RECORDED = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -254,6 +255,63 @@ def test_a_users_own_code_is_called_as_before():
     with own_loop():
         model.generate(**inputs, max_new_tokens=30, **RECORDED, **theirs.options())
     assert ours.seen == theirs.seen and len(ours.seen) > 9
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("change", ["weight", "attribute", "hook"])
+def test_a_change_to_the_model_counts_from_the_next_token(change, beams):
+    def negate(_, __, output):
+        output.logits.neg_()
+
+    def generate(model):
+        def process(tokens, scores):
+            if tokens.shape[1] == 8 and change == "weight":
+                model.model.norm.weight.neg_()
+            elif tokens.shape[1] == 8 and change == "attribute":
+                model.model.layers[0].self_attn.scaling *= 9
+            elif tokens.shape[1] == 8:
+                model.register_forward_hook(negate)
+            return scores
+
+        options = {"max_new_tokens": 12, "num_beams": beams, "logits_processor": [process]}
+        return torch.stack(model.generate(prompt, **options, **RECORDED).logits)
+
+    model, prompt = model_of(), text(1, 4)
+    with own_loop():
+        expected = generate(copy.deepcopy(model))
+    assert torch.equal(generate(model), expected)
+
+
+def test_embeddings_can_stand_for_the_prompt():
+    model = model_of()
+    inputs = {"inputs_embeds": model.get_input_embeddings()(text(2, 5))}
+    for beams in (1, 2):
+        assert_as_own_loop(model, inputs, num_beams=beams)
+
+
+def test_drafts_save_steps_where_the_text_repeats_its_prompt():
+    def steps(**options):
+        # The text is made to follow the prompt, whatever the model's logits are.
+        def follow(tokens, scores):
+            return torch.full_like(scores, -torch.inf).index_fill(1, tokens[0, -20], 0)
+
+        counted.clear()
+        model.generate(prompt, max_new_tokens=90, logits_processor=[follow], **options)
+        return len(counted)
+
+    model, prompt, counted = model_of(), torch.randperm(VOCABULARY - 2)[None, :20] + 2, []
+    with mock.patch.object(Decoding, "has_changed", side_effect=lambda: bool(counted.append(0))):
+        assert steps(prompt_lookup_num_tokens=0) == 90
+        assert steps() < 90 and steps(prompt_lookup_num_tokens=1) >= 45
+
+
+def test_drafts_that_a_model_cannot_take_are_left_to_transformers():
+    model, prompt = fused(torchq.quantize_model(build("deepseek_v3"))), text(1, 4).repeat(1, 2)
+    options = {"max_new_tokens": 9, "prompt_lookup_num_tokens": 3}
+    with pytest.warns(UserWarning, match="went on without drafts, because one of its steps"):
+        first = model.generate(prompt, **options)
+    with mock.patch.object(loops.native, "sample", side_effect=AssertionError):
+        assert torch.equal(model.generate(prompt, **options), first)
 
 
 def test_a_processor_that_returns_another_shape_is_an_error():

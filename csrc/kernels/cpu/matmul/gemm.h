@@ -225,6 +225,9 @@ class ManyRows {
         }
       }
     }
+#ifdef TORCHQ_I8MM
+    pair_lines(work.lines, round_up(tile_.columns, kRun) / 4);
+#endif
   }
 
   const LinearJob& job_;

@@ -15,11 +15,16 @@ namespace {
 
 template <class Fields>
 LinearPlan plan_for(const LinearArgs& args) {
+#ifdef TORCHQ_I8MM
+  // With few rows, pairing the lines would cost what the wider products save.
+  return args.rows <= 4 ? kDotprodProducts.plan_linear(args) : ManyRows<Fields>::plan(args);
+#else
   if constexpr (Segments<Fields>::kInteger && kUnrollsRareCases) {
     if (SingleRow<Fields>::serves(args)) return SingleRow<Fields>::plan(args);
   }
   return args.rows <= FewRows<Fields>::kMostRows ? FewRows<Fields>::plan(args)
                                                  : ManyRows<Fields>::plan(args);
+#endif
 }
 
 template <int bits, bool integer_input>
@@ -49,6 +54,8 @@ LinearPlan plan_linear(const LinearArgs& args) {
   if (args.has_integer_input()) return plan_for_integers<true>(args);
 #ifdef TORCHQ_AVXVNNI
   return kAvx2Products.plan_linear(args);
+#elif defined(TORCHQ_I8MM)
+  return kDotprodProducts.plan_linear(args);
 #else
   const QType& qtype = args.weights.parameters.qtype;
 #ifdef TORCHQ_X86

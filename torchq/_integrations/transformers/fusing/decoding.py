@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from torchq._integrations.transformers import internals
-from torchq._runtime.fallbacks import logger
+from torchq._runtime.fallbacks import fallback_of_wrappers, logger
 from torchq._runtime.fused import forward_of
 from torchq._runtime.streaming import Planned
 
@@ -123,6 +123,14 @@ class Decoding:
         if tokens is None or not torch.equal(tokens, ahead):
             return "it prepares its own inputs"
         return forward.plan({**inputs, "return_dict": True}, tokens, may_capture=is_within)
+
+    def has_changed(self) -> bool:
+        if self._planned is None:
+            return False
+        if (forward := forward_of(self._model)) is None or fallback_of_wrappers(self._model):
+            return True
+        forward.fusion.follow_changes(self._model)
+        return not self._planned.is_current()
 
     def end_stream(self) -> None:
         if planned := self._planned:
