@@ -195,7 +195,6 @@ class FusedForward:
     Attributes:
         graphs: The one that was used last is first.
         cause: Why the module's own code ran in the last call, if it did.
-        unstreamed: The kinds of call that `plan` has refused.
     """
 
     def __init__(self, module: Module, cache: str | None, fusion: Fusion | None = None) -> None:
@@ -214,7 +213,7 @@ class FusedForward:
         self.graphs: list[Compiled] = []
         # Each is for the module in training mode, or in eval mode.
         self._refusals: list[tuple[bool, Refusal]] = []
-        self.unstreamed: list[Refusal] = []
+        self._unstreamed: list[Refusal] = []
         self._obstacle: tuple[Snapshot, Fallback] | None = None
 
     def drop_obsolete_graphs(self) -> None:
@@ -222,7 +221,7 @@ class FusedForward:
         graphs = self.graphs
         if len(kept := [graph for graph in graphs if not graph.is_obsolete()]) < len(graphs):
             self.graphs, self._refusals, self._capturer.has_pages = kept, [], True
-            self.unstreamed = []
+            self._unstreamed = []
 
     @property
     def module(self) -> Module:
@@ -349,7 +348,7 @@ class FusedForward:
     def _plan_anew(self, kwargs: dict[str, Any], tokens: Tensor) -> Any:
         module = self.module
         known = (
-            each.fallback for each in self.unstreamed if each.matches and each.matches((), kwargs)
+            each.fallback for each in self._unstreamed if each.matches and each.matches((), kwargs)
         )
         fallback = next(known, None) or self._known_fallback(module, (), kwargs)
         if fallback := fallback or self._new_obstacle(module):
@@ -365,7 +364,7 @@ class FusedForward:
         if not isinstance(result, Refusal):
             return result[0]
         if result is not _BUSY:
-            self.unstreamed = [result, *self.unstreamed[: _MOST_GRAPHS - 1]]
+            self._unstreamed = [result, *self._unstreamed[: _MOST_GRAPHS - 1]]
         return result.fallback.cause
 
     def _known_fallback(self, module: Module, args: Any, kwargs: Any) -> Fallback | None:

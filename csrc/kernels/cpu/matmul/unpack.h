@@ -178,6 +178,16 @@ struct FloatFields : Lanes<bits, false> {
   static constexpr float kUnit = 1;
 };
 
+// The signed code in the low bits of each index. AVX-512 looks one up in a single instruction.
+template <int bits>
+constexpr auto kLevelsOfNibbles = [] {
+  struct {
+    float at[16];
+  } levels{};
+  for (int i = 0; i < 16; ++i) levels.at[i] = static_cast<int8_t>(i << (8 - bits)) >> (8 - bits);
+  return levels;
+}();
+
 template <int bits>
 struct StepFields : FloatFields<bits>, Recentring<Lanes<bits, false>, true> {
   TORCHQ_INLINE explicit StepFields(const QType& qtype) : StepFields::Recentring(qtype) {}
@@ -186,6 +196,10 @@ struct StepFields : FloatFields<bits>, Recentring<Lanes<bits, false>, true> {
     codes ^= this->flips;
 #pragma GCC unroll 16
     for (int f = 0; f < StepFields::kFields; ++f) {
+      if constexpr (bits <= 4 && kWidth == 16) {
+        fields[f] = look_up(kLevelsOfNibbles<bits>.at, codes >> (f * bits));
+        continue;
+      }
       // A product picks a byte out in one instruction.
       const I level = bits == 8 && kFullBytes && f < 3
                           ? add_products(I{}, Bytes(splat(1 << (8 * f % 32))), Bytes(codes))

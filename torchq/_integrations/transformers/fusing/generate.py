@@ -7,6 +7,7 @@ are wrapped, and any model that isn't fused goes straight to its own.
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -27,6 +28,8 @@ from torchq._runtime.generation import Kind, Processor, Rules
 _MOST_DRAFTED = 20
 _EARLY_STOPPING = True, False, "never"
 _OTHER_DRAFTS = "use_mtp", "assistant_early_exit", "speculation_type", "assistant_ensemble_weight"
+# Only a call can show that a model has no stream. Its later drafts are left to transformers.
+_UNSTREAMED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Call:
@@ -67,7 +70,7 @@ class _Call:
             self.assistant = None
         models = [self.model] if self.assistant is None else [self.model, self.assistant]
         if len(self.prompt) != 1 or not all(
-            (x := forward_of(each)) and not x.unstreamed for each in models
+            forward_of(each) and each not in _UNSTREAMED for each in models
         ):
             return False
         return self.assistant is None or (
@@ -126,8 +129,10 @@ def _sample(call: _Call) -> Any:
         is_asked = bool(asked or assistant)
         most = _MOST_DRAFTED if asked is None else asked
         sequences = native.sample(decoding, rules, call.prompt.tolist(), most, is_asked, assistant)
-    if is_asked and (cause := decoding.obstacle or (assistant and assistant.obstacle)):
-        warn_at_users_line(f"torchq: this call of generate went on without drafts, because {cause}")
+    for model, each in ((call.model, decoding), (call.assistant, assistant)):
+        if is_asked and each and each.obstacle:
+            _UNSTREAMED.add(model)
+            warn_at_users_line(f"torchq: generate went on without drafts, because {each.obstacle}")
     if call.streamer is not None:
         call.streamer.end()
     return call.result("Generate", sequences, decoding)
