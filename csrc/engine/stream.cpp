@@ -30,7 +30,9 @@ bool Stream::can_run(const Program& program, const Run& run, const Shape& sequen
     return (shape == sequences || shape == Shape{sequences.rows()}) &&
            std::ranges::none_of(step.source.inputs, repeats_a_result);
   };
-  return program.outputs().size() == 1 && Passes(program.steps(), run).streams &&
+  const size_t outputs = program.outputs().size();
+  return (outputs == 1 || (outputs == 2 && sequences.samples == 1)) &&
+         Passes(program.steps(), run).streams &&
          std::ranges::all_of(program.steps(), suits);
 }
 
@@ -56,7 +58,14 @@ void Stream::read(std::span<const int64_t> tokens, float* output) {
   for (int64_t sequence = 0; sequence < sequences_.samples; ++sequence) {
     std::copy_n(&tokens[sequence * count], count, &tokens_[sequence * sequences_.pixels() + read_]);
   }
-  Pass(program_, run_, schedule_, {&output, 1}, {sequences_, read_, count}).run();
+  float* outputs[] = {nullptr, output};
+  if (has_hidden_states()) {
+    const size_t width = program_.channels_of(program_.outputs()[0]);
+    hidden_states_.resize(greater(hidden_states_.size(), (read_ + count) * width));
+    outputs[0] = &hidden_states_[read_ * width];
+  }
+  const auto wanted = std::span(outputs).last(program_.outputs().size());
+  Pass(program_, run_, schedule_, wanted, {sequences_, read_, count}).run();
   schedule_.release_all();
   advance(count);
 }

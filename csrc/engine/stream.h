@@ -15,13 +15,17 @@ class TORCHQ_EXPORT Stream {
   // Whether each token's result depends only on that token and the earlier ones of its sequence.
   static bool can_run(const Program&, const Run&, const Shape& sequences);
 
-  // The run's input `token_input` has the tokens, and only tables read it. The program has one
-  // output. Both must outlive this.
+  // The run's input `token_input` has the tokens, and only tables read it. The program's last
+  // output is the result. For a single sequence, hidden states may come before that. The program
+  // and the run's memory must outlive this.
   Stream(const Program&, const Run&, const Shape& sequences, int token_input);
   Stream(const Stream&) = delete;
 
   int64_t unread() const { return sequences_.pixels() - read_; }
-  int64_t channels() const { return program_.channels_of(program_.outputs()[0]); }
+  int64_t channels() const { return program_.channels_of(program_.outputs().back()); }
+  bool has_hidden_states() const { return program_.outputs().size() == 2; }
+  // [tokens][channels], for all that have been read, even if they were then taken back.
+  std::span<const float> hidden_states() const { return hidden_states_; }
   bool has_states() const { return !run_.states.empty(); }
   // Whether a token's bits are the same however many are read at once.
   bool is_invariant() const { return is_invariant_; }
@@ -43,7 +47,7 @@ class TORCHQ_EXPORT Stream {
   const Program& program_;
   Run run_;
   const Shape sequences_;
-  std::vector<float> tokens_;
+  std::vector<float> tokens_, hidden_states_;
   std::vector<KvCache*> written_;
   std::vector<uint8_t> saved_states_;
   Schedule schedule_;

@@ -26,17 +26,15 @@ void Decoder::read(const Texts& texts) {
   const int64_t count = texts[0].size() - held_;
   if (count == 0) return;
   require(count == 1 || sequences_ == 1, "a batch is read one token at a time");
+  logits_.resize(greater<size_t>(logits_.size(), sequences_ * count * vocabulary_));
   if (Stream* stream = stream_for(texts, count)) {
     Text tokens;
     for (const Text& text : texts) tokens.insert(tokens.end(), text.begin() + held_, text.end());
-    logits_.resize(greater(logits_.size(), tokens.size() * vocabulary_));
     stream->read(tokens, logits_.data());
-    tokens_read_ = count;
   } else {
     host_.read(texts, held_, logits_.data());
-    tokens_read_ = 1;
   }
-  held_ += count;
+  held_ += count, tokens_read_ = count;
 }
 
 float* Decoder::logits(int64_t back) {
@@ -49,8 +47,18 @@ void Decoder::select(std::span<const int64_t> sources) {
   stream_ ? stream_->select(sources) : host_.select(sources);
 }
 
+bool Decoder::can_take_back(const Texts& texts, int64_t count) {
+  return stream_for(texts, count) || host_.can_take_back();
+}
+
+void Decoder::mark() {
+  if (stream_) stream_->mark();
+}
+
 void Decoder::take_back(int64_t length) {
-  if (length < held_) held_ -= stream_->take_back(held_ - length);
+  if (length >= held_) return;
+  if (stream_) return void(held_ -= stream_->take_back(held_ - length));
+  host_.take_back(std::exchange(held_, length) - length);
 }
 
 }  // namespace torchq::cpu

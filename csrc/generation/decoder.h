@@ -14,10 +14,12 @@ class ModelHost {
   // Ends any earlier stream. Returns one that has room for `count` tokens, or null if the model
   // can't be streamed.
   virtual Stream* stream(const Texts&, int64_t held, int64_t count) = 0;
-  // These two serve where there is no stream. The first reads the rest of the texts, and writes the
-  // logits of each one's last token.
+  // The rest serve where there is no stream. This reads the rest of the texts, and writes those
+  // tokens' logits.
   virtual void read(const Texts&, int64_t held, float* logits) = 0;
   virtual void select(std::span<const int64_t> sources) = 0;
+  virtual bool can_take_back() = 0;
+  virtual void take_back(int64_t count) = 0;
 
  protected:
   ~ModelHost() = default;
@@ -39,11 +41,14 @@ class TORCHQ_EXPORT Decoder {
 
   // Reads the tokens that it doesn't hold yet, if there are any.
   void read(const Texts&);
-  // The scores of each sequence's next token, which the caller may change. A single sequence that
-  // is streamed also has those from `back` tokens before its last.
+  // The scores of each sequence's next token, which the caller may change. A single sequence
+  // also has those from `back` tokens before its last.
   float* logits(int64_t back = 0);
   void select(std::span<const int64_t> sources);
-  // Forgets the tokens from `length` on, and perhaps all those since the stream's mark.
+  // Whether the next `count` tokens could be taken back once they have been read.
+  bool can_take_back(const Texts&, int64_t count);
+  void mark();
+  // Forgets the tokens from `length` on, and perhaps all those since the mark.
   void take_back(int64_t length);
 
  private:

@@ -14,11 +14,15 @@ namespace torchq::cpu {
 
 constexpr int kMostRowsInStep = 24;
 
+// With neither an assistant nor heads, drafts are copied from earlier in the text.
 struct DraftOptions {
   int64_t most_tokens = 0;
-  bool is_asked_for =
-      false;  // if not, there are drafts only where they cost nothing and change no bit
-  Decoder* assistant = nullptr;  // without one, drafts are copied from earlier in the text
+  // If not, there are drafts only where they cost nothing and change no bit.
+  bool is_asked_for = false;
+  Decoder* assistant = nullptr;
+  // The model's own multi-token heads. They give [heads][vocabulary], where each head's logits
+  // follow the best token of the head before it.
+  std::function<std::vector<float>(const Texts&)> heads;
 };
 
 inline double seconds_now() {
@@ -54,6 +58,10 @@ class Drafter {
 
   std::optional<Guess> look_up(const Text&) const;
   std::optional<Guess> ask_assistant(const Texts&);
+  std::optional<Guess> ask_head(const Texts&, int64_t head);
+  std::optional<Guess> guess_from(const Texts&, float* logits, int64_t vocabulary) const;
+  void note_guess(double seconds);
+  bool is_by_model() const { return options_.assistant || options_.heads; }
   double seconds_for(int64_t rows) const;
 
   const DraftOptions options_;
@@ -65,7 +73,8 @@ class Drafter {
   std::array<double, kMostRowsInStep + 1> step_seconds_{};
   double guess_seconds_ = 0;
   std::vector<Guess> guesses_;  // the last may have been left out of the draft
-  int64_t first_guessed_ = 0, steps_without_guess_ = 0;
+  std::vector<float> logits_of_heads_;
+  int64_t first_guessed_ = 0, steps_without_guess_ = 0, timed_guesses_ = 0;
 };
 
 }  // namespace torchq::cpu

@@ -69,5 +69,9 @@ class Model(Protocol):
 
     def select(self, sources: Tensor) -> None: ...
 
+    def can_take_back(self) -> bool: ...
+
+    def take_back(self, count: int) -> None: ...
+
     def has_changed(self) -> bool:
         """Returns whether the stream was made for the model as it no longer is."""

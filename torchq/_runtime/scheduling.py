@@ -170,7 +170,7 @@ class Schedule:
             if type(line) is Line and line not in self._done:
                 self._write(line)
         self._placed.append(placed)
-        self._made |= dict.fromkeys((*placed.step.outputs, *placed.published))
+        self._made |= dict.fromkeys((*placed.published, *placed.step.outputs))
 
     def _end_program(self) -> None:
         if not self._placed:

@@ -49,13 +49,23 @@ class Model final : public cpu::ModelHost {
 
   void read(const cpu::Texts& texts, int64_t held, float* logits) override {
     const py::gil_scoped_acquire locked;
-    copy_scores(model_.attr("read")(tensor_of(texts), held), texts.size(), decoder->vocabulary(),
-                logits);
+    copy_scores(model_.attr("read")(tensor_of(texts), held),
+                texts.size() * (texts[0].size() - held), decoder->vocabulary(), logits);
   }
 
   void select(std::span<const int64_t> sources) override {
     const py::gil_scoped_acquire locked;
     model_.attr("select")(tensor_of(sources));
+  }
+
+  bool can_take_back() override {
+    const py::gil_scoped_acquire locked;
+    return model_.attr("can_take_back")().cast<bool>();
+  }
+
+  void take_back(int64_t count) override {
+    const py::gil_scoped_acquire locked;
+    model_.attr("take_back")(count);
   }
 
   void follow_changes() {
@@ -128,16 +138,26 @@ inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, Model&
 }
 
 inline Tensor sample(py::handle given, py::handle given_rules, cpu::Texts texts,
-                     int64_t most_drafted, bool are_drafts_asked_for, py::handle given_assistant) {
+                     int64_t most_drafted, bool are_drafts_asked_for, py::handle given_assistant, py::handle heads) {
   HANDLE_TH_ERRORS
   Model model(given, texts.size(), texts.at(0).size());
   std::optional<Model> assistant;
   if (!given_assistant.is_none()) assistant.emplace(given_assistant, texts.size(), texts[0].size());
   const cpu::Rules rules = rules_from(given_rules, texts, model);
+  cpu::DraftOptions options{most_drafted, are_drafts_asked_for,
+                            assistant ? &*assistant->decoder : nullptr, {}};
+  if (!heads.is_none()) {
+    options.heads = [&](const cpu::Texts& so_far) {
+      const py::gil_scoped_acquire locked;
+      const py::object given_logits = heads(tensor_of(so_far));
+      const int64_t count = py::len(given_logits), vocabulary = model.decoder->vocabulary();
+      std::vector<float> logits(count * vocabulary);
+      copy_scores(given_logits, count, vocabulary, logits.data());
+      return logits;
+    };
+  }
   const py::gil_scoped_release unlocked;
-  cpu::sample(*model.decoder, rules,
-              {most_drafted, are_drafts_asked_for, assistant ? &*assistant->decoder : nullptr},
-              texts);
+  cpu::sample(*model.decoder, rules, options, texts);
   return tensor_of(texts);
   END_HANDLE_TH_ERRORS_PYBIND
 }

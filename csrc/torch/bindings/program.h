@@ -203,9 +203,17 @@ inline void bind_programs(py::module_& m) {
            py::arg(), py::arg(), py::arg(), py::arg(), py::arg("gates") = py::none())
       .def("run", run_program)
       .def("stream", stream_program);
-  py::class_<Stream>(m, "Stream").def_property_readonly("unread", [](const Stream& each) {
-    return each.stream.unread();
-  });
+  py::class_<Stream>(m, "Stream")
+      .def_property_readonly("unread", [](const Stream& each) { return each.stream.unread(); })
+      .def_property_readonly("has_hidden_states",
+                             [](const Stream& each) { return each.stream.has_hidden_states(); })
+      .def("hidden_states", [](const Stream& each, int64_t skipped) {
+        const std::span<const float> all = each.stream.hidden_states();
+        const auto rest = all.subspan(std::clamp<int64_t>(skipped, 0, all.size()));
+        const Tensor copy = at::empty({std::ssize(rest)}, at::kFloat);
+        std::ranges::copy(rest, copy.mutable_data_ptr<float>());
+        return copy;
+      });
 }
 
 }  // namespace torchq::python

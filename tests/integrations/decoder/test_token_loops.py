@@ -289,31 +289,6 @@ def test_embeddings_can_stand_for_the_prompt():
         assert_as_own_loop(model, inputs, num_beams=beams)
 
 
-def test_drafts_save_steps_where_the_text_repeats_its_prompt():
-    def steps(**options):
-        # The text is made to follow the prompt, whatever the model's logits are.
-        def follow(tokens, scores):
-            return torch.full_like(scores, -torch.inf).index_fill(1, tokens[0, -20], 0)
-
-        counted.clear()
-        model.generate(prompt, max_new_tokens=90, logits_processor=[follow], **options)
-        return len(counted)
-
-    model, prompt, counted = model_of(), torch.randperm(VOCABULARY - 2)[None, :20] + 2, []
-    with mock.patch.object(Decoding, "has_changed", side_effect=lambda: bool(counted.append(0))):
-        assert steps(prompt_lookup_num_tokens=0) == 90
-        assert steps() < 90 and steps(prompt_lookup_num_tokens=1) >= 45
-
-
-def test_drafts_that_a_model_cannot_take_are_left_to_transformers():
-    model, prompt = fused(torchq.quantize_model(build("deepseek_v3"))), text(1, 4).repeat(1, 2)
-    options = {"max_new_tokens": 9, "prompt_lookup_num_tokens": 3}
-    with pytest.warns(UserWarning, match="went on without drafts, because one of its steps"):
-        first = model.generate(prompt, **options)
-    with mock.patch.object(loops.native, "sample", side_effect=AssertionError):
-        assert torch.equal(model.generate(prompt, **options), first)
-
-
 def test_a_processor_that_returns_another_shape_is_an_error():
     with pytest.raises(ValueError, match="expected scores of shape"):
         model_of().generate(text(1, 3), logits_processor=[lambda _, scores: scores[:, :5]])

@@ -197,6 +197,12 @@ def drafts_from_tokens(assistant: Any) -> bool:
     return "Assistant" not in type(assistant).__name__
 
 
+def record_past(cache: Any, tokens: int) -> None:
+    """Lets `crop` take this many tokens back. Older releases can't do so for a recurrent state."""
+    takes_count = bool(inspect.signature(cache.activate_past_recording).parameters)
+    cache.activate_past_recording(**{"recurrent_states_to_keep": tokens} if takes_count else {})
+
+
 def is_whole_text(prompt: torch.Tensor, config: Any, arguments: dict[str, Any]) -> bool:
     """Returns whether tokens say all that the model is given, so that another can read them."""
     mask = arguments.get("attention_mask")

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from torchq._integrations.transformers import internals
+from torchq._integrations.transformers.fusing.paged_layers import ORDINARY_CLASSES
 from torchq._runtime.fallbacks import fallback_of_wrappers, logger
 from torchq._runtime.fused import forward_of
 from torchq._runtime.streaming import Planned
@@ -20,18 +21,34 @@ _FOR_EACH_SEQUENCE = {"attention_mask", "position_ids"}
 _FOR_EACH_SEQUENCE |= {f"decoder_{name}" for name in _FOR_EACH_SEQUENCE}
 
 
+class HiddenStates:
+    """The `rows` of one text's tokens from `start` on. The last may be those of a wrong draft."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.start, self.rows = 0, rows
+
+    def write(self, first: int, rows: Tensor) -> None:
+        offset, kept = first - self.start, self.rows
+        self.rows = torch.cat([kept[:offset], rows.to(kept.dtype), kept[offset + len(rows) :]])
+
+    def forget_before(self, start: int) -> None:
+        self.start, self.rows = start, self.rows[start - self.start :]
+
+
 class Decoding:
     """A model that has read a prompt, as `torchq._runtime.generation.Model` describes it.
 
     Attributes:
         arguments: What transformers calls `model_kwargs`, for a text of `_length` tokens.
         obstacle: Why the model could not be streamed, once that has been tried.
+        hidden: The last hidden states, if the arguments ask for them.
     """
 
     def __init__(self, model: Any, prompt: Tensor, config: Any, arguments: dict[str, Any]) -> None:
         self._model, self._config, self._length = model, config, prompt.shape[1]
         self._cache_name = internals.cache_argument(model)
         self._planned: Planned | None = None
+        self._first_streamed = 0
         self.arguments = arguments
         self.obstacle: str | None = None
         copies = max(config.num_beams, config.num_return_sequences)
@@ -43,6 +60,8 @@ class Decoding:
             self._outputs = internals.prefill(model, prompt[::copies], config, distinct)
             self.logits = self._outputs.logits[:, -1].repeat_interleave(copies, 0)
             self.select(torch.arange(len(prompt)) // copies)
+        wants_hidden = arguments.get("output_hidden_states")
+        self.hidden = HiddenStates(self._outputs.hidden_states[-1][0]) if wants_hidden else None
 
     @staticmethod
     def of_assistant(model: Any, prompt: Tensor, config: Any, given: dict[str, Any]) -> "Decoding":
@@ -90,7 +109,7 @@ class Decoding:
                 "torchq: a %s is called from Python for each token, because %s", name, found
             )
             return None
-        self._planned = found
+        self._planned, self._first_streamed = found, held
         return found.stream
 
     def _plan(self, texts: Tensor, held: int, count: int) -> Planned | str:
@@ -122,7 +141,10 @@ class Decoding:
         tokens = inputs.get("decoder_input_ids" if model.config.is_encoder_decoder else "input_ids")
         if tokens is None or not torch.equal(tokens, ahead):
             return "it prepares its own inputs"
-        return forward.plan({**inputs, "return_dict": True}, tokens, may_capture=is_within)
+        found = forward.plan({**inputs, "return_dict": True}, tokens, may_capture=is_within)
+        if isinstance(found, Planned) and found.stream.has_hidden_states != bool(self.hidden):
+            return "its graph has other results than those that are needed"
+        return found
 
     def has_changed(self) -> bool:
         if self._planned is None:
@@ -134,20 +156,45 @@ class Decoding:
 
     def end_stream(self) -> None:
         if planned := self._planned:
+            self.collect_hidden()
             self._planned = None
             planned.end()
 
     def read(self, texts: Tensor, held: int) -> Tensor:
-        self.arguments, self._length = self._arguments_for(texts.shape[1]), texts.shape[1]
+        count, arguments = texts.shape[1] - held, self._arguments_for(texts.shape[1])
+        if not internals.extends_by_several(self._model):
+            self.arguments, self._length = arguments, texts.shape[1]
         inputs = self._model.prepare_inputs_for_generation(
-            texts, next_sequence_length=texts.shape[1] - held, **self.arguments
+            texts, next_sequence_length=count, **arguments
         )
+        if "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = count
         self._outputs = self._model(**inputs, return_dict=True)
-        logits: Tensor = self._outputs.logits[:, -1]
+        if self.hidden is not None:
+            self.hidden.write(held, self._outputs.hidden_states[-1][0])
+        logits: Tensor = self._outputs.logits[:, -count:].flatten(0, 1)
         return logits
 
     def select(self, sources: Tensor) -> None:
         self.cache.reorder_cache(sources)
+
+    def can_take_back(self) -> bool:
+        """Any other kind of layer would have had to record its past from the start."""
+        return (
+            type(self.cache) is DynamicCache
+            and internals.extends_by_several(self._model)
+            and all(ORDINARY_CLASSES.get(type(each)) is DynamicLayer for each in self.cache.layers)
+        )
+
+    def take_back(self, count: int) -> None:
+        self.cache.crop(-count)
+
+    def collect_hidden(self) -> None:
+        """Brings `hidden` up to date with the stream."""
+        if self.hidden is not None and self._planned is not None:
+            first, width = max(self.hidden.start, self._first_streamed), self.hidden.rows.shape[1]
+            values = self._planned.stream.hidden_states((first - self._first_streamed) * width)
+            self.hidden.write(first, values.view(-1, width))
 
 
 def _prepares_as_usual(model: Any) -> bool:

@@ -20,6 +20,7 @@ from transformers import GenerationMixin, generation
 from torchq._integrations.transformers import internals
 from torchq._integrations.transformers.fusing.decoding import Decoding
 from torchq._integrations.transformers.fusing.generation_rules import add_criteria, processor_for
+from torchq._integrations.transformers.fusing.heads import Heads, has_usual_heads
 from torchq._library import native
 from torchq._runtime.fallbacks import warn_at_users_line
 from torchq._runtime.fused import forward_of
@@ -27,9 +28,9 @@ from torchq._runtime.generation import Kind, Processor, Rules
 
 _MOST_DRAFTED = 20
 _EARLY_STOPPING = True, False, "never"
-_OTHER_DRAFTS = "use_mtp", "assistant_early_exit", "speculation_type", "assistant_ensemble_weight"
-# Only a call can show that a model has no stream. Its later drafts are left to transformers.
-_UNSTREAMED: weakref.WeakSet[Any] = weakref.WeakSet()
+_OTHER_DRAFTS = "assistant_early_exit", "speculation_type", "assistant_ensemble_weight"
+# Only a call can show that a model can't take tokens back. Its later drafts are for transformers.
+_WITHOUT_DRAFTS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Call:
@@ -39,7 +40,7 @@ class _Call:
         self.model, self.prompt = given["self"], given["input_ids"]
         self.config, self.arguments = given["generation_config"], given["model_kwargs"]
         self.streamer, self.assistant = given.get("streamer"), given.get("assistant_model")
-        self._given = given
+        self._given, self.has_heads = given, False
         returns = self.config.return_dict_in_generate
         self._scores: list[Tensor] | None = [] if returns and self.config.output_scores else None
         self._logits: list[Tensor] | None = [] if returns and self.config.output_logits else None
@@ -61,18 +62,27 @@ class _Call:
         )
 
     def drafts_natively(self) -> bool:
-        """transformers keeps the drafts that need another vocabulary, or the hidden states."""
-        if any(getattr(self.config, name, None) for name in _OTHER_DRAFTS):
+        """transformers keeps the drafts that need another vocabulary, or a part of the model."""
+        config = self.config
+        if any(getattr(config, name, None) for name in _OTHER_DRAFTS):
             return False
-        if self.config.prompt_lookup_num_tokens == 0:
-            return self.assistant is None
-        if self.config.prompt_lookup_num_tokens is not None:
+        if config.prompt_lookup_num_tokens == 0:
+            return self.assistant is None and not config.use_mtp
+        self.has_heads = bool(config.use_mtp) and config.prompt_lookup_num_tokens is None
+        if self.has_heads or config.prompt_lookup_num_tokens is not None:
             self.assistant = None
         models = [self.model] if self.assistant is None else [self.model, self.assistant]
         if len(self.prompt) != 1 or not all(
-            forward_of(each) and each not in _UNSTREAMED for each in models
+            forward_of(each) and each not in _WITHOUT_DRAFTS for each in models
         ):
             return False
+        if self.has_heads:
+            return (
+                has_usual_heads(self.model)
+                and config.prefill_chunk_size is None
+                and not self.arguments[internals.cache_argument(self.model)].get_seq_length()
+                and internals.is_whole_text(self.prompt, config, self.arguments)
+            )
         return self.assistant is None or (
             self._given.get("assistant_tokenizer") is None
             and "input_ids" in inspect.signature(self.assistant.forward).parameters
@@ -120,18 +130,21 @@ def _sample(call: _Call) -> Any:
         if call.assistant is not None:
             assistant = Decoding.of_assistant(call.assistant, call.prompt, config, call.arguments)
             endings.callback(assistant.end_stream)
-        decoding = Decoding(call.model, call.prompt, config, call.arguments)
+        arguments = call.arguments | ({"output_hidden_states": -1} if call.has_heads else {})
+        decoding = Decoding(call.model, call.prompt, config, arguments)
         endings.callback(decoding.end_stream)
+        heads = Heads(call.model, decoding) if call.has_heads else None
         rules = call.rules(decoding.logits.shape[-1], [])
         rules.seed = int(torch.randint(2**62, ())) if config.do_sample else None
         rules.streamer = None if call.streamer is None else call.streamer.put
         asked = config.prompt_lookup_num_tokens
-        is_asked = bool(asked or assistant)
+        is_asked = bool(asked or assistant or heads)
         most = _MOST_DRAFTED if asked is None else asked
-        sequences = native.sample(decoding, rules, call.prompt.tolist(), most, is_asked, assistant)
+        prompt = call.prompt.tolist()
+        sequences = native.sample(decoding, rules, prompt, most, is_asked, assistant, heads)
     for model, each in ((call.model, decoding), (call.assistant, assistant)):
-        if is_asked and each and each.obstacle:
-            _UNSTREAMED.add(model)
+        if is_asked and each and each.obstacle and not each.can_take_back():
+            _WITHOUT_DRAFTS.add(model)
             warn_at_users_line(f"torchq: generate went on without drafts, because {each.obstacle}")
     if call.streamer is not None:
         call.streamer.end()
