@@ -97,7 +97,9 @@ class Projections {
     return scale_alike && a.plan.arrange == b.plan.arrange &&
            a.job.input_block == b.job.input_block &&
            first.parameters.qtype.name == second.parameters.qtype.name &&
-           first.block_columns == second.block_columns && first.is_shifted() == second.is_shifted();
+           first.block_columns == second.block_columns &&
+           first.is_shifted() == second.is_shifted() &&
+           first.parameters.offset.is_given == second.parameters.offset.is_given;
   }
 
   Staged stage(const Product& product) {

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
 from torchq._library import native
 from torchq._torch_internals import (
@@ -37,14 +36,20 @@ class _HeldCodes:
         self._sampled = self._sample.raw
         # Hashing all of them takes as long as a call, so that waits until something has asked.
         self._bytes = (ctypes.c_char * codes.nbytes).from_address(self._address)
-        self._digest = xxh3_64_intdigest(self._bytes)
+        self._digest = self._hash()
+
+    def _hash(self) -> int:
+        # Imported here, so that the ops and the layers work where it is not installed.
+        import xxhash
+
+        return xxhash.xxh3_64_intdigest(self._bytes)
 
     def is_unchanged(self) -> bool:
         return (
             write_count(self.codes) == self._writes
             and self.codes.data_ptr() == self._address
             and self._sample.raw == self._sampled
-            and not (self.was_read and xxh3_64_intdigest(self._bytes) != self._digest)
+            and not (self.was_read and self._hash() != self._digest)
         )
 
     def is_needed(self) -> bool:

@@ -8,15 +8,17 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-// A group's weights are scale * element + offset, for the elements of unpack.h.
+// A group's weights are scale * element + offset, for the elements of unpack.h. With `in_steps`
+// they are scale * (element + offset), and the matrix has no real-valued offsets.
 class GroupReader {
  public:
-  GroupReader(const WeightMatrix& weights, float bias, float unit)
+  GroupReader(const WeightMatrix& weights, float bias, float unit, bool in_steps)
       : groups(weights.groups()),
         has_offsets(weights.is_shifted() || bias != 0),
         weights_(weights),
         bias_(bias),
-        unit_(unit) {}
+        unit_(unit),
+        in_steps_(in_steps) {}
 
   // Fills [rows][groups] of each. Skips offsets if there are none.
   TORCHQ_NOINLINE void read_rows(int64_t first_row, int rows, float* scales, float* offsets) const {
@@ -95,7 +97,7 @@ class GroupReader {
 
  private:
   TORCHQ_INLINE F with_bias(F offset, F scale) const {
-    return bias_ == 0 ? offset : offset + bias_ * scale;
+    return in_steps_ ? splat(bias_) : bias_ == 0 ? offset : offset + bias_ * scale;
   }
 
   void read_span(int64_t first, int64_t count, float* scales, float* offsets) const {
@@ -113,14 +115,16 @@ class GroupReader {
       for (int i = 0; i < count; ++i) scales[i] *= unit;
     }
     if (!has_offsets) return;
-    if (!p.offset.is_given && !p.zero_point.is_given) {
-      const float steps = bias - static_cast<float>(p.zero_point.shared);
-      for (int i = 0; i < count; ++i) offsets[i] = steps * scales[i];
-      return;
-    }
     if (!p.offset.is_given) {
-      read_zero_points(p, first, count, offsets);
-      for (int i = 0; i < count; ++i) offsets[i] = (bias - offsets[i]) * scales[i];
+      if (p.zero_point.is_given) {
+        read_zero_points(p, first, count, offsets);
+        for (int i = 0; i < count; ++i) offsets[i] = bias - offsets[i];
+      } else {
+        const float steps = bias - static_cast<float>(p.zero_point.shared);
+        for (int i = 0; i < count; ++i) offsets[i] = steps;
+      }
+      if (in_steps_) return;
+      for (int i = 0; i < count; ++i) offsets[i] *= scales[i];
       return;
     }
     read_offsets(p, first, count, offsets);
@@ -131,6 +135,7 @@ class GroupReader {
 
   const WeightMatrix& weights_;
   const float bias_, unit_;
+  const bool in_steps_;
 };
 
 // Copies `count` elements of the input, and adds zeros up to `padded`. In each span, the elements

@@ -6,6 +6,7 @@
 //
 //   int8 input       total += (Σ code * x * scale + offset * Σx) * the input's scale
 //   floating input   total += Σ level * x * scale + offset * Σx
+//     zero points    total += (Σ level * x - zero point * Σx) * scale      exact for a one-hot x
 //
 // The kernels for few rows and for many both do just that. So a row's result has the same bits
 // whatever other rows come with it.
@@ -59,6 +60,7 @@ struct FloatChunk {
 
   float elements[kChunkOf<float>];
   float sums[kChunkOf<float> / kShortRun];
+  alignas(64) bool has_offsets_in_steps;
 };
 
 // A *plain* product needs no offsets. With an int8 input, it also leaves the weights' scales, which
@@ -85,7 +87,10 @@ TORCHQ_INLINE F add_segment(F total, Sum sums, const F& scale, const F& offset, 
   F sum = to_floats(finished<Field>(sums));
   if constexpr (std::is_same_v<Field, F>) {
     if (plain) return multiply_add(sum, scale, total);
-    return total + scaled_sum(sum, scale, offset, splat(input.sums[segment]));
+    const F input_sum = splat(input.sums[segment]);
+    return input.has_offsets_in_steps
+               ? multiply_add(multiply_add(offset, input_sum, sum), scale, total)
+               : total + scaled_sum(sum, scale, offset, input_sum);
   } else {
     if (!plain) sum = scaled_sum(sum, scale, offset, splat(input.sums[segment]));
     return multiply_add(sum, splat(input.scales[segment]), total);
@@ -122,8 +127,13 @@ struct Segments {
     return args.rows * ceil_div(args.weights.columns, kChunk) * int64_t{sizeof(Chunk)};
   }
 
+  static bool has_offsets_in_steps(const WeightMatrix& weights) {
+    return !kInteger && !weights.parameters.offset.is_given;
+  }
+
   static GroupReader reader_of(const WeightMatrix& weights) {
-    return {weights, Fields(weights.parameters.qtype).bias + kCentre, Fields::kUnit};
+    return {weights, Fields(weights.parameters.qtype).bias + kCentre, Fields::kUnit,
+            has_offsets_in_steps(weights)};
   }
 
   static bool is_plain(const WeightMatrix& weights) {
@@ -218,6 +228,7 @@ struct Segments {
           }
         } else if (!plain) {
           sum_floats(*chunk, count, segment);
+          chunk->has_offsets_in_steps = has_offsets_in_steps(job.weights);
         }
       }
     }
