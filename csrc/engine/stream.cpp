@@ -32,8 +32,7 @@ bool Stream::can_run(const Program& program, const Run& run, const Shape& sequen
   };
   const size_t outputs = program.outputs().size();
   return (outputs == 1 || (outputs == 2 && sequences.samples == 1)) &&
-         Passes(program.steps(), run).streams &&
-         std::ranges::all_of(program.steps(), suits);
+         Passes(program.steps(), run).streams && std::ranges::all_of(program.steps(), suits);
 }
 
 Stream::Stream(const Program& program, const Run& run, const Shape& sequences, int token_input)

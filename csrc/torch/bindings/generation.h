@@ -138,14 +138,15 @@ inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, Model&
 }
 
 inline Tensor sample(py::handle given, py::handle given_rules, cpu::Texts texts,
-                     int64_t most_drafted, bool are_drafts_asked_for, py::handle given_assistant, py::handle heads) {
+                     int64_t most_drafted, bool are_drafts_asked_for, py::handle given_assistant,
+                     py::handle heads) {
   HANDLE_TH_ERRORS
   Model model(given, texts.size(), texts.at(0).size());
   std::optional<Model> assistant;
   if (!given_assistant.is_none()) assistant.emplace(given_assistant, texts.size(), texts[0].size());
   const cpu::Rules rules = rules_from(given_rules, texts, model);
-  cpu::DraftOptions options{most_drafted, are_drafts_asked_for,
-                            assistant ? &*assistant->decoder : nullptr, {}};
+  cpu::DraftOptions options{
+      most_drafted, are_drafts_asked_for, assistant ? &*assistant->decoder : nullptr, {}};
   if (!heads.is_none()) {
     options.heads = [&](const cpu::Texts& so_far) {
       const py::gil_scoped_acquire locked;

@@ -56,7 +56,9 @@ def test_a_model_that_is_called_from_python_can_have_an_assistant_or_be_one():
     expected = model.generate(prompt, max_new_tokens=40, **PLAIN)
     for hooked in (small, model):
         hooked.register_forward_hook(lambda *_: None)
-        assert torch.equal(model.generate(prompt, max_new_tokens=40, assistant_model=small), expected)
+        assert torch.equal(
+            model.generate(prompt, max_new_tokens=40, assistant_model=small), expected
+        )
 
 
 def test_drafts_that_a_model_cannot_take_back_are_left_to_transformers():
@@ -86,13 +88,13 @@ def checkpoint_with_heads(folder, name, count, monkeypatch):
     (folder / "config.json").write_text(json.dumps(config))
     patterns = [rf"model\.layers\.{index}.*" for index in range(2, 2 + count)]
     monkeypatch.setattr(kind, "_keys_to_ignore_on_load_unexpected", patterns)
-    return fused(kind.from_pretrained(folder, quantization_config=TorchQConfig("int8")))
+    return kind.from_pretrained(folder, quantization_config=TorchQConfig("int8"))
 
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("name", WITH_HEADS)
 def test_heads_guess_what_they_would_from_the_whole_text(name, count, tmp_path, monkeypatch):
-    model, prompt = checkpoint_with_heads(tmp_path, name, count, monkeypatch), text(1, 5)
+    model, prompt = fused(checkpoint_with_heads(tmp_path, name, count, monkeypatch)), text(1, 5)
     own, guesses = Heads.__call__, []
 
     def mostly_right(heads, texts):
@@ -117,11 +119,14 @@ def test_heads_guess_what_they_would_from_the_whole_text(name, count, tmp_path, 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "repetition_penalty": 1.2}], ids=str)
 def test_heads_are_read_once_and_run_in_the_engine(options, tmp_path, monkeypatch):
-    model = checkpoint_with_heads(tmp_path, "Glm4MoeForCausalLM", 2, monkeypatch)
+    monkeypatch.setattr(Decoding, "read", None)  # so the model must be streamed
+    model = fused(checkpoint_with_heads(tmp_path, "Glm4MoeForCausalLM", 2, monkeypatch))
     prompt, options = text(1, 5), options | {"max_new_tokens": 20}
     torch.manual_seed(1)
     expected = model.generate(prompt, **options, **PLAIN)
-    with mock.patch.object(MtpModel, "from_pretrained", side_effect=MtpModel.from_pretrained) as read:
+    with mock.patch.object(
+        MtpModel, "from_pretrained", side_effect=MtpModel.from_pretrained
+    ) as read:
         for _ in range(2):
             torch.manual_seed(1)
             assert torch.equal(model.generate(prompt, use_mtp=True, **options), expected)
@@ -130,9 +135,18 @@ def test_heads_are_read_once_and_run_in_the_engine(options, tmp_path, monkeypatc
         assert layer.forward.graphs and layer.forward.cause is None
 
 
+def test_an_unfused_model_can_use_its_heads(tmp_path, monkeypatch):
+    model, prompt = (
+        checkpoint_with_heads(tmp_path, "Glm4MoeForCausalLM", 1, monkeypatch),
+        text(1, 5),
+    )
+    expected = model.generate(prompt, max_new_tokens=8)
+    assert torch.equal(model.generate(prompt, max_new_tokens=8, use_mtp=True), expected)
+
+
 def test_heads_that_a_checkpoint_lacks_are_an_error(tmp_path, monkeypatch):
     model = checkpoint_with_heads(tmp_path / "float", "Glm4MoeForCausalLM", 1, monkeypatch)
     model.save_pretrained(tmp_path / "quantized")
     model = fused(torchq.transformers.load(tmp_path / "quantized"))
     with pytest.raises(RuntimeError, match="MtpModel weights are missing"):
-        model.generate(text(1, 5), use_mtp=True)
+        model.generate(text(1, 5), max_new_tokens=4, use_mtp=True)

@@ -15,7 +15,6 @@ from tiny_decoders import VOCABULARY, cache_of, floating, fused, hf, served, tex
 import torchq
 from benchmarks.models.tiny_configs import build, inputs_for
 from torchq._integrations.transformers.fusing import generate as loops
-from torchq._integrations.transformers.fusing.decoding import Decoding
 from torchq._runtime.fused import FusedForward
 
 RECORDED = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}

@@ -4,6 +4,7 @@ transformers may change these in any release, so this is the file to check when 
 quantizer must also override two private methods, which `quantizer.py` does.
 """
 
+import copy
 import inspect
 import re
 import warnings
@@ -18,7 +19,9 @@ from transformers import conversion_mapping, core_model_loading
 
 # The only way to see each weight as it is read. No public module exports it.
 from transformers.core_model_loading import ConversionOps
+from transformers.modeling_layers import MtpModel
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+from transformers.utils import output_capturing
 
 __all__ = ["ConversionOps"]
 
@@ -44,6 +47,26 @@ def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
     """Keeps the tensors that we read ourselves out of the report on loading."""
     known = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*known, *patterns}
+
+
+def let_quantized_models_load_heads() -> None:
+    """Multi-token heads are read from the float checkpoint, but share the model's table and head.
+
+    transformers would miss those layers' codes in the file, and use the names of a quantized one.
+    """
+    known = MtpModel._keys_to_ignore_on_load_missing or ()
+    MtpModel._keys_to_ignore_on_load_missing = [*known, r"^(embed_tokens|shared_head)\."]
+    load = vars(MtpModel)["from_pretrained"].__func__
+
+    def from_pretrained(cls: Any, main_model: Any, *args: Any, **kwargs: Any) -> Any:
+        if was_quantized(main_model):
+            main_model = copy.copy(main_model)
+            main_model._weight_conversions = conversion_mapping.get_model_conversion_mapping(
+                main_model
+            )
+        return load(cls, main_model, *args, **kwargs)
+
+    MtpModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign, assignment]
 
 
 def is_known_to_be_unused(model: Any, name: str) -> bool:
@@ -150,7 +173,13 @@ def is_capturing_hook(hook: Any) -> bool:
 
     transformers leaves these in place, but they act only in a call that asks for such outputs.
     """
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+    return getattr(hook, "__module__", None) == output_capturing.__name__
+
+
+def last_hidden_states(model: Any) -> dict[str, Any]:
+    """Returns the argument that asks for them. A call that had to add its hooks couldn't be fused."""
+    output_capturing.maybe_install_capturing_hooks(model.get_decoder())
+    return {"output_hidden_states": -1}
 
 
 def cache_argument(decoder: Module) -> str:

@@ -139,3 +139,4 @@ def _unmark(model: Any) -> None:
 
 _wrap_methods()
 internals.warn_if_outdated()
+internals.let_quantized_models_load_heads()

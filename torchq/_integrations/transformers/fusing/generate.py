@@ -130,8 +130,8 @@ def _sample(call: _Call) -> Any:
         if call.assistant is not None:
             assistant = Decoding.of_assistant(call.assistant, call.prompt, config, call.arguments)
             endings.callback(assistant.end_stream)
-        arguments = call.arguments | ({"output_hidden_states": -1} if call.has_heads else {})
-        decoding = Decoding(call.model, call.prompt, config, arguments)
+        more = internals.last_hidden_states(call.model) if call.has_heads else {}
+        decoding = Decoding(call.model, call.prompt, config, call.arguments | more)
         endings.callback(decoding.end_stream)
         heads = Heads(call.model, decoding) if call.has_heads else None
         rules = call.rules(decoding.logits.shape[-1], [])
