@@ -177,7 +177,7 @@ def is_capturing_hook(hook: Any) -> bool:
 
 
 def last_hidden_states(model: Any) -> dict[str, Any]:
-    """Returns the argument that asks for them. A call that had to add its hooks couldn't be fused."""
+    """Returns the argument that asks for them. A call that adds its hooks would run unfused."""
     output_capturing.maybe_install_capturing_hooks(model.get_decoder())
     return {"output_hidden_states": -1}
 
