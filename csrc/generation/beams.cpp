@@ -105,7 +105,7 @@ std::vector<Beam> search_beams(Decoder& model, const Rules& rules, const BeamOpt
   std::vector<BeamSearch> searches;
   for (size_t first = 0; first < texts.size(); first += options.beams)
     searches.emplace_back(options, rules, first, texts[first]);
-  for (bool goes_on = true; goes_on; rules.poll()) {
+  for (bool goes_on = true; goes_on;) {
     model.read(texts);
     float* const scores = model.logits();
     rules.process(texts, scores, model.vocabulary());
@@ -125,6 +125,7 @@ std::vector<Beam> search_beams(Decoder& model, const Rules& rules, const BeamOpt
     goes_on = std::ranges::count(ends, false) != 0 &&
               std::ranges::any_of(searches, &BeamSearch::may_improve) &&
               !std::ranges::all_of(searches, &BeamSearch::is_settled);
+    if (rules.poll()) model.drop_stream();
   }
   std::vector<Beam> results;
   for (const BeamSearch& search : searches)

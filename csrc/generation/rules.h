@@ -42,8 +42,9 @@ struct Rules {
   std::optional<std::vector<bool>> triggers;
   // Is given each step's tokens, if it isn't empty.
   std::function<void(const Text&)> streamer;
-  // Is called after each step, and may throw to end the loop.
-  std::function<void()> poll;
+  // Is called after each token, and may throw to end the loop. Returns whether the model has
+  // changed.
+  std::function<bool()> poll;
 
   // A guess at a token must not reach the caller's own processors, which may keep a state.
   void process(const Texts&, float* scores, int64_t vocabulary, bool is_guess = false) const;

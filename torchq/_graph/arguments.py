@@ -138,7 +138,7 @@ class Arguments:
 
     Attributes:
         checks: Statements over `args` and `kwargs`, which define the inputs or `return MISS`.
-        is_whole: Whether the checks cover all the arguments.
+        is_whole: Whether the checks cover all the arguments, or one that no graph can take.
         settings: The objects that were passed as they are.
         replaced: The inputs that are states, and that the call gives new values.
         is_old: Tells the objects that were there before the call.

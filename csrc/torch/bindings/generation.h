@@ -68,9 +68,9 @@ class Model final : public cpu::ModelHost {
     model_.attr("take_back")(count);
   }
 
-  void follow_changes() {
+  bool has_changed() {
     const py::gil_scoped_acquire locked;
-    if (model_.attr("has_changed")().cast<bool>()) decoder->drop_stream();
+    return model_.attr("has_changed")().cast<bool>();
   }
 
   std::optional<cpu::Decoder> decoder;
@@ -129,10 +129,10 @@ inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, Model&
   const bool calls_back =
       rules.custom_ends || rules.streamer || std::ranges::any_of(rules.processors, is_custom);
   rules.poll = [&model, calls_back, due = 0.0]() mutable {
-    if (!calls_back && cpu::seconds_now() < due) return;
+    if (!calls_back && cpu::seconds_now() < due) return false;
     notice_signals();
-    model.follow_changes();
     due = cpu::seconds_now() + 0.2;
+    return model.has_changed();
   };
   return rules;
 }

@@ -1,13 +1,15 @@
 """Drafts of each kind save steps, and leave the text as it would have been."""
 
+import copy
 import json
 from contextlib import contextmanager
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_decoders import SIZES, VOCABULARY, floating, fused, hf, text
+from tiny_decoders import SIZES, VOCABULARY, floating, fused, hf, text, using
 from transformers.modeling_layers import MtpModel
 
 import torchq
@@ -23,27 +25,41 @@ LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
 WITH_HEADS = {"Glm4MoeForCausalLM": {"head_dim": 32}, "DeepseekV3ForCausalLM": LATENT}
 
 
+def follow(tokens, scores):
+    """Makes a text repeat its last 20 tokens, whatever the model's logits are."""
+    return torch.full_like(scores, -torch.inf).index_fill(1, tokens[0, -20], 0)
+
+
+def distinct_tokens():
+    return torch.randperm(VOCABULARY - 2)[None, :20] + 2
+
+
 @contextmanager
 def counted_steps():
-    """The loop asks this after each step, once it has anything of the caller's to call."""
-    with mock.patch.object(Decoding, "has_changed", return_value=False) as asked:
-        yield asked
+    """Gives a list with an item for each step, if the loop has anything of the caller's to call."""
+    steps = []
+
+    def note(decoding):
+        planned = decoding._planned
+        place = (planned, planned.stream.unread) if planned else decoding.cache.get_seq_length()
+        if place not in steps[-1:]:
+            steps.append(place)
+        return False
+
+    with mock.patch.object(Decoding, "has_changed", note):
+        yield steps
 
 
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
 def test_drafts_save_steps_where_the_text_repeats_its_prompt(model_type):
     def steps(**options):
-        # The text is made to follow the prompt, whatever the model's logits are.
-        def follow(tokens, scores):
-            return torch.full_like(scores, -torch.inf).index_fill(1, tokens[0, -20], 0)
-
-        with counted_steps() as asked:
+        with counted_steps() as counted:
             model.generate(prompt, max_new_tokens=90, logits_processor=[follow], **options)
-        return asked.call_count
+        return len(counted)
 
     model = fused(torchq.quantize_model(build(model_type)))
     model.generation_config.eos_token_id = None
-    prompt = torch.randperm(VOCABULARY - 2)[None, :20] + 2
+    prompt = distinct_tokens()
     assert steps(**PLAIN) == 90
     assert 45 <= steps(prompt_lookup_num_tokens=1) < 90
     # Only a stream drafts unasked.
@@ -61,14 +77,87 @@ def test_a_model_that_is_called_from_python_can_have_an_assistant_or_be_one():
         )
 
 
-def test_drafts_that_a_model_cannot_take_back_are_left_to_transformers():
-    model, prompt = fused(torchq.quantize_model(floating("mistral"))), text(1, 4).repeat(1, 2)
+@pytest.mark.parametrize("family", ["mistral", "llama"])
+def test_a_model_that_cannot_take_drafts_back_goes_without(family):
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    changes = (
+        {"rope_parameters": dynamic, "max_position_embeddings": 16} if family == "llama" else {}
+    )
+    model, prompt = (
+        fused(torchq.quantize_model(floating(family, **changes))),
+        text(1, 4).repeat(1, 2),
+    )
     model.register_forward_hook(lambda *_: None)
-    options = {"max_new_tokens": 9, "prompt_lookup_num_tokens": 3}
     with pytest.warns(UserWarning, match="went on without drafts, because .*hook"):
-        first = model.generate(prompt, **options)
-    with mock.patch.object(loops.native, "sample", side_effect=AssertionError):
-        assert torch.equal(model.generate(prompt, **options), first)
+        actual = model.generate(prompt, max_new_tokens=40, prompt_lookup_num_tokens=9)
+    assert torch.equal(actual, model.generate(prompt, max_new_tokens=40))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "num_return_sequences": 2},
+        {"output_hidden_states": True, "return_dict_in_generate": True},
+        {"use_cache": False},
+        {"num_beams": 2},
+    ],
+    ids=str,
+)
+def test_lookup_can_be_turned_off_in_any_call(options):
+    model, prompt, texts = fused(torchq.quantize_model(floating())), text(1, 4), []
+    for more in (PLAIN, PLAIN, {}):
+        torch.manual_seed(0)
+        output = model.generate(prompt, max_new_tokens=5, **options, **more)
+        texts.append(getattr(output, "sequences", output))
+    assert torch.equal(texts[1], texts[2])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("length", [50, 51, 52])
+def test_an_error_in_a_callback_leaves_no_draft_in_the_cache(model_type, length):
+    def fail(tokens, _):
+        if tokens.shape[1] == length:
+            raise KeyError
+        return torch.tensor([False])
+
+    model, prompt = fused(torchq.quantize_model(build(model_type))), distinct_tokens()
+    model._is_stateful, cache = False, hf.DynamicCache(config=model.config)
+    options = {"logits_processor": [follow], "eos_token_id": None, "prompt_lookup_num_tokens": 9}
+    with pytest.raises(KeyError):
+        model.generate(prompt, max_length=99, stopping_criteria=[fail], **using(cache), **options)
+    whole = prompt.repeat(1, 3)[:, :length]
+    with torch.no_grad():
+        actual = model(whole[:, -1:], **using(cache)).logits
+        assert torch.equal(actual, model(whole).logits[:, -1:])
+
+
+@pytest.mark.parametrize("length", [50, 51])
+def test_a_change_to_the_model_ends_a_draft(length):
+    def logits(**options):
+        def change(tokens, scores):
+            if tokens.shape[1] == length:
+                model.model.norm.weight.mul_(2)
+            return scores
+
+        model = fused(copy.deepcopy(ordinary))
+        options |= {"logits_processor": [follow, change], "return_dict_in_generate": True}
+        return torch.stack(
+            model.generate(prompt, max_length=70, output_logits=True, **options).logits
+        )
+
+    ordinary, prompt = torchq.quantize_model(floating()), distinct_tokens()
+    assert torch.equal(logits(), logits(**PLAIN))
+
+
+def test_peft_can_wrap_an_assistant_and_choose_an_adapter_for_beams():
+    config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(torchq.quantize_model(floating()), config).eval()
+    model, adapted, prompt = fused(torchq.quantize_model(floating())), fused(adapted), text(2, 5)
+    actual = model.generate(prompt[:1], max_new_tokens=9, assistant_model=adapted)
+    assert torch.equal(actual, model.generate(prompt[:1], max_new_tokens=9))
+    options = {"max_new_tokens": 3, "num_beams": 2, "adapter_names": ["default", "__base__"]}
+    with pytest.warns(UserWarning, match="hook"):
+        assert adapted.generate(prompt, **options).shape == (2, 8)
 
 
 def checkpoint_with_heads(folder, name, count, monkeypatch):
@@ -104,10 +193,10 @@ def test_heads_guess_what_they_would_from_the_whole_text(name, count, tmp_path, 
         return 50.0 * torch.eye(VOCABULARY)[(following + (len(guesses) % 3 == 0)) % VOCABULARY]
 
     expected = model.generate(prompt, max_new_tokens=130, **PLAIN)
-    with mock.patch.object(Heads, "__call__", mostly_right), counted_steps() as asked:
+    with mock.patch.object(Heads, "__call__", mostly_right), counted_steps() as counted:
         options = {"use_mtp": True, "logits_processor": [lambda _, scores: scores]}
         assert torch.equal(model.generate(prompt, max_new_tokens=130, **options), expected)
-    assert asked.call_count < 130 and len(guesses) >= 4
+    assert len(counted) < 130 and len(guesses) >= 4
     for heads, texts, logits in guesses:
         with torch.no_grad():
             states = model(texts[:, :-1], output_hidden_states=True).hidden_states[-1]

@@ -288,6 +288,13 @@ def test_embeddings_can_stand_for_the_prompt():
         assert_as_own_loop(model, inputs, num_beams=beams)
 
 
+def test_calls_with_a_static_cache_leave_later_ones_fused():
+    model, prompt = model_of(), text(1, 9)
+    model.generate(prompt, max_new_tokens=60, cache_implementation="static")
+    with served():
+        model.generate(prompt, max_new_tokens=5, num_beams=2)
+
+
 def test_a_processor_that_returns_another_shape_is_an_error():
     with pytest.raises(ValueError, match="expected scores of shape"):
         model_of().generate(text(1, 3), logits_processor=[lambda _, scores: scores[:, :5]])

@@ -31,6 +31,8 @@ NONE_IF_MISSING: dict[str, Any] = {"_raise_exceptions_for_missing_entries": Fals
 _FLOAT_TIES = "_torchq_float_ties"
 # The methods that `generate` ends with.
 SAMPLING_LOOP, ASSISTED_LOOP, BEAM_LOOP = "_sample", "_assisted_decoding", "_beam_search"
+# The method that makes a call's own copy of the settings, before a loop is chosen.
+PREPARE_CONFIG = "_prepare_generation_config"
 
 
 def warn_if_outdated() -> None:
@@ -203,7 +205,7 @@ def extended(model: Any, outputs: Any, arguments: dict[str, Any], count: int) ->
 
 def extends_by_several(model: Any) -> bool:
     """Returns whether `extended` takes any count. A model's own method may ignore it."""
-    update = type(model)._update_model_kwargs_for_generation
+    update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
     return bool(update is transformers.GenerationMixin._update_model_kwargs_for_generation)
 
 

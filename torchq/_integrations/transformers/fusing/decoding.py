@@ -1,6 +1,7 @@
 """Gives the native loops a model of transformers, with the arguments that `generate` has for it."""
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
+from torchq._graph.capture import obstacle_in
 from torchq._integrations.transformers import internals
 from torchq._integrations.transformers.fusing.paged_layers import ORDINARY_CLASSES
 from torchq._runtime.fallbacks import fallback_of_wrappers, logger
@@ -16,6 +18,8 @@ from torchq._runtime.streaming import Planned
 
 # A graph takes sizes that happen to be equal for the same size, so this is unlike any other.
 _TOKENS_IN_STREAM = 101
+# These rotate all of a step's tokens as its last one needs, so a draft would change the text.
+_ROTATIONS_BY_LENGTH = re.compile("dynamic|longrope")
 _LIMITS = "max_position_embeddings", "max_target_positions"
 _FOR_EACH_SEQUENCE = {"attention_mask", "position_ids"}
 _FOR_EACH_SEQUENCE |= {f"decoder_{name}" for name in _FOR_EACH_SEQUENCE}
@@ -80,6 +84,9 @@ class Decoding:
         """Returns the arguments for one of each prompt's beams, if all that they hold is known."""
         cache = self.arguments.get(self._cache_name)
         if copies == 1 or cache is None or cache.get_seq_length() or not self._has_usual_cache():
+            return None
+        # A hook may expect a row for each beam, as PEFT's for `adapter_names` does.
+        if obstacle_in(self._model) or fallback_of_wrappers(self._model):
             return None
         found = dict(self.arguments)
         for name, value in self.arguments.items():
@@ -180,8 +187,10 @@ class Decoding:
 
     def can_take_back(self) -> bool:
         """Any other kind of layer would have had to record its past from the start."""
+        rotation = getattr(self._model.config.get_text_config(decoder=True), "rope_parameters", "")
         return (
             type(self.cache) is DynamicCache
+            and not _ROTATIONS_BY_LENGTH.search(str(rotation))
             and internals.extends_by_several(self._model)
             and all(ORDINARY_CLASSES.get(type(each)) is DynamicLayer for each in self.cache.layers)
         )

@@ -7,7 +7,6 @@ are wrapped, and any model that isn't fused goes straight to its own.
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -29,8 +28,7 @@ from torchq._runtime.generation import Kind, Processor, Rules
 _MOST_DRAFTED = 20
 _EARLY_STOPPING = True, False, "never"
 _OTHER_DRAFTS = "assistant_early_exit", "speculation_type", "assistant_ensemble_weight"
-# Only a call can show that a model can't take tokens back. Its later drafts are for transformers.
-_WITHOUT_DRAFTS: weakref.WeakSet[Any] = weakref.WeakSet()
+_WITHOUT_LOOKUP = "_torchq_without_lookup"
 
 
 class _Call:
@@ -66,15 +64,11 @@ class _Call:
         config = self.config
         if any(getattr(config, name, None) for name in _OTHER_DRAFTS):
             return False
-        if config.prompt_lookup_num_tokens == 0:
-            return self.assistant is None and not config.use_mtp
         self.has_heads = bool(config.use_mtp) and config.prompt_lookup_num_tokens is None
         if self.has_heads or config.prompt_lookup_num_tokens is not None:
             self.assistant = None
         models = [self.model] if self.assistant is None else [self.model, self.assistant]
-        if len(self.prompt) != 1 or not all(
-            forward_of(each) and each not in _WITHOUT_DRAFTS for each in models
-        ):
+        if len(self.prompt) != 1 or not all(map(forward_of, models)):
             return False
         if self.has_heads:
             return (
@@ -139,12 +133,12 @@ def _sample(call: _Call) -> Any:
         rules.streamer = None if call.streamer is None else call.streamer.put
         asked = config.prompt_lookup_num_tokens
         is_asked = bool(asked or assistant or heads)
-        most = _MOST_DRAFTED if asked is None else asked
+        is_off = not is_asked and hasattr(config, _WITHOUT_LOOKUP)
+        most = 0 if is_off else asked or _MOST_DRAFTED
         prompt = call.prompt.tolist()
         sequences = native.sample(decoding, rules, prompt, most, is_asked, assistant, heads)
-    for model, each in ((call.model, decoding), (call.assistant, assistant)):
-        if is_asked and each and each.obstacle and not each.can_take_back():
-            _WITHOUT_DRAFTS.add(model)
+    for each in filter(None, (decoding, assistant)):
+        if is_asked and each.obstacle and not each.can_take_back():
             warn_at_users_line(f"torchq: generate went on without drafts, because {each.obstacle}")
     if call.streamer is not None:
         call.streamer.end()
@@ -199,7 +193,22 @@ def _wrap(name: str, loop: Callable[[_Call], Any], *, drafts: bool = False) -> N
     setattr(GenerationMixin, name, run)
 
 
+def _let_lookup_be_turned_off() -> None:
+    """transformers would take 0 tokens for a wish to draft, and refuse many calls for that."""
+    own = getattr(GenerationMixin, internals.PREPARE_CONFIG)
+
+    @functools.wraps(own)
+    def prepare(model: Any, *args: Any, **kwargs: Any) -> Any:
+        config, arguments = own(model, *args, **kwargs)
+        if config.prompt_lookup_num_tokens == 0 and forward_of(model) is not None:
+            vars(config).update({"prompt_lookup_num_tokens": None, _WITHOUT_LOOKUP: True})
+        return config, arguments
+
+    setattr(GenerationMixin, internals.PREPARE_CONFIG, prepare)
+
+
 def install() -> None:
+    _let_lookup_be_turned_off()
     _wrap(internals.SAMPLING_LOOP, _sample)
     _wrap(internals.ASSISTED_LOOP, _sample, drafts=True)
     _wrap(internals.BEAM_LOOP, _search_beams)

@@ -185,4 +185,6 @@ def stand_in_for_new_layer(arguments: Arguments, given: dict[str, Any]) -> None:
 
 def refuse(arguments: Arguments, cache: Any, name: str) -> None:
     """A graph would copy all of such a cache for each token that it wrote."""
+    arguments.check(f"type({name}) is not {{}}", type(cache))
+    arguments.is_whole = True
     raise CaptureError(f"its cache is a {type(cache).__name__}")
