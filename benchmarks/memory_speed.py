@@ -9,13 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _SHARE = 512 << 20
-# One core gets the most from memory with two streams.
+# Which number of streams gets the most from memory depends on the CPU.
+_STREAMS = 2, 4
 _SOURCE = """
-typedef long Line __attribute__((vector_size(64)));
-long sum(const Line* first, long count) {
-  Line total = {};
-  for (long i = 0; i < count / 2; ++i) total += first[i] ^ first[i + count / 2];
-  for (int i = 1; i < 8; ++i) total[0] += total[i];
+typedef long Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+long sum(const Vector* first, long bytes, long streams) {
+  const long count = bytes / sizeof(Vector) / streams;
+  Vector total = {};
+  for (long i = 0; i < count; ++i) {
+    total += first[i] ^ first[i + count];
+    if (streams == 4) total += first[i + 2 * count] ^ first[i + 3 * count];
+  }
+  for (int i = 1; i < sizeof(Vector) / sizeof(long); ++i) total[0] += total[i];
   return total[0];
 }
 """
@@ -28,17 +33,20 @@ class MemoryReader:
             command = ["cc", "-O2", "-march=native", "-shared", "-xc", "-", "-o", str(path)]
             subprocess.run(command, input=_SOURCE, text=True, check=True)
             self._sum = ctypes.CDLL(str(path)).sum
-        self._sum.argtypes = ctypes.c_void_p, ctypes.c_long
+        self._sum.argtypes = ctypes.c_void_p, ctypes.c_long, ctypes.c_long
         self._memory = mmap.mmap(-1, threads * _SHARE, mmap.MAP_PRIVATE)
         self._memory.madvise(mmap.MADV_HUGEPAGE)
         first = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         ctypes.memset(first, 1, len(self._memory))
         self._shares = range(first, first + len(self._memory), _SHARE)
 
-    def bytes_a_second(self, repeats: int = 10) -> float:
+    def bytes_a_second(self) -> float:
+        return max(map(self._speed, _STREAMS))
+
+    def _speed(self, streams: int, repeats: int = 5) -> float:
         def read(share: int) -> None:
             for _ in range(repeats):
-                self._sum(share, _SHARE // 64)
+                self._sum(share, _SHARE, streams)
 
         with ThreadPoolExecutor(len(self._shares)) as pool:
             start = time.perf_counter()

@@ -1,7 +1,8 @@
 """Newer architectures beside a Llama of their size: bytes read a second, and the time to fuse.
 
-The weights are random, in the shapes of Qwen3.5-0.8B, Gemma 4 E2B and LFM2-350M. Gemma's vocabulary
-is cut to an eighth, since its table of per-layer embeddings would take 9 GB before quantizing.
+The weights are random, in the shapes of Qwen3.5-0.8B, Gemma 4 E2B, LFM2-350M and Granite 3.1's
+mixture of 1B. Gemma's vocabulary is cut to an eighth, since its table of per-layer embeddings would
+take 9 GB before quantizing.
 Each Llama has its model's width, depth and vocabulary, and an MLP that makes the two read as much.
 
 Decoding is greedy, through `generate`, and the two take turns. Fusing may put work off until the
@@ -53,6 +54,17 @@ CONFIGS = {
         num_attention_heads=16,
         full_attn_idxs=[2, 5, 8, 10, 12, 14],
     ),
+    "granite-moe": transformers.GraniteMoeConfig(
+        vocab_size=49152,
+        hidden_size=1024,
+        intermediate_size=512,
+        num_hidden_layers=24,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        num_local_experts=32,
+        num_experts_per_tok=8,
+        tie_word_embeddings=True,
+    ),
     "deep-llama": transformers.LlamaConfig(
         hidden_size=256, intermediate_size=768, num_hidden_layers=80, num_attention_heads=4
     ),
@@ -89,7 +101,9 @@ def bytes_read(model: Any) -> int:
 
     tables = (module for module in model.modules() if isinstance(module, torchq.nn.Embedding))
     read = (tensors(model) - tensors(*tables)) | tensors(model.get_output_embeddings())
-    return sum(tensor.nbytes for tensor in read)
+    experts = tensors(*(each for name, each in model.named_modules() if name.endswith(".experts")))
+    share = model.config.num_experts_per_tok / model.config.num_local_experts if experts else 1
+    return round(sum(tensor.nbytes * (share if tensor in experts else 1) for tensor in read))
 
 
 def llama_like(config: PreTrainedConfig, size: int, recipe: str) -> PreTrainedConfig:
