@@ -77,12 +77,15 @@ std::optional<Drafter::Guess> Drafter::ask_head(const Texts& texts, int64_t head
 
 void Drafter::note_guess(double seconds) { update_time(guess_seconds_, seconds), ++timed_guesses_; }
 
-// A size that hasn't been tried costs a little more than the next smaller one.
+// An untried size costs as much more for each row as the tried ones have. Until there are any, a
+// row is taken to cost what it does on a slow CPU, so that only a likely guess finds out.
 double Drafter::seconds_for(int64_t rows) const {
-  double seconds = step_seconds_[1];
-  for (int64_t r = 2; r <= rows; ++r)
-    seconds = greater(seconds,
-                      step_seconds_[r] != 0 ? step_seconds_[r] : seconds + 0.08 * step_seconds_[1]);
+  const double alone = step_seconds_[1];
+  double seconds = alone, for_row = (options_.is_asked_for ? 0.08 : 0.45) * alone;
+  for (int64_t r = 2; r <= rows; ++r) {
+    seconds = step_seconds_[r] == 0 ? seconds + for_row : greater(seconds, step_seconds_[r]);
+    if (step_seconds_[r] != 0) for_row = greater(0.08 * alone, (seconds - alone) / (r - 1));
+  }
   return seconds;
 }
 
