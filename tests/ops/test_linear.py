@@ -339,6 +339,7 @@ def test_every_float8_code_decodes_exactly(kernels, qtype, rows, dtype):
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.skipif(EMULATES_CUDA, reason="CUDA sums in an order that suits the number of rows")
 @each_input
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("columns", [32, 100, 576, 1184])
