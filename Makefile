@@ -13,7 +13,7 @@ CLANG ?= clang++
 CLANG_CHECK := -std=c++20 -fsyntax-only -Wall -Wextra -Werror -Icsrc
 TORCH_HEADERS = $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')/include
 PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
-KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear
+KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear rotated
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
 NATIVE_LAYERS := recurrent experts embedding_bag other_convolutions
 NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -82,7 +82,7 @@ sanitize: $(SETUP)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -m pytest -q -n $(WORKERS) --capture=sys \
 	  -o pythonpath="build/sanitized tests" $(KERNEL_TESTS) tests/ops/test_convolution.py tests/runtime tests/graph \
-	  tests/integrations/decoder $(NATIVE_LAYERS:%=tests/nn/test_%.py)
+	  tests/rounding tests/integrations/decoder $(NATIVE_LAYERS:%=tests/nn/test_%.py)
 
 # This leaves clang's library in place, until the next `make build` links the usual one again.
 test-clang:
@@ -103,7 +103,7 @@ gpu:
 cuda-on-cpu: build
 	$(MAKE) -j$(WORKERS) -f tests/cuda_on_cpu/Makefile PYTHON=$(PYTHON)
 	$(PYTHON) -m pytest -q -n $(WORKERS) -o pythonpath="build/cuda_on_cpu tests" $(KERNEL_TESTS) \
-	  tests/ops/test_gradients.py -k "not (avx or bad or raise or compilers)"
+	  tests/ops/test_gradients.py tests/rounding/test_rounding.py -k "not (avx or bad or raise or compilers)"
 
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: cuda-objects $(SETUP)

@@ -11,7 +11,10 @@ import torch
 
 MODULES = ["", ".nn", ".nn.qat", ".mxnet", ".onnx", ".onnxifi", ".transformers", ".distributed"]
 # No exported program or TorchScript file can hold these, since only quantizing calls them.
-UNSTORED_OPS = "torchq::_search", "torchq::_resident_copy"
+UNSTORED_OPS = [
+    f"torchq::_{name}"
+    for name in ("search", "search_trellis", "round_columns", "transpose_on_cpu", "resident_copy")
+]
 
 
 def describe():

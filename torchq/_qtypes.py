@@ -25,6 +25,8 @@ class QType(NamedTuple):
     # And this for block formats.
     block: int | None = None
     has_tensor_scale: bool = False
+    # A rotated type's `top` is the standard deviation, in levels, of the weights that suit it.
+    is_rotated: bool = False
 
     @property
     def packed(self) -> bool:
@@ -92,6 +94,10 @@ _KNOWN: dict[QTypeLike, QType] = {
         if hasattr(torch, dtype)
     },
     torch.float4_e2m1fn_x2: _BY_NAME["float4_e2m1"],
+    **{
+        name: QType(name, bits, 0, 2**bits - 1, torch.uint8, deviation, range(0), is_rotated=True)
+        for name, bits, deviation in native.rotated_qtypes()
+    },
 }
 
 

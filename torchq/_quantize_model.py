@@ -1,5 +1,6 @@
 """Quantizes a model's layers in place."""
 
+import os
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -8,22 +9,23 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from tqdm.auto import tqdm
 
-from torchq import nn
 from torchq._calibration.activations import copy_of
 from torchq._calibration.batches import Batch
-from torchq._calibration.bias_correction import correct_mean, mean_error
 from torchq._calibration.bit_allocation import BitAllocator
 from torchq._calibration.calibrator import Calibrator, Observers
+from torchq._calibration.jobs import is_settled, quantize_job
+from torchq._calibration.journal import Journal
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import CalibrationOptions
+from torchq._calibration.progress import Phase, Progress, cost_of
+from torchq._calibration.sensitivity import needs_sensitivities
 from torchq._calibration.synthetic_batches import (
     explaining_synthetic_failures,
     matching_batch_norms,
     synthetic_batches,
 )
-from torchq._memory import release_freed_memory, release_mapped_pages
+from torchq._memory import release_freed_memory
 from torchq._migrations.trainable_layers import expect_codes
 from torchq._models import offloading, torch_ao_layers
 from torchq._models.float_layers import remembered_reasons, warn_of_large_floating_layers
@@ -34,26 +36,27 @@ from torchq._models.listeners import (
 )
 from torchq._models.modules import Model, check_model, rollback_on_error
 from torchq._models.parent_modules import adjust_parents
-from torchq._models.plan import Job, PlannedMatrix, plan
+from torchq._models.plan import Job, plan
 from torchq._models.selection import Overrides, Selection, Selector
-from torchq._models.slots import Slot
-from torchq._models.swapping import QuantizedWeight, adopt_quantized_weights
 from torchq._recipes import Recipe
 from torchq._rounding.scale_search import max_magnitude
-from torchq._rounding.weights import Statistics, quantize_weights
 from torchq._torch_internals import buffer_table, parameter_table
+
+# Freed memory goes back to the system after this many weights. Taking it again is slow.
+_MOST_UNRELEASED = 4e6
 
 
 def quantize_model(
     model: Model,
     recipe: Recipe | str = "int8",
     *,
-    calibration: Iterable[Batch] | Literal["auto"] | None = None,
+    calibration: Iterable[Batch | Literal["auto"]] | Literal["auto"] | None = None,
     max_bytes: int | None = None,
     example: Batch | None = None,
     skip: Iterable[Selector] | Selector = (),
     overrides: Overrides | None = None,
     progress: bool = True,
+    journal: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Replaces the weights of a model's layers with codes, in place, and returns the model.
 
@@ -67,7 +70,7 @@ def quantize_model(
         recipe: A preset's name, such as "int8", "int8-static" or "int4", or a `Recipe`.
         calibration: Batches, each a tensor, a tuple of arguments or a dict of keyword arguments.
             With "auto" it makes its own: text that a language model writes, random tokens for an
-            encoder, or noise that is like `example`.
+            encoder, or noise that is like `example`. A list of batches may hold "auto" too.
         max_bytes: The most that the saved file may take. Each layer then gets the width at which it
             harms the result least, as measured on the batches, or else on "auto" ones.
         example: One batch, which shows "auto" what the model takes.
@@ -76,6 +79,8 @@ def quantize_model(
         overrides: For modules chosen in the same way, another recipe, or `Weights` to store them
             with whatever their kind. The first that matches applies.
         progress: Whether work that takes more than two seconds shows a bar.
+        journal: A folder in which a long calibration keeps what it has finished. If the process is
+            stopped, the same call on the float model goes on from there.
 
     Examples:
         >>> model = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.Linear(8, 2))
@@ -84,7 +89,7 @@ def quantize_model(
     """
     selection = Selection(Recipe.of(recipe), skip, overrides)
     check_model(model)
-    options = CalibrationOptions.of(calibration, max_bytes, example)
+    options = CalibrationOptions.of(calibration, max_bytes, example, journal)
     if not quantize_layers(model, selection, options, progress=progress, kept={}):
         is_torchs = any(map(torch_ao_layers.is_quantized_by_torch, model.modules()))
         advice = torch_ao_layers.CONVERT_FIRST if is_torchs else "torchq.report(model) says why"
@@ -110,9 +115,9 @@ def quantize_layers(
     notify_model_will_change(model)
     offloading.index(model)
     unreached = []
-    is_synthetic = options.has_batches and not options.batches
+    is_synthetic = options.makes_batches and not options.batches
     with (
-        tqdm(desc="Quantizing", delay=2, leave=False, disable=not progress) as bar,
+        closing(Progress(is_shown=progress)) as bar,
         _leaving_inference_mode(model),
         matching_batch_norms(model) if is_synthetic else nullcontext(),
         # A model may draw random numbers even in eval mode.
@@ -122,24 +127,30 @@ def quantize_layers(
         with rollback_on_error(model):
             _replace_inference_tensors(model)
             planned = plan(model, selection, kept)
-            jobs, calibrator = _prepare(model, planned.jobs, options, bar)
-        observed = calibrator.observed(jobs) if calibrator else _unobserved(jobs)
-        earlier = set(model.modules())
+            journal = Journal(model, planned.jobs, options)
+            jobs, calibrator = _prepare(model, planned.jobs, options, bar, journal)
+        settled = {job for job in jobs if is_settled(job, journal)}
+        observed = calibrator.observed(jobs, settled=settled) if calibrator else _unobserved(jobs)
+        earlier, unreleased = set(model.modules()), 0.0
+        bar.begin(Phase.ROUNDING, sum(cost_of(job) for job in jobs if job not in settled))
         try:
             with closing(observed):
                 for job, observers in observed:
-                    missed = (m for m in job.matrices if not observers[m].was_reached)
-                    unreached += [m.label for m in missed if calibrator and m.watched_slots]
-                    _quantize_job(job, observers, calibrator)
-                    release_freed_memory()
-                    bar.update()
+                    cost = 0 if job in settled else cost_of(job)
+                    unreached += quantize_job(job, observers, calibrator, journal)
+                    if (unreleased := unreleased + cost_of(job)) > _MOST_UNRELEASED:
+                        unreleased = 0
+                        release_freed_memory()
+                    bar.advance(cost)
         finally:
+            release_freed_memory()
             # Calibration was in eval mode when it gave the layers their matrices.
             for layer in (layer for job in jobs for layer in job.layers):
                 for new in (module for module in layer.modules() if module not in earlier):
                     new.training = layer.training
             adjust_parents(model)
             notify_model_changed(model)
+    journal.discard()
     if jobs or is_loading:
         notify_model_quantized(model, selection.record() | options.record())
     remembered_reasons.update(kept)
@@ -176,23 +187,30 @@ def _ordinary(old: Tensor) -> Tensor:
 
 
 def _prepare(
-    model: Module, jobs: list[Job], options: CalibrationOptions, bar: Any
+    model: Module, jobs: list[Job], options: CalibrationOptions, bar: Progress, journal: Journal
 ) -> tuple[list[Job], Calibrator | None]:
     """Checks the jobs, and does all the work that comes before the first layer changes."""
     for job in jobs:
         with offloading.reading(job.layers):
             _check_job(job, has_batches=options.has_batches)
-    bar.total = len(jobs)
     most = options.max_bytes
     allocator = None if most is None else BitAllocator(model, jobs, most, options.container)
     if not options.has_batches or not jobs:
         return jobs, None
+    needs = {
+        Phase.WRITING: options.makes_batches,
+        Phase.GRADIENTS: needs_sensitivities(jobs, chooses_widths=bool(allocator)),
+        Phase.WIDTHS: bool(allocator),
+    }
+    bar.phases = [phase for phase in Phase if needs.get(phase, True)]
     with nullcontext() if options.batches else explaining_synthetic_failures(model):
-        batches = options.batches or synthetic_batches(model, options.example)
-        bar.total += 2 * len(batches) + (len(jobs) if allocator else 0)
-        calibrator = Calibrator(model, jobs, batches, bar.update, chooses_widths=bool(allocator))
+        batches = options.batches
+        if options.makes_batches:
+            bar.begin(Phase.WRITING, None)
+            batches = batches + synthetic_batches(model, options.example)
+        calibrator = Calibrator(model, jobs, batches, bar, journal, chooses_widths=bool(allocator))
     release_freed_memory()
-    return allocator.allocate(calibrator, bar.update) if allocator else jobs, calibrator
+    return allocator.allocate(calibrator, bar, journal) if allocator else jobs, calibrator
 
 
 def check_weight(name: str, weight: Tensor) -> None:
@@ -216,51 +234,3 @@ def _check_job(job: Job, *, has_batches: bool) -> None:
 
 def _unobserved(jobs: list[Job]) -> Generator[tuple[Job, Observers], None, None]:
     return ((job, {planned: Observer(planned) for planned in job.matrices}) for job in jobs)
-
-
-def _quantize_job(job: Job, observers: Observers, calibrator: Calibrator | None) -> None:
-    """Takes what is known of the job out of the dicts, so that its Hessians are freed with it."""
-    weights: dict[Slot, QuantizedWeight] = {}
-    summaries: dict[Slot, Tensor | None] = {}
-    known = calibrator.sensitivities if calibrator else {}
-    is_offloaded = any(map(offloading.holds, job.layers))
-    with offloading.editing(job.layers):
-        for planned in job.matrices:
-            observer, slot = observers.pop(planned), planned.slot
-            statistics = observer.take_statistics(known)
-            weights |= quantize_matrix(planned, slot.weight, observer, statistics)
-            summaries |= observer.summaries
-            if calibrator and (mean_rows := observer.mean_rows) is not None:
-                missing = mean_error(slot.as_matrix(), weights[slot].matrix, mean_rows)
-                correct_mean(slot, missing, calibrator.usage, is_offloaded=is_offloaded)
-                release_mapped_pages(slot.weight)
-        for layer in job.layers:
-            adopt_quantized_weights(layer, weights)
-        for slot, summary in summaries.items():
-            if summary is not None:
-                slot.kind.keep_summary(slot.layer, summary)
-    for slot in weights:
-        known.pop(slot, None)
-
-
-def quantize_matrix(
-    planned: PlannedMatrix,
-    weight: Tensor,
-    observer: Observer | None = None,
-    statistics: Statistics | None = None,
-) -> dict[Slot, QuantizedWeight]:
-    """Quantizes one weight, and returns what each place that holds it is to get."""
-    source, static = planned.slot.as_matrix(weight), planned.recipe._static
-    matrix = nn.Matrix(quantize_weights(source, planned.recipe.weights, statistics))
-    release_mapped_pages(weight)
-    weights = {}
-    for slot in planned.slots.values():
-        scale, zero_point = None, None
-        if static and observer and (observer.was_reached or source.is_meta):
-            if slot.kind.has_input_zero_point:
-                scale, zero_point = observer.histograms[slot].scale_and_zero_point(static)
-            else:
-                scale = observer.histograms[slot].scale(static)
-        inputs = planned.input_schemes(is_static=scale is not None)
-        weights[slot] = QuantizedWeight(matrix, inputs, scale, zero_point)
-    return weights

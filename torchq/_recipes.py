@@ -32,6 +32,8 @@ class Weights:
             keeps them in float32. For nvfp4, float8_e8m0fnu makes the tensor scale a power of two.
         search: Whether to clip each block where that lowers its squared error. With calibration,
             each weight's error counts by the mean square of its input.
+        rotate: Whether to store integers of 2 to 6 bits as the rotated type of that width, such as
+            "rot4". That has a scale for each row and each column, and no blocks.
 
     Examples:
         >>> recipe = torchq.Recipe(torchq.Weights("int6", block_size=32, search=True))
@@ -44,9 +46,17 @@ class Weights:
     offsets: bool = False
     scale_dtype: torch.dtype | None = None
     search: bool = False
+    rotate: bool = False
 
     def __post_init__(self) -> None:
         qtype = find_qtype(self.qtype)
+        if qtype.is_rotated:
+            qtype = find_qtype(f"int{qtype.bits}")
+            object.__setattr__(self, "rotate", True)
+        if self.rotate and not (qtype.is_integer and qtype.bits <= 6):
+            raise ValueError(f"torchq: rotate is for integers of 2 to 6 bits, not {qtype.name}")
+        if self.rotate and (self.block_size != -1 or self.offsets or self.scale_dtype):
+            raise ValueError("torchq: rotated weights take no block_size, offsets or scale_dtype")
         object.__setattr__(self, "qtype", qtype.name)
         _check_block_size(self.block_size)
         if self.offsets and not qtype.is_integer:
@@ -194,6 +204,18 @@ def _groups_of_32(qtype: str, *, offsets: bool) -> Weights:
     return Weights(qtype, block_size=32, offsets=offsets, scale_dtype=torch.float16, search=True)
 
 
+def _rotated(bits: int) -> Recipe:
+    weights = Weights(f"int{bits}", search=True, rotate=True)
+    return Recipe(weights, ROTATED_INPUT, embeddings=weights)
+
+
+def unrotated(weights: Weights) -> Weights:
+    """Returns what takes the place of rotated weights, in a kind of layer that can't have them."""
+    return _groups_of_32(f"uint{find_qtype(weights.qtype).bits}", offsets=True)
+
+
+# A rotated input has no outliers, so one scale serves its row.
+ROTATED_INPUT = Activations("int8", block_size=-1)
 PRESETS = {
     "int8": Recipe(Weights("int8"), Activations("int8", block_size=64)),
     "int8-static": Recipe(Weights("int8"), Activations("int8", static="minmax")),
@@ -208,5 +230,6 @@ PRESETS = {
         cuda_activations=Activations("float8_e4m3fn", block_size=-1, min_rows=65),
     ),
     "nf4": Recipe(_groups_of_32("nf4", offsets=False)),
+    **{f"rot{bits}": _rotated(bits) for bits in range(2, 7)},
     **{name: Recipe(Weights(name)) for name in ("mxfp8", "mxfp4", "nvfp4")},
 }

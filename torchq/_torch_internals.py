@@ -27,6 +27,9 @@ from torch.nn.utils.parametrizations import _WeightNorm as WeightNormParametriza
 # torch's notes on extending it name this class, but no public module exports it.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# Nothing public leaves a mode for a while from outside its own handler.
+from torch.utils._python_dispatch import _disable_current_modes as outside_dispatch_modes
+
 # These walk nested arguments as torch does, including containers that other libraries register.
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -40,6 +43,7 @@ __all__ = [
     "WeightNormParametrization",
     "WrappedHook",
     "default_collate_fn_map",
+    "outside_dispatch_modes",
     "tree_flatten",
     "tree_leaves",
     "tree_map_only",

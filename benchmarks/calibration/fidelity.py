@@ -46,13 +46,14 @@ def measure_one(case: Case, recipe: str, threads: int) -> tuple[int, float]:
     choices, _, megabytes = recipe.partition("@")
     preset, _, data = choices.partition("+")
     options: dict[str, Any] = {"max_bytes": float(megabytes) * 1e6 if megabytes else None}
+    data, _, also = data.partition("+")
     if data == "auto":
         options["calibration"] = "auto"
         if "pixel_values" in judged[0]:
             options["example"] = {"pixel_values": 0 * judged[0]["pixel_values"]}
     elif data:
         text = {"data": CALIBRATION, "off-topic": off_topic()}[data]
-        options["calibration"] = case.batches(case.name, text, 16)
+        options["calibration"] = case.batches(case.name, text, 16) + [also] * bool(also)
     # This makes Linux forget the peak so far.
     Path("/proc/self/clear_refs").write_text("5")
     before = process_bytes("VmRSS")
@@ -80,7 +81,7 @@ def main() -> None:
         "--recipes",
         nargs="+",
         default=["int8", "int4", "int4+data"],
-        help="presets, each with +auto, +data or +off-topic to calibrate it, and @MB to fit a size",
+        help="presets, each with +data, +off-topic or +auto to calibrate it, and @MB to fit a size",
     )
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()

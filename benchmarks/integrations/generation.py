@@ -25,7 +25,7 @@ from benchmarks.ops.cpu import machine
 from benchmarks.token_rates import token_times
 from torchq.transformers import fuse_decoder
 
-FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+FORMATS = {"int8": "Q8_0", "int4": "Q4_0", "rot4": "Q4_0", "rot3": "Q4_0"}
 SAMPLING = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
@@ -98,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=[x for x in CASES if "smollm2" in x], default="smollm2")
     parser.add_argument("--peer", action="append", default=[], metavar="COMMAND")
-    parser.add_argument("--recipes", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--recipes", nargs="+", choices=FORMATS, default=["int8", "int4"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=64)
@@ -115,7 +115,7 @@ def main() -> None:
     memory = MemoryReader(options.threads)
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.folder or Path(temporary)
-        files = quantized_files(floating, folder, FORMATS.values()) if options.peer else {}
+        files = quantized_files(floating, folder, set(FORMATS.values())) if options.peer else {}
         for recipe in options.recipes:
             print(recipe)
             model = torchq.quantize_model(copy.deepcopy(floating), recipe, progress=False)

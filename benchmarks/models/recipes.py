@@ -14,7 +14,19 @@ from benchmarks.token_rates import rates, token_times
 from torchq.transformers import fuse_decoder
 
 CASE = CASES["smollm2"]
-RECIPES = "int8", "int5", "int4", "int2", "w4a16", "nf4", "fp8", "mxfp8", "nvfp4", "mxfp4"
+RECIPES: tuple[str, ...] = (
+    "int8",
+    "int5",
+    "int4",
+    "int2",
+    "w4a16",
+    "nf4",
+    "fp8",
+    "mxfp8",
+    "nvfp4",
+    "mxfp4",
+)
+RECIPES += tuple(f"rot{bits}" for bits in range(6, 1, -1))
 
 
 @torch.no_grad()

@@ -64,6 +64,7 @@ CASES = {
             f"int{bits}, blocks of 16": in_blocks(f"int{bits}", 16),
         }.items()
     },
+    **{f"rot{bits}": (torchq.Recipe.of(f"rot{bits}"), "int4", OWN_PEERS) for bits in range(2, 7)},
     "int4, blocks of 16": (in_blocks("int4", 16), "int4", OWN_PEERS),
     "int8, blocks of 16": (in_blocks("int8", 16), "int8", OWN_PEERS),
     "int6, floating input": (torchq.Recipe(torchq.Weights("int6", 32)), "float", FLOAT_PEERS),

@@ -13,7 +13,9 @@ struct WeightMatrix {
   int64_t block_rows, block_columns;  // from 1 to the matrix's own
   Parameters parameters;
 
-  TORCHQ_INLINE int64_t row_bytes() const { return packed_bytes(columns, parameters.qtype.bits); }
+  TORCHQ_INLINE int64_t row_bytes() const {
+    return packed_bytes(parameters.qtype.stored_codes(columns), parameters.qtype.bits);
+  }
   // The blocks along a row.
   TORCHQ_INLINE int64_t groups() const { return ceil_div(columns, block_columns); }
 

@@ -19,6 +19,13 @@
 #define TORCHQ_KEEP_LOOP
 #endif
 
+// For a loop of up to 16 turns. nvcc unrolls those by itself, and knows no GCC pragma.
+#ifdef __CUDACC__
+#define TORCHQ_UNROLL
+#else
+#define TORCHQ_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 #define TORCHQ_INLINE_LAMBDA __attribute__((always_inline))
 
 // Gives a hot loop the registers to itself, or spares the build many copies of a large function.

@@ -6,7 +6,7 @@
 
 namespace torchq {
 
-enum class Codec : uint8_t { Integer, Minifloat, Table };
+enum class Codec : uint8_t { Integer, Minifloat, Table, Trellis };
 
 // How a type's scales are stored. core/scales.h has the rules that choose them.
 enum class Scaling : uint8_t {
@@ -33,7 +33,14 @@ struct QType {
   int block = 0;  // elements that share a one-byte scale
 
   TORCHQ_INLINE bool is_integer() const { return codec == Codec::Integer; }
+  TORCHQ_INLINE bool is_rotated() const { return codec == Codec::Trellis; }
   TORCHQ_INLINE bool is_block_format() const { return block != 0; }
+
+  // How many codes a stored row has. core/rotated.h says why that may be more than its columns.
+  TORCHQ_INLINE int64_t stored_codes(int64_t columns) const {
+    const int64_t mask = !is_rotated() ? 0 : bits % 2 ? 7 : bits % 4 ? 3 : 1;
+    return (columns + mask) & ~mask;
+  }
 
   TORCHQ_INLINE int64_t qmin() const { return is_signed ? narrow - half_levels() : 0; }
   TORCHQ_INLINE int64_t qmax() const { return (is_signed ? 1 : 2) * half_levels() - 1; }

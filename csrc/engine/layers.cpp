@@ -5,6 +5,7 @@
 
 #include "core/scales.h"
 #include "kernels/cpu/elementwise.h"
+#include "kernels/cpu/matmul.h"
 
 namespace torchq::cpu {
 namespace {
@@ -165,7 +166,9 @@ void add_look_up(Schedule& schedule, const Table& table, std::vector<int64_t> ro
         for (; row < end; ++row) {
           float* const values = output + row * columns;
           if (const auto* matrix = std::get_if<WeightMatrix>(&table)) {
-            kernels().look_up({*matrix, &rows[row], {values}}, 0, 1);
+            matrix->parameters.qtype.is_rotated()
+                ? product_kernels().decode_rotated(*matrix, rows[row], values)
+                : kernels().look_up({*matrix, &rows[row], {values}}, 0, 1);
           } else {
             float first = 0;
             RowJob job{};

@@ -287,7 +287,8 @@ bool can_pack(const WeightMatrix& weights) {
 }
 
 bool can_multiply_codes(const WeightMatrix& weights) {
-  return has_linear_kernel(steps_times(weights, 1, nullptr, nullptr)) &&
+  return !weights.parameters.qtype.is_rotated() &&
+         has_linear_kernel(steps_times(weights, 1, nullptr, nullptr)) &&
          (weights.block_rows == 1 || weights.block_rows == weights.rows);
 }
 

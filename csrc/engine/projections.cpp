@@ -43,8 +43,8 @@ class Projections {
     scratch_bytes = greater<int64_t>(scratch_bytes, row_bytes());
   }
 
-  // The scratch of `prepare` has this much for one row, and then the source's own.
-  int64_t row_bytes() const { return round_up(columns_ + kSlack, 64); }
+  // The scratch of `prepare` has this much for one row of floats, and then the source's own.
+  int64_t row_bytes() const { return round_up(columns_ * sizeof(float) + kSlack, 64); }
 
   void prepare(const RowSource& source, int64_t begin, int64_t end, uint8_t* staging,
                uint8_t* scratch, bool publishes) const {
@@ -99,7 +99,8 @@ class Projections {
            first.parameters.qtype.name == second.parameters.qtype.name &&
            first.block_columns == second.block_columns &&
            first.is_shifted() == second.is_shifted() &&
-           first.parameters.offset.is_given == second.parameters.offset.is_given;
+           first.parameters.offset.is_given == second.parameters.offset.is_given &&
+           !first.parameters.qtype.is_rotated();
   }
 
   Staged stage(const Product& product) {
@@ -113,18 +114,22 @@ class Projections {
   }
 
   void round_row(const LinearJob& job, const float* calibrated, int64_t row, const float* values,
-                 uint8_t* codes) const {
+                 uint8_t* scratch) const {
     void* const input = (job.input + row * columns_).data;
     if (!job.has_integer_input()) return void(std::memcpy(input, values, columns_ * sizeof(float)));
     float* const scales =
         const_cast<float*>(job.input_scales) + row * ceil_div(columns_, job.input_block);
     if (calibrated) {
       // Recentring writes whole vectors, which would reach into another thread's row.
-      const bool met_nan = kernels_.round(values, columns_, {*calibrated, 128}, codes);
-      kernels_.recentre(codes, columns_, codes);
-      std::memcpy(input, codes, columns_);
+      const bool met_nan = kernels_.round(values, columns_, {*calibrated, 128}, scratch);
+      kernels_.recentre(scratch, columns_, scratch);
+      std::memcpy(input, scratch, columns_);
       *scales = met_nan ? __builtin_nanf("") : *calibrated;
     } else {
+      if (const Parameters& p = job.weights.parameters; p.qtype.is_rotated()) {
+        float* const rotated = reinterpret_cast<float*>(scratch);
+        product_kernels().rotate(std::exchange(values, rotated), columns_, p.tensor_scale, rotated);
+      }
       float sum;
       kernels_.round_blocks(
           {values, columns_, job.input_block, static_cast<int8_t*>(input), scales, &sum}, 0, 1);

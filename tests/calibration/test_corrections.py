@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torchq
 from torchq import Recipe, Weights
-from torchq._calibration import upcasting
+from torchq._calibration import fast_products
 from torchq._calibration.sensitivity import probe
-from torchq._rounding import gptq, weights
+from torchq._rounding import corrections, gptq, refitting, weights
 from torchq._rounding.refitting import refitted
 from torchq._rounding.scale_search import choose_parameters
 
@@ -39,7 +39,7 @@ def error_of(source, x, recipe=INT4):
 def test_a_layer_makes_up_for_the_errors_of_those_before_it(monkeypatch):
     source, x = stack(6), torch.randn(4000, 64)
     fitted = error_of(source, x)
-    monkeypatch.setattr(weights, "_DRIFT_SHARE", 0)
+    monkeypatch.setattr(corrections, "_DRIFT_SHARE", 0)
     assert fitted < 0.93 * error_of(source, x)
 
 
@@ -50,7 +50,7 @@ def test_rows_make_up_for_each_other_where_the_result_mixes_them(monkeypatch):
         return relative_error(calibrated(source, [x[:2000]], skip="1")(x[2000:]), source(x[2000:]))
 
     in_turns = error()
-    monkeypatch.setattr(weights, "_TURNS", 1)
+    monkeypatch.setattr(corrections, "_TURNS", 1)
     assert in_turns < 0.8 * error()
 
 
@@ -115,7 +115,7 @@ def test_a_few_rows_do_little_harm_through_drift_and_gradients(rows):
 def test_a_few_images_are_not_trusted_to_show_the_drift(monkeypatch):
     source, x = nn.Sequential(*(nn.Conv2d(32, 32, 3) for _ in range(2))), torch.randn(4, 32, 9, 9)
     expected = calibrated(source, [x]).state_dict()
-    monkeypatch.setattr(weights, "_DRIFT_SHARE", 1)
+    monkeypatch.setattr(corrections, "_DRIFT_SHARE", 1)
     torch.testing.assert_close(calibrated(source, [x]).state_dict(), expected, rtol=0, atol=0)
 
 
@@ -127,17 +127,19 @@ def test_a_bias_that_layers_share_is_left_alone():
 
 
 @pytest.mark.parametrize("stored", [Weights("uint3", 32, offsets=True), Weights("nf4", 32)])
-def test_refitting_is_least_squares_and_polishing_helps_every_row(stored):
+def test_refitting_is_least_squares_and_polishing_helps_every_row(stored, monkeypatch):
     w, x = torch.randn(5, 80).double(), torch.randn(300, 80).double() @ torch.randn(80, 80).double()
     first, scheme = choose_parameters(w, stored), weights.scheme_of(stored)
     rounded = weights.quantize_weights(w, stored).dequantize()
-    better, values = refitted(w, rounded, first, 32, x.T @ x)
+    # Conjugate gradients are exact after a step for each of a row's parameters.
+    monkeypatch.setattr(refitting, "_STEPS", 6)
+    better, values = refitted(w, rounded, first, 32, curvature := gptq.Curvature(x.T @ x))
     blocks = nn.functional.one_hot(torch.arange(80) // 32).double()
     for row, before, after in zip(w, rounded, values, strict=True):
         basis = torch.cat([blocks * before[:, None], blocks][: 1 + stored.offsets], 1)
         best = basis @ torch.linalg.lstsq(x @ basis, x @ row).solution
         assert (after - best).norm() < 0.01 * (before - best).norm()
-    polished = gptq.polished(w, values, better, scheme, x.T @ x, None)
+    polished = gptq.polished(w, values, better, scheme, curvature, None)
     before, after = (((w - each) @ x.T).norm(dim=1) for each in (values, polished))
     assert (after < before).all()
 
@@ -171,7 +173,7 @@ def test_where_16_bit_products_are_slow_calibration_makes_none(dtype, monkeypatc
                 seen.add(args[0].dtype)
             return op(*args, **kwargs or {})
 
-    monkeypatch.setattr(upcasting, "has_slow_cpu_products", lambda given: given == dtype)
+    monkeypatch.setattr(fast_products, "has_slow_cpu_products", lambda given: given == dtype)
     with Watching():
         model = calibrated(source, x.chunk(2), max_bytes=22_000)
     assert seen == {torch.float32} and model(x).dtype == dtype
@@ -256,7 +258,7 @@ def test_every_manner_of_calling_layers_is_calibrated(manner):
 
 def test_after_an_interruption_the_model_runs_and_a_second_call_finishes(monkeypatch):
     source, x = stack(4, bias=True).train(), torch.randn(64, 64)
-    model, turns = copy.deepcopy(source), weights._turns
+    model, turns = copy.deepcopy(source), weights.round_in_turns
 
     def interrupt(*arguments):
         if isinstance(model[1], torchq.nn.Linear):
@@ -264,7 +266,7 @@ def test_after_an_interruption_the_model_runs_and_a_second_call_finishes(monkeyp
         return turns(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(weights, "_turns", interrupt)
+        patch.setattr(weights, "round_in_turns", interrupt)
         torchq.quantize_model(model, INT4, calibration=x.chunk(2))
     assert torch.is_grad_enabled() and all(module.training for module in model.modules())
     assert type(model[2]) is nn.Linear and model[2].weight.requires_grad

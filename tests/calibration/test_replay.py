@@ -361,7 +361,7 @@ def test_batches_past_the_limit_wait_in_files_and_give_the_same_result(model_cla
         return advance(self, *args, **options)
 
     monkeypatch.setattr(calibrator, "_MOST_BYTES", 20_000)
-    monkeypatch.setattr(calibrator, "measure_sensitivities", lambda *a, **k: ({}, None))
+    monkeypatch.setattr(calibrator, "measure_sensitivities", lambda *a, **k: "no gradient")
     monkeypatch.setattr(activations, "on_disk", lambda x: (written.append(1), on_disk(x))[1])
     monkeypatch.setattr(replay.Replay, "advance", measuring)
     model = torchq.quantize_model(copy.deepcopy(source), INT4, calibration=batches)

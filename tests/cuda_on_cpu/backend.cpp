@@ -68,6 +68,9 @@ struct Backend {
   static constexpr auto map_range = on_host<cuda::map_range>;
   static constexpr auto has_linear = on_host<cuda::has_linear>;
   static constexpr auto linear = on_host<cuda::linear>;
+  static constexpr auto search_clips = on_host<cuda::search_clips>;
+  static constexpr auto round_columns = on_host<cuda::round_columns>;
+  static constexpr auto search_trellis = on_host<cuda::search_trellis>;
 
   static constexpr int64_t kDecodedTileElements = 1 << 19;
   static ScalarType product_dtype(ScalarType x, int64_t) { return x; }

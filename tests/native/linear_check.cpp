@@ -7,6 +7,7 @@
 
 #include "check.h"
 #include "core/half.h"
+#include "core/rotated.h"
 #include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/registry.h"
@@ -173,6 +174,51 @@ void check_short_runs_and_tails(const QType& qtype) {
   }
 }
 
+// Compares with the formula of core/rotated.h. The rows have been rotated already.
+void check_rotated(const QType& qtype, bool extreme) {
+  const Trellis& trellis = trellis_of(qtype.bits);
+  const int outputs = pick({1, 5, 16, 49}), rows = pick({1, 1, 2, 3, 7, 15});
+  const int columns = pick({3, 32, 100, 255, 256, 520, 2064});
+  const int length = ceil_div(columns, trellis.chains()), planes = trellis.high_planes();
+  const int row_bytes = length * (1 + planes);
+  const GuardedBytes packed(outputs * row_bytes);
+  for (int i = 0; i < outputs * row_bytes; ++i) packed.data()[i] = extreme ? 0xff : random_bits();
+  const auto code_at = [&](int output, int chain, int place) -> int {
+    if (place < 0) return 0;
+    const uint8_t* const first = packed.data() + output * row_bytes + place;
+    const int low = trellis.low_bits(), high = trellis.high_bits();
+    const int code = *first >> chain * low & low_bits(low);
+    if (high == 0) return code;
+    return code | (first[(1 + chain % planes) * length] >> chain / planes * high & low_bits(high))
+                      << low;
+  };
+  std::vector<int8_t> x(rows * columns);
+  for (int8_t& code : x) code = extreme ? -128 : static_cast<int8_t>(random_bits());
+  std::vector<float> ones(rows, 1), y(rows * outputs), decoded(columns), rotated(columns);
+  const WeightMatrix matrix{
+      packed.data(), outputs, columns, 1, columns, {qtype, false, Parameter::number(1)}};
+  const LinearArgs args{matrix, rows, {x.data(), Dtype::I8}, {}, {y.data()}, ones.data(), columns};
+  const LinearPlan plan = product_kernels().plan_linear(args);
+  const auto arranged = buffer(plan.arranged_bytes), scratch = buffer(plan.scratch_bytes);
+  const LinearJob job{args, arranged.get()};
+  plan.arrange(job, 0, rows);
+  plan.multiply(job, 0, plan.tasks, scratch.get());
+
+  for (int output = 0; output < outputs; ++output) {
+    product_kernels().decode_rotated(matrix, output, decoded.data());
+    product_kernels().rotate(decoded.data(), columns, Parameter::number(1), rotated.data());
+    std::vector<int> sums(rows);
+    for (int c = 0; c < columns; ++c) {
+      const auto u = [&](int back) { return code_at(output, c / length, c % length - back) & 1; };
+      const int code = code_at(output, c / length, c % length);
+      const int level = trellis.level_at(code ^ u(1) ^ u(4)) * (u(2) ? -1 : 1);
+      CHECK(std::abs(rotated[c] - level) < 0.01f);
+      for (int r = 0; r < rows; ++r) sums[r] += level * x[r * columns + c];
+    }
+    for (int r = 0; r < rows; ++r) CHECK(y[r * outputs + output] == static_cast<float>(sums[r]));
+  }
+}
+
 int main() {
   for (const std::string& isa : supported_isas()) {
     use_isa(isa);
@@ -185,6 +231,9 @@ int main() {
     for (const QType& qtype : kQTypes) {
       if (qtype.is_integer() && qtype.bits <= 8 && qtype.bits != 7)
         check_short_runs_and_tails(qtype);
+    }
+    for (const QType& qtype : kRotatedTypes) {
+      for (int i = 0; i < 16; ++i) check_rotated(qtype, i % 4 == 0);
     }
     puts(isa.c_str());
   }

@@ -52,8 +52,9 @@ def test_every_cpu_kernel_has_a_cuda_counterpart():
         {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
         for key in ("CPU", "CUDA")
     )
-    # On CUDA, embedding is a gather and a dequantize, a copy is plain, and the CPU searches.
-    assert on_cpu == on_cuda | {"torchq::_look_up", "torchq::_resident_copy", "torchq::_search"}
+    # On CUDA, embedding is a gather and a dequantize, and ATen does the rest of these.
+    own = "look_up", "resident_copy", "rotate_on_cpu", "transpose_on_cpu"
+    assert on_cpu == on_cuda | {f"torchq::_{name}" for name in own}
 
 
 @pytest.mark.skipif(torchq._library.native.has_cuda(), reason="needs a build without CUDA")

@@ -13,7 +13,7 @@ import torchq
 from torchq import Activations, Recipe, Weights
 from torchq._calibration import observers
 from torchq._rounding import gptq
-from torchq._rounding.weights import _DAMPING
+from torchq._rounding.corrections import DAMPING
 
 SEARCHED = [
     Weights("uint4", 32, True),
@@ -105,7 +105,7 @@ def test_gptq_is_optimal_brain_surgery_in_order_of_strength(sparsity):
     scale = torchq.quantize(w, qtype="int4", axis=0).scale
     squares = x.square().sum(0)
     trusted = squares + observers._PRIOR_ROWS * 150 / 400 * (squares + squares.median()) / 2
-    damped = (1 + _DAMPING) * (trusted + gptq._FLOOR * trusted.median())
+    damped = (1 + DAMPING) * (trusted + gptq._FLOOR * trusted.median())
     inverse = torch.linalg.inv(x.T @ x + (damped - squares).diag())
     expected = w.clone()
     for i in squares.argsort(descending=True).tolist():

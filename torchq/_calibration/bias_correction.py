@@ -4,19 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torchq import nn
 from torchq._calibration.layer_usage import LayerUsage
+from torchq._linear_op import linear
 from torchq._models.slots import Slot
+from torchq._tensor.qtensor import QTensor
 
 
-def mean_error(source: Tensor, matrix: nn.Matrix, mean_rows: Tensor) -> Tensor:
+def mean_error(source: Tensor, matrix: QTensor, mean_rows: Tensor) -> Tensor:
     """Returns what each output lacks on average, given the mean input and the float model's."""
-    ours, exact = mean_rows.to(source.device)
-    rows = torch.arange(len(source), device=source.device).split(1024)
+    (ours, exact), stored = mean_rows.to(source.device), matrix._stored
     with torch.autocast(source.device.type, enabled=False):
-        return torch.cat(
-            [source[r].float() @ exact - matrix.look_up(r).float() @ ours for r in rows]
-        )
+        wanted = torch.cat([rows.float() @ exact for rows in source.split(1024)])
+        return wanted - linear(ours, stored.all_parts, *stored.scheme)
 
 
 def correct_mean(slot: Slot, missing: Tensor, usage: LayerUsage, *, is_offloaded: bool) -> None:

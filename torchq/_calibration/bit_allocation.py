@@ -2,32 +2,36 @@
 
 import heapq
 import warnings
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.calibrator import Calibrator
+from torchq._calibration.calibrator import Calibrator, Observers
+from torchq._calibration.journal import Journal
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import FormatLimits
+from torchq._calibration.progress import Phase, Progress, cost_of
 from torchq._calibration.sensitivity import Sensitivity
 from torchq._models import offloading
 from torchq._models.plan import Job, PlannedMatrix
 from torchq._models.slots import Slot, quantized_layers, slots_of
-from torchq._recipes import Weights
+from torchq._recipes import Recipe, Weights
+from torchq._rounding.corrections import Statistics
 from torchq._rounding.scale_search import max_magnitude, scale_dtype_for
-from torchq._rounding.weights import Statistics, column_costs, quantize_weights, stored_bytes
+from torchq._rounding.weights import column_costs, quantize_weights, stored_bytes
 
 # Each width's error is measured on this many rows.
 _SAMPLED_ROWS = 128
 # A convolution's input stays floating if rounding it would cause this share of all loss, and if
 # that is this many times its share of all work.
 _LEAST_LOSS_SHARE, _LOSS_FOR_WORK = 0.02, 5
+_ROTATED = [Recipe.of(f"rot{bits}").weights for bits in range(2, 7)]
 # Beside their names, a file's header has at most this for a tensor, a matrix and the rest.
 _TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 110, 380, 300
 
@@ -79,7 +83,7 @@ class BitAllocator:
             )
         self._spare = most - least
 
-    def allocate(self, calibrator: Calibrator, advance: Callable[[], object]) -> list[Job]:
+    def allocate(self, calibrator: Calibrator, progress: Progress, journal: Journal) -> list[Job]:
         """Returns the jobs with the widths that are best for these batches."""
         if reason := calibrator.no_gradient:
             warnings.warn(
@@ -87,18 +91,26 @@ class BitAllocator:
                 f"model's result, because {reason}",
                 stacklevel=5,
             )
-        estimates = {}
-        with closing(calibrator.observed(self._jobs, will_change=False)) as observed:
-            for job, observers in observed:
-                with offloading.reading(job.layers):
-                    for planned in job.matrices:
-                        known, options = calibrator.sensitivities, self._options[planned]
-                        estimates[planned] = _estimate_losses(
-                            observers.pop(planned), known, options
-                        )
-                advance()
-        chosen = self._choose(estimates)
+        estimates, settled = {}, {job for job in self._jobs if f"losses {job.label}" in journal}
+        progress.begin(Phase.WIDTHS, sum(cost_of(job) for job in self._jobs if job not in settled))
+        jobs = self._jobs if len(settled) < len(self._jobs) else []
+        with closing(calibrator.observed(jobs, will_change=False, settled=settled)) as observed:
+            for job, observers in observed if jobs else ((job, {}) for job in self._jobs):
+                estimate = partial(self._estimate, job, observers, calibrator.sensitivities)
+                found = journal.kept(f"losses {job.label}", estimate)
+                estimates |= {m: Losses(*own) for m, own in zip(job.matrices, found, strict=True)}
+                progress.advance(0 if job in settled else cost_of(job))
+        chosen = self._choose({planned: estimates[planned] for planned in self._options})
         return [replace(job, matrices=[chosen[m] for m in job.matrices]) for job in self._jobs]
+
+    def _estimate(
+        self, job: Job, observers: Observers, known: dict[Slot, Sensitivity]
+    ) -> list[tuple[Any, ...]]:
+        with offloading.reading(job.layers):
+            return [
+                tuple(_estimate_losses(observers.pop(planned), known, self._options[planned]))
+                for planned in job.matrices
+            ]
 
     def _choose(self, estimates: dict[PlannedMatrix, Losses]) -> dict[PlannedMatrix, PlannedMatrix]:
         sizes = [[option.size for option in self._options[planned]] for planned in estimates]
@@ -149,7 +161,10 @@ def _options_of(planned: PlannedMatrix, container: FormatLimits) -> list[Option]
     """Lists the ways to store a matrix, smallest first. Every option keeps the integer kernel."""
     weight, (rows, columns) = planned.slot.weight, planned.slot.size
     reach, candidates = max_magnitude(weight), [planned]
-    if planned.asked is not None:
+    if planned.asked is not None and planned.recipe.weights.rotate:
+        plain = Recipe().embeddings if planned.is_table else container.widest
+        candidates = [planned.stored_as(weights) for weights in (*_ROTATED, plain)]
+    elif planned.asked is not None:
         widest = planned.stored_as(
             planned.asked.embeddings if planned.is_table else container.widest
         )

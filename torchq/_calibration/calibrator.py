@@ -6,7 +6,7 @@ A second replay gets through each layer before it is quantized, and so has the f
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Container, Generator
 from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
@@ -17,17 +17,20 @@ from torch.nn import Module
 
 from torchq._calibration.activations import MemoryLimit
 from torchq._calibration.batches import Batch, call_layer, evaluating, position_masks
+from torchq._calibration.fast_products import fast_products_for
+from torchq._calibration.journal import Journal
 from torchq._calibration.layer_usage import BatchUsage, LayerUsage
 from torchq._calibration.observers import Observer
 from torchq._calibration.padding import with_distinct_lengths, without_padding
+from torchq._calibration.progress import Phase, Progress
 from torchq._calibration.recorder import Recorder
 from torchq._calibration.replay import Replay
-from torchq._calibration.sensitivity import measure_sensitivities
-from torchq._calibration.upcasting import upcasting_for
+from torchq._calibration.sensitivity import Sensitivity, measure_sensitivities, needs_sensitivities
 from torchq._memory import release_freed_memory
 from torchq._models import offloading
 from torchq._models.parent_modules import adjust_parents
 from torchq._models.plan import Job, PlannedMatrix
+from torchq._models.slots import Slot
 from torchq._torch_internals import tree_leaves
 from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import Call
@@ -39,6 +42,8 @@ LayerWatcher = Callable[[Module, Call], None]
 _LEAST_BYTES, _MOST_BYTES = 512 << 20, 8 << 30
 # A stage's Hessians may take this share of the weights' bytes.
 _STAGE_SHARE, _LEAST_STAGE_BYTES = 0.25, 128 << 20
+# Gradients of this many tokens say nearly all that more would.
+_GRADIENT_TOKENS = 4096
 # A longer row of real numbers is taken for a sound.
 _LONGEST_ROW = 8192
 
@@ -55,9 +60,6 @@ class Calibrator:
 
     Attributes:
         sensitivities: How the result depends on each matrix, unless `no_gradient` says why not.
-
-    Args:
-        advance: Is told of progress, in two steps for each batch.
     """
 
     def __init__(
@@ -65,11 +67,12 @@ class Calibrator:
         model: Module,
         jobs: list[Job],
         batches: list[Batch],
-        advance: Callable[[int], object],
+        progress: Progress,
+        journal: Journal,
         *,
         chooses_widths: bool,
     ) -> None:
-        self._model, self._upcasting = model, upcasting_for(model)
+        self._model, self._fast_products = model, fast_products_for(model)
         self._batches = [with_distinct_lengths(model, batch) for batch in batches]
         self._masks = [position_masks(model, batch) for batch in self._batches]
         self._has_images = _has_images(batches)
@@ -80,28 +83,39 @@ class Calibrator:
         self._recorder = Recorder(model, MemoryLimit(most_bytes))
         self._replays: list[Replay | None] = []
         layers = {layer for job in jobs for layer in job.layers}
-        with evaluating(model), self._upcasting():
-            # These runs come first, so that the plain ones replace any graph that the model keeps.
-            self.sensitivities, self.no_gradient = measure_sensitivities(
-                model,
-                matrices,
-                self._batches,
-                most_bytes,
-                partial(advance, 1),
-                chooses_widths=chooses_widths,
-            )
+        self.sensitivities: dict[Slot, Sensitivity] = {}
+        self.no_gradient: str | None = None
+        # These runs come first, so that the plain ones replace any graph that the model keeps.
+        if needs_sensitivities(jobs, chooses_widths=chooses_widths):
+            tokens = sum(int(masks[-1].sum()) for masks in self._masks if masks)
+            sample = self._batches[:: max(min(tokens // _GRADIENT_TOKENS, len(batches) // 8), 1)]
+            progress.begin(Phase.GRADIENTS, len(sample))
+            arguments = model, matrices, sample, most_bytes, progress.advance
+            measure = partial(measure_sensitivities, *arguments, chooses_widths=chooses_widths)
+            found = journal.kept("sensitivities", measure)
+            if isinstance(found, str):
+                self.no_gradient = found
+            else:
+                slots = (item for planned in matrices for item in planned.slots.items())
+                self.sensitivities = {slot: Sensitivity(**found[name]) for name, slot in slots}
             release_freed_memory()
+        progress.begin(Phase.RECORDING, len(batches))
+        with evaluating(model), self._fast_products():
             for index, batch in enumerate(self._batches):
                 usage = BatchUsage(self._masks[index])
                 watchers = usage.watchers(model, jobs)
                 self._replays.append(self._recorder.run(batch, index, watchers, layers))
                 self.usage.add(usage)
-                advance(1 if self.sensitivities else 2)
+                progress.advance()
 
     def observed(
-        self, jobs: list[Job], *, will_change: bool = True
+        self, jobs: list[Job], *, will_change: bool = True, settled: Container[Job] = ()
     ) -> Generator[tuple[Job, Observers], None, None]:
-        """Yields each job with what its matrices met. The caller does it before taking the next."""
+        """Yields each job with what its matrices met. The caller does it before taking the next.
+
+        Args:
+            settled: Jobs whose results the caller has already, so that they need to meet nothing.
+        """
         stages = self._stages(jobs)
         stops = {stage.layer for stage in stages if stage.layer is not None}
         has_gptq = any(planned.recipe.gptq for job in jobs for planned in job.matrices)
@@ -112,9 +126,10 @@ class Calibrator:
             for stage in stages:
                 matrices = (planned for job in stage.jobs for planned in job.matrices)
                 observers = {m: Observer(m, has_images=self._has_images) for m in matrices}
-                watched, later = _watched_layers(stage.jobs), stops - {stage.layer}
+                watched = _watched_layers([job for job in stage.jobs if job not in settled])
+                later = stops - {stage.layer}
                 is_observed = not watched.isdisjoint(self.usage.order)
-                with self._upcasting():
+                with self._fast_products():
                     for index, batch in enumerate(self._batches):
                         exact = self._advanced(floats[index], stops, checks_guards=False)
                         reference = _next_call(exact, stage.layer) if is_observed else None

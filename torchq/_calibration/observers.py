@@ -9,16 +9,18 @@ from torchq._calibration.input_means import InputMeans
 from torchq._calibration.sensitivity import Sensitivity
 from torchq._models.plan import PlannedMatrix
 from torchq._models.slots import Slot
+from torchq._rounding.corrections import Statistics
+from torchq._rounding.products import add_products, mirror
 from torchq._rounding.static_ranges import Histogram
-from torchq._rounding.weights import Statistics
+from torchq._torch_internals import outside_dispatch_modes
 from torchq.nn._kinds.kind import Call
 
 # The guess that inputs are unrelated counts for this many rows of data for each column.
 _PRIOR_ROWS = 0.6
 # Floors the Hessian's diagonal at this share of its mean, since a few images miss some channels.
 _IMAGE_FLOOR = 0.3
-# Products are taken of at least this many rows, and a Hessian's in strips of this many columns.
-_FEWEST_ROWS, _STRIP = 256, 256
+# Products are taken of a quarter as many rows as there are columns, within these bounds.
+_FEWEST_ROWS, _MOST_ROWS = 256, 1024
 # A row may differ from the float model's by this share of its norm.
 _MOST_DRIFT = 0.7
 
@@ -69,7 +71,9 @@ class Observer:
         for band, given in slot.kind.rows_by_band(slot.layer, slot.name, call):
             reference = None if references is None else next(references)
             for rows in self._checked([given]):
-                self._add(band, rows, reference)
+                # The model's products may be watched, which would slow each small step here.
+                with outside_dispatch_modes():
+                    self._add(band, rows, reference)
                 if slot.kind.has_input_zero_point and self.planned.recipe.cpu_activations:
                     self.noise = _rounding_noise(rows) + (0 if self.noise is None else self.noise)
 
@@ -101,18 +105,18 @@ class Observer:
         if self._has_one_input:
             self._means.add(rows, norms, gaps)
         self._waiting.setdefault(band, []).append((rows.clone(), gaps))
-        if sum(len(each) for each, _ in self._waiting[band]) >= _FEWEST_ROWS:
+        enough = min(max(rows.shape[1] // 4, _FEWEST_ROWS), _MOST_ROWS)
+        if sum(len(each) for each, _ in self._waiting[band]) >= enough:
             self._multiply_waiting(band)
 
     def _multiply_waiting(self, band: int) -> None:
         """Adds many rows' products at once, since each addition reads the whole Hessian."""
         waiting = self._waiting.pop(band)
         rows = torch.cat([each for each, _ in waiting])
-        with torch.autocast(rows.device.type, enabled=False):
-            self.moments[band] = _add_products(self.moments.get(band), rows, rows, is_half=True)
-            if any(gaps is not None for _, gaps in waiting):
-                gaps = torch.cat([0 * each if gaps is None else gaps for each, gaps in waiting])
-                self._drift = _add_products(self._drift, rows, gaps, is_half=False)
+        self.moments[band] = add_products(self.moments.get(band), rows)
+        if any(gaps is not None for _, gaps in waiting):
+            gaps = torch.cat([0 * each if gaps is None else gaps for each, gaps in waiting])
+            self._drift = add_products(self._drift, rows, gaps)
 
     @property
     def row_count(self) -> int:
@@ -132,7 +136,7 @@ class Observer:
             self._multiply_waiting(band)
         seen, self.moments = self.moments, {}
         for each in seen.values() if self.wants_hessian else ():
-            _mirror(each)
+            mirror(each)
         if not seen:
             return []
         bands = self.planned.slot.kind.bands(self.planned.slot.layer)
@@ -186,22 +190,6 @@ def _rounding_noise(rows: Tensor) -> Tensor:
 def _shape_of(call: Call) -> torch.Size:
     """A packed sequence has its rows as `data`, and so has a tensor."""
     return call.input.data.shape  # type: ignore[no-any-return]
-
-
-def _add_products(sums: Tensor | None, left: Tensor, right: Tensor, *, is_half: bool) -> Tensor:
-    """With `is_half`, it leaves out most of what lies above the diagonal."""
-    size = left.shape[1]
-    sums = left.new_zeros(size, size) if sums is None else sums
-    step = _STRIP if is_half else size
-    for first in range(0, size, step):
-        part, before = slice(first, first + step), slice(first + step)
-        sums[part, before].addmm_(left[:, part].T, right[:, before])
-    return sums
-
-
-def _mirror(sums: Tensor) -> None:
-    for first in range(0, len(sums), _STRIP):
-        sums[:first, first : first + _STRIP] = sums[first : first + _STRIP, :first].T
 
 
 def _add_prior(moments: Tensor, rows: float) -> None:

@@ -1,8 +1,11 @@
 """The caller's choices of data and of size, checked."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,17 +44,25 @@ PRETRAINED = replace(CHECKPOINT, has_all_buffers=False)
 
 @dataclass(frozen=True)
 class CalibrationOptions:
-    """If it `has_batches` but lists none, they are to be made for the model."""
+    """With `makes_batches`, more are to be made for the model, beside any that it lists."""
 
-    has_batches: bool
+    makes_batches: bool
     batches: list[Batch]
     max_bytes: int | None
     example: Batch | None
     container: FormatLimits = CHECKPOINT
+    journal: Path | None = None
+
+    @property
+    def has_batches(self) -> bool:
+        return self.makes_batches or bool(self.batches)
 
     @staticmethod
     def of(
-        calibration: Iterable[Batch] | str | None, max_bytes: object, example: Batch | None
+        calibration: Iterable[Batch | str] | str | None,
+        max_bytes: object,
+        example: Batch | None,
+        journal: str | os.PathLike[str] | None = None,
     ) -> "CalibrationOptions":
         if isinstance(calibration, str) and calibration != "auto":
             raise TypeError(
@@ -61,18 +72,27 @@ class CalibrationOptions:
         is_number = isinstance(max_bytes, Real) and not isinstance(max_bytes, bool)
         if max_bytes is not None and not (is_number and 0 < max_bytes < 1 << 63):  # type: ignore[operator]
             raise ValueError(f"torchq: max_bytes must be a positive number, but got {max_bytes!r}")
-        makes_own = isinstance(calibration, str) or (calibration is None and max_bytes is not None)
-        if example is not None and not makes_own:
+        given: Any = ["auto"] if calibration is None and max_bytes is not None else calibration
+        given = ["auto"] if isinstance(given, str) else given
+        makes_batches = isinstance(given, list | tuple) and any(map(_is_auto, given))
+        if makes_batches:
+            given = [batch for batch in given if not _is_auto(batch)] or None
+        if example is not None and not makes_batches:
             raise ValueError("torchq: an example serves only calibration='auto'")
-        is_given = calibration is not None and not makes_own
         return CalibrationOptions(
-            has_batches=is_given or makes_own,
-            batches=listed(calibration, "calibration") if is_given else [],  # type: ignore[arg-type]
+            makes_batches=makes_batches,
+            batches=[] if given is None else listed(given, "calibration"),
             max_bytes=None if max_bytes is None else int(max_bytes),  # type: ignore[call-overload]
             example=None if example is None else listed([example], "example")[0],
+            journal=None if journal is None else Path(journal),
         )
 
     def record(self) -> dict[str, object]:
-        source = f"{len(self.batches)} batches" if self.batches else "auto"
-        fields = {"calibration": source if self.has_batches else None, "max_bytes": self.max_bytes}
+        sources = [f"{len(self.batches)} batches"] * bool(self.batches)
+        sources += ["auto"] * self.makes_batches
+        fields = {"calibration": " and ".join(sources) or None, "max_bytes": self.max_bytes}
         return {name: value for name, value in fields.items() if value is not None}
+
+
+def _is_auto(item: object) -> bool:
+    return isinstance(item, str) and item == "auto"

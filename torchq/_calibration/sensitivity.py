@@ -7,6 +7,7 @@ estimate the Fisher information of logits, and the squared error of any other re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,12 +16,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.batches import Batch, kept_positions, run_seeded, watching
+from torchq._calibration.fast_products import FastProducts
 from torchq._calibration.outputs import first_result, floating_results, logits_of
 from torchq._memory import release_freed_memory
 from torchq._models import offloading
-from torchq._models.plan import PlannedMatrix
-from torchq._models.slots import Slot
-from torchq._torch_internals import buffer_table, tree_map_only, view_base
+from torchq._models.plan import Job, PlannedMatrix
+from torchq._rounding.products import add_products, mirror
+from torchq._torch_internals import buffer_table, outside_dispatch_modes, tree_map_only, view_base
 from torchq.nn._kinds.kind import Call
 
 # A backward pass leaves holes in the heap. They are released after this many bytes of inputs.
@@ -35,6 +37,7 @@ class NoGradientError(RuntimeError):
     """Says why the backward pass can't be made."""
 
 
+@dataclass(eq=False)
 class Sensitivity:
     """Sums over the gradients of one layer's outputs.
 
@@ -45,12 +48,14 @@ class Sensitivity:
         pairs: The sum of products for each pair of channels, if that was asked for.
     """
 
-    def __init__(self, channel_dim: int | None, *, wants_pairs: bool) -> None:
-        self._channel_dim, self._wants_pairs = channel_dim, wants_pairs
-        self.total = self.energy = 0.0
-        self.elements = self.rows = 0
-        self.squares: Tensor | None = None
-        self.pairs: Tensor | None = None
+    channel_dim: int | None
+    wants_pairs: bool
+    total: float = 0
+    energy: float = 0
+    elements: int = 0
+    rows: int = 0
+    squares: Tensor | None = None
+    pairs: Tensor | None = None
 
     def hooked(self, output: Any, anchor: Tensor) -> Any:
         """Returns a layer's output as new tensors, whose gradients will be added here."""
@@ -58,7 +63,7 @@ class Sensitivity:
         def follow(values: Tensor) -> Tensor:
             if not values.is_floating_point():
                 return values
-            self.energy += float(torch.linalg.vector_norm(values.detach().float())) ** 2
+            self.energy += float(values.detach().float().square().sum())
             self.elements += values.numel()
             # A view would lose its hook if the model wrote to it.
             values = values + anchor
@@ -68,22 +73,25 @@ class Sensitivity:
 
         return tree_map_only(Tensor, follow, output)
 
+    @outside_dispatch_modes()
     def _add(self, gradient: Tensor | None) -> None:
         if gradient is None or not gradient.numel():
             return
-        rows = gradient.float().movedim(self._channel_dim or -1, -1)
+        rows = gradient.float().movedim(self.channel_dim or -1, -1)
         rows = rows.reshape(-1, rows.shape[-1])
-        squares = torch.linalg.vector_norm(rows, dim=0).square()
+        squares = rows.square().sum(0)
         self.total, self.rows = self.total + float(squares.sum()), self.rows + len(rows)
         if not self.total < torch.inf:
             raise NoGradientError("the model's gradients are not finite")
-        if self._channel_dim is not None:
+        if self.channel_dim is not None:
             self.squares = squares + (0 if self.squares is None else self.squares)
-        if self._wants_pairs:
-            with torch.autocast(rows.device.type, enabled=False):
-                self.pairs = (
-                    rows.T @ rows if self.pairs is None else self.pairs.addmm_(rows.T, rows)
-                )
+        if self.wants_pairs:
+            self.pairs = add_products(self.pairs, rows)
+
+
+def needs_sensitivities(jobs: list[Job], *, chooses_widths: bool) -> bool:
+    recipes = (planned.recipe for job in jobs for planned in job.matrices)
+    return chooses_widths or any(recipe.gptq and recipe.weights.search for recipe in recipes)
 
 
 def measure_sensitivities(
@@ -94,10 +102,8 @@ def measure_sensitivities(
     advance: Callable[[], object],
     *,
     chooses_widths: bool,
-) -> tuple[dict[Slot, Sensitivity], str | None]:
-    """Returns each matrix's sensitivity if any is needed, or else the reason why there are none."""
-    if not chooses_widths and not any(m.recipe.gptq and m.recipe.weights.search for m in matrices):
-        return {}, None
+) -> dict[str, dict[str, Any]] | str:
+    """Returns the fields of each slot's sensitivity by its label, or why there are none."""
     by_layer = _empty_sensitivities(matrices, most_bytes / 4, chooses_widths)
     random, unreleased = torch.Generator().manual_seed(0), 0
 
@@ -112,7 +118,7 @@ def measure_sensitivities(
     try:
         with watching(model, {layer: partial(follow, layer) for layer in by_layer}, inside=True):
             for index, batch in enumerate(batches):
-                with _with_gradients(model, most_bytes):
+                with _with_gradients(model, most_bytes), FastProducts(is_rough=True):
                     anchor = torch.zeros((), device="cpu", requires_grad=True)
                     kept = kept_positions(model, batch)
                     product = probe(_run_or_undo(model, batch, index), kept, random)
@@ -120,14 +126,17 @@ def measure_sensitivities(
                 advance()
     except Exception as error:
         # If the fault is not the gradient's, a plain run will raise it again.
-        return {}, str(error).partition("\n")[0]
+        return str(error).partition("\n")[0]
     finally:
         # A tensor that the model writes to would keep its graph for good.
         for module in model.modules():
             for each in (*buffer_table(module).values(), *vars(module).values()):
                 if isinstance(each, Tensor) and each.grad_fn and view_base(each) is None:
                     each.detach_()
-    return {slot: by_layer[slot.layer] for m in matrices for slot in m.slots.values()}, None
+    for found in by_layer.values():
+        if found.pairs is not None:
+            mirror(found.pairs)
+    return {name: vars(by_layer[slot.layer]) for m in matrices for name, slot in m.slots.items()}
 
 
 def _empty_sensitivities(
@@ -217,8 +226,10 @@ def probe(output: Any, kept: Tensor | None, random: torch.Generator) -> Tensor:
     step = max(_MOST_LOGITS // max(width, 1), 1)
     rows = result.detach().reshape(-1, width)
     for values, part in zip(rows.split(step), direction.view(-1, width).split(step), strict=True):
-        signs = torch.randint(2, part.shape, generator=random, dtype=torch.int8, device="cpu")
-        part.copy_(signs).mul_(2).sub_(1)
+        # Drawing is slow, so each number gives eight signs.
+        drawn = torch.empty(-(-part.numel() // 8), dtype=torch.int64, device="cpu")
+        signs = drawn.random_(generator=random).view(torch.int8).bitwise_and_(2).sub_(1)
+        part.copy_(signs[: part.numel()].view(part.shape))
         if logits is not None:
             shares = values.float().softmax(1)
             spread = shares.sqrt().mul_(part)

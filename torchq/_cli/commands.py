@@ -16,7 +16,7 @@ from accelerate.utils import convert_file_size_to_int
 from torchq._calibration.synthetic_batches import UnknownInputError
 from torchq._cli.comparison import print_comparison
 from torchq._cli.file_batches import file_batches
-from torchq._cli.output import checked_destination, print_notes, save_folder, save_gguf
+from torchq._cli.output import checked_destination, journal_of, print_notes, save_folder, save_gguf
 from torchq._cli.side_files import SideFiles, side_files
 from torchq._cli.terminal import cause_of, notice
 from torchq._cli.token_windows import Windows
@@ -161,7 +161,7 @@ def _requests(
 
     def request(calibration: Any = None) -> TorchQConfig:
         made = TorchQConfig(recipe, calibration=calibration, skip=skip, max_bytes=options.max_size)
-        made._request.arguments.update(extra)
+        made._request.arguments.update(extra, journal=journal_of(options.out))
         return made
 
     return request

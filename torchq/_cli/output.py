@@ -13,6 +13,12 @@ from torchq._storage import atomic
 from torchq._storage.formats.notes import Notes
 
 
+def journal_of(out: Path) -> Path:
+    """Returns the folder in which calibration keeps its work. It has a draft's kind of name."""
+    out = out.resolve()
+    return (out if out.is_dir() else out.parent) / f"{atomic.DRAFT_PREFIX}{out.name:.50}-journal"
+
+
 @contextmanager
 def checked_destination(out: Path, format: str) -> Iterator[None]:
     """Checks `out` before the work, and removes the folders that it made if the work fails."""
@@ -29,6 +35,8 @@ def checked_destination(out: Path, format: str) -> Iterator[None]:
             pass
         yield
     except BaseException:
+        if (journal := journal_of(out)).exists():
+            notice(f"The same command will go on from what is finished, which is in {journal}.")
         for folder in made:
             with suppress(OSError):
                 folder.rmdir()

@@ -12,7 +12,7 @@ from torchq._models.selection import Choice, Selection
 from torchq._models.slots import Slot
 from torchq._models.swapping import InputSchemes, fold_weight_norms, open_layers
 from torchq._models.ties import Tie, find_ties
-from torchq._recipes import Recipe, Weights
+from torchq._recipes import ROTATED_INPUT, Recipe, Weights, unrotated
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +46,10 @@ class PlannedMatrix:
         return slots if all(slot.kind.has_input_rows(slot.layer) for slot in slots) else []
 
     @property
+    def takes_rotation(self) -> bool:
+        return all(slot.kind.takes_rotation for slot in self.slots.values())
+
+    @property
     def wants_hessian(self) -> bool:
         return self.recipe.gptq and bool(self.multiplying_slots)
 
@@ -60,10 +64,25 @@ class PlannedMatrix:
         """Plans it with these weights, or those that its kind prefers, and activations to suit."""
         first = self.slot
         assert self.asked is not None
+        if weights.rotate and not self.takes_rotation:
+            if exactly:
+                raise ValueError(
+                    f"torchq: {self.label!r} can't have rotated weights, which are for linear "
+                    "layers, experts and embedding tables"
+                )
+            weights = unrotated(weights)
         if not (exactly or self.is_table):
             weights = first.kind.choose_weights(weights, columns=first.size[1])
         own = replace(self.asked, weights=weights)
-        if self.is_table or not first.kind.rounds_inputs:
+        if weights.rotate:
+            # Even a head rounds its input, since no other kernel is fast.
+            own = replace(
+                own._without_static(), cpu_activations=own.cpu_activations and ROTATED_INPUT
+            )
+        elif self.asked.weights.rotate and own.cpu_activations == ROTATED_INPUT:
+            own = replace(own, cpu_activations=replace(ROTATED_INPUT, block_size=32))
+        rounding = [slot.kind.rounds_inputs for slot in self.slots.values()]
+        if not (any(rounding) if weights.rotate else rounding[0] and not self.is_table):
             own = replace(own, cpu_activations=None, cuda_activations=None)
         if not first.kind.takes_static_scales:
             own = own._without_static()
@@ -77,12 +96,16 @@ class PlannedMatrix:
         return InputSchemes(*(scheme_of(a, is_static=is_static) if a else None for a in each))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     """Layers that change together, because they share weights, and the matrices that they get."""
 
     layers: list[Any]
     matrices: list[PlannedMatrix]
+
+    @property
+    def label(self) -> str:
+        return self.matrices[0].label
 
 
 @dataclass(frozen=True)
@@ -128,6 +151,11 @@ def plan(
             is_kept = any(layer in kept for layer in tie.layers.values())
             jobs = result.withheld if is_kept else result.jobs
             jobs.append(_job(tie, chosen, selection.recipe, heads))
+            if is_training and any(each.recipe.weights.rotate for each in jobs[-1].matrices):
+                raise ValueError(
+                    "torchq: rotated weights can't be trained through their rounding; prepare with "
+                    "a recipe such as 'int4', or train adapters beside the quantized model"
+                )
     return result
 
 

@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from torchq import nn
 from torchq._models.modules import joined
+from torchq._qtypes import find_qtype
 from torchq._torch_internals import parameter_table
 from torchq.nn._kinds import kind_of
 from torchq.nn._kinds.kind import LayerKind
@@ -85,6 +86,17 @@ def slots_of(layer: Module) -> list[Slot]:
     """Lists the layer's matrices. A module of no kind has none."""
     kind = kind_of(layer)
     return [] if kind is None else [Slot(layer, kind, name) for name in kind.weight_names(layer)]
+
+
+def refuse_rotated(model: Module, format: str, recipe: str) -> None:
+    """Raises an error if the model has weights that no other program could read."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Matrix) and find_qtype(module.qtype).is_rotated:
+            layer = name.rpartition(".")[0] or "this layer"
+            raise ValueError(
+                f"torchq: {format} can't hold {layer!r}, which is {module.qtype}; quantize the "
+                f"float model with a recipe such as {recipe!r}"
+            )
 
 
 def quantized_layers(model: Module) -> dict[str, Any]:

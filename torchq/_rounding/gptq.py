@@ -4,17 +4,19 @@ For a row of errors e and the Hessian H, which sums the products of each pair of
 squared error of the row's output is e H e'. Every function here lowers that.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from torchq._library import ops
+from torchq._qtypes import find_qtype
+from torchq._rounding.products import RightFactor, in_rows, product
 from torchq._tensor.grid import Parameters
 from torchq._tensor.scheme import Scheme
 
-# Columns beyond a batch are updated once for all of it, by a matrix product.
+# The kernel rounds this many columns at a time.
 _BATCH = 64
 # Square matrices are changed in place, in strips of this width, since a copy may not fit in memory.
 _STRIP = 256
@@ -25,23 +27,47 @@ _FLOOR = 0.01
 def damp(products: Tensor, share: float) -> Tensor:
     """Enlarges the diagonal by this share of itself, in place, so that the rest counts for less."""
     squares = products.diagonal()
-    floor = (_FLOOR * squares[squares > 0].median()).clamp(min=1e-12 * squares.max())
-    squares.add_(floor).mul_(1 + share)
+    squares.add_(floor_of(squares)).mul_(1 + share)
     return products
 
 
-def factored(square: Tensor) -> Tensor:
+def floor_of(squares: Tensor) -> Tensor:
+    return (_FLOOR * squares[squares > 0].median()).clamp(min=1e-12 * squares.max())
+
+
+def _factored(square: Tensor) -> Tensor:
     """Overwrites a positive definite matrix with the upper triangle U for which it is U @ U.T."""
     # With a unit diagonal, the factoring is stable however strong one input is.
     spread = square.diagonal().sqrt()[:, None]
     square.div_(spread).div_(spread.T)
     for end in range(len(square), 0, -_STRIP):
         part = slice(max(end - _STRIP, 0), end)
-        strip = torch.addmm(square[:end, part], square[:end, end:], square[part, end:].T, alpha=-1)
+        strip = square[:end, part] - product(square[:end, end:], square[part, end:].T)
         corner = torch.linalg.cholesky(strip[part].flip(0, 1)).flip(0, 1)
-        square[:end, part] = torch.linalg.solve_triangular(corner.T, strip, upper=False, left=False)
+        square[:end, part] = solve_triangular(corner.T, strip, upper=False, left=False)
         square[part, part], square[end:, part] = corner, 0
     return square.mul_(spread)
+
+
+class Feedback:
+    """Passes the changes that rounding makes to some columns on to the later ones.
+
+    Attributes:
+        changes: A line for each column, which the caller fills in order.
+    """
+
+    def __init__(self, shares: Tensor, columns: Tensor) -> None:
+        self.changes, self._sums = torch.empty_like(columns), torch.zeros_like(columns)
+        self._shares, self._passed = shares, 0
+
+    def taken_by(self, part: slice) -> Tensor:
+        """Returns the sum of these columns' shares of the changes to all those before them."""
+        recent = slice(self._passed, part.start)
+        if part.start - self._passed >= _STRIP:
+            later, self._passed = slice(part.start, None), part.start
+            self._sums[later].add_(product(self._shares[recent, later].T, self.changes[recent]))
+            return self._sums[part]
+        return torch.addmm(self._sums[part], self._shares[recent, part].T, self.changes[recent])
 
 
 class Factorization(NamedTuple):
@@ -58,19 +84,50 @@ class Factorization(NamedTuple):
     costs: Tensor
 
     @staticmethod
-    def of(hessian: Tensor) -> "Factorization":
+    def of(hessian: Tensor, *, keeps_order: bool = False) -> "Factorization":
         """The Hessian's own memory becomes the shares."""
-        order = hessian.diagonal().argsort(descending=True, stable=True)
-        for dim in (0, 1):
-            for strip in hessian.split(_STRIP, 1 - dim):
-                strip.copy_(strip.index_select(dim, order))
-        pivots = factored(hessian).diagonal().clone()
+        order = torch.arange(len(hessian), device=hessian.device)
+        if not keeps_order:
+            order = hessian.diagonal().argsort(descending=True, stable=True)
+            for dim in (0, 1):
+                for strip in hessian.split(_STRIP, 1 - dim):
+                    strip.copy_(strip.index_select(dim, order))
+        pivots = _factored(hessian).diagonal().clone()
         return Factorization(order, hessian.div_(pivots), pivots.square())
 
     @property
     def column_costs(self) -> Tensor:
         """The costs in the matrix's own order."""
         return self.costs[self.order.argsort()]
+
+    def solved(self, rows: Tensor) -> Tensor:
+        """Returns the rows times the Hessian's inverse."""
+        rows, shares = rows.index_select(1, self.order), self.shares
+        parts = [slice(first, first + _STRIP) for first in range(0, len(shares), _STRIP)]
+        for part in reversed(parts):
+            rest = rows[:, part] - product(rows[:, part.stop :], shares[part, part.stop :].T)
+            rows[:, part] = solve_triangular(shares[part, part].T, rest, upper=False, left=False)
+        rows /= self.costs
+        for part in parts:
+            rest = rows[:, part] - product(rows[:, : part.start], shares[: part.start, part])
+            rows[:, part] = solve_triangular(shares[part, part], rest, upper=True, left=False)
+        return rows.index_select(1, self.order.argsort())
+
+
+class Curvature:
+    """A damped Hessian, which tells each weight of some rows which way lowers their error."""
+
+    def __init__(self, hessian: Tensor) -> None:
+        # Only the correlations are rounded, since they all have much the same size.
+        self.hessian, squares = hessian, hessian.diagonal().clone()
+        self._spread = squares.sqrt()
+        hessian.div_(self._spread[:, None]).diagonal().zero_()
+        self._others = RightFactor(hessian)
+        hessian.mul_(self._spread[:, None]).diagonal().copy_(squares)
+
+    def times(self, rows: Tensor) -> Tensor:
+        """Returns ``rows @ hessian``."""
+        return self._others.after(rows * self._spread).addcmul_(rows, self.hessian.diagonal())
 
 
 def compensated(
@@ -85,20 +142,9 @@ def compensated(
     Args:
         pruned: Marks weights that must be zero. Whatever error was moved onto one is passed on.
     """
-    order, rounder = factors.order.tolist(), _rounder(matrix, parameters, scheme, pruned)
-    columns = matrix.T[factors.order].contiguous()
-    errors = torch.zeros_like(columns)
-    for first in range(0, len(columns), _BATCH):
-        part = slice(first, first + _BATCH)
-        targets = torch.addmm(columns[part], factors.shares[:first, part].T, errors[:first])
-        within, so_far = factors.shares[part, part].T.contiguous(), errors[part].T
-        for index, column, target, error, share in zip(
-            order[part], columns[part], targets, errors[part], within, strict=True
-        ):
-            rounded = rounder(target.addmv_(so_far, share), index)
-            torch.sub(column, rounded, out=error)
-            column.copy_(rounded)
-    return columns[factors.order.argsort()].T.contiguous()
+    columns = in_rows(matrix.T)[factors.order]
+    _sweep(columns, columns, factors.shares, factors.order, parameters, scheme, pruned)
+    return in_rows(columns[factors.order.argsort()].T)
 
 
 def polished(
@@ -106,44 +152,49 @@ def polished(
     rounded: Tensor,
     parameters: Parameters,
     scheme: Scheme,
-    hessian: Tensor,
+    curvature: Curvature,
     pruned: Tensor | None,
 ) -> Tensor:
     """Gives each rounded column in turn the codes that are best beside all the others."""
-    rounder, columns = _rounder(matrix, parameters, scheme, pruned), rounded.T.contiguous()
-    errors = (matrix - rounded).T.contiguous()
+    hessian, columns = curvature.hessian, in_rows(rounded.T).clone()
+    targets = in_rows(rounded.addcdiv(curvature.times(matrix - rounded), hessian.diagonal()).T)
+    order = torch.arange(len(columns), device=columns.device)
+    _sweep(columns, targets, hessian, order, parameters, scheme, pruned)
+    return in_rows(columns.T)
+
+
+def _sweep(
+    columns: Tensor,
+    targets: Tensor,
+    shares: Tensor,
+    order: Tensor,
+    parameters: Parameters,
+    scheme: Scheme,
+    pruned: Tensor | None,
+) -> None:
+    """Replaces each column with its rounded target, and passes the change on to later targets.
+
+    Args:
+        shares: How much each later target takes, once a column of this is divided by its diagonal.
+        order: Where each of the columns lies in the matrix.
+    """
+    qtype, (scale, _, offset, tensor_scale) = find_qtype(scheme.qtype), parameters
+    scale = (scale.view(qtype.scale_dtype) if qtype.block else scale).to(columns.dtype)
+    scale = scale if tensor_scale is None else scale * tensor_scale
+    scale = in_rows(scale.reshape(columns.shape[1], -1).T)
+    offset = None if offset is None else in_rows(offset.to(scale).reshape(columns.shape[1], -1).T)
+    blocks = order // (scheme.block_size[0] if scheme.block_size else len(columns))
+    feedback = Feedback(shares, columns)
     for first in range(0, len(columns), _BATCH):
         part = slice(first, first + _BATCH)
-        shares = hessian[part] / hessian.diagonal()[part, None]
-        targets = torch.addmm(columns[part], shares, errors)
-        moves = torch.zeros_like(targets)
-        so_far = moves.T
-        for index, (column, target, move, share) in enumerate(
-            zip(columns[part], targets, moves, shares[:, part].contiguous(), strict=True), first
-        ):
-            better = rounder(target.addmv_(so_far, share), index)
-            torch.sub(column, better, out=move)
-            column.copy_(better)
-        errors[part] += moves
-    return columns.T.contiguous()
-
-
-def _rounder(
-    matrix: Tensor, parameters: Parameters, scheme: Scheme, pruned: Tensor | None
-) -> Callable[[Tensor, int], Tensor]:
-    """Returns a function that rounds values as the column with a given index would be."""
-    by_block = parameters.map_blocks(lambda p: p.reshape(len(matrix), -1).T.contiguous())
-    size = scheme.block_size[0] if scheme.block_size else matrix.shape[1]
-    each_weight = Scheme(scheme.qtype, axis=0, block_size=None)
-    operands = [
-        by_block.map_blocks(lambda p, b=b: p[b]).operands(each_weight)  # type: ignore[misc]
-        for b in range(len(by_block.scale))
-    ]
-
-    def round_column(values: Tensor, index: int) -> Tensor:
-        rounded: Tensor = ops._fake_quantize.default(
-            values, *operands[index // size], values.dtype, check=False
+        pivots, scales = shares.diagonal()[part], scale.index_select(0, blocks[part])
+        rounded = ops._round_columns.default(
+            columns[part],
+            targets[part].addcdiv(feedback.taken_by(part), pivots[:, None]),
+            (shares[part, part] / pivots).contiguous(),
+            scales if pruned is None else scales.masked_fill_(pruned.T[order[part]], 0),
+            None if offset is None else offset.index_select(0, blocks[part]),
+            qtype.name,
         )
-        return rounded if pruned is None else rounded.masked_fill_(pruned[:, index], 0)
-
-    return round_column
+        torch.sub(columns[part], rounded, out=feedback.changes[part])
+        columns[part] = rounded

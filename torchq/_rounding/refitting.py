@@ -1,19 +1,20 @@
 """Fits each block's scale and offset to the codes that rounding chose, by least squares."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchq._rounding.gptq import Curvature
 from torchq._tensor.grid import Parameters
 
-# The equations of this many bytes are solved at a time.
-_MOST_BYTES = 32 << 20
-# This share of each equation's diagonal keeps a flat block from making it singular.
-_RIDGE = 1e-3
+# Conjugate gradients take this many steps, each of which is one product with the Hessian.
+_STEPS = 3
 
 
 def refitted(
-    matrix: Tensor, rounded: Tensor, parameters: Parameters, size: int, hessian: Tensor
+    matrix: Tensor, rounded: Tensor, parameters: Parameters, size: int, curvature: Curvature
 ) -> tuple[Parameters, Tensor]:
     """Returns better parameters for blocks of this size, and what the same codes decode to.
 
@@ -21,23 +22,31 @@ def refitted(
     """
     rows, columns = matrix.shape
     spare = -columns % size
-    hessian = pad(hessian, (0, spare, 0, spare)) if spare else hessian
-    errors, values = (pad(each, (0, spare)) for each in (matrix - rounded, rounded))
+
+    def in_blocks(values: Tensor) -> Tensor:
+        return (pad(values, (0, spare)) if spare else values).unflatten(-1, (-1, size))
+
     scale = parameters.scale.reshape(rows, -1, 1).to(matrix.dtype)
     has_offsets = parameters.offset is not None
     offset = parameters.offset.reshape(rows, -1, 1) if parameters.offset is not None else 0 * scale
-    levels = (values.view(rows, -1, size) - offset) / scale
+    levels = (in_blocks(rounded) - offset).div_(scale)
     # About its block's mean, a level says little about the offset.
     centre = levels.mean(2, keepdim=True) * has_offsets
+    centred = levels - centre
 
-    blocks = scale.shape[1]
-    step = max(_MOST_BYTES // (16 * blocks**2), 1)
-    parts = zip((levels - centre).split(step), errors.split(step), strict=True)
-    moves = torch.cat([_solve(*part, hessian, has_offsets) for part in parts])
-    stretch = moves[:, :blocks]
-    new_scale = (scale + stretch).to(parameters.scale.dtype)
-    shift = moves[:, blocks:] - (new_scale - scale) * centre if has_offsets else 0
-    new_offset = (offset + shift).to(parameters.scale.dtype)
+    def gathered(by_weight: Tensor, factors: Tensor = centred) -> Tensor:
+        """Sums what each weight asks of its block's scale, and of its offset."""
+        blocks = in_blocks(by_weight).expand_as(factors)
+        return torch.stack([torch.linalg.vecdot(blocks, factors), blocks.sum(2) * has_offsets], 2)
+
+    def pulled(moves: Tensor) -> Tensor:
+        change = torch.addcmul(moves[..., 1:], moves[..., :1], centred)
+        return gathered(curvature.times(change.flatten(1)[:, :columns]))
+
+    diagonal = gathered(curvature.hessian.diagonal(), centred.square())
+    moves = _solved(pulled, gathered(curvature.times(matrix - rounded)), diagonal)
+    new_scale = (scale + moves[..., :1]).to(parameters.scale.dtype)
+    new_offset = (offset + moves[..., 1:] - (new_scale - scale) * centre).to(new_scale.dtype)
 
     # A row keeps what it had unless all of its new parameters can be stored.
     is_usable = ((new_scale > 0) & new_scale.isfinite() & new_offset.isfinite()).all(1, True)
@@ -47,26 +56,25 @@ def refitted(
         scale=new_scale.view_as(parameters.scale),
         offset=new_offset.view_as(parameters.scale) if has_offsets else None,
     )
-    return better, (levels * new_scale + new_offset).flatten(1)[:, :columns]
+    return better, levels.mul_(new_scale).add_(new_offset).flatten(1)[:, :columns]
 
 
-def _solve(levels: Tensor, errors: Tensor, hessian: Tensor, has_offsets: bool) -> Tensor:
-    """Returns each row's changes to its scales, followed by any to its offsets."""
-    rows, blocks, size = levels.shape
-    bands = hessian.view(blocks, size, -1)
-    pulls = (errors @ hessian).view_as(levels)
-    products = [((levels[:, b] @ bands[b]).view_as(levels) * levels).sum(2) for b in range(blocks)]
-    equations, wanted = torch.stack(products, 1), (pulls * levels).sum(2)
-    if has_offsets:
-        summed = bands.view(blocks, size, blocks, size).sum(3)
-        mixed = torch.einsum("rak,akb->rab", levels, summed)
-        lower = torch.cat([mixed.mT, summed.sum(1).expand(rows, -1, -1)], 2)
-        equations = torch.cat([torch.cat([equations, mixed], 2), lower], 1)
-        wanted = torch.cat([wanted, pulls.sum(2)], 1)
-    spread = equations.diagonal(dim1=1, dim2=2).sqrt()[..., None]
-    spread = spread.where(spread > 0, 1)
-    equations = equations / spread / spread.mT
-    equations.diagonal(dim1=1, dim2=2).fill_(1 + _RIDGE)
-    factor, failures = torch.linalg.cholesky_ex(equations)
-    moves = torch.cholesky_solve(wanted[..., None] / spread, factor) / spread
-    return moves.where(failures[:, None, None] == 0, 0)
+def _solved(times: Callable[[Tensor], Tensor], wanted: Tensor, diagonal: Tensor) -> Tensor:
+    """Nears each row's x for which ``times(x)`` is `wanted`. `diagonal` approximates that map."""
+
+    def ratio(above: Tensor, below: Tensor) -> Tensor:
+        return (above / below).where(below > 0, 0)
+
+    def dot(a: Tensor, b: Tensor) -> Tensor:
+        return (a * b).sum((1, 2), keepdim=True)
+
+    found, direction = torch.zeros_like(wanted), ratio(wanted, diagonal)
+    progress = dot(wanted, direction)
+    for _ in range(_STEPS):
+        effect = times(direction)
+        length = ratio(progress, dot(direction, effect))
+        found, wanted = found + length * direction, wanted - length * effect
+        guess = ratio(wanted, diagonal)
+        progress, earlier = dot(wanted, guess), progress
+        direction = guess + ratio(progress, earlier) * direction
+    return found

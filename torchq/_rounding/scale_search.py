@@ -30,6 +30,8 @@ def max_magnitude(matrix: Tensor) -> float:
 
 
 def scheme_of(weights: Weights) -> Scheme:
+    if weights.rotate:
+        return Scheme(f"rot{find_qtype(weights.qtype).bits}", 0, None)
     size = find_qtype(weights.qtype).block or weights.block_size
     return Scheme(weights.qtype, *((0, None) if size == -1 else (None, (size,))))
 
@@ -86,12 +88,12 @@ def _searched(
     matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns the scales and lowest values that give each block the least weighted error."""
-    importance = torch.ones(matrix.shape[1], dtype=torch.float32, device="cpu")
+    importance = torch.ones(matrix.shape[1], dtype=torch.float32, device=matrix.device)
     if squares is not None and squares.any():
         squares = squares / squares.max()
         floor = (_LEAST_IMPORTANCE * squares[squares > 0].median()).clamp(min=1e-12)
-        importance = (squares + floor).to("cpu", torch.float32) / 2
-    scale, bottom = ops._search.default(
-        matrix.to("cpu", torch.float32), importance, weights.qtype, size, weights.offsets
+        importance = (squares + floor).to(importance) / 2
+    found: tuple[Tensor, Tensor] = ops._search.default(
+        matrix.float(), importance, weights.qtype, size, weights.offsets
     )
-    return scale.to(matrix.device), bottom.to(matrix.device)
+    return found

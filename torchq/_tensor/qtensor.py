@@ -43,7 +43,7 @@ class QTensor(QTensorBase):
 
     @property
     def tensor_scale(self) -> Tensor | None:
-        """nvfp4's second scale, which multiplies the others."""
+        """A scale that multiplies the others: nvfp4's one, or a rotated type's for each column."""
         return self._stored.parameters.tensor_scale
 
     @property

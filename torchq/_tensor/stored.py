@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchq._library import ops
 from torchq._qtypes import QType, find_qtype
-from torchq._tensor.grid import BlockGrid, Parameters
+from torchq._tensor.grid import BlockGrid, NotQuantizedError, Parameters
 from torchq._tensor.scheme import Scheme
 
 
@@ -33,6 +33,11 @@ class Stored:
 
     @property
     def grid(self) -> BlockGrid:
+        # Each of a rotated row's values depends on all of its codes.
+        if self.qtype.is_rotated:
+            raise NotQuantizedError(
+                f"torchq: {self.scheme.qtype} has no blocks; dequantize it first"
+            )
         return BlockGrid.of(self.size, self.scheme, self.parameters)
 
     @property
@@ -71,6 +76,20 @@ class Stored:
         if self.packed_dim is None:
             check = True  # passing it by keyword would slow every op on a small tensor
             values = ops._dequantize.default(*operands, self.dtype, check)
+        elif self.qtype.is_rotated:
+            rows = torch.arange(self.size[0], device=self.codes.device)
+            scale, *_, by_column = self.parameters
+            values = ops.embedding.default(
+                rows,
+                self.codes,
+                scale,
+                None,
+                *self.scheme,
+                None,
+                by_column,
+                self.size[1],
+                self.dtype,
+            )
         elif self.packed_dim == len(self.size) - 1:
             values = ops._dequantize_packed.default(*operands, self.size, self.dtype)
         else:
@@ -83,6 +102,9 @@ class Stored:
             return self.codes
         rows = self.codes.movedim(self.packed_dim, -1)
         size = [self.size[dim] for dim in self._packed_last]
+        if self.qtype.is_rotated:
+            levels: Tensor = ops._trellis_levels.default(rows, self.scheme.qtype, size[1])
+            return levels
         codes: Tensor = ops._unpack.default(rows, self.scheme.qtype, size)
         return codes.movedim(-1, self.packed_dim)
 

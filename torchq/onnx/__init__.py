@@ -12,7 +12,7 @@ import torch
 from torchq._models import offloading
 from torchq._models.dequantize_model import dequantize_together, sharing_layers
 from torchq._models.modules import rollback_on_error
-from torchq._models.slots import slots_of
+from torchq._models.slots import refuse_rotated, slots_of
 from torchq._storage.atomic import replacing
 from torchq._tensor.qtensor import QTensor
 
@@ -75,6 +75,8 @@ def export(
     kwargs.setdefault("verbose", False)
 
     is_module = isinstance(model, torch.nn.Module)
+    if is_module:
+        refuse_rotated(model, "ONNX", "int4")
     loaded = _as_exported(model) if is_module else nullcontext()
     # torch can't take a QTensor apart while it requires a gradient.
     parameters = model.parameters() if is_module else ()

@@ -4,6 +4,7 @@
 
 #include "core/linear.h"
 #include "core/range.h"
+#include "core/searches.h"
 #include "kernels/cpu/tiling.h"
 
 namespace torchq::cpu {
@@ -56,18 +57,9 @@ constexpr int kMostPooledColumns = 4096;
 // A block must be whole vectors on every instruction set.
 TORCHQ_INLINE bool has_pool_kernel(const WeightMatrix& table) {
   const int bits = table.parameters.qtype.bits;
-  return (bits == 8 || bits == 4) && table.columns <= kMostPooledColumns &&
-         table.has_groups_of_multiple(16);
+  return (bits == 8 || bits == 4) && !table.parameters.qtype.is_rotated() &&
+         table.columns <= kMostPooledColumns && table.has_groups_of_multiple(16);
 }
-
-// Both outputs are [rows][blocks]. Each column's importance is positive, and at most 1.
-struct SearchJob {
-  const QType& qtype;
-  bool offsets;
-  const float *matrix, *importance;
-  int64_t columns, block;
-  float *scale, *bottom;
-};
 
 struct Kernels {
   void (*map)(const MapJob&, int64_t first_task, int64_t end_task);
@@ -80,7 +72,9 @@ struct Kernels {
   // Returns false, with the output unfinished, if an index is out of range.
   bool (*pool)(const PoolJob&, int64_t first_bag, int64_t end_bag);
   // `scratch` is aligned to 64 bytes, and has that many for each element of a block.
-  void (*search_rows)(const SearchJob&, int64_t first_row, int64_t end_row, uint8_t* scratch);
+  void (*search_clips)(const ClipSearchArgs&, int64_t first_row, int64_t end_row, uint8_t* scratch);
+  void (*round_columns)(const ColumnArgs&, int64_t first_row, int64_t end_row);
+  void (*search_trellis)(const TrellisArgs&, int64_t first_row, int64_t end_row);
   // The index of the first value that fails, or `end`.
   int64_t (*first_outside)(const IntervalCheck&, int64_t first, int64_t end);
 };

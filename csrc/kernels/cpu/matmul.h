@@ -23,9 +23,17 @@ struct LinearPlan {
   int64_t tasks, arranged_bytes, scratch_bytes;
 };
 
+// Sums of more columns could overflow.
+constexpr int64_t kMaxPackedColumns = 1 << 16;
+
+// The input of a rotated matrix must have been rotated already.
 TORCHQ_INLINE bool has_linear_kernel(const LinearArgs& args) {
   const WeightMatrix& weights = args.weights;
   const QType& qtype = weights.parameters.qtype;
+  if (qtype.is_rotated()) {
+    return args.has_integer_input() && args.input_block == weights.columns &&
+           weights.columns <= kMaxPackedColumns;
+  }
   const int run = qtype.is_integer() || qtype.bits == 4 ? kShortRun : kRun;
   return (qtype.bits <= 6 || qtype.bits == 8) && weights.has_groups_of_multiple(run) &&
          (!args.has_integer_input() ||
@@ -39,9 +47,6 @@ enum class PackedFor : uint8_t {
   Codes,   // uint8, with one scale and zero point
   Blocks,  // int8, with a scale for each block of a row
 };
-
-// Sums of more columns could overflow.
-constexpr int64_t kMaxPackedColumns = 1 << 16;
 
 // Packs one panel. Rows are stored as [channels][taps], and packed as [taps][channels].
 struct PackJob {
@@ -85,6 +90,11 @@ struct ProductKernels {
   void (*pack)(const PackJob&, uint8_t* scratch);
   void (*unpack)(const PackJob&);
   void (*multiply_panel)(const PanelJob&, const Epilogue&);
+  // For the types of core/rotated.h. The first scales the columns too.
+  void (*rotate)(const float* from, int64_t columns, const Parameter& scales, float* to);
+  void (*decode_rotated)(const WeightMatrix&, int64_t row, float* to);
+  // Writes some columns of a floating matrix as rows of float32.
+  void (*transpose)(Array from, int64_t rows, int64_t stride, int64_t columns, float* to);
 };
 
 extern const ProductKernels kPortableProducts;

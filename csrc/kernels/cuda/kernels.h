@@ -6,6 +6,7 @@
 #include "core/layout.h"
 #include "core/linear.h"
 #include "core/range.h"
+#include "core/searches.h"
 
 namespace torchq::cuda {
 
@@ -44,6 +45,9 @@ void choose_for_levels(Queue& queue, const Layout& layout, const MapArgs& args);
 void backward(Queue& queue, const Layout& layout, const BackwardArgs& args);
 void pack(Queue& queue, const PackArgs& args);
 void map_range(Queue& queue, const RangeArgs& args);
+void search_clips(Queue& queue, const ClipSearchArgs& args);
+void round_columns(Queue& queue, const ColumnArgs& args);
+void search_trellis(Queue& queue, const TrellisArgs& args);
 
 bool has_linear(Queue& queue, const LinearArgs& args);
 void linear(Queue& queue, const LinearArgs& args);

@@ -23,7 +23,7 @@ class SavedCall {
         offset_(call.offset, false),
         tensor_scale_(call.tensor_scale, false),
         seed_(call.seed),
-        qtype_(qtype_named(call.scheme.qtype).name),
+        qtype_(matrix_qtype_named(call.scheme.qtype).name),
         axis_(call.scheme.axis) {
     if (call.scheme.block_size) block_size_ = call.scheme.block_size->vec();
   }

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/rotated.h"
 #include "kernels/registry.h"
 #include "platform/recycling.h"
 #include "torch/bindings/generation.h"
@@ -39,6 +40,13 @@ PYBIND11_MODULE(_C, m) {
   m.def("refuse_data_access", [](uintptr_t storage, std::string message) {
     reinterpret_cast<c10::StorageImpl*>(storage)
         ->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+  });
+  m.def("rotated_qtypes", [] {
+    py::list table;
+    for (const torchq::QType& qtype : torchq::kRotatedTypes)
+      table.append(
+          py::make_tuple(qtype.name, qtype.bits, torchq::trellis_of(qtype.bits).deviation));
+    return table;
   });
   m.def("qtypes", [] {
     py::list table;

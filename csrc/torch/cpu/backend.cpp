@@ -1,6 +1,7 @@
 // The CPU's side of the leaves: cutting each job into tasks for the kernels.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 #include <atomic>
@@ -31,6 +32,14 @@ void add_parts(Array parts_of_sums, int64_t parts, int64_t blocks, Array sums) {
 
 Tensor scratch(int64_t elements, const Parameters& parameters) {
   return at::detail::empty_cpu({elements}, parameters.float64 ? at::kDouble : at::kFloat);
+}
+
+// Runs body(first_row, end_row) on shares that are whole vectors of rows.
+template <class Body>
+void for_vectors_of_rows(int64_t rows, int64_t work, Body body) {
+  parallel_for(ceil_div(rows, kWidestVector), work, [&](int64_t begin, int64_t end) {
+    body(begin * kWidestVector, lesser(end * kWidestVector, rows));
+  });
 }
 
 const bool kHasBFloat16Products = cpu_features().avx512_bf16;
@@ -142,6 +151,26 @@ struct Backend {
     Schedule schedule;
     add_product(schedule, args);
     schedule.run();
+  }
+
+  static void search_clips(at::Device, const ClipSearchArgs& args) {
+    const auto kernel = kernels().search_clips;
+    for_vectors_of_rows(args.rows, 32 * args.rows * args.columns, [&](int64_t row, int64_t end) {
+      const at::DataPtr scratch = c10::GetCPUAllocator()->allocate(64 * args.block);
+      kernel(args, row, end, static_cast<uint8_t*>(scratch.get()));
+    });
+  }
+
+  static void round_columns(at::Device, const ColumnArgs& args) {
+    const auto kernel = kernels().round_columns;
+    for_vectors_of_rows(args.rows, 8 * args.rows * args.count,
+                        [&](int64_t row, int64_t end) { kernel(args, row, end); });
+  }
+
+  static void search_trellis(at::Device, const TrellisArgs& args) {
+    const auto kernel = kernels().search_trellis;
+    for_vectors_of_rows(args.rows, 32 * args.rows * args.steps,
+                        [&](int64_t row, int64_t end) { kernel(args, row, end); });
   }
 
   // Fills in a symmetric scheme's zero points, and spares the kernels from reading them back.

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "kernels/cpu/elementwise.h"
+#include "kernels/cpu/matmul.h"
 #include "kernels/registry.h"
 #include "platform/threads.h"
 #include "torch/cpu/allocators.h"
@@ -26,6 +27,13 @@ void check_rows(const Tensor& rows, int64_t available) {
   }
 }
 
+// Its output is float32.
+void look_up_rotated(const LookUpJob& job, int64_t begin, int64_t end) {
+  const auto decode = product_kernels().decode_rotated;
+  for (int64_t i = begin; i < end; ++i)
+    decode(job.table, job.rows[i], static_cast<float*>(job.output.data) + i * job.table.columns);
+}
+
 Tensor look_up(const Call& table, const Tensor& indices, int64_t columns, ScalarType dtype) {
   const Checked checked = check_matrix(table, columns);
   TORCH_CHECK(has_look_up_kernel(table, indices, dtype), "torchq: _look_up has no such kernel");
@@ -34,13 +42,15 @@ Tensor look_up(const Call& table, const Tensor& indices, int64_t columns, Scalar
   check_rows(rows, codes.size(0));
   at::DimVector shape(rows.sizes().begin(), rows.sizes().end());
   shape.push_back(columns);
-  Tensor values = empty_dense(shape, c10::contiguous_strides(shape), dtype);
-  if (values.numel() == 0) return values;
+  const bool is_rotated = checked.qtype.is_rotated();
+  Tensor values =
+      empty_dense(shape, c10::contiguous_strides(shape), is_rotated ? at::kFloat : dtype);
+  if (values.numel() == 0) return values.to(dtype);
   const leaves::Bound bound(table, checked.qtype, leaves::is_cpu_tensor);
   const LookUpJob job{leaves::matrix_of(codes, columns, checked.blocks, bound),
                       rows.const_data_ptr<int64_t>(), array_of(values)};
-  run(kernels().look_up, job, rows.numel(), values.numel());
-  return values;
+  run(is_rotated ? look_up_rotated : kernels().look_up, job, rows.numel(), values.numel());
+  return values.to(dtype);
 }
 
 Tensor embedding_bag(const BagCall& call) {

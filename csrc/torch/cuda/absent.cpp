@@ -18,6 +18,7 @@ TORCH_LIBRARY_IMPL(torchq, CUDA, m) {
 #define TORCHQ_REGISTER(name, function) \
   m.impl(name, torch::CppFunction::makeFromBoxedFunction<&explain>());
   TORCHQ_FOR_EACH_LEAF(TORCHQ_REGISTER)
+  TORCHQ_FOR_EACH_SEARCH(TORCHQ_REGISTER)
 #undef TORCHQ_REGISTER
 }
 

@@ -102,6 +102,21 @@ struct Backend {
     cuda::linear(queue, args);
   }
 
+  static void search_clips(at::Device device, const ClipSearchArgs& args) {
+    CurrentStream queue(device);
+    cuda::search_clips(queue, args);
+  }
+
+  static void round_columns(at::Device device, const ColumnArgs& args) {
+    CurrentStream queue(device);
+    cuda::round_columns(queue, args);
+  }
+
+  static void search_trellis(at::Device device, const TrellisArgs& args) {
+    CurrentStream queue(device);
+    cuda::search_trellis(queue, args);
+  }
+
   // Most layers are one tile, and a large vocabulary's head doesn't take gigabytes.
   static constexpr int64_t kDecodedTileElements = 1 << 27;
 

@@ -9,14 +9,21 @@ OwnedCall Call::transformed(Tensor other, c10::function_ref<Tensor(const Tensor&
   const auto if_given = [&](const OptionalTensor& parameter) {
     return is_given(parameter) ? change(*parameter) : OptionalTensor();
   };
-  return {std::move(other), change(scale),          scheme, if_given(zero_point),
-          if_given(offset), if_given(tensor_scale), seed};
+  const bool is_for_columns = matrix_qtype_named(scheme.qtype).is_rotated();
+  return {std::move(other),
+          change(scale),
+          scheme,
+          if_given(zero_point),
+          if_given(offset),
+          is_for_columns ? tensor_scale : if_given(tensor_scale),
+          seed};
 }
 
 Call call_from_schema(const Tensor& input, const Tensor& scale, const OptionalTensor& second,
                       const Scheme& scheme, bool offsets, const OptionalTensor& seed) {
   if (!is_given(second)) return {.input = input, .scale = scale, .scheme = scheme, .seed = seed};
-  const bool is_tensor_scale = !offsets && qtype_named(scheme.qtype).is_block_format();
+  const QType& qtype = matrix_qtype_named(scheme.qtype);
+  const bool is_tensor_scale = !offsets && (qtype.is_block_format() || qtype.is_rotated());
   return {.input = input,
           .scale = scale,
           .scheme = scheme,

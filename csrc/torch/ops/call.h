@@ -57,7 +57,8 @@ struct Call {
     return {other, scale, scheme, zero_point, offset, tensor_scale};
   }
 
-  // A call on another input, in which change(parameter) takes the place of each parameter.
+  // A call on another input, in which change(parameter) takes the place of each parameter. A
+  // rotated matrix keeps its columns' scales.
   OwnedCall transformed(Tensor other, c10::function_ref<Tensor(const Tensor&)> change) const;
 };
 
@@ -71,7 +72,7 @@ struct OwnedCall {
 };
 
 // The leaves' schemas are released and can't change. They have a single argument, `zero_point`, for
-// the second parameter: it holds an offset if `offsets` is set, and a block format's tensor scale.
+// the second parameter: it holds an offset if `offsets` is set, and any tensor scale.
 // This gives it its own name, and torch/ops/leaf_handle.h goes the other way.
 Call call_from_schema(const Tensor& input, const Tensor& scale, const OptionalTensor& second,
                       const Scheme& scheme, bool offsets, const OptionalTensor& seed = kAbsent);

@@ -36,8 +36,9 @@ Tensor embedding(const Tensor& indices, const Tensor& codes, const Tensor& scale
                  std::optional<ScalarType> given_dtype) {
   const Call table{codes, scale, {name, axis, block_size}, zero_point, offset, tensor_scale};
   check_parameters_given(table);
-  const QType& qtype = qtype_named(name);
-  const c10::SymInt columns = given_columns      ? c10::SymInt(*given_columns)
+  const QType& qtype = matrix_qtype_named(name);
+  const c10::SymInt columns = given_columns                        ? c10::SymInt(*given_columns)
+                              : qtype.is_rotated() && tensor_scale ? tensor_scale->sym_numel()
                               : codes.dim() != 2 ? c10::SymInt(0)
                                                  : codes.sym_size(1) * 8 / std::min(qtype.bits, 8);
   const ScalarType dtype =
@@ -62,7 +63,12 @@ TORCH_LIBRARY_IMPL(torchq, AutocastCUDA, m) {
 }  // namespace
 
 void check_parameters_given(const Call& matrix) {
-  const QType& qtype = qtype_named(matrix.scheme.qtype);
+  const QType& qtype = matrix_qtype_named(matrix.scheme.qtype);
+  if (qtype.is_rotated()) {
+    TORCH_CHECK(!matrix.zero_point && !matrix.offset, "torchq: ", qtype.name,
+                " takes no zero_point or offset");
+    return;
+  }
   TORCH_CHECK(!matrix.zero_point || !matrix.offset,
               "torchq: give a zero_point or an offset, but not both");
   TORCH_CHECK(!qtype.is_block_format() || !(matrix.zero_point || matrix.offset),
@@ -77,7 +83,8 @@ Tensor looked_up_rows(const Call& table, const Tensor& indices, const c10::SymIn
   if (has_look_up_kernel(table, indices, dtype)) {
     return leaf::look_up(table, indices, columns.expect_int(), dtype);
   }
-  const Blocks blocks = check_matrix(table, columns).blocks;
+  const Checked checked = check_matrix(table, columns);
+  const Blocks& blocks = checked.blocks;
   TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt,
               "torchq: indices must be int64 or int32, but got ",
               dtype_name(indices.scalar_type()));
@@ -91,7 +98,11 @@ Tensor looked_up_rows(const Call& table, const Tensor& indices, const c10::SymIn
         return varies_by_row(parameter, blocks) ? select_rows(parameter, bands) : parameter;
       });
   if (gathers && table.scheme.block_size) picked.scheme.block_size = at::IntArrayRef(extents);
-  if (is_single(table.scale)) picked.scheme = {table.scheme.qtype};
+  if (checked.qtype.is_rotated()) {
+    picked.scale = table.scale.index_select(0, rows);
+  } else if (is_single(table.scale)) {
+    picked.scheme = {table.scheme.qtype};
+  }
 
   const Tensor values = decoded_matrix(picked, columns, dtype);
   c10::SymDimVector shape(indices.sym_sizes().begin(), indices.sym_sizes().end());

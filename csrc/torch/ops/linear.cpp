@@ -1,11 +1,13 @@
 #include "torch/ops/linear.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/linear.h>
 #include <c10/util/accumulate.h>
 
 #include "torch/ops/leaf_handle.h"
 #include "torch/ops/recording.h"
+#include "torch/ops/rotated.h"
 
 namespace torchq {
 namespace {
@@ -59,10 +61,11 @@ void check_bias(const OptionalTensor& bias, const Tensor& codes) {
 
 Checked check_matrix(const Call& weights, const c10::SymInt& columns) {
   const Tensor& codes = weights.input;
-  const QType& qtype = qtype_named(weights.scheme.qtype);
+  const QType& qtype = matrix_qtype_named(weights.scheme.qtype);
   TORCH_CHECK(codes.dim() == 2, "torchq: codes must be a matrix, but have shape ",
               codes.sym_sizes());
   const c10::SymInt size[] = {codes.sym_size(0), columns};
+  if (qtype.is_rotated()) return check_rotated(weights, qtype, size);
   if (qtype.bits < 8) {
     check_packed(codes, qtype, size);
     return check_parameters(weights, size);
@@ -82,6 +85,8 @@ Checked check_linear(const LinearCall& call) {
   check_x(call.x, codes);
   Checked checked = check_matrix(call.weights, call.x.sym_size(-1));
   if (call.input) check_input_scheme(*call.input, call.x);
+  TORCH_CHECK(!checked.qtype.is_rotated() || !is_given(call.calibrated_scale()),
+              "torchq: ", checked.qtype.name, " takes no input_scale");
   check_bias(call.bias, codes);
   return checked;
 }
@@ -124,9 +129,15 @@ bool quantizes_input(const LinearCall& call) {
 }
 
 Tensor decoded_matrix(const Call& weights, const c10::SymInt& columns, ScalarType dtype) {
-  if (qtype_named(weights.scheme.qtype).bits >= 8) {
-    return leaf::map(Op::Dequantize, weights, dtype, true);
+  const QType& qtype = matrix_qtype_named(weights.scheme.qtype);
+  if (qtype.is_rotated()) {
+    const Tensor& codes = weights.input;
+    const Tensor rows = at::arange(codes.sym_size(0), codes.options().dtype(at::kLong));
+    return has_look_up_kernel(weights, rows, dtype)
+               ? leaf::look_up(weights, rows, columns.expect_int(), dtype)
+               : decoded_rotated(weights, columns, dtype);
   }
+  if (qtype.bits >= 8) return leaf::map(Op::Dequantize, weights, dtype, true);
   return leaf::dequantize_packed(weights, {weights.input.sym_size(0), columns}, dtype);
 }
 
@@ -138,8 +149,13 @@ Tensor rounded_input(const Tensor& x, const InputScheme& input) {
 }
 
 Tensor composed_linear(const LinearCall& call) {
-  check_linear(call);
   const ScalarType dtype = call.x.scalar_type();
+  if (check_linear(call).qtype.is_rotated() && quantizes_input(call)) {
+    const Tensor x = rounded_input(rotated_rows(call.x, call.weights.tensor_scale), *call.input);
+    return at::linear(x, scaled_levels(call.weights, x.sym_size(-1), dtype),
+                      is_given(call.bias) ? call.bias->to(x.scalar_type()) : OptionalTensor())
+        .to(dtype);
+  }
   return at::linear(quantizes_input(call) ? rounded_input(call.x, *call.input) : call.x,
                     decoded_matrix(call.weights, call.x.sym_size(-1), dtype),
                     is_given(call.bias) ? call.bias->to(dtype) : OptionalTensor());

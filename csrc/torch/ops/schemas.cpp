@@ -139,6 +139,17 @@ TORCH_LIBRARY(torchq, m) {
   m.def(
       "_search(Tensor matrix, Tensor importance, str qtype, int block, bool offsets) -> (Tensor, "
       "Tensor)");
+  m.def(
+      "_search_trellis(Tensor targets, Tensor(a!) states, str qtype, int kept) -> (Tensor, "
+      "Tensor)");
+  m.def(
+      "_round_columns(Tensor columns, Tensor targets, Tensor shares, Tensor scale, Tensor? offset, "
+      "str qtype) -> Tensor");
+  m.def("_transpose_on_cpu(Tensor x) -> Tensor");
+  m.def("_rotate(Tensor x, Tensor? scales=None) -> Tensor");
+  m.def("_rotate_on_cpu(Tensor x, Tensor? scales) -> Tensor");
+  define("_rotation_signs(Tensor like, int count) -> Tensor");
+  define("_trellis_levels(Tensor codes, str qtype, int columns) -> Tensor");
   m.def("_resident_copy(Tensor tensor) -> Tensor");
 
   // `op` is "quantize", "dequantize" or "fake_quantize".

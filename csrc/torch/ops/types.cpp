@@ -1,5 +1,7 @@
 #include "torch/ops/types.h"
 
+#include "core/rotated.h"
+
 namespace torchq {
 
 namespace {
@@ -11,7 +13,17 @@ constexpr auto kQTypeNames = [] {
   return names;
 }();
 
+const QType* rotated_type_named(std::string_view name) {
+  const auto* found = std::ranges::find(kRotatedTypes, name, &QType::name);
+  return found == std::end(kRotatedTypes) ? nullptr : found;
+}
+
 }  // namespace
+
+const QType& matrix_qtype_named(std::string_view name) {
+  const QType* rotated = name.starts_with('r') ? rotated_type_named(name) : nullptr;
+  return rotated ? *rotated : qtype_named(name);
+}
 
 const QType& qtype_named(std::string_view name) {
   for (size_t i = 0; i < kQTypeNames.size(); ++i) {
@@ -19,6 +31,8 @@ const QType& qtype_named(std::string_view name) {
   }
   if (name == kNarrowInt8.name) return kNarrowInt8;
   if (name == kTensorScale.name) return kTensorScale;
+  TORCH_CHECK(!rotated_type_named(name), "torchq: ", name,
+              " is for the weights of linear layers and tables, which torchq.quantize_model makes");
   TORCH_CHECK(false, "torchq: unknown qtype '", name,
               "'; expected int2 to int8, uint2 to uint8, int16, uint16, int32, ",
               qtype_names(false));

@@ -42,7 +42,9 @@ def test_each_family(family):
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("recipe", ["int8", "int4", "int5", "w4a16", "nf4", "fp8", "nvfp4"])
+@pytest.mark.parametrize(
+    "recipe", ["int8", "int4", "int5", "w4a16", "nf4", "fp8", "nvfp4", "rot3", "rot4"]
+)
 def test_each_recipe_on_each_instruction_set(recipe, isa):
     torchq._library.native.use_isa(isa)
     assert_same_bits(fused(torchq.quantize_model(floating(), recipe)), paddings=[11])

@@ -1,5 +1,6 @@
 """The `quantization_config` that asks `from_pretrained` for torchq."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -42,6 +43,7 @@ class TorchQConfig(QuantizationConfigMixin):
         example: As for `torchq.quantize_model`.
         skip: As for `torchq.quantize_model`.
         overrides: As for `torchq.quantize_model`.
+        journal: As for `torchq.quantize_model`.
 
     Examples:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
@@ -60,21 +62,23 @@ class TorchQConfig(QuantizationConfigMixin):
         self,
         recipe: Recipe | str = "int8",
         *,
-        calibration: Iterable[Batch] | Literal["auto"] | None = None,
+        calibration: Iterable[Batch | Literal["auto"]] | Literal["auto"] | None = None,
         max_bytes: int | None = None,
         example: Batch | None = None,
         skip: Iterable[Selector] | Selector = (),
         overrides: Overrides | None = None,
+        journal: str | os.PathLike[str] | None = None,
     ) -> None:
         self.quant_method: Any = METHOD
         options = CalibrationOptions.of(calibration, max_bytes, example)
         self._request = _Request(
             recipe=Recipe.of(recipe),
-            calibration=options.batches or calibration,
+            calibration=options.batches + ["auto"] * options.makes_batches or None,
             max_bytes=max_bytes,
             example=example,
             skip=as_selectors(skip),
             overrides=overrides,
+            journal=journal,
         )
 
     @classmethod

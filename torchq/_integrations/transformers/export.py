@@ -13,6 +13,7 @@ from torchq._integrations.transformers.foreign_files import gguf_module, optiona
 from torchq._integrations.transformers.load import tokenizer_of
 from torchq._integrations.transformers.quantization_state import refuse_other_methods
 from torchq._models import adapters, offloading
+from torchq._models.slots import refuse_rotated
 from torchq._storage.atomic import PathLike, replacing_in
 from torchq._storage.formats.notes import Notes
 from torchq.nn._layers import PreparedLayer
@@ -82,6 +83,7 @@ def write(model: Any, path: Path, format: str, tokenizer: Any, notes: Notes) -> 
     if any(isinstance(layer, PreparedLayer) for layer in model.modules()):
         raise ValueError("torchq: can't export a model that is in training; call convert first")
     refuse_other_methods(model)
+    refuse_rotated(model, format, "int4" if format == "gguf" else "w4a16")
     origin, is_given = model.name_or_path or "", tokenizer is not None
     if not is_given and format == "gguf" and Path(origin).is_file():
         tokenizer = Path(origin)

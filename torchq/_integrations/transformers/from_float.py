@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from torchq._calibration.jobs import quantize_matrix
 from torchq._calibration.options import PRETRAINED, CalibrationOptions
 from torchq._integrations.transformers.device_map import DeviceMap, hide_matrix
 from torchq._integrations.transformers.internals import ConversionOps
@@ -18,7 +19,7 @@ from torchq._models.plan import PlannedMatrix, plan
 from torchq._models.selection import Selection
 from torchq._models.slots import Slot
 from torchq._models.swapping import QuantizedWeight, adopt_quantized_weights
-from torchq._quantize_model import check_weight, quantize_layers, quantize_matrix
+from torchq._quantize_model import check_weight, quantize_layers
 from torchq._rounding.weights import stored_bytes
 from torchq.nn._kinds import any_kind_of
 
@@ -36,7 +37,7 @@ class FloatLoading(ConversionOps):
     def __init__(self, model: Any, request: dict[str, Any]) -> None:
         self._selection = Selection(request["recipe"], request["skip"], request["overrides"])
         self._options = CalibrationOptions.of(
-            request["calibration"], request.get("max_bytes"), request.get("example")
+            request["calibration"], *map(request.get, ("max_bytes", "example", "journal"))
         )
         self._options = replace(self._options, container=request.get("container", PRETRAINED))
         self._device_map = DeviceMap(None)

@@ -129,7 +129,7 @@ class TransposedLinear(Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return self._weight().t()
+        return read_only(self._weight().t())
 
 
 class _PreparedProduct(FakeQuantizedLayer):
@@ -189,7 +189,7 @@ class LinearKind(LayerKind):
     float_class = torch.nn.Linear
     quantized_class = Linear
     prepared_class = PreparedLinear
-    rounds_inputs = reorders_inputs = is_positionwise = True
+    rounds_inputs = reorders_inputs = is_positionwise = takes_rotation = True
 
     def channel_dim(self, layer: Any) -> int:
         return -1

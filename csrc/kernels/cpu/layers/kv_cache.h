@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/layers/attention_matmul.h"
+#include "kernels/cpu/layers/hadamard.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
@@ -10,32 +11,12 @@ namespace {
 // the root of 2^31, and a value's codes times the sum of a page's weights are below 2^31.
 constexpr float kGreatestNorm = 46000, kGreatestValueCode = 16383, kGreatestWeightSum = 131000;
 
-template <int distance = 1>
-TORCHQ_INLINE F hadamard_of_lanes(F x, int size) {
-  if (distance >= size) return x;
-  const F partner = F(shuffled<partner_lane<distance>>(I(x), I(x)));
-  x = (lane_indices() & distance) == 0 ? partner + x : partner - x;
-  if constexpr (2 * distance < kWidth) return hadamard_of_lanes<2 * distance>(x, size);
-  return x;
-}
-
 // A few channels of a key can be a hundred times the others, which would leave those few codes of
 // 8 bits. So keys and queries both go through a Hadamard transform, which spreads each channel over
 // many and keeps their products. The transform is its own inverse. `to` is padded to whole vectors.
 TORCHQ_NOINLINE const float* spread_outliers(const float* from, int width, float* to) {
-  const int size = width & -width, vectors = ceil_div(width, kWidth);
-  const float norm = 1 / __builtin_sqrtf(size);
-  F* const x = reinterpret_cast<F*>(to);
-  for_each_vector(0, width, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
-    x[i / kWidth] = hadamard_of_lanes(load(from + i, lanes) * norm, size);
-  });
-  for (int distance = 1; distance * kWidth < size; distance *= 2) {
-    for (int v = 0; v < vectors; ++v) {
-      if (v & distance) continue;
-      const F a = x[v], b = x[v + distance];
-      x[v] = a + b, x[v + distance] = a - b;
-    }
-  }
+  hadamard(from, width, width & -width, to);
+  if (const int rest = width % kWidth) store(to + width - rest, load(to + width - rest, rest));
   return to;
 }
 

@@ -9,6 +9,8 @@
 #include "kernels/cpu/matmul/gemm.h"
 #include "kernels/cpu/matmul/gemm_packed.h"
 #include "kernels/cpu/matmul/gemv_single.h"
+#include "kernels/cpu/matmul/rotated.h"
+#include "kernels/cpu/matmul/transpose.h"
 
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
@@ -51,6 +53,9 @@ LinearPlan plan_for_integers(const LinearArgs& args) {
 }
 
 LinearPlan plan_linear(const LinearArgs& args) {
+  if (const QType& type = args.weights.parameters.qtype; type.is_rotated())
+    return with_trellis_bits(type.bits,
+                             [&](auto bits) { return RotatedProduct<bits>::plan(args); });
   if (args.has_integer_input()) return plan_for_integers<true>(args);
 #ifdef TORCHQ_AVXVNNI
   return kAvx2Products.plan_linear(args);
@@ -71,8 +76,9 @@ LinearPlan plan_linear(const LinearArgs& args) {
 #endif
 }
 
-constexpr ProductKernels kProducts = {plan_linear, kWidth, kPanelOutputs, kPanelRows,
-                                      adapt,       pack,   unpack_panel,  multiply_panel};
+constexpr ProductKernels kProducts = {plan_linear, kWidth,         kPanelOutputs,   kPanelRows,
+                                      adapt,       pack,           unpack_panel,    multiply_panel,
+                                      rotate,      decode_rotated, transpose_floats};
 
 }  // namespace
 }  // namespace torchq::cpu::TORCHQ_ISA

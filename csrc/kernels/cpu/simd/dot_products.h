@@ -8,7 +8,7 @@
 //                             then int8 inputs) and, on AVX-512 or without kFullBytes, for Words
 //   load_widened              int8 codes as Words, where those have products
 //   finish_sums               turns sums of Bytes into int32
-//   kFullBytes                whether Bytes may use all 8 bits. If not, codes are below 128, and
+//   kFullBytes                whether Bytes may use all 8 bits. If not, codes are at most 128, and
 //                             until it is finished a sum is two 16-bit halves, which wrap around.
 //                             Each half takes the products of the two bytes in its place
 //   kSignedBytes              whether those codes are signed
@@ -131,7 +131,8 @@ TORCHQ_INLINE F multiply_add(F a, F b, F c) { return a * b + c; }
 
 TORCHQ_INLINE I add_products(I sums, Bytes codes, Bytes inputs) {
   const Words even_inputs = Words(UnsignedWords(inputs) << 8) >> 8, odd_inputs = Words(inputs) >> 8;
-  const Words products = (Words(codes) & 0xff) * even_inputs + (Words(codes) >> 8) * odd_inputs;
+  const Words products =
+      (Words(codes) & 0xff) * even_inputs + Words(UnsignedWords(codes) >> 8) * odd_inputs;
   return I(UnsignedWords(sums) + UnsignedWords(products));
 }
 

@@ -14,6 +14,9 @@
 //   void map_range(Device, const RangeArgs&)
 //   bool has_linear(Device, const LinearArgs&)    looks at everything but the input's addresses
 //   void linear(Device, const LinearArgs&)
+//   void search_clips(Device, const ClipSearchArgs&)
+//   void round_columns(Device, const ColumnArgs&)
+//   void search_trellis(Device, const TrellisArgs&)
 //
 // For the products that go to ATen, it has:
 //
@@ -31,6 +34,7 @@
 #include "torch/ops/leaves/map.h"
 #include "torch/ops/leaves/packing.h"
 #include "torch/ops/leaves/range.h"
+#include "torch/ops/leaves/searches.h"
 
 namespace torchq {
 
@@ -38,6 +42,9 @@ template <class Backend>
 void register_leaves(torch::Library& m) {
 #define TORCHQ_REGISTER(name, function) m.impl(name, TORCHQ_FLAT(leaves::function<Backend>));
   TORCHQ_FOR_EACH_LEAF(TORCHQ_REGISTER)
+#undef TORCHQ_REGISTER
+#define TORCHQ_REGISTER(name, function) m.impl(name, leaves::function<Backend>);
+  TORCHQ_FOR_EACH_SEARCH(TORCHQ_REGISTER)
 #undef TORCHQ_REGISTER
 }
 

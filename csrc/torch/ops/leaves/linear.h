@@ -9,6 +9,7 @@
 #include "torch/ops/leaves/choose.h"
 #include "torch/ops/leaves/map.h"
 #include "torch/ops/leaves/tiles.h"
+#include "torch/ops/rotated.h"
 
 namespace torchq::leaves {
 
@@ -27,6 +28,9 @@ class Linear {
         quantizes_(quantizes_input(call)) {}
 
   Tensor run() {
+    const bool is_rotated = checked_.qtype.is_rotated();
+    if (is_rotated && !quantizes_) return by_tiles();
+    if (is_rotated && x_.scalar_type() == at::kDouble) return composed_linear(call_);
     if (x_.scalar_type() == at::kDouble || is_real(call_.weights.input.scalar_type())) {
       return by_tiles();
     }
@@ -45,6 +49,7 @@ class Linear {
         return by_kernel(args, input);
       }
     }
+    if (is_rotated) return composed_linear(call_);
     args.input = array_of(x_);
     // Rounding x to 16 bits once more would add to the error of its quantization.
     if (quantizes_) args.input.dtype = *kernel_dtype(product_dtype());
@@ -68,7 +73,9 @@ class Linear {
 
   TensorPair quantized_input() const {
     const Scheme scheme{call_.input->qtype, {}, call_.input->block_size};
-    auto [codes, scales, zero_points] = quantize_dynamic<Backend>(x_, scheme, true, false);
+    const Tensor x =
+        checked_.qtype.is_rotated() ? rotated_rows(x_, call_.weights.tensor_scale) : x_;
+    auto [codes, scales, zero_points] = quantize_dynamic<Backend>(x, scheme, true, false);
     return {std::move(codes), std::move(scales)};
   }
 

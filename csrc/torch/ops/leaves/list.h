@@ -20,3 +20,9 @@
   LEAF("_unpack", unpack)                       \
   LEAF("_linear", linear)                       \
   LEAF("_matmul", matmul)
+
+// The same for those that need values, which Meta lacks.
+#define TORCHQ_FOR_EACH_SEARCH(LEAF)    \
+  LEAF("_search", search_clips)         \
+  LEAF("_round_columns", round_columns) \
+  LEAF("_search_trellis", search_trellis)

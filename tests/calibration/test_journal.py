@@ -1,0 +1,105 @@
+"""A calibration that was stopped goes on from its journal, and shows its phases."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from tiny_models import Mixed, tokens
+
+import torchq
+from torchq._calibration import jobs, journal, progress, sensitivity
+
+CASES = {
+    "int4": {"recipe": "int4"},
+    "rot4": {"recipe": "rot4"},
+    "static": {"recipe": "int8-static"},
+    "max_bytes": {"recipe": "rot4", "max_bytes": 50_000},
+}
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(journal, "_LEAST_SECONDS", 0)
+
+
+def run(source, folder, stop=None, batch=None, **options):
+    """Returns the state, and how many matrices it rounded. It is stopped after `stop` of them."""
+    rounded, real = [], jobs.quantize_weights
+
+    def counted(*arguments):
+        if len(rounded) == stop:
+            raise KeyboardInterrupt
+        rounded.append(1)
+        return real(*arguments)
+
+    batches = [tokens(8) if batch is None else batch, tokens(3)]
+    with mock.patch.object(jobs, "quantize_weights", counted):
+        model = copy.deepcopy(source)
+        torchq.quantize_model(model, calibration=batches, journal=folder, **options)
+    return model.state_dict(), len(rounded)
+
+
+def stopped(source, folder, **options):
+    with pytest.raises(KeyboardInterrupt):
+        run(source, folder, stop=4, **options)
+    assert list(folder.iterdir())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_second_run_does_only_the_rest_and_gives_the_same_bits(tmp_path, case):
+    source, folder = Mixed(64), tmp_path / "journal"
+    expected, count = run(source, None, **CASES[case])
+    stopped(source, folder, **CASES[case])
+    with mock.patch.object(sensitivity, "probe") as probe:
+        found, rest = run(source, folder, **CASES[case])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert rest == count - 4 and not probe.called and not folder.exists()
+
+
+@pytest.mark.parametrize("change", ["weight", "buffer", "batch", "recipe", "skip"])
+def test_another_job_takes_nothing_from_the_journal(tmp_path, change):
+    source = Mixed(64)
+    stopped(source, tmp_path, recipe="int4")
+    before = set(tmp_path.iterdir())
+    options = {"batch": tokens(9), "recipe": "int5", "skip": "narrow"}
+    options = {"recipe": "int4"} | {name: x for name, x in options.items() if name == change}
+    if tensor := {"weight": "narrow.weight", "buffer": "norm.running_var"}.get(change):
+        source.state_dict()[tensor].view(-1)[-1] += 0.01
+    assert run(source, tmp_path, **options)[1] == run(source, None, **options)[1]
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_a_damaged_entry_is_named(tmp_path):
+    source = Mixed(64)
+    stopped(source, tmp_path, recipe="int4")
+    (path := next(tmp_path.iterdir())).write_bytes(b"cut short")
+    with pytest.raises(ValueError, match=f"{path.name}, so delete it"):
+        run(source, tmp_path, recipe="int4")
+
+
+def test_a_short_run_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_LEAST_SECONDS", 1e6)
+    with pytest.raises(KeyboardInterrupt):
+        run(Mixed(64), tmp_path / "journal", stop=4, recipe="int4")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_journal_that_cannot_be_written_is_refused_before_any_change(tmp_path):
+    (tmp_path / "file").touch()
+    model = Mixed(64)
+    with pytest.raises(OSError, match="file"):
+        torchq.quantize_model(model, "int4", calibration=[tokens()], journal=tmp_path / "file")
+    assert type(model.narrow) is torch.nn.Linear
+
+
+def test_each_phase_is_shown_with_its_place(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    torchq.quantize_model(
+        Mixed(64), calibration=[tokens(), "auto"], example=tokens(), max_bytes=6e4
+    )
+    shown = capsys.readouterr().err
+    for place, phase in enumerate(progress.Phase, 1):
+        assert f"{phase.value} ({place} of 5)" in shown
+    torchq.quantize_model(Mixed(64), calibration=[tokens()], progress=False)
+    assert not capsys.readouterr().err
