@@ -272,3 +272,15 @@ def test_after_an_interruption_the_model_runs_and_a_second_call_finishes(monkeyp
     assert type(model[2]) is nn.Linear and model[2].weight.requires_grad
     torchq.quantize_model(model, INT4, calibration=[x])
     assert isinstance(model[3], torchq.nn.Linear) and relative_error(model(x), source(x)) < 0.1
+
+
+@pytest.mark.parametrize("recipe", ["int4", "rot4"])
+@pytest.mark.parametrize("max_bytes", [None, 110_000])
+@torch.no_grad()
+def test_wide_layers_are_calibrated_under_autocast_too(recipe, max_bytes):
+    source, x = stack(2, 300), torch.randn(2000, 30) @ torch.randn(30, 300)
+    blind, plain = (calibrated(source, batches, recipe) for batches in (None, [x[:1000]]))
+    with torch.autocast("cpu"):
+        cast = calibrated(source, [x[:1000]], recipe, max_bytes=max_bytes)
+    errors = [relative_error(each(x[1000:]), source(x[1000:])) for each in (blind, plain, cast)]
+    assert max(errors[1:]) < 0.6 * errors[0]

@@ -347,6 +347,9 @@ def test_every_released_name_takes_the_same_calls(interface, released):
     # CHANGELOG.md has this one break: the first argument took torch's name.
     for name in ("quantize_per_tensor", "quantize_per_channel", "quantize_per_tensor_dynamic"):
         callables[f"torchq.{name}"][0][0] = "input"
+    # A default's text lacks the fields that its class has gained, so it is built again.
+    for parameter in callables["torchq.Recipe"]:
+        parameter[2] = repr(eval(parameter[2], {"Weights": torchq.Weights, "torch": torch}))
     assert [name for name, old in callables.items() if not takes_every_call(today[name], old)] == []
 
 

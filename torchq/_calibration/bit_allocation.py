@@ -91,7 +91,8 @@ class BitAllocator:
                 f"model's result, because {reason}",
                 stacklevel=5,
             )
-        estimates, settled = {}, {job for job in self._jobs if f"losses {job.label}" in journal}
+        estimates: dict[PlannedMatrix, Losses] = {}
+        settled = {job for job in self._jobs if f"losses {job.label}" in journal}
         progress.begin(Phase.WIDTHS, sum(cost_of(job) for job in self._jobs if job not in settled))
         jobs = self._jobs if len(settled) < len(self._jobs) else []
         with closing(calibrator.observed(jobs, will_change=False, settled=settled)) as observed:
@@ -106,7 +107,11 @@ class BitAllocator:
     def _estimate(
         self, job: Job, observers: Observers, known: dict[Slot, Sensitivity]
     ) -> list[tuple[Any, ...]]:
-        with offloading.reading(job.layers):
+        first = job.matrices[0].slot
+        with (
+            offloading.reading(job.layers),
+            torch.autocast(first.weight.device.type, enabled=False),
+        ):
             return [
                 tuple(_estimate_losses(observers.pop(planned), known, self._options[planned]))
                 for planned in job.matrices

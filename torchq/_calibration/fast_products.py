@@ -31,7 +31,7 @@ class FastProducts(TorchDispatchMode):
     """With `is_rough`, it takes large products in 8 bits, for a pass that gathers statistics."""
 
     def __init__(self, *, is_rough: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._is_rough = is_rough
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

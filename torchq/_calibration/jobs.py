@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchq import nn
@@ -75,7 +76,9 @@ class _Rounded(NamedTuple):
 def _rounded(observer: Observer, known: dict[Slot, Sensitivity]) -> _Rounded:
     planned, static = observer.planned, observer.planned.recipe._static
     source = planned.slot.as_matrix()
-    matrix = quantize_weights(source, planned.recipe.weights, observer.take_statistics(known))
+    # The caller's autocast is for its model, and would spoil the solving.
+    with torch.autocast("cpu" if source.is_meta else source.device.type, enabled=False):
+        matrix = quantize_weights(source, planned.recipe.weights, observer.take_statistics(known))
     mean_rows = observer.mean_rows
     missing = None if mean_rows is None else mean_error(source, matrix, mean_rows)
     release_mapped_pages(planned.slot.weight)

@@ -1,5 +1,6 @@
 """Writes the result of `quantize` or `convert` to the place that `--out` names."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,9 @@ from torchq._storage.formats.notes import Notes
 def journal_of(out: Path) -> Path:
     """Returns the folder in which calibration keeps its work. It has a draft's kind of name."""
     out = out.resolve()
-    return (out if out.is_dir() else out.parent) / f"{atomic.DRAFT_PREFIX}{out.name:.50}-journal"
+    return (
+        out if os.path.isdir(out) else out.parent
+    ) / f"{atomic.DRAFT_PREFIX}{out.name:.50}-journal"
 
 
 @contextmanager
@@ -35,7 +38,7 @@ def checked_destination(out: Path, format: str) -> Iterator[None]:
             pass
         yield
     except BaseException:
-        if (journal := journal_of(out)).exists():
+        if os.path.isdir(journal := journal_of(out)):
             notice(f"The same command will go on from what is finished, which is in {journal}.")
         for folder in made:
             with suppress(OSError):

@@ -24,7 +24,7 @@ def refitted(
     spare = -columns % size
 
     def in_blocks(values: Tensor) -> Tensor:
-        return (pad(values, (0, spare)) if spare else values).unflatten(-1, (-1, size))
+        return torch.unflatten(pad(values, (0, spare)) if spare else values, -1, (-1, size))
 
     scale = parameters.scale.reshape(rows, -1, 1).to(matrix.dtype)
     has_offsets = parameters.offset is not None

@@ -47,10 +47,10 @@ def quantize_rotated(matrix: Tensor, scheme: Scheme, statistics: Statistics) -> 
     if matrix.numel() and not matrix.is_meta:
         by_column = _column_scales(matrix, statistics.inputs)
         parts = (each.chunk(len(statistics.inputs) or 1) for each in (matrix, packed, scale))
-        for band, moments in zip_longest(zip(*parts, strict=True), statistics.inputs):
+        for band, codes, steps, moments in zip_longest(*parts, statistics.inputs):
             has_hessian = moments is not None and moments.ndim == 2
             own = statistics._replace(inputs=[moments]) if has_hessian else Statistics()
-            _round_band(*band, by_column, qtype, own)
+            _round_band(band, codes, steps, by_column, qtype, own)
     parameters = Parameters(scale, tensor_scale=by_column)
     return Stored(packed, parameters, scheme, (rows, columns), matrix.dtype, packed_dim=1)
 

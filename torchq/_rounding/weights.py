@@ -24,7 +24,6 @@ from torchq._tensor.qtensor import QTensor
 _SHORTEST_REFITTED_BLOCK = 16
 
 
-@torch.autocast("cpu", enabled=False)
 def quantize_weights(
     matrix: Tensor, weights: Weights, statistics: Statistics | None = None
 ) -> QTensor:
