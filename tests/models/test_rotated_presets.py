@@ -120,6 +120,21 @@ def test_a_weight_acts_as_its_values():
         assert relative_error(use(weight) + 0, use(values.float())) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: w.qscheme(),
+        lambda w: w.q_per_channel_scales(),
+        lambda w: w.q_per_channel_zero_points(),
+        lambda w: w.quantizer,
+        lambda w: w.clone().copy_(w.dequantize()),
+    ],
+)
+def test_a_weight_does_not_pass_for_codes_times_scales(use):
+    with pytest.raises(RuntimeError, match="can't describe rot4"):
+        use(torchq.quantize_model(nn.Linear(48, 6), "rot4").weight)
+
+
 @pytest.mark.parametrize("recipe", ROTATED)
 def test_it_is_saved_in_every_way(tmp_path, recipe):
     model = torchq.quantize_model(LanguageModel(), recipe)

@@ -1,6 +1,7 @@
 """Keeps what a long calibration has finished in files, so that another run can go on from there."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -95,5 +96,6 @@ def _digest(items: Any) -> str:
             if not item.is_meta:
                 digest.update(item.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
         else:
-            digest.update(repr(item).encode(errors="replace"))
+            # An object's address differs in each process.
+            digest.update(re.sub(r" at 0x\w+", "", repr(item)).encode(errors="replace"))
     return digest.hexdigest()

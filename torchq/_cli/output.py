@@ -17,9 +17,8 @@ from torchq._storage.formats.notes import Notes
 def journal_of(out: Path) -> Path:
     """Returns the folder in which calibration keeps its work. It has a draft's kind of name."""
     out = out.resolve()
-    return (
-        out if os.path.isdir(out) else out.parent
-    ) / f"{atomic.DRAFT_PREFIX}{out.name:.50}-journal"
+    folder = out if os.path.isdir(out) else out.parent
+    return folder / f"{atomic.DRAFT_PREFIX}{out.name:.50}-journal"
 
 
 @contextmanager

@@ -68,6 +68,7 @@ class QTensor(QTensorBase):
     @property
     def quantizer(self) -> "Quantizer":
         """A Quantizer with this tensor's scheme and a copy of its parameters."""
+        self._refuse_rotated("a Quantizer")
         qtype, axis, block_size = self._stored.scheme
         parameters = self._stored.parameters.map(torch.clone)._asdict()
         parameters["scale"] = parameters["scale"].view(self.scale.dtype)
@@ -86,6 +87,7 @@ class QTensor(QTensorBase):
 
     def qscheme(self) -> Any:
         """Returns `per_tensor_affine` or one of the two per-channel schemes, as torch does."""
+        self._refuse_rotated("qscheme()")
         scheme = self._stored.scheme
         if scheme.block_size is not None:
             self._refuse("qscheme", "per tensor or per channel")
@@ -232,7 +234,15 @@ class QTensor(QTensorBase):
         if not self._stored.scheme.per_tensor:
             self._refuse(accessor, "per tensor")
 
+    def _refuse_rotated(self, wanted: str) -> None:
+        if self._stored.qtype.is_rotated:
+            raise RuntimeError(
+                f"torchq: {wanted} can't describe {self.qtype}, whose values each depend on a "
+                "whole row of codes; use .dequantize()"
+            )
+
     def _channel_axis(self, accessor: str) -> int:
+        self._refuse_rotated(f"{accessor}()")
         if self._stored.scheme.axis is None:
             self._refuse(accessor, "per channel")
         return self._stored.scheme.axis % self.ndim
