@@ -15,6 +15,7 @@ from tiny_models import quantized_mixed, relative_error, tokens
 from tiny_transformers import build
 
 import torchq
+from torchq._calibration import jobs, journal
 from torchq._cli import commands
 from torchq._cli.main import main
 from torchq._cli.prose import PROSE
@@ -57,6 +58,30 @@ def test_it_writes_a_folder_that_loads_and_can_be_inspected(source, capsys):
     main(["inspect", "deep/out"])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[-2] == "lm_head Linear int8 in blocks of 32; tied to transformer.wte 10x64 0 B"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_same_command_goes_on_after_an_interruption(source, capsys, monkeypatch, exists):
+    options, real, calls = ("--recipe", "rot4", "--test-windows", "0"), jobs.quantize_weights, []
+
+    def interrupted_once(*arguments):
+        calls.append(arguments[1].rotate)
+        if calls[-1] and sum(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    expected = quantize("whole", *options).read_bytes()
+    monkeypatch.setattr(journal, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(jobs, "quantize_weights", interrupted_once)
+    if exists:
+        Path("out").mkdir()
+    with pytest.raises(KeyboardInterrupt):
+        quantize("out", *options)
+    assert "The same command will go on" in capsys.readouterr().err
+    assert quantize("out", *options).read_bytes() == expected
+    assert sum(calls) == 6 + 1 and not list(Path().rglob(".torchq*"))
+    main(["inspect", "out"])
+    assert "rot4" in capsys.readouterr().out
 
 
 def test_it_calibrates_itself_below_8_bits_and_shows_the_error(source, capsys):
