@@ -29,7 +29,7 @@ from torchq.nn._kinds.kind import Call
 _MOST_UNRELEASED = 64 << 20
 # A wider layer, such as an MLP's first, has outputs whose errors hardly cancel.
 _MOST_OUTPUTS_FOR_AN_INPUT = 2
-# A large vocabulary's probabilities are computed for this many logits at a time.
+# A large vocabulary's logits are worked on this many at a time.
 _MOST_LOGITS = 1 << 22
 
 
@@ -63,7 +63,7 @@ class Sensitivity:
         def follow(values: Tensor) -> Tensor:
             if not values.is_floating_point():
                 return values
-            self.energy += float(values.detach().float().square().sum())
+            self.energy += float(torch.linalg.vector_norm(values.detach().float())) ** 2
             self.elements += values.numel()
             # A view would lose its hook if the model wrote to it.
             values = values + anchor
@@ -79,7 +79,8 @@ class Sensitivity:
             return
         rows = gradient.float().movedim(self.channel_dim or -1, -1)
         rows = rows.reshape(-1, rows.shape[-1])
-        squares = rows.square().sum(0)
+        parts = rows.split(max(_MOST_LOGITS // rows.shape[1], 1))
+        squares = torch.stack([part.square().sum(0) for part in parts]).sum(0)
         self.total, self.rows = self.total + float(squares.sum()), self.rows + len(rows)
         if not self.total < torch.inf:
             raise NoGradientError("the model's gradients are not finite")
@@ -110,7 +111,8 @@ def measure_sensitivities(
     def follow(layer: Module, call: Call) -> Any:
         nonlocal unreleased
         unreleased += sum(each.nbytes for each in floating_results(call.input))
-        if unreleased > _MOST_UNRELEASED:
+        made = sum(each.nbytes for each in floating_results(call.output))
+        if max(unreleased, made) > _MOST_UNRELEASED:
             unreleased = 0
             release_freed_memory()
         return by_layer[layer].hooked(call.output, anchor)
@@ -121,7 +123,11 @@ def measure_sensitivities(
                 with _with_gradients(model, most_bytes), FastProducts(is_rough=True):
                     anchor = torch.zeros((), device="cpu", requires_grad=True)
                     kept = kept_positions(model, batch)
-                    product = probe(_run_or_undo(model, batch, index), kept, random)
+                    output = _run_or_undo(model, batch, index)
+                    # A head's product is freed by now, and may be as large as the probe's.
+                    release_freed_memory()
+                    product = probe(output, kept, random)
+                    del output
                     torch.autograd.grad(product, anchor)
                 advance()
     except Exception as error:
