@@ -50,7 +50,8 @@ TORCHQ_INLINE Bytes by_bit(Bytes flags, int bit, Bytes set, Bytes clear) {
   return Bytes(
       _mm256_blendv_epi8(__m256i(clear), __m256i(set), __m256i(UnsignedWords(flags) << (7 - bit))));
 #else
-  return (flags & static_cast<uint8_t>(1 << bit)) != 0 ? set : clear;
+  const uint8_t mask = 1 << bit;
+  return (flags & mask) != 0 ? set : clear;
 #endif
 }
 
