@@ -42,9 +42,6 @@ from torchq._recipes import Recipe
 from torchq._rounding.scale_search import max_magnitude
 from torchq._torch_internals import buffer_table, parameter_table
 
-# Freed memory goes back to the system after this many weights. Taking it again is slow.
-_MOST_UNRELEASED = 4e6
-
 
 def quantize_model(
     model: Model,
@@ -131,19 +128,16 @@ def quantize_layers(
             jobs, calibrator = _prepare(model, planned.jobs, options, bar, journal)
         settled = {job for job in jobs if is_settled(job, journal)}
         observed = calibrator.observed(jobs, settled=settled) if calibrator else _unobserved(jobs)
-        earlier, unreleased = set(model.modules()), 0.0
+        earlier = set(model.modules())
         bar.begin(Phase.ROUNDING, sum(cost_of(job) for job in jobs if job not in settled))
         try:
             with closing(observed):
                 for job, observers in observed:
                     cost = 0 if job in settled else cost_of(job)
                     unreached += quantize_job(job, observers, calibrator, journal)
-                    if (unreleased := unreleased + cost_of(job)) > _MOST_UNRELEASED:
-                        unreleased = 0
-                        release_freed_memory()
+                    release_freed_memory()
                     bar.advance(cost)
         finally:
-            release_freed_memory()
             # Calibration was in eval mode when it gave the layers their matrices.
             for layer in (layer for job in jobs for layer in job.layers):
                 for new in (module for module in layer.modules() if module not in earlier):

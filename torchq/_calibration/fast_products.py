@@ -6,6 +6,7 @@ tens of times slower than in float32.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _MATRIX_PRODUCTS = aten.mm.default, aten.addmm.default
 _DEFAULTS = {op.default: count for op, count in _PRODUCTS.items()}
 
 
-class FastProducts(TorchDispatchMode):
+class _FastProducts(TorchDispatchMode):
     """With `is_rough`, it takes large products in 8 bits, for a pass that gathers statistics."""
 
     def __init__(self, *, is_rough: bool = False) -> None:
@@ -54,9 +55,17 @@ class FastProducts(TorchDispatchMode):
         return *tree_map_only(Tensor, lambda x: x.to(dtype), results[:count]), *results[count:]
 
 
-def fast_products_for(model: Module) -> Callable[[], AbstractContextManager[Any]]:
-    """Returns a maker of contexts to run the model in. A small model needs none."""
+def fast_products_for(
+    model: Module, *, is_rough: bool = False
+) -> Callable[[], AbstractContextManager[Any]]:
+    """Returns a maker of contexts to run the model in.
+
+    Small and convolutional ones need none.
+    """
     weights = [weight for _, weight in model.named_parameters() if not weight.is_cuda]
     is_slow = any(map(has_slow_cpu_products, {weight.dtype for weight in weights}))
-    is_wide = any(w.ndim == 2 and w.dtype == torch.float32 and is_large(w) for w in weights)
-    return FastProducts if is_slow or is_wide else nullcontext
+    wide = sum(
+        w.numel() for w in weights if w.ndim == 2 and w.dtype == torch.float32 and is_large(w)
+    )
+    is_wide = 4 * wide > sum(weight.numel() for weight in weights)
+    return partial(_FastProducts, is_rough=is_rough) if is_slow or is_wide else nullcontext

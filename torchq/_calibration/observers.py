@@ -20,7 +20,7 @@ _PRIOR_ROWS = 0.6
 # Floors the Hessian's diagonal at this share of its mean, since a few images miss some channels.
 _IMAGE_FLOOR = 0.3
 # Products are taken of a quarter as many rows as there are columns, within these bounds.
-_FEWEST_ROWS, _MOST_ROWS = 256, 1024
+_FEWEST_ROWS, _MOST_ROWS = 256, 512
 # A row may differ from the float model's by this share of its norm.
 _MOST_DRIFT = 0.7
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.batches import Batch, kept_positions, run_seeded, watching
-from torchq._calibration.fast_products import FastProducts
+from torchq._calibration.fast_products import fast_products_for
 from torchq._calibration.outputs import first_result, floating_results, logits_of
 from torchq._memory import release_freed_memory
 from torchq._models import offloading
@@ -106,6 +106,7 @@ def measure_sensitivities(
 ) -> dict[str, dict[str, Any]] | str:
     """Returns the fields of each slot's sensitivity by its label, or why there are none."""
     by_layer = _empty_sensitivities(matrices, most_bytes / 4, chooses_widths)
+    rough_products = fast_products_for(model, is_rough=True)
     random, unreleased = torch.Generator().manual_seed(0), 0
 
     def follow(layer: Module, call: Call) -> Any:
@@ -120,7 +121,7 @@ def measure_sensitivities(
     try:
         with watching(model, {layer: partial(follow, layer) for layer in by_layer}, inside=True):
             for index, batch in enumerate(batches):
-                with _with_gradients(model, most_bytes), FastProducts(is_rough=True):
+                with _with_gradients(model, most_bytes), rough_products():
                     anchor = torch.zeros((), device="cpu", requires_grad=True)
                     kept = kept_positions(model, batch)
                     output = _run_or_undo(model, batch, index)

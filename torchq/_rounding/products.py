@@ -8,7 +8,7 @@ for small matrices.
 import torch
 from torch import Tensor
 
-from torchq._library import ops
+from torchq._library import native, ops
 
 _BLOCK = 64
 # Below this size in any dimension, rounding the operands takes longer than it saves.
@@ -87,6 +87,9 @@ def add_products(sums: Tensor | None, left: Tensor, right: Tensor | None = None)
             part = slice(first, first + _STRIP)
             wanted = slice(first + _STRIP if right is None else None)
             sums[part, wanted].add_(factor.after(columns[part], wanted))
+    # Each strip has a size of its own, so keeping them for reuse would only take memory.
+    del columns, factor
+    native.release_recycled_memory()
     return sums
 
 

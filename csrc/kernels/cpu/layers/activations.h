@@ -43,7 +43,7 @@ TORCHQ_INLINE F log_one_plus(F x) {
 TORCHQ_INLINE F logarithm(F x) {
   const F normal = x < FLT_MIN ? x * 0x1p24f : x;
   // x = m 2ⁿ, with m within a factor of √2 of 1.
-  const I n = (I(normal) - 0x3f3504f3) >> 23;
+  const I n = I(U(normal) - 0x3f3504f3) >> 23;
   const F exponent = __builtin_convertvector(n, F) - (x < FLT_MIN ? splat(24.0f) : F{});
   const F finite =
       multiply_add(exponent, splat(0.693147181f), log_one_plus(F(U(normal) - (U(n) << 23)) - 1));
