@@ -112,11 +112,10 @@ def main() -> None:
             print(f"  {label:<16}{size / 1e6:>7.1f} MB{divergence:>11.5f}")
     ours = {
         "torchq, calibrated": {
-            "int4+data@70": "max_bytes",
-            "int4+data@88": "max_bytes",
+            **{f"rot4+data@{size}": "rotated" for size in (55, 70, 88)},
             "int4+data": "int4",
         },
-        "torchq, with no data": {"int4+auto": "int4", "int8+auto": "int8"},
+        "torchq, with no data": {"rot4+auto@70": "rotated", "rot6": "rot6", "int8": "int8"},
     }
     draw({name: torchq_points(recipes) for name, recipes in ours.items()} | peers, chart)
 
