@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, Literal
 
@@ -13,10 +13,9 @@ from torch.nn import Module, Parameter
 from torchq._calibration.activations import copy_of
 from torchq._calibration.batches import Batch
 from torchq._calibration.bit_allocation import BitAllocator
-from torchq._calibration.calibrator import Calibrator, Observers
+from torchq._calibration.calibrator import Calibrator, unobserved
 from torchq._calibration.jobs import is_settled, quantize_job
 from torchq._calibration.journal import Journal
-from torchq._calibration.observers import Observer
 from torchq._calibration.options import CalibrationOptions
 from torchq._calibration.progress import Phase, Progress, cost_of
 from torchq._calibration.sensitivity import needs_sensitivities
@@ -127,7 +126,7 @@ def quantize_layers(
             journal = Journal(model, planned.jobs, options)
             jobs, calibrator = _prepare(model, planned.jobs, options, bar, journal)
         settled = {job for job in jobs if is_settled(job, journal)}
-        observed = calibrator.observed(jobs, settled=settled) if calibrator else _unobserved(jobs)
+        observed = calibrator.observed(jobs, settled=settled) if calibrator else unobserved(jobs)
         earlier = set(model.modules())
         bar.begin(Phase.ROUNDING, sum(cost_of(job) for job in jobs if job not in settled))
         try:
@@ -224,7 +223,3 @@ def _check_job(job: Job, *, has_batches: bool) -> None:
             raise ValueError(f"torchq: can't calibrate {name!r}, which is on the meta device")
         if planned.recipe._static and not has_batches and not weight.is_meta:
             raise ValueError(f"torchq: {name!r} has static activations, which need calibration")
-
-
-def _unobserved(jobs: list[Job]) -> Generator[tuple[Job, Observers], None, None]:
-    return ((job, {planned: Observer(planned) for planned in job.matrices}) for job in jobs)

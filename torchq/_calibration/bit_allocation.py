@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.calibrator import Calibrator, Observers
+from torchq._calibration.calibrator import Calibrator, Observers, unobserved
 from torchq._calibration.journal import Journal
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import FormatLimits
@@ -94,9 +94,13 @@ class BitAllocator:
         estimates: dict[PlannedMatrix, Losses] = {}
         settled = {job for job in self._jobs if f"losses {job.label}" in journal}
         progress.begin(Phase.WIDTHS, sum(cost_of(job) for job in self._jobs if job not in settled))
-        jobs = self._jobs if len(settled) < len(self._jobs) else []
-        with closing(calibrator.observed(jobs, will_change=False, settled=settled)) as observed:
-            for job, observers in observed if jobs else ((job, {}) for job in self._jobs):
+        observed = (
+            unobserved(self._jobs)
+            if len(settled) == len(self._jobs)
+            else calibrator.observed(self._jobs, will_change=False, settled=settled)
+        )
+        with closing(observed):
+            for job, observers in observed:
                 estimate = partial(self._estimate, job, observers, calibrator.sensitivities)
                 found = journal.kept(f"losses {job.label}", estimate)
                 estimates |= {m: Losses(*own) for m, own in zip(job.matrices, found, strict=True)}

@@ -206,6 +206,10 @@ class Calibrator:
         return stages
 
 
+def unobserved(jobs: list[Job]) -> Generator[tuple[Job, Observers], None, None]:
+    return ((job, {planned: Observer(planned) for planned in job.matrices}) for job in jobs)
+
+
 def _watched_layers(jobs: list[Job]) -> set[Module]:
     return {slot.layer for job in jobs for m in job.matrices for slot in m.watched_slots}
 

@@ -9,8 +9,6 @@ from torchq._models.plan import Job
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
 _QUIET_SECONDS = 2
-# Solving with a Hessian takes as long for each of its entries as this many weights take.
-_HESSIAN_COST = 1.0
 
 
 class Phase(Enum):
@@ -54,10 +52,10 @@ class Progress:
 
 
 def cost_of(job: Job) -> float:
-    """Returns a number that is about in proportion to the time that the job will take."""
+    """Counts the job's weights and its Hessians' entries, which each take about as long."""
     cost = 1.0
     for planned in job.matrices:
         (rows, columns), slot = planned.slot.size, planned.slot
         hessians = slot.kind.bands(slot.layer) if planned.wants_hessian else 0
-        cost += rows * columns + _HESSIAN_COST * hessians * columns**2
+        cost += rows * columns + hessians * columns**2
     return cost

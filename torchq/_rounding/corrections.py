@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchq._rounding.gptq import Factorization, damp
 from torchq._rounding.products import RightFactor, product
+from torchq._tensor.encoding import precision_of
 
 # A Hessian's diagonal grows by this share of itself. That of the outputs is far less certain.
 DAMPING, _OUTPUT_DAMPING = 0.25, 1.0
@@ -68,7 +69,7 @@ def round_in_turns(
     if outputs is None or outputs.max() < LEAST_PRODUCT:
         indices = torch.arange(len(values), device=values.device)
         for rows in indices.split(max(_MOST_IN_A_TURN // values.shape[1], 1)):
-            round_rows(rows, values[rows].to(torch.promote_types(values.dtype, torch.float32)))
+            round_rows(rows, values[rows].to(precision_of(values.dtype)))
         return
     order, shares, _ = Factorization.of(damp(outputs.to(values) / outputs.max(), _OUTPUT_DAMPING))
     count, missed = -(-len(values) // _TURNS), values[order]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchq._library import native, ops
+from torchq._tensor.encoding import precision_of
 
 _BLOCK = 64
 # Below this size in any dimension, rounding the operands takes longer than it saves.
@@ -28,7 +29,7 @@ def in_rows(matrix: Tensor) -> Tensor:
     if is_large(matrix, 16) and matrix.stride(0) == 1:
         turned: Tensor = ops._transpose_on_cpu.default(matrix.T)
         return turned
-    return matrix.to(torch.promote_types(matrix.dtype, torch.float32)).contiguous()
+    return matrix.to(precision_of(matrix.dtype)).contiguous()
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
