@@ -5,10 +5,19 @@ import re
 import shlex
 import subprocess
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
+import torch
+import transformers
+
+from benchmarks.kept_files import kept
+from benchmarks.model_cases import CALIBRATION, JUDGED, Case, off_topic
+
+TEXTS = {"manual": lambda: JUDGED, "data sets": off_topic}
+JUDGED_WINDOWS = 8
 
 
 def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
@@ -56,28 +65,49 @@ def quantized_files(model: Any, folder: Path, formats: Iterable[str]) -> dict[st
     return files
 
 
-def program(name: str, *arguments: object) -> str:
-    """Runs one of llama.cpp's programs, which must be on the PATH, and returns what it prints."""
-    command = [f"llama-{name}", *map(str, arguments)]
+def program(name: str, *arguments: object, programs: Path | None = None) -> str:
+    """Runs a program of llama.cpp, from that folder or the PATH, and returns what it prints."""
+    command = [str(Path(programs or "", f"llama-{name}")), *map(str, arguments)]
     return subprocess.run(
         command, check=True, capture_output=True, text=True, errors="replace"
     ).stdout
 
 
-def with_importance(
-    model: Any, tokenizer: Any, text: str, folder: Path
-) -> tuple[Path, Callable[[str], Path]]:
-    """Returns the float16 file, and a function that quantizes it by 16 windows of the text."""
-    source, matrix = folder / "F16.gguf", folder / "importance.gguf"
-    write_gguf(model, source, tokenizer)
-    (folder / "text").write_text(text)
-    program("imatrix", "-m", source, "-f", folder / "text", "-o", matrix, "--chunks", 16)
+class Workshop:
+    """Makes and judges the GGUF files of one model, and keeps each in a folder for the next run."""
 
-    def quantize(name: str) -> Path:
-        program("quantize", "--imatrix", matrix, source, path := folder / f"{name}.gguf", name)
-        return path
+    def __init__(self, case: Case, folder: Path, programs: Path | None = None) -> None:
+        self._folder, self._programs, self._threads = folder, programs, torch.get_num_threads()
 
-    return source, quantize
+        def write(path: Path) -> None:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(case.name)
+            write_gguf(case.load(torch.bfloat16), path, tokenizer)
+
+        self._source = kept(folder / "F16" / "F16.gguf", write)
+
+    def quantized(self, name: str, programs: Path | None = None) -> Path:
+        """Returns a file of this type, made with an importance matrix of the calibration text."""
+        run = self._reader("imatrix", "calibration", CALIBRATION, 16)
+        matrix = kept(self._folder / "importance" / "all", partial(run, "-m", self._source, "-o"))
+
+        def write(path: Path) -> None:
+            arguments = "--imatrix", matrix, self._source, path, name.split()[-1], self._threads
+            program("quantize", *arguments, programs=programs or self._programs)
+
+        return kept(self._folder / name / "model.gguf", write)
+
+    def divergence(self, path: Path, subject: str) -> float:
+        """Returns a file's KL from the float model, on the second halves of a text's windows."""
+        run = self._reader("perplexity", subject, TEXTS[subject](), JUDGED_WINDOWS)
+        write = partial(run, "-m", self._source, "--kl-divergence-base")
+        logits = kept(self._folder / subject / "logits", write)
+        printed = run("-m", path, "--kl-divergence-base", logits, "--kl-divergence")
+        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", printed)[0])
+
+    def _reader(self, name: str, subject: str, text: str, windows: int) -> Callable[..., str]:
+        (path := self._folder / f"{subject}.txt").write_text(text)
+        arguments = "-t", self._threads, "-c", 512, "-f", path, "--chunks", windows
+        return partial(program, name, *arguments, programs=self._programs)
 
 
 def bench(command: str, path: Path, threads: int, prompt: int, steps: int) -> float:

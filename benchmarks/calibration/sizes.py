@@ -1,87 +1,118 @@
-"""KL divergence against size, for torchq, llama.cpp and bitsandbytes on one language model.
+"""KL divergence against bits a weight, for torchq and its peers on one language model.
 
-torchq and llama.cpp's importance matrix get the same text. It needs llama.cpp's programs on the
-PATH, and `python -m pip install llama-cpp-python gguf bitsandbytes`.
+torchq and the importance matrices get the same text. Every model is judged as `llama-perplexity`
+does it, on the second halves of windows of 512 tokens. It needs `gguf` and `bitsandbytes`, and the
+programs of llama.cpp and ik_llama.cpp.
 """
 
 import argparse
+import json
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import gguf
-import llama_cpp
 import torch
 import transformers
 from matplotlib.figure import Figure
+from torch import Tensor
 
-from benchmarks.calibration.fidelity import measure
-from benchmarks.llama_cpp_peer import with_importance
-from benchmarks.model_cases import CALIBRATION, CASES, JUDGED
+import torchq
+from benchmarks.kept_files import kept
+from benchmarks.llama_cpp_peer import JUDGED_WINDOWS, TEXTS, Workshop
+from benchmarks.model_cases import CALIBRATION, CASES, windows
 
-CASE = CASES["smollm2"]
-GGUF_TYPES = "Q2_K", "IQ3_M", "Q3_K_M", "Q4_0", "IQ4_XS", "Q4_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
-Judge = Callable[[Callable[..., Any]], float]
+CASE = CASES["smollm2-1.7b"]
+TYPES = {
+    "llama.cpp": ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"),
+    "ik_llama.cpp": ("IQ2_KL", "IQ3_K", "IQ4_KSS", "IQ4_KS", "IQ4_K", "Q4_K_M"),
+}
+# These are the sizes of llama.cpp's first four types.
+MEGABYTES = 674, 860, 927, 1055
 
 
 class Point(NamedTuple):
-    label: str
+    """`divergences` has one for each of the texts."""
+
     size: int
-    divergence: float
+    divergences: list[float]
 
 
-def llama_cpp_points(original: Any, judge: Judge, folder: Path) -> Iterator[Point]:
-    """A size leaves out the tokenizer, which the others keep in a file of its own."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(CASE.name)
-    _, quantize = with_importance(original, tokenizer, CALIBRATION, folder)
-    for name in GGUF_TYPES:
-        path = quantize(name)
-        model = llama_cpp.Llama(str(path), logits_all=True, n_threads_batch=2, verbose=False)
-
-        def predict(input_ids: torch.Tensor, model: Any = model) -> Any:
-            model.reset()
-            model.eval(input_ids[0].tolist())
-            return SimpleNamespace(logits=torch.tensor(model.scores[None, : input_ids.shape[1]]))
-
-        size = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
-        yield Point(name, size, judge(predict))
-        model.close()
+Contenders = Iterator[tuple[str, Callable[[], Point]]]
 
 
-def bitsandbytes_points(judge: Judge, folder: Path) -> Iterator[Point]:
-    """It leaves the table floating, so the model is in bfloat16, as its users have it."""
-    four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    settings = {"NF4": {"load_in_4bit": True, **four_bits}, "int8": {"load_in_8bit": True}}
-    for name, options in settings.items():
-        config = transformers.BitsAndBytesConfig(**options)
-        model = CASE.loader.from_pretrained(
-            CASE.name, dtype=torch.bfloat16, quantization_config=config
+def predictions(model: Any, text: str) -> Iterator[Tensor]:
+    for window in windows(CASE.name, text, JUDGED_WINDOWS):
+        yield model(window, logits_to_keep=256).logits[0, :-1].float().log_softmax(-1)
+
+
+def divergences(model: Any, folder: Path) -> list[float]:
+    def write(path: Path) -> None:
+        original = CASE.load()
+        torch.save([list(predictions(original, text())) for text in TEXTS.values()], path)
+
+    expected = torch.load(kept(folder / "float32" / "predictions.pt", write), mmap=True)
+    return [
+        sum(
+            float((p.exp() * (p - q)).sum(-1).mean()) / JUDGED_WINDOWS
+            for p, q in zip(own, predictions(model, text()), strict=True)
         )
-        model.save_pretrained(folder)
-
-        def predict(input_ids: torch.Tensor, model: Any = model) -> Any:
-            return SimpleNamespace(logits=model(input_ids).logits.float())
-
-        yield Point(name, (folder / "model.safetensors").stat().st_size, judge(predict))
+        for own, text in zip(expected, TEXTS.values(), strict=True)
+    ]
 
 
-def torchq_points(recipes: dict[str, str]) -> list[Point]:
-    found = measure(CASE, list(recipes))
-    return [Point(label, *result) for label, result in zip(recipes.values(), found, strict=True)]
+def gguf_point(name: str, programs: Path, workshop: Callable[[], Workshop]) -> Point:
+    path = workshop().quantized(name, programs)
+    return Point(path.stat().st_size, [workshop().divergence(path, subject) for subject in TEXTS])
 
 
-def draw(series: dict[str, list[Point]], path: Path) -> None:
+def gguf_contenders(peer: str, programs: Path, workshop: Callable[[], Workshop]) -> Contenders:
+    for name in TYPES[peer]:
+        yield name, partial(gguf_point, f"{peer} {name}", programs, workshop)
+
+
+def bitsandbytes_point(folder: Path) -> Point:
+    """It leaves the table floating, so the model is in bfloat16, as its users have it."""
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    model = CASE.loader.from_pretrained(CASE.name, dtype=torch.bfloat16, quantization_config=config)
+    size = sum(
+        tensor.nbytes for tensor in {x.data_ptr(): x for x in model.state_dict().values()}.values()
+    )
+    return Point(size, divergences(model, folder))
+
+
+def torchq_point(recipe: str, folder: Path, **options: Any) -> Point:
+    model = torchq.quantize_model(CASE.load(torch.bfloat16), recipe, **options)
+    path = folder / "torchq" / f"{recipe}-{options.get('max_bytes')}.safetensors"
+    path.parent.mkdir(exist_ok=True)
+    torchq.save(model, path)
+    return Point(path.stat().st_size, divergences(model.float(), folder))
+
+
+def torchq_contenders(folder: Path) -> Contenders:
+    batches = CASE.batches(CASE.name, CALIBRATION, 16)
+    for size in MEGABYTES:
+        options = {"calibration": batches, "max_bytes": size * 1e6}
+        yield f"{size} MB", partial(torchq_point, "rot4", folder, **options)
+
+
+def measured(measure: Callable[[], Point], folder: Path) -> Point:
+    path = kept(folder / "point.json", lambda path: path.write_text(json.dumps(measure())))
+    return Point(*json.loads(path.read_text()))
+
+
+def draw(series: dict[str, dict[str, Point]], weights: int, path: Path) -> None:
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
-    for (name, points), style in zip(series.items(), "oDs^", strict=True):
-        places = [(point.size / 1e6, point.divergence) for point in points]
-        (line,) = axes.plot(*zip(*places, strict=True), style, label=name, markersize=5)
-        for point, place in zip(points, places, strict=True):
+    for (name, points), style in zip(series.items(), ("o-", "D", "s", "^"), strict=False):
+        places = {label: (8 * p.size / weights, p.divergences[0]) for label, p in points.items()}
+        (line,) = axes.plot(*zip(*places.values(), strict=True), style, label=name, markersize=5)
+        for label, place in places.items():
             beside = {"xytext": (5, 1), "textcoords": "offset points"}
-            axes.annotate(point.label, place, fontsize=7, color=line.get_color(), **beside)
-    axes.set(yscale="log", xlabel="MB", ylabel="KL divergence from float32 (lower is better)")
+            axes.annotate(label, place, fontsize=7, color=line.get_color(), **beside)
+    axes.set(yscale="log", xlabel="bits a weight", ylabel="KL divergence (lower is better)")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_title(CASE.name.partition("/")[2])
     axes.spines[["top", "right"]].set_visible(False)
@@ -92,32 +123,37 @@ def draw(series: dict[str, list[Point]], path: Path) -> None:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="keeps files and results for the next run")
+    for peer in TYPES:
+        parser.add_argument(
+            f"--{peer}", type=Path, required=True, help="the folder of its programs"
+        )
+    parser.add_argument("--only", help="measures one quantizer, and draws no chart")
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, default=Path("docs/sizes.svg"))
-    chart = parser.parse_args().chart
-    torch.set_num_threads(2)
-    original, judged = CASE.load(), CASE.batches(CASE.name, JUDGED, 4)
-    pairs = [(batch, original(**batch)) for batch in judged]
-
-    def judge(predict: Callable[..., Any]) -> float:
-        return sum(float(CASE.distance(predict(**batch), y)) for batch, y in pairs) / len(pairs)
-
-    with TemporaryDirectory() as folder:
-        peers = {
-            "llama.cpp, importance matrix": list(llama_cpp_points(original, judge, Path(folder))),
-            "bitsandbytes": list(bitsandbytes_points(judge, Path(folder))),
-        }
-    for name, points in peers.items():
-        print(name)
-        for label, size, divergence in points:
-            print(f"  {label:<16}{size / 1e6:>7.1f} MB{divergence:>11.5f}")
-    ours = {
-        "torchq, calibrated": {
-            **{f"rot4+data@{size}": "rotated" for size in (55, 70, 88)},
-            "int4+data": "int4",
-        },
-        "torchq, with no data": {"rot4+auto@70": "rotated", "rot6": "rot6", "int8": "int8"},
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    folder = options.folder
+    # The fork reads the types of both.
+    workshop = cache(partial(Workshop, CASE, folder / "gguf", vars(options)["ik_llama.cpp"]))
+    contenders = {
+        "torchq": torchq_contenders(folder),
+        **{peer: gguf_contenders(peer, vars(options)[peer], workshop) for peer in TYPES},
+        "bitsandbytes": iter([("NF4", partial(bitsandbytes_point, folder))]),
     }
-    draw({name: torchq_points(recipes) for name, recipes in ours.items()} | peers, chart)
+    series: dict[str, dict[str, Point]] = {}
+    for name in [options.only] if options.only else contenders:
+        for label, measure in contenders[name]:
+            point = measured(measure, folder / "points" / name / label)
+            series.setdefault(name, {})[label] = point
+            found = "".join(f"{each:>9.4f}" for each in point.divergences)
+            print(f"{name:<14}{label:<10}{point.size / 1e6:>7.0f} MB{found}", flush=True)
+    if not options.only:
+        with torch.device("meta"):
+            empty = transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.from_pretrained(CASE.name)
+            )
+        draw(series, empty.num_parameters(), options.chart)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """SmolLM2 on its way to llama.cpp, and back: fidelity there, and memory and speed here.
 
-It needs llama.cpp's programs on the PATH, and `python -m pip install llama-cpp-python gguf`.
+It needs llama.cpp's programs on the PATH, and `python -m pip install gguf`.
 """
 
 import argparse
-import re
 import time
 from functools import partial
 from pathlib import Path
@@ -15,8 +14,8 @@ import transformers
 
 import torchq
 from benchmarks.calibration.fidelity import process_bytes
-from benchmarks.llama_cpp_peer import bench, program, with_importance
-from benchmarks.model_cases import CALIBRATION, CASES, JUDGED, off_topic
+from benchmarks.llama_cpp_peer import TEXTS, Workshop, bench
+from benchmarks.model_cases import CASES
 from benchmarks.ops.cpu import machine
 from benchmarks.token_rates import STEPS, rates, token_times
 from torchq._cli.main import main as command_line
@@ -26,16 +25,10 @@ from torchq.transformers import fuse_decoder, load
 CASE = CASES["smollm2"]
 
 
-def compare_fidelity(source: Path, files: dict[str, Path]) -> None:
-    text, logits = source.with_name("judged"), source.with_name("logits")
-    for subject, prose in {"Python's manual": JUDGED, "data sets": off_topic()}.items():
-        text.write_text(prose)
-        common = "-f", text, "--chunks", 8, "--kl-divergence-base", logits
-        program("perplexity", "-m", source, *common)
-        for name, path in files.items():
-            printed = program("perplexity", "-m", path, *common, "--kl-divergence")
-            divergence = re.findall(r"Mean\s+KLD:\s+(\S+)", printed)[0]
-            print(f"{name}, {path.stat().st_size / 1e6:.1f} MB: KL {divergence} on {subject}")
+def compare_fidelity(workshop: Workshop, files: dict[str, Path]) -> None:
+    for name, path in files.items():
+        found = (f"{workshop.divergence(path, subject):.4f} on the {subject}" for subject in TEXTS)
+        print(f"{name}, {path.stat().st_size / 1e6:.1f} MB: KL {', '.join(found)}")
 
 
 def compare_speed(name: str, path: Path) -> None:
@@ -61,15 +54,14 @@ def main() -> None:
     print(machine())
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(CASE.name)
-        source, quantize = with_importance(CASE.load(), tokenizer, CALIBRATION, folder)
-        theirs = {name: quantize(name) for name in ("Q4_K_M", "Q4_0", "Q4_1", "Q6_K")}
+        workshop = Workshop(CASE, folder)
+        theirs = {name: workshop.quantized(name) for name in ("Q4_K_M", "Q4_0", "Q4_1", "Q6_K")}
         for name, path in theirs.items():
             compare_speed(name, path)
         if ours is None:
             ours = folder / "ours.gguf"
             command_line(["quantize", CASE.name, "--format", "gguf", "--out", str(ours)])
-        compare_fidelity(source, {"torchq": ours} | {n: theirs[n] for n in ("Q4_1", "Q4_K_M")})
+        compare_fidelity(workshop, {"torchq": ours} | {n: theirs[n] for n in ("Q4_1", "Q4_K_M")})
 
 
 if __name__ == "__main__":
