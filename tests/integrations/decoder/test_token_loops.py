@@ -336,3 +336,22 @@ def test_a_copy_and_a_pickle_use_the_native_loop():
         with served(), calls_of_forward() as calls:
             twin.generate(text(1, 4), max_new_tokens=9)
         assert calls.call_count == 1
+
+
+@pytest.mark.parametrize(("rows", "length"), [(5, 4), (11, 13), (24, 13), (32, 11)])
+def test_a_large_batch_is_streamed_after_a_trace_of_few_tokens(rows, length):
+    model, inputs, traced = model_of(), {"input_ids": text(rows, length)}, []
+    own = FusedForward.plan
+
+    def plan(self, kwargs, tokens, **options):
+        traced.append(tokens.shape[1])
+        return own(self, kwargs, tokens, **options)
+
+    options = {"min_new_tokens": 30, "max_new_tokens": 30}
+    with mock.patch.object(FusedForward, "plan", plan):
+        model.generate(**inputs, **options)
+    assert max(traced) < 20
+    with calls_of_forward() as calls:
+        model.generate(**inputs, **options)
+    assert sum(call.args[0].module is model for call in calls.call_args_list) == 1
+    assert_as_own_loop(model, inputs, **options)

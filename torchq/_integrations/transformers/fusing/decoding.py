@@ -16,8 +16,9 @@ from torchq._runtime.fallbacks import fallback_of_wrappers, logger
 from torchq._runtime.fused import forward_of
 from torchq._runtime.streaming import Planned
 
-# A graph takes sizes that happen to be equal for the same size, so this is unlike any other.
-_TOKENS_IN_STREAM = 101
+# A graph takes sizes that happen to be equal for the same size, so these are unlike any other.
+# Tracing computes the logits of every token, so a large batch takes one of the small counts.
+_TOKENS_IN_STREAM, _FEW_TOKENS, _LARGE_BATCH = 101, (11, 13, 17), 5
 # These rotate all of a step's tokens as its last one needs, so a draft would change the text.
 _ROTATIONS_BY_LENGTH = re.compile("dynamic|longrope")
 _LIMITS = "max_position_embeddings", "max_target_positions"
@@ -137,7 +138,9 @@ class Decoding:
             default=self._config.max_length,
         )
         is_within = held + max(count, 2) <= limit
-        end = min(held + _TOKENS_IN_STREAM, self._config.max_length, limit if is_within else 2**62)
+        few = (n for n in _FEW_TOKENS if n not in (len(texts), held, len(texts) - held))
+        wanted = _TOKENS_IN_STREAM if len(texts) < _LARGE_BATCH else next(few, _TOKENS_IN_STREAM)
+        end = min(held + wanted, self._config.max_length, limit if is_within else 2**62)
         ahead = texts[:, -1:].expand(-1, max(end - held, count, 2))
         arguments = self._arguments_for(held + ahead.shape[1])
         if "logits_to_keep" in arguments:
