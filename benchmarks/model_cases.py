@@ -83,13 +83,13 @@ def cosine_distance(actual: Any, expected: Any) -> Tensor:
     return 1 - torch.cosine_similarity(*pooled).mean()
 
 
-class ResNet18(torch.nn.Module):
-    """timm's network, loaded and called as those of transformers are."""
+class TimmNetwork(torch.nn.Module):
+    """One of `networks`, loaded and called as those of transformers are."""
 
     @staticmethod
-    def from_pretrained(name: str, dtype: torch.dtype) -> "ResNet18":
-        model = ResNet18()
-        model.network = networks.resnet18()
+    def from_pretrained(name: str, dtype: torch.dtype) -> "TimmNetwork":
+        model = TimmNetwork()
+        model.network = getattr(networks, name.removeprefix("timm/"))()
         return model.to(dtype).eval()
 
     def forward(self, pixel_values: Tensor) -> Any:
@@ -132,7 +132,9 @@ CASES = {
     "flan-t5": Case(
         "google/flan-t5-small", transformers.AutoModelForSeq2SeqLM, for_encoder_and_decoder
     ),
-    "resnet-18": Case("timm/resnet18.a1_in1k", ResNet18, for_images),
+    "resnet-18": Case("timm/resnet18", TimmNetwork, for_images),
+    "timm-resnet-50": Case("timm/resnet50", TimmNetwork, for_images),
+    "mobilenet-v2": Case("timm/mobilenet_v2", TimmNetwork, for_images),
     "resnet-50": Case(
         "microsoft/resnet-50", transformers.AutoModelForImageClassification, for_images
     ),

@@ -15,6 +15,9 @@ _libc = ctypes.CDLL(None)
 # Python's mmap module has no name for this advice, which Linux has had since 5.4.
 _MADV_PAGEOUT = 21
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_PROCESS_PAGES = Path("/proc/self/statm")
+# Freed memory may come to this share of the process, or to this many bytes if that is more.
+_SLACK_SHARE, _LEAST_SLACK = 0.05, 32 << 20
 
 
 def room_for_weights() -> int:
@@ -51,6 +54,26 @@ def release_freed_memory() -> None:
     native.release_recycled_memory()
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))
+    _Growth.limit = max((size := _resident_bytes()) * _SLACK_SHARE, _LEAST_SLACK) + size
+
+
+def limit_freed_memory() -> None:
+    """Releases freed memory if the process has grown much since that was last done.
+
+    Temporaries of ever new sizes leave holes in the heap, but a released page is slow to reuse.
+    """
+    if _resident_bytes() > _Growth.limit:
+        release_freed_memory()
+
+
+class _Growth:
+    limit = 0.0
+
+
+def _resident_bytes() -> int:
+    return (
+        int(_PROCESS_PAGES.read_text().split()[1]) * mmap.PAGESIZE if _PROCESS_PAGES.exists() else 0
+    )
 
 
 def release_mapped_pages(weight: Tensor) -> None:

@@ -14,6 +14,7 @@ from torchq._calibration.activations import copy_of
 from torchq._calibration.batches import Batch
 from torchq._calibration.bit_allocation import BitAllocator
 from torchq._calibration.calibrator import Calibrator, unobserved
+from torchq._calibration.floating_inputs import with_floating_inputs
 from torchq._calibration.jobs import is_settled, quantize_job
 from torchq._calibration.journal import Journal
 from torchq._calibration.options import CalibrationOptions
@@ -203,7 +204,9 @@ def _prepare(
             batches = batches + synthetic_batches(model, options.example)
         calibrator = Calibrator(model, jobs, batches, bar, journal, chooses_widths=bool(allocator))
     release_freed_memory()
-    return allocator.allocate(calibrator, bar, journal) if allocator else jobs, calibrator
+    if allocator:
+        return allocator.allocate(calibrator, bar, journal), calibrator
+    return with_floating_inputs(jobs, calibrator.sensitivities), calibrator
 
 
 def check_weight(name: str, weight: Tensor) -> None:

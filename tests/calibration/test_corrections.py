@@ -155,7 +155,7 @@ def test_elimination_in_place_gives_the_hessian_back(size):
 
 def test_the_probe_of_logits_gives_their_fisher_information():
     logits = torch.tensor([0.0, 1, 2, -1]).repeat(40_000, 1).requires_grad_()
-    probe({"logits": logits}, None, torch.Generator().manual_seed(0)).backward()
+    probe({"logits": logits}, None, seed=0).backward()
     p = logits[0].detach().softmax(0)
     found = logits.grad.T @ logits.grad / len(logits)
     torch.testing.assert_close(found, p.diag() - p.outer(p), rtol=0, atol=0.003)

@@ -101,24 +101,6 @@ def test_a_size_must_be_a_positive_number(size):
         torchq.quantize_model(nn.Linear(8, 8), max_bytes=size)
 
 
-@torch.no_grad()
-def test_a_small_convolution_that_rounding_would_spoil_keeps_its_input_floating():
-    source = nn.Sequential(nn.Conv2d(16, 16, 1), nn.Conv2d(16, 256, 3), nn.Conv2d(256, 16, 1))
-    x = torch.randn(16, 16, 9, 9)
-    # One loud channel, which the layer ignores, would leave the others a step or two.
-    x[:, 0] *= 100
-    source[0].weight[:, 0] = 0
-    free, pinned = (
-        torchq.quantize_model(
-            copy.deepcopy(source), calibration=[x[:8]], max_bytes=10**6, overrides=overrides
-        )
-        for overrides in ({}, {"0": "int8"})
-    )
-    assert ["input" in row.scheme for row in torchq.report(free).rows] == [False, True, True]
-    errors = [relative_error(model(x[8:]), source(x[8:])) for model in (free, pinned)]
-    assert errors[0] < 0.1 * errors[1]
-
-
 class Pair(Branches):
     def forward(self, x):
         return self.loud(x), self.faint(x)

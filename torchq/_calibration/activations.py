@@ -8,12 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchq._memory import on_disk, release_freed_memory
+from torchq._memory import on_disk
 
 Key = TypeVar("Key")
 # For each storage that has been copied, its copy.
 StorageCopies = MutableMapping[UntypedStorage, UntypedStorage]
-_MOST_UNRELEASED = 128 << 20
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
@@ -41,14 +40,7 @@ class MemoryLimit:
     """The bytes that are left for the activations of all waiting batches."""
 
     def __init__(self, free_bytes: float) -> None:
-        self.free_bytes, self._unreleased = free_bytes, 0
-
-    def note_freed(self, size: int) -> None:
-        """Returns memory to the system now and then, since activations leave holes in the heap."""
-        self._unreleased += size
-        if self._unreleased > _MOST_UNRELEASED:
-            self._unreleased = 0
-            release_freed_memory()
+        self.free_bytes = free_bytes
 
 
 class Activations(Generic[Key]):

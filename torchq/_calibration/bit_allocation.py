@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.calibrator import Calibrator, Observers, unobserved
+from torchq._calibration.floating_inputs import with_floating_inputs
 from torchq._calibration.journal import Journal
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import FormatLimits
@@ -28,9 +29,6 @@ from torchq._rounding.weights import column_costs, quantize_weights, stored_byte
 
 # Each width's error is measured on this many rows.
 _SAMPLED_ROWS = 128
-# A convolution's input stays floating if rounding it would cause this share of all loss, and if
-# that is this many times its share of all work.
-_LEAST_LOSS_SHARE, _LOSS_FOR_WORK = 0.02, 5
 _ROTATED = [Recipe.of(f"rot{bits}").weights for bits in range(2, 7)]
 # Beside their names, a file's header has at most this for a tensor, a matrix and the rest.
 _TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 110, 380, 300
@@ -48,14 +46,10 @@ class Losses(NamedTuple):
         options: The loss of each way to store it.
         whole: The loss from zeroing all of it, or None if the result's gradient never reached it.
             The options' losses are then shares of that.
-        inputs: The loss of rounding its input, if that is an image.
-        work: How many products it took part in.
     """
 
     options: list[float]
     whole: float | None = 0
-    inputs: float = 0
-    work: int = 0
 
 
 class BitAllocator:
@@ -105,8 +99,9 @@ class BitAllocator:
                 found = journal.kept(f"losses {job.label}", estimate)
                 estimates |= {m: Losses(*own) for m, own in zip(job.matrices, found, strict=True)}
                 progress.advance(0 if job in settled else cost_of(job))
-        chosen = self._choose({planned: estimates[planned] for planned in self._options})
-        return [replace(job, matrices=[chosen[m] for m in job.matrices]) for job in self._jobs]
+        chosen, loss = self._choose({planned: estimates[planned] for planned in self._options})
+        jobs = [replace(job, matrices=[chosen[m] for m in job.matrices]) for job in self._jobs]
+        return with_floating_inputs(jobs, calibrator.sensitivities, loss)
 
     def _estimate(
         self, job: Job, observers: Observers, known: dict[Slot, Sensitivity]
@@ -121,7 +116,10 @@ class BitAllocator:
                 for planned in job.matrices
             ]
 
-    def _choose(self, estimates: dict[PlannedMatrix, Losses]) -> dict[PlannedMatrix, PlannedMatrix]:
+    def _choose(
+        self, estimates: dict[PlannedMatrix, Losses]
+    ) -> tuple[dict[PlannedMatrix, PlannedMatrix], float]:
+        """Returns how to store each matrix, and what all of them will lose."""
         sizes = [[option.size for option in self._options[planned]] for planned in estimates]
         # A matrix that could not be measured is taken to matter as much as is usual for its size.
         usual = median([p.whole / m.float_bytes for m, p in estimates.items() if p.whole] or [1])
@@ -131,14 +129,7 @@ class BitAllocator:
         ]
         picks = dict(zip(estimates, choose(sizes, losses, self._spare), strict=True))
         loss = sum(own[pick] for own, pick in zip(losses, picks.values(), strict=True))
-        loss += sum(each.inputs for each in estimates.values())
-        work, chosen = max(sum(each.work for each in estimates.values()), 1), {}
-        for planned, own in estimates.items():
-            chosen[planned] = best = self._options[planned][picks[planned]].planned
-            allowed = loss * max(_LEAST_LOSS_SHARE, _LOSS_FOR_WORK * own.work / work)
-            if planned.asked is not None and own.inputs > allowed:
-                chosen[planned] = replace(best, recipe=replace(best.recipe, cpu_activations=None))
-        return chosen
+        return {m: self._options[m][pick].planned for m, pick in picks.items()}, loss
 
 
 def choose(sizes: list[list[int]], losses: list[list[float]], spare: int) -> list[int]:
@@ -232,11 +223,7 @@ def _estimate_losses(
     # Rows are drawn in proportion to the loss from zeroing them, and share in that loss.
     cumulative = (_weighted_squares(matrix, costs) * row_costs).double().cumsum(0)
     losses = _option_losses(matrix, cumulative, costs, options)
-    estimates = Losses(losses, None if is_unmeasured else float(cumulative[-1]))
-    if observer.noise is not None and not is_unmeasured:
-        by_row = _weighted_squares(matrix, observer.noise.to(matrix.device)) * row_costs
-        estimates = estimates._replace(inputs=float(by_row.sum()))
-    return estimates._replace(work=observer.row_count * matrix.numel())
+    return Losses(losses, None if is_unmeasured else float(cumulative[-1]))
 
 
 def _option_losses(

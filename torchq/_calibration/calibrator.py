@@ -25,7 +25,12 @@ from torchq._calibration.padding import with_distinct_lengths, without_padding
 from torchq._calibration.progress import Phase, Progress
 from torchq._calibration.recorder import Recorder
 from torchq._calibration.replay import Replay
-from torchq._calibration.sensitivity import Sensitivity, measure_sensitivities, needs_sensitivities
+from torchq._calibration.sensitivity import (
+    Sensitivity,
+    measure_sensitivities,
+    needs_all_gradients,
+    needs_sensitivities,
+)
 from torchq._memory import release_freed_memory
 from torchq._models import offloading
 from torchq._models.parent_modules import adjust_parents
@@ -42,8 +47,8 @@ LayerWatcher = Callable[[Module, Call], None]
 _LEAST_BYTES, _MOST_BYTES = 512 << 20, 8 << 30
 # A stage's Hessians may take this share of the weights' bytes.
 _STAGE_SHARE, _LEAST_STAGE_BYTES = 0.25, 128 << 20
-# Gradients of this many tokens say nearly all that more would.
-_GRADIENT_TOKENS = 4096
+# Gradients of this many tokens, in this many batches, say nearly all that more would.
+_GRADIENT_TOKENS, _GRADIENT_BATCHES = 4096, 8
 # A longer row of real numbers is taken for a sound.
 _LONGEST_ROW = 8192
 
@@ -88,7 +93,10 @@ class Calibrator:
         # These runs come first, so that the plain ones replace any graph that the model keeps.
         if needs_sensitivities(jobs, chooses_widths=chooses_widths):
             tokens = sum(int(masks[-1].sum()) for masks in self._masks if masks)
-            sample = self._batches[:: max(min(tokens // _GRADIENT_TOKENS, len(batches) // 8), 1)]
+            step = len(batches) // _GRADIENT_BATCHES
+            if needs_all_gradients(jobs, chooses_widths=chooses_widths):
+                step = min(step, tokens // _GRADIENT_TOKENS)
+            sample = self._batches[:: max(step, 1)]
             progress.begin(Phase.GRADIENTS, len(sample))
             arguments = model, matrices, sample, most_bytes, progress.advance
             measure = partial(measure_sensitivities, *arguments, chooses_widths=chooses_widths)

@@ -33,8 +33,6 @@ class Observer:
             of products of each pair of inputs. Otherwise its diagonal, if a search needs that.
         histograms: The magnitudes of each layer's inputs, if they are to have a static scale.
         summaries: Whatever else each such layer's kind gathers.
-        noise: For each input, the sum of the squared errors that rounding would give it, if a
-            whole image shares a scale.
     """
 
     def __init__(self, planned: PlannedMatrix, *, has_images: bool = False) -> None:
@@ -50,7 +48,6 @@ class Observer:
         static = planned.slots.values() if planned.recipe._static else ()
         self.histograms = {slot: Histogram() for slot in static}
         self.summaries: dict[Slot, Tensor | None] = {}
-        self.noise: Tensor | None = None
 
     def watch(self, slot: Slot, call: Call, exact: Call | None = None) -> None:
         """Adds a call. `exact` is the same one in the float model, if that is known."""
@@ -74,8 +71,6 @@ class Observer:
                 # The model's products may be watched, which would slow each small step here.
                 with outside_dispatch_modes():
                     self._add(band, rows, reference)
-                if slot.kind.has_input_zero_point and self.planned.recipe.cpu_activations:
-                    self.noise = _rounding_noise(rows) + (0 if self.noise is None else self.noise)
 
     @property
     def _has_one_input(self) -> bool:
@@ -178,13 +173,6 @@ def check_input(label: str, values: Tensor) -> None:
             f"torchq: during calibration, {label!r} got an input that is not finite, or too large "
             "to square"
         )
-
-
-def _rounding_noise(rows: Tensor) -> Tensor:
-    """An error is spread evenly over one of the 255 steps, but zeros are exact."""
-    low, high = rows.aminmax()
-    step = (high.clamp(min=0) - low.clamp(max=0)) / 255
-    return rows.count_nonzero(0) * step.square() / 12
 
 
 def _shape_of(call: Call) -> torch.Size:

@@ -12,9 +12,12 @@ from torch.nn import Module
 
 from torchq._calibration.activations import Activations, bytes_of
 from torchq._calibration.batches import call_layer
+from torchq._memory import limit_freed_memory
 from torchq._models import offloading
 
 _DEVICES = "cpu", "cuda"
+# After smaller tensors, looking at the process's size would take longer than their op did.
+_LARGE_BYTES = 2 << 20
 # For each of those devices, the dtype that autocast gives, or None if it is off.
 Autocast = tuple[torch.dtype | None, ...]
 
@@ -164,7 +167,8 @@ class Replay:
             else:
                 result = step.function(*args, **kwargs)
         holds = _assign(step.result, result, values)
-        self._limit.note_freed(bytes_of(values.pop(v) for v in step.last_uses if v in values))
+        if bytes_of(values.pop(v) for v in step.last_uses if v in values) >= _LARGE_BYTES:
+            limit_freed_memory()
         self._next += 1
         return holds
 

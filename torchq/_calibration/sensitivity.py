@@ -15,18 +15,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchq._calibration.batches import Batch, kept_positions, run_seeded, watching
+from torchq._calibration.batches import Batch, call_layer, kept_positions, run_seeded, watching
 from torchq._calibration.fast_products import fast_products_for
-from torchq._calibration.outputs import first_result, floating_results, logits_of
-from torchq._memory import release_freed_memory
+from torchq._calibration.outputs import first_result, logits_of
+from torchq._library import ops
+from torchq._memory import limit_freed_memory, release_freed_memory
 from torchq._models import offloading
 from torchq._models.plan import Job, PlannedMatrix
 from torchq._rounding.products import add_products, mirror
 from torchq._torch_internals import buffer_table, outside_dispatch_modes, tree_map_only, view_base
 from torchq.nn._kinds.kind import Call
 
-# A backward pass leaves holes in the heap. They are released after this many bytes of inputs.
-_MOST_UNRELEASED = 64 << 20
 # A wider layer, such as an MLP's first, has outputs whose errors hardly cancel.
 _MOST_OUTPUTS_FOR_AN_INPUT = 2
 # A large vocabulary's logits are worked on this many at a time.
@@ -46,19 +45,30 @@ class Sensitivity:
             how many there were.
         squares: The sum of squares for each channel, if the layer has a dimension for those.
         pairs: The sum of products for each pair of channels, if that was asked for.
+        input_loss: What rounding the layer's input would add to the result's squared error.
+        input_error: That, over the sum of squares about the result's mean.
     """
 
     channel_dim: int | None
     wants_pairs: bool
+    rounds_images: bool
+    columns: int
     total: float = 0
     energy: float = 0
     elements: int = 0
     rows: int = 0
     squares: Tensor | None = None
     pairs: Tensor | None = None
+    input_loss: float = 0
+    input_error: float = 0
 
-    def hooked(self, output: Any, anchor: Tensor) -> Any:
+    @property
+    def work(self) -> int:
+        return self.elements * self.columns
+
+    def hooked(self, layer: Module, call: Call, anchor: Tensor) -> Any:
         """Returns a layer's output as new tensors, whose gradients will be added here."""
+        noise = self._rounding_noise(layer, call) if self.rounds_images else None
 
         def follow(values: Tensor) -> Tensor:
             if not values.is_floating_point():
@@ -68,13 +78,29 @@ class Sensitivity:
             # A view would lose its hook if the model wrote to it.
             values = values + anchor
             if values.requires_grad:
-                values.register_hook(self._add)
+                values.register_hook(partial(self._add, noise))
             return values
 
-        return tree_map_only(Tensor, follow, output)
+        return tree_map_only(Tensor, follow, call.output)
+
+    @torch.no_grad()
+    def _rounding_noise(self, layer: Module, call: Call) -> Tensor | None:
+        """Returns the mean squared error that a rounded input would give each output channel."""
+        assert self.channel_dim is not None
+        image = call.input.detach()
+        if not call.output.numel():
+            return None
+        axis = 0 if image.ndim > -self.channel_dim else None
+        scale, zero_point = ops.choose_qparams.default(image, "uint8", axis, None, False)
+        rounded = ops.fake_quantize.default(image, scale, zero_point, "uint8", axis)
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: rounded if x is call.input else x, (call.args, call.kwargs)
+        )
+        errors = call_layer(layer, args, kwargs).float().sub_(call.output).square_()
+        return errors.movedim(self.channel_dim, 0).flatten(1).mean(1)  # type: ignore[no-any-return]
 
     @outside_dispatch_modes()
-    def _add(self, gradient: Tensor | None) -> None:
+    def _add(self, noise: Tensor | None, gradient: Tensor | None) -> None:
         if gradient is None or not gradient.numel():
             return
         rows = gradient.float().movedim(self.channel_dim or -1, -1)
@@ -86,13 +112,32 @@ class Sensitivity:
             raise NoGradientError("the model's gradients are not finite")
         if self.channel_dim is not None:
             self.squares = squares + (0 if self.squares is None else self.squares)
+        if noise is not None:
+            self.input_loss += float(squares @ noise)
         if self.wants_pairs:
             self.pairs = add_products(self.pairs, rows)
 
 
 def needs_sensitivities(jobs: list[Job], *, chooses_widths: bool) -> bool:
+    matrices = [planned for job in jobs for planned in job.matrices]
+    return needs_all_gradients(jobs, chooses_widths=chooses_widths) or any(
+        _may_float_input(planned, chooses_widths) for planned in matrices
+    )
+
+
+def needs_all_gradients(jobs: list[Job], *, chooses_widths: bool) -> bool:
+    """Returns whether they will guide the weights. A few batches suffice to judge the inputs."""
     recipes = (planned.recipe for job in jobs for planned in job.matrices)
     return chooses_widths or any(recipe.gptq and recipe.weights.search for recipe in recipes)
+
+
+def _may_float_input(planned: PlannedMatrix, chooses_widths: bool) -> bool:
+    recipe, kind = planned.recipe, planned.slot.kind
+    if planned.asked is None or not (recipe.cpu_activations and kind.has_input_zero_point):
+        return False
+    # Narrower weights lose far more, and static ranges are for runtimes that want all integers.
+    is_plain = planned.asked.weights.qtype == "int8" and recipe.gptq and not recipe._static
+    return chooses_widths or (is_plain and kind.folds_batch_norm)
 
 
 def measure_sensitivities(
@@ -107,16 +152,11 @@ def measure_sensitivities(
     """Returns the fields of each slot's sensitivity by its label, or why there are none."""
     by_layer = _empty_sensitivities(matrices, most_bytes / 4, chooses_widths)
     rough_products = fast_products_for(model, is_rough=True)
-    random, unreleased = torch.Generator().manual_seed(0), 0
+    spread = 0.0
 
     def follow(layer: Module, call: Call) -> Any:
-        nonlocal unreleased
-        unreleased += sum(each.nbytes for each in floating_results(call.input))
-        made = sum(each.nbytes for each in floating_results(call.output))
-        if max(unreleased, made) > _MOST_UNRELEASED:
-            unreleased = 0
-            release_freed_memory()
-        return by_layer[layer].hooked(call.output, anchor)
+        limit_freed_memory()
+        return by_layer[layer].hooked(layer, call, anchor)
 
     try:
         with watching(model, {layer: partial(follow, layer) for layer in by_layer}, inside=True):
@@ -127,7 +167,8 @@ def measure_sensitivities(
                     output = _run_or_undo(model, batch, index)
                     # A head's product is freed by now, and may be as large as the probe's.
                     release_freed_memory()
-                    product = probe(output, kept, random)
+                    product = probe(output, kept, index)
+                    spread += _spread_of(output)
                     del output
                     torch.autograd.grad(product, anchor)
                 advance()
@@ -141,6 +182,7 @@ def measure_sensitivities(
                 if isinstance(each, Tensor) and each.grad_fn and view_base(each) is None:
                     each.detach_()
     for found in by_layer.values():
+        found.input_error = found.input_loss / spread if spread else 0
         if found.pairs is not None:
             mirror(found.pairs)
     return {name: vars(by_layer[slot.layer]) for m in matrices for name, slot in m.slots.items()}
@@ -161,7 +203,9 @@ def _empty_sensitivities(
             wants_pairs = is_searched and dim is not None and 4 * size**2 <= free_bytes
             wants_pairs = wants_pairs and (slot.kind.is_table or is_narrow)
             free_bytes -= 4 * size**2 * wants_pairs
-            by_layer.setdefault(slot.layer, Sensitivity(dim, wants_pairs=wants_pairs))
+            may_float = _may_float_input(planned, chooses_widths)
+            multiplied = 0 if slot.kind.is_table else columns
+            by_layer.setdefault(slot.layer, Sensitivity(dim, wants_pairs, may_float, multiplied))
     return by_layer
 
 
@@ -218,7 +262,17 @@ def _require_gradient(model: Module, name: str) -> None:
     model.get_parameter(name).requires_grad_()
 
 
-def probe(output: Any, kept: Tensor | None, random: torch.Generator) -> Tensor:
+def _spread_of(output: Any) -> float:
+    """Returns the loss from knowing nothing of the result: its variance, or a nat for logits."""
+    if (logits := logits_of(output)) is not None:
+        return 2.0 * logits[..., 0].numel()
+    result: Any = first_result(output)
+    return (
+        float(result.detach().float().var(correction=0)) * result.numel() if result.numel() else 0
+    )
+
+
+def probe(output: Any, kept: Tensor | None, seed: int) -> Tensor:
     """Returns the product of the model's result with a random direction, to be differentiated.
 
     Args:
@@ -229,12 +283,13 @@ def probe(output: Any, kept: Tensor | None, random: torch.Generator) -> Tensor:
     if result is None or not result.requires_grad:
         raise NoGradientError("the model's result has no gradient")
     direction = torch.empty(result.shape, dtype=result.dtype, device=result.device)
+    random = torch.Generator(result.device).manual_seed(seed)
     width = result.shape[-1] if result.ndim else 1
     step = max(_MOST_LOGITS // max(width, 1), 1)
     rows = result.detach().reshape(-1, width)
     for values, part in zip(rows.split(step), direction.view(-1, width).split(step), strict=True):
         # Drawing is slow, so each number gives eight signs.
-        drawn = torch.empty(-(-part.numel() // 8), dtype=torch.int64, device="cpu")
+        drawn = torch.empty(-(-part.numel() // 8), dtype=torch.int64, device=result.device)
         signs = drawn.random_(generator=random).view(torch.int8).bitwise_and_(2).sub_(1)
         part.copy_(signs[: part.numel()].view(part.shape))
         if logits is not None:

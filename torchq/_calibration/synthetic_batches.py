@@ -84,7 +84,10 @@ def matching_batch_norms(model: Module) -> Iterator[None]:
             x.detach(), [0, *range(2, x.ndim)], correction=0, keepdim=True
         )
         gain = (norm.running_var.view(shape) / variance).sqrt().where(variance > 1e-20, 0)
-        moved = (x - mean) * gain + norm.running_mean.view(shape)
+        moved = (x.detach() - mean) * gain + norm.running_mean.view(shape)
+        if x.requires_grad:
+            # Real data meets no such gain, so gradients don't either.
+            moved = moved + (x - x.detach())
         return norm.forward(moved.to(args[0].dtype))  # type: ignore[no-any-return]
 
     with ExitStack() as stack:

@@ -8,7 +8,8 @@ for small matrices.
 import torch
 from torch import Tensor
 
-from torchq._library import native, ops
+from torchq._library import ops
+from torchq._memory import limit_freed_memory
 from torchq._tensor.encoding import precision_of
 
 _BLOCK = 64
@@ -26,6 +27,9 @@ def is_large(operand: Tensor, least: int = _LEAST_SIZE) -> bool:
 
 def in_rows(matrix: Tensor) -> Tensor:
     """Returns the matrix in float32 or float64, and contiguous."""
+    if is_large(matrix):
+        # Every large product comes this way.
+        limit_freed_memory()
     if is_large(matrix, 16) and matrix.stride(0) == 1:
         turned: Tensor = ops._transpose_on_cpu.default(matrix.T)
         return turned
@@ -88,9 +92,6 @@ def add_products(sums: Tensor | None, left: Tensor, right: Tensor | None = None)
             part = slice(first, first + _STRIP)
             wanted = slice(first + _STRIP if right is None else None)
             sums[part, wanted].add_(factor.after(columns[part], wanted))
-    # Each strip has a size of its own, so keeping them for reuse would only take memory.
-    del columns, factor
-    native.release_recycled_memory()
     return sums
 
 
