@@ -116,11 +116,12 @@ class SingleRow {
     const int64_t first = first_row * cycle.runs, turn = kWidth % cycle.runs;
     const uint8_t* codes = job.weights.codes + first * kRunBytes;
     for (int64_t step = 0, run = 0; step < cycle.runs; ++step) {
-      I dots[kLanesInRun] = {};
+      I dots[kLanesInRun] = {}, spread[kLanesInRun];
+      if constexpr (Fields::kSpreads) Fields::template spread<1>(codes, spread);
       unrolled<kLanesInRun>([&](int v) TORCHQ_INLINE_LAMBDA {
         if (v * Fields::kStoredBytes % 64 < Fields::kStoredBytes) prefetch_in_order(codes + kAhead);
         Field split[Fields::kFields];
-        fields.split(Fields::load(codes), split);
+        fields.split(Fields::kSpreads ? spread[v] : Fields::load(codes), split);
         codes += Fields::kStoredBytes;
         unrolled<Fields::kFields>([&](int f) TORCHQ_INLINE_LAMBDA {
           const int32_t* partners = cycle.lanes + f * cycle.stride + run * kLanesInRun + v * kWidth;

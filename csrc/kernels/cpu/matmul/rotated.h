@@ -187,7 +187,7 @@ class RotatedProduct {
 
   static TORCHQ_INLINE I multiply_row(const WeightMatrix& weights, int64_t first, int count,
                                       const Bytes* input) {
-    constexpr int kAhead = 5120, kSums = kFullBytes && kChains >= 4 ? 4 : 2;
+    constexpr int kAhead = 8192, kSums = kFullBytes && kChains >= 4 ? 4 : 2;
     const Decoder decoder(weights);
     I lanes[kWidth];
     for (int output = 0; output < kWidth; ++output) {

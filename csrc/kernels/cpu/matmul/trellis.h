@@ -30,17 +30,17 @@ constexpr int earlier_byte(int byte) {
   return byte + sizeof(Bytes) - back;
 }
 
-// Gives each byte the one that lies `back` before it, or else zero.
+// Gives each byte the one that lies `back` before it. The first ones come from `before`.
 template <int back>
-TORCHQ_INLINE Bytes earlier_bytes(Bytes bytes) {
+TORCHQ_INLINE Bytes earlier_bytes(Bytes before, Bytes bytes) {
 #if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
-  const __m512i quads = _mm512_alignr_epi64(__m512i(bytes), __m512i{}, 6);
+  const __m512i quads = _mm512_alignr_epi64(__m512i(bytes), __m512i(before), 6);
   return Bytes(_mm512_alignr_epi8(__m512i(bytes), quads, 16 - back));
 #elif defined(TORCHQ_X86)
-  const __m256i quads = _mm256_permute2x128_si256(__m256i(bytes), __m256i(bytes), 0x08);
+  const __m256i quads = _mm256_permute2x128_si256(__m256i(before), __m256i(bytes), 0x21);
   return Bytes(_mm256_alignr_epi8(__m256i(bytes), quads, 16 - back));
 #else
-  return shuffled<earlier_byte<back> >(Bytes{}, bytes);
+  return shuffled<earlier_byte<back> >(before, bytes);
 #endif
 }
 
@@ -100,10 +100,15 @@ class TrellisDecoder {
     const int64_t whole = lesser(length, bytes_ - start - kHighPlanes * length - kStep + 1);
     int64_t place = 0;
     if (whole > 0) {
-      const Bytes low = load_vector<Bytes>(codes);
-      emit(0, codes, length, low, earlier_bytes<1>(low) ^ earlier_bytes<4>(low),
-           earlier_bytes<2>(low), visit);
-      for (place = kStep; place < whole; place += kStep) take(place, codes + place, length, visit);
+      Bytes before = take_after(Bytes{}, 0, codes, length, visit);
+      for (place = kStep; place < whole; place += kStep) {
+        // Every shifted load of 64 bytes would span two cache lines, which slows a stream.
+        if constexpr (kStep == 64) {
+          before = take_after(before, place, codes + place, length, visit);
+        } else {
+          take(place, codes + place, length, visit);
+        }
+      }
     }
     for (; place < length; place += kStep) [[unlikely]] {
       uint8_t spare[kMemory + kPlanes * kStep] = {};
@@ -179,7 +184,17 @@ class TrellisDecoder {
 #endif
   }
 
-  // Loads do the shifting for nothing.
+  // Returns the first plane's vector, which is the next step's `before`.
+  template <class Visit>
+  static TORCHQ_INLINE Bytes take_after(Bytes before, int64_t place, const uint8_t* planes,
+                                        int64_t stride, Visit& visit) {
+    const Bytes low = load_vector<Bytes>(planes);
+    emit(place, planes, stride, low, earlier_bytes<1>(before, low) ^ earlier_bytes<4>(before, low),
+         earlier_bytes<2>(before, low), visit);
+    return low;
+  }
+
+  // Here loads do the shifting.
   template <class Visit>
   static TORCHQ_INLINE void take(int64_t place, const uint8_t* planes, int64_t stride,
                                  Visit& visit) {
