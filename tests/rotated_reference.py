@@ -67,11 +67,13 @@ def rotation(columns):
     places = np.arange(size)
     parity = sum((places[:, None] & places) >> bit & 1 for bit in range(size.bit_length()))
     hadamard = (-1.0) ** parity / size**0.5
-    first, last = np.eye(columns), np.eye(columns)
+    first, last, pairs = (np.eye(columns) for _ in range(3))
     first[:size, :size] = hadamard
     if size < columns:
         last[-size:, -size:] = np.array([[(-1) ** is_flipped(i)] for i in range(size)]) * hadamard
-    return torch.tensor(first @ last)
+    for i in range(columns - size):
+        pairs[i::size, i::size] = np.array([[1, 1], [1, -1]]) / 2**0.5
+    return torch.tensor(first @ last @ pairs)
 
 
 def scaled_levels(codes, scale, qtype, columns):

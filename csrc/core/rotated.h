@@ -8,7 +8,8 @@
 //
 // The rotation is orthogonal. For n columns, let p be the greatest power of two up to n. It takes
 // the Hadamard transform of the first p. Unless n is p, it then flips the signs that `flips_sign`
-// names among the last p, and transforms those. The results are all but normally distributed.
+// names among the last p, and transforms those. Last, it takes the transform of each pair i and
+// p + i, since the other two hardly overlap where n is nearly 2p. The results are all but normal.
 //
 // There are twice as many levels as codes, and earlier codes choose which half a code means: a
 // trellis code of 16 states (Ungerboeck, 1982). A row is cut into equal *chains*, with codes of 0
@@ -79,6 +80,9 @@ template <class U>
 TORCHQ_INLINE U flips_sign(U place) {
   return scramble(place + 1) & 0x80000000u;
 }
+
+// The norm of a transform of two, rounded as that of any other size is.
+constexpr float kRootOfHalf = 1 / 1.41421356f;
 
 // For at least one column.
 TORCHQ_INLINE int64_t transform_size(int64_t columns) {

@@ -157,6 +157,18 @@ def test_it_is_captured_in_every_way(capture):
         assert relative_error(captured(tokens(rows)), model(tokens(rows))) < 0.01
 
 
+def test_one_loud_row_does_not_spoil_the_others():
+    w = torch.randn(256, 256) / 16
+    w[0, :8] = 50
+    assert relative_error(decoded(w, "rot4")[1:], w[1:]) < 0.085
+
+
+@pytest.mark.parametrize("columns", [896, 1000])
+def test_rows_that_fill_only_half_of_the_width_are_mixed_with_the_other_half(columns):
+    w = torch.block_diag(*torch.randn(2, 64, columns // 2))
+    assert relative_error(decoded(w, "rot4"), w) < 0.085
+
+
 def test_max_bytes_chooses_among_rotated_widths(tmp_path):
     source = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
     x, path, errors = torch.randn(600, 256), tmp_path / "model.safetensors", []
@@ -179,6 +191,7 @@ def test_max_bytes_chooses_among_rotated_widths(tmp_path):
         (lambda: Weights("int4", 32, rotate=True), "no block_size"),
         (lambda: torchq.prepare_qat(LanguageModel(), "rot4"), "such as 'int4'"),
         (lambda: decoded(torch.full((2, 2), 1e35), "rot4"), "too large to rotate"),
+        (lambda: decoded(torch.full((2, 2), 6e4).half(), "rot4"), "rotate in torch.float16"),
     ],
 )
 def test_what_cannot_be_rotated_is_refused(make, cause):
@@ -197,3 +210,5 @@ def test_onnx_refuses_and_names_a_recipe(tmp_path):
     model = torchq.quantize_model(LanguageModel(), "rot4")
     with pytest.raises(ValueError, match=r"ONNX can't hold 'embedding', which is rot4.*'int4'"):
         export(model, (tokens(),), tmp_path / "model.onnx")
+    with pytest.raises(NotImplementedError, match=r"rot4.*'int4'"):
+        export(torch.export.export(model, (tokens(),)), (), tmp_path / "model.onnx")

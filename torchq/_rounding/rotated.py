@@ -30,6 +30,8 @@ from torchq._tensor.stored import Stored
 _STRETCH, _LOOKAHEAD, _PLAIN_STRETCH = 32, 16, 224
 # A column's scale is at most this far from the median, since others share its error.
 _MOST_SCALING = 16.0
+# In choosing those scales, a row counts as at most this many times the median one.
+_LOUDEST_ROW = 4.0
 # A rotation works in float32, and sums many weights.
 _MOST_MAGNITUDE = 1e30
 _SCALE_DTYPE = torch.bfloat16
@@ -42,8 +44,11 @@ def quantize_rotated(matrix: Tensor, scheme: Scheme, statistics: Statistics) -> 
     packed = _packed(matrix.new_empty(columns, 0, dtype=torch.uint8), qtype)
     packed = packed.new_zeros(rows, packed.shape[1])
     scale, by_column = (matrix.new_ones(count, dtype=_SCALE_DTYPE) for count in matrix.shape)
-    if max_magnitude(matrix) > _MOST_MAGNITUDE:
-        raise ValueError(f"torchq: weights beyond {_MOST_MAGNITUDE:.0e} are too large to rotate")
+    # Errors may carry a weight well beyond the largest, and it must still be finite.
+    if max_magnitude(matrix) > (most := min(_MOST_MAGNITUDE, torch.finfo(matrix.dtype).max / 4)):
+        raise ValueError(
+            f"torchq: weights beyond {most:.5g} are too large to rotate in {matrix.dtype}"
+        )
     if matrix.numel() and not matrix.is_meta:
         by_column = _column_scales(matrix, statistics.inputs)
         parts = (each.chunk(len(statistics.inputs) or 1) for each in (matrix, packed, scale))
@@ -67,9 +72,12 @@ def _column_scales(matrix: Tensor, moments: Sequence[Tensor]) -> Tensor:
     for each in moments:
         squares += (each.diagonal() if each.ndim == 2 else each).to(squares)
     unit = max_magnitude(matrix) or 1
+    strips = matrix.split(_STRIP)
+    norms = torch.cat([torch.linalg.vector_norm((rows / unit).float(), dim=1) for rows in strips])
+    shares = (_LOUDEST_ROW * norms.where(norms > 0, torch.nan).nanmedian() / norms).clamp(max=1)
     sizes = torch.zeros_like(squares)
-    for rows in matrix.split(_STRIP):
-        sizes += (rows / unit).float().square_().sum(0)
+    for rows, share in zip(strips, shares.nan_to_num_(0).split(_STRIP), strict=True):
+        sizes += (rows / unit).float().mul_(share[:, None]).square_().sum(0)
     sizes = sizes + floor_of(sizes) if sizes.any() else sizes + 1
     if squares.max() >= LEAST_PRODUCT:
         squares /= squares.max()

@@ -1,24 +1,32 @@
 """The steps from torchq's ops to the finished graph, in their order."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NoReturn
 
 from onnxscript import ir, optimizer
 from torch import Tensor
 
 from torchq._graph.exported import ExportedGraph
+from torchq._library import ops
 from torchq.onnx import _attention, _float_bits, _layers, _quantizing
+from torchq.onnx._blocks import UnsupportedError
 from torchq.onnx._folding import decode_filters_on_load, fold_codes, optimize_around_codes
 from torchq.onnx._onnxruntime import write_runtime_layers
 from torchq.onnx._rewriting import rewrite
 from torchq.onnx._static import write_static_layers
 from torchq.onnx._workarounds import choose_signedness, keep_float_products
 
+
+def _refuse_rotated(codes: Any, qtype: str, columns: int) -> NoReturn:
+    raise UnsupportedError(f"{qtype}; quantize the float model with a recipe such as 'int4'")
+
+
 TRANSLATIONS = (
     _quantizing.TRANSLATIONS
     | _layers.TRANSLATIONS
     | _float_bits.TRANSLATIONS
     | _attention.TRANSLATIONS
+    | {ops._trellis_levels.default: _refuse_rotated}
 )
 
 

@@ -89,13 +89,19 @@ Tensor composed_rotation(Tensor x, bool is_inverse) {
   const auto first_turned = [&](const Tensor& all) {
     return at::cat({hadamard(all.narrow(-1, 0, size), size), all.narrow(-1, size, rest)}, -1);
   };
+  const auto pairs_mixed = [&](const Tensor& all) {
+    const Tensor pairs =
+        hadamard(at::stack({all.narrow(-1, 0, rest), all.narrow(-1, size, rest)}, -1), 2);
+    return at::cat({pairs.select(-1, 0), all.narrow(-1, rest, size - rest), pairs.select(-1, 1)},
+                   -1);
+  };
   const Tensor signs = signs_for->call(x.new_empty({0}, x.options().dtype(at::kChar)), size);
-  if (!is_inverse) x = first_turned(x);
+  x = is_inverse ? pairs_mixed(x) : first_turned(x);
   const Tensor last = x.narrow(-1, rest, size);
   x = at::cat({x.narrow(-1, 0, rest),
                is_inverse ? hadamard(last, size).mul(signs) : hadamard(last.mul(signs), size)},
               -1);
-  return is_inverse ? first_turned(x) : x;
+  return is_inverse ? first_turned(x) : pairs_mixed(x);
 }
 
 ScalarType precision_for(ScalarType dtype) { return dtype == at::kDouble ? dtype : at::kFloat; }

@@ -59,6 +59,15 @@ TORCHQ_NOINLINE void flip_signs(float* x, int64_t count) {
   });
 }
 
+// Turns each pair into its sum and its difference, keeping their norm. That is its own inverse.
+TORCHQ_NOINLINE void mix_pairs(float* first, float* second, int64_t count) {
+  for_each_vector(0, count, [&](int i, auto lanes) TORCHQ_INLINE_LAMBDA {
+    const F a = load(first + i, lanes) * kRootOfHalf, b = load(second + i, lanes) * kRootOfHalf;
+    store(first + i, a + b, lanes);
+    store(second + i, a - b, lanes);
+  });
+}
+
 TORCHQ_NOINLINE void scale_columns(const float* from, int64_t columns, const Parameter& scales,
                                    float* to) {
   constexpr int kAtOnce = 512;
@@ -81,11 +90,13 @@ TORCHQ_NOINLINE void scale_columns(const float* from, int64_t columns, const Par
   float* const last = to + (columns - size);
   flip_signs(last, size);
   hadamard(last, size, size, last);
+  mix_pairs(to, to + size, columns - size);
 }
 
 TORCHQ_INLINE void unrotate(float* x, int64_t columns) {
   const int64_t size = transform_size(columns);
   if (float* const last = x + (columns - size); last != x) {
+    mix_pairs(x, x + size, columns - size);
     hadamard(last, size, size, last);
     flip_signs(last, size);
   }
