@@ -46,9 +46,20 @@ def describe_blocks(scheme: InputScheme) -> str:
     return "per row" if scheme.block_size == -1 else f"in blocks of {scheme.block_size}"
 
 
+def _check_width(input: Tensor, columns: int) -> None:
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
+        if not isinstance(input, Tensor) or torch.jit.is_tracing():
+            return
+    if input.dim() > 0 and input.size(-1) != columns:
+        raise RuntimeError(
+            f"torchq: the weights have {columns} columns, but the input has {input.size(-1)}"
+        )
+
+
 def linear(
     input: Tensor,
     parts: dict[str, Tensor | None],
+    columns: int,
     qtype: str,
     axis: int | None,
     block_size: BlockSize,
@@ -60,6 +71,8 @@ def linear(
 
     Args:
         parts: The weights' `codes`, `scale`, `zero_point`, `offset` and `tensor_scale`.
+        columns: The width of the weights. The op can't check it, since a row's last byte may
+            hold filler.
         input_scale: A calibrated scale, which is ignored without an `input_scheme`.
     """
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form
@@ -67,10 +80,11 @@ def linear(
             # This skips torch.ops, whose overhead outweighs a small layer. It returns None where
             # that is unsafe, as it is for a tensor subclass.
             direct: Tensor | None = native.linear(
-                input, parts, qtype, axis, block_size, bias, input_scheme, input_scale
+                input, parts, columns, qtype, axis, block_size, bias, input_scheme, input_scale
             )
             if direct is not None:
                 return direct
+    _check_width(input, columns)
     codes, scale = parts["codes"], parts["scale"]
     assert codes is not None and scale is not None
     output: Tensor = torch.ops.torchq.linear(

@@ -131,7 +131,7 @@ def test_torch_function_sees_the_op_and_errors_stay_short():
         watched = layer(x)
     assert torch.ops.torchq.linear in seen and torch.equal(watched, layer(x))
     assert type(layer(x.as_subclass(Marked))) is Marked
-    with pytest.raises(RuntimeError, match=r"\Atorchq: expected codes with 3 columns.*\Z"):
+    with pytest.raises(RuntimeError, match=r"\Atorchq: the weights have 4 columns.*\Z"):
         layer(x[:3])
 
 
@@ -237,6 +237,17 @@ def test_offsets_span_each_block_at_any_magnitude(magnitude, block):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("recipe", ["int8", "int5", "int4", "int2", "nf4", "w4a16", "rot4"])
+@pytest.mark.parametrize(("columns", "given"), [(63, 64), (34, 33)])
+@pytest.mark.parametrize("form", [lambda layer: layer, torch.jit.script], ids=["eager", "scripted"])
+def test_an_input_of_another_width_is_refused_though_it_fits_the_bytes(
+    recipe, columns, given, form
+):
+    layer = form(torchq.nn.Linear.from_float(nn.Linear(columns, 8), recipe))
+    with pytest.raises((RuntimeError, torch.jit.Error), match=f"{columns} columns.* has {given}"):
+        layer(torch.randn(2, given))
 
 
 def test_layers_that_share_pages_are_freed_one_by_one():

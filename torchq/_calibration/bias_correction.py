@@ -15,7 +15,7 @@ def mean_error(source: Tensor, matrix: QTensor, mean_rows: Tensor) -> Tensor:
     (ours, exact), stored = mean_rows.to(source.device), matrix._stored
     with torch.autocast(source.device.type, enabled=False):
         wanted = torch.cat([rows.float() @ exact for rows in source.split(1024)])
-        return wanted - linear(ours, stored.all_parts, *stored.scheme)
+        return wanted - linear(ours, stored.all_parts, stored.size[1], *stored.scheme)
 
 
 def correct_mean(slot: Slot, missing: Tensor, usage: LayerUsage, *, is_offloaded: bool) -> None:

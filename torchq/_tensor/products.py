@@ -80,9 +80,8 @@ def _product(x: Any, matrix: Any, dim: int, bias: Any = None) -> Tensor | None:
     if _is_transposed(stored):
         stored, dim = stored.permute([1, 0]), 1 - dim
     x = x if x.dtype == dtype else x.to(dtype)
-    qtype, axis, block_size = stored.scheme
     if dim == 1:
-        return linear(x, stored.all_parts, qtype, axis, block_size, bias)
+        return linear(x, stored.all_parts, stored.size[1], *stored.scheme, bias)
     *parameters, _seed = stored.parameters.operands(stored.scheme)
     result: Tensor = ops._matmul.default(stored.codes, *parameters, x=x, columns=stored.size[1])
     return result if bias is None else torch.add(result, bias.to(dtype))

@@ -46,7 +46,10 @@ def multiply(
         "offset": weights.offset,
         "tensor_scale": weights.tensor_scale,
     }
-    return linear(input, parts, weights.qtype, weights.axis, weights.block_size, bias, scheme)
+    columns = input.size(-1)  # Its callers have checked the width.
+    return linear(
+        input, parts, columns, weights.qtype, weights.axis, weights.block_size, bias, scheme
+    )
 
 
 class Matrix(Migrating):
@@ -147,7 +150,15 @@ class Matrix(Migrating):
         """Computes ``input @ weights.T + bias`` on the stored codes."""
         parts = self._parts()
         return linear(
-            input, parts, self.qtype, self.axis, self.block_size, bias, input_scheme, input_scale
+            input,
+            parts,
+            self.columns,
+            self.qtype,
+            self.axis,
+            self.block_size,
+            bias,
+            input_scheme,
+            input_scale,
         )
 
     def _operands(self) -> Operands:

@@ -55,9 +55,9 @@ py::object call_unlocked(Compute compute) {
 }
 
 // Takes the arguments of `linear` in torchq/_linear_op.py. Returns None where __torch_function__
-// may apply, which needs torch.ops.
-inline py::object linear(py::handle x, const py::dict& matrix, std::string_view qtype,
-                         std::optional<int64_t> axis,
+// may apply, which needs torch.ops, and for an input of another width, which Python refuses.
+inline py::object linear(py::handle x, const py::dict& matrix, int64_t columns,
+                         std::string_view qtype, std::optional<int64_t> axis,
                          const std::optional<std::vector<int64_t>>& block_size, py::handle bias,
                          const std::optional<py::tuple>& input_scheme, py::handle input_scale) {
   HANDLE_TH_ERRORS
@@ -73,6 +73,7 @@ inline py::object linear(py::handle x, const py::dict& matrix, std::string_view 
   const OptionalTensor rows = given.unpack(x), added = given.unpack(bias),
                        calibrated = given.unpack(input_scale);
   if (!given.are_plain() || !rows) return py::none();
+  if (rows->dim() > 0 && !rows->is_nested() && rows->sym_size(-1) != columns) return py::none();
 
   std::optional<std::string_view> input_qtype;
   int64_t input_block_size = -1, min_rows = 0;
@@ -90,7 +91,7 @@ inline py::object linear(py::handle x, const py::dict& matrix, std::string_view 
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// Returns None in the same cases. The result has the dtype of `like`.
+// Returns None where __torch_function__ may apply. The result has the dtype of `like`.
 inline py::object embedding_bag(py::handle indices, py::handle offsets, const py::dict& matrix,
                                 std::string_view qtype, std::optional<int64_t> axis,
                                 const std::optional<std::vector<int64_t>>& block_size,

@@ -160,7 +160,7 @@ class LayerKind(ModuleKind):
 
     def input_rows(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
         """Yields the rows that the matrix was multiplied by in this call, some at a time."""
-        yield call.input.reshape(-1, call.input.shape[-1])
+        yield call.input.reshape(call.input.shape[:-1].numel(), call.input.shape[-1])
 
     def rounded_values(self, layer: Any, name: str, call: Call) -> Iterator[Tensor]:
         """Yields the values that a static scale would have rounded in this call."""

@@ -162,8 +162,9 @@ class _PreparedProduct(FakeQuantizedLayer):
         """
         stored = self.weight_quantizer.quantize(weight.contiguous())._stored
         input_scale = self.input_quantizer and self.input_quantizer._stored_for(x).scale.float()
-        qtype, axis, block_size = stored.scheme
-        return linear(x, stored.all_parts, qtype, axis, block_size, self.bias, scheme, input_scale)
+        return linear(
+            x, stored.all_parts, stored.size[1], *stored.scheme, self.bias, scheme, input_scale
+        )
 
 
 @published_as("torchq.nn.qat.Linear")
