@@ -5,7 +5,9 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,13 +29,22 @@ def room_for_weights() -> int:
     return min(whole, int(limit) if limit.isdecimal() else whole) // 3
 
 
+def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """Returns the values in order, without a copy if they are contiguous and on the CPU."""
+    values = tensor.detach().cpu().contiguous()
+    # One element counts as contiguous with any stride, but its bytes can't be viewed so.
+    values = values.as_strided([values.numel()], [1]).view(torch.uint8)
+    # `Tensor.numpy` would forbid resizing the tensor from then on, which FSDP does.
+    return np.from_dlpack(values)
+
+
 def on_disk(values: Tensor, folder: str | os.PathLike[str] | None = None) -> Tensor:
     """Returns the values as a view of a temporary file, whose pages the system can drop."""
     if not values.numel():
         return values
     # The file has no name once it is mapped, so it lasts just as long as the tensor.
     with tempfile.NamedTemporaryFile(prefix="torchq-", dir=folder) as file:
-        file.write(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.write(bytes_of(values).data)
         file.flush()
         size, dtype = values.numel(), values.dtype
         mapped = torch.from_file(file.name, shared=False, size=size, dtype=dtype, device="cpu")

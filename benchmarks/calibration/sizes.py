@@ -24,10 +24,10 @@ from benchmarks.model_cases import CALIBRATION, CASES, windows
 
 CASE = CASES["smollm2-1.7b"]
 TYPES = {
-    "llama.cpp": ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"),
-    "ik_llama.cpp": ("IQ2_KL", "IQ3_K", "IQ4_KSS", "IQ4_KS", "IQ4_K", "Q4_K_M"),
+    "llama.cpp": ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M"),
+    "ik_llama.cpp": ("IQ2_KL", "IQ3_K", "IQ4_KSS", "IQ4_KS", "IQ4_K"),
 }
-# These are the sizes of llama.cpp's first four types.
+# These are the sizes of llama.cpp's types.
 MEGABYTES = 674, 860, 927, 1055
 
 

@@ -1,6 +1,7 @@
 """Calibration leaves an input floating where rounding it would spoil the result."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -39,6 +40,13 @@ def test_a_small_convolution_that_rounding_would_spoil_keeps_its_input_floating(
     assert rounded_inputs(free) == [False, True, True] and all(rounded_inputs(pinned))
     errors = [relative_error(model(x[8:]), source(x[8:])) for model in (free, pinned)]
     assert errors[0] < 0.1 * errors[1]
+
+
+def test_a_result_is_found_in_a_dataclass():
+    source, x = network_and_images(100)
+    result = dataclasses.make_dataclass("Result", ["features"])
+    source.register_forward_hook(lambda module, args, output: result(output))
+    assert rounded_inputs(torchq.quantize_model(source, calibration=[x])) == [False, True, True]
 
 
 @pytest.mark.parametrize(("recipe", "loudness"), [("int8", 5), ("int8-static", 100), ("int4", 100)])

@@ -1,6 +1,7 @@
 """A calibration that was stopped goes on from its journal, and shows its phases."""
 
 import copy
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -68,6 +69,41 @@ def test_another_job_takes_nothing_from_the_journal(tmp_path, change):
         source.state_dict()[tensor].view(-1)[-1] += 0.01
     assert run(source, tmp_path, **options)[1] == run(source, None, **options)[1]
     assert set(tmp_path.iterdir()) == before
+
+
+class Reader(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(6)))
+        self.gain, self.one = torch.ones(2000), torch.nn.Buffer(torch.ones(1, 2)[:, 0])
+
+    def forward(self, left=None, right=None):
+        x = -right if left is None else getattr(left, "rows", left)
+        return self.layers(torch.as_tensor(x) * self.gain[1000])
+
+
+@pytest.mark.parametrize("change", ["key", "attribute", "object", "array", "nothing"])
+def test_a_change_that_no_text_would_show_is_noticed(tmp_path, change):
+    source, x = Reader(), torch.randn(99, 32)
+    holder = {"object": SimpleNamespace(rows=x), "array": x.numpy()}.get(change, x)
+
+    def quantize(key):
+        options = {"calibration": [{key: holder}], "journal": tmp_path}
+        torchq.quantize_model(copy.deepcopy(source), "int4", **options)
+
+    with mock.patch.object(journal.Journal, "discard"):
+        quantize("left")
+    x[50, 16] += change in ("object", "array")
+    source.gain[1000] += change == "attribute"
+    with mock.patch.object(jobs, "quantize_weights", wraps=jobs.quantize_weights) as rounding:
+        quantize("right" if change == "key" else "left")
+    assert rounding.call_count == (0 if change == "nothing" else 6)
+
+
+def test_a_folder_that_never_had_an_entry_is_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_LEAST_SECONDS", 1e6)
+    run(Mixed(64), tmp_path, recipe="int4")
+    assert tmp_path.is_dir()
 
 
 def test_a_damaged_entry_is_named(tmp_path):

@@ -4,19 +4,24 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from inspect import ismodule
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torchq._calibration.options import CalibrationOptions
+from torchq._memory import bytes_of
 from torchq._models import offloading
 from torchq._models.plan import Job
-from torchq._torch_internals import buffer_table, parameter_table, tree_leaves
+from torchq._torch_internals import buffer_table, parameter_table
 
 T = TypeVar("T")
 SUFFIX = ".torchq-journal"
@@ -64,12 +69,12 @@ class Journal:
         return result
 
     def discard(self) -> None:
-        """Deletes this run's entries, and the folder if it holds nothing else."""
+        """Deletes this run's entries, and their folder if it holds nothing else."""
         if self._folder is not None:
-            for path in self._folder.glob(f"{self._key}-*{SUFFIX}"):
+            for path in list(self._folder.glob(f"{self._key}-*{SUFFIX}")):
                 path.unlink()
-            with suppress(OSError):
-                self._folder.rmdir()
+                with suppress(OSError):
+                    self._folder.rmdir()
 
     def _path(self, name: str) -> Path:
         assert self._folder is not None
@@ -78,12 +83,46 @@ class Journal:
 
 def _inputs(model: Module, jobs: list[Job], options: CalibrationOptions) -> Iterator[Any]:
     """Yields all that the result depends on."""
-    yield _VERSION, model, getattr(model, "config", None), options.record(), options.container
+    yield _VERSION, model, options.record(), options.container
     yield [(m.label, m.recipe, m.asked) for job in jobs for m in job.matrices]
-    yield from tree_leaves([options.batches, options.example])
+    yield from _contents([options.batches, options.example])
+    tables = vars(Module())
     for module in model.modules():
+        yield from _contents({k: v for k, v in vars(module).items() if k not in tables})
         for name, tensor in (parameter_table(module) | buffer_table(module)).items():
             yield None if tensor is None else offloading.value_of(module, name)
+
+
+def _contents(item: Any, holders: tuple[int, ...] = ()) -> Iterator[Any]:
+    """Yields all that an object holds, since its text may leave values out, as an array's does."""
+    parts: Iterable[Any]
+    if isinstance(item, Mapping):
+        parts = chain.from_iterable(item.items())
+    elif isinstance(item, list | tuple):
+        parts = item
+    elif isinstance(item, Set):
+        parts = sorted(item, key=repr)
+    elif hasattr(type(item), "__array_interface__"):
+        array = np.asarray(item)
+        parts = (
+            array.shape,
+            array.dtype,
+            array.tolist() if array.dtype.hasobject else array.tobytes(),
+        )
+    elif isinstance(item, Tensor) or callable(item) or ismodule(item):
+        yield item
+        return
+    elif is_dataclass(item):
+        parts = [getattr(item, field.name, None) for field in fields(item)]
+    elif hasattr(item, "__dict__"):
+        parts = [vars(item)]
+    else:
+        yield item
+        return
+    yield type(item)
+    for part in () if id(item) in holders else parts:
+        yield from _contents(part, (*holders, id(item)))
+    yield ...
 
 
 def _digest(items: Any) -> str:
@@ -94,7 +133,9 @@ def _digest(items: Any) -> str:
         if type(getattr(item, "data", None)) is Tensor and item.layout == torch.strided:
             digest.update(repr((item.shape, item.dtype, item.device)).encode())
             if not item.is_meta:
-                digest.update(item.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+                digest.update(bytes_of(item))
+        elif isinstance(item, bytes):
+            digest.update(item)
         else:
             # An object's address differs in each process.
             digest.update(re.sub(r" at 0x\w+", "", repr(item)).encode(errors="replace"))

@@ -1,6 +1,7 @@
 """Finds the tensors that matter in whatever a model returns."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,8 @@ def floating_results(output: Any) -> Iterator[Tensor]:
     elif isinstance(output, Mapping | tuple | list):
         for each in output.values() if isinstance(output, Mapping) else output:
             yield from floating_results(each)
+    elif is_dataclass(output):
+        yield from floating_results([getattr(output, field.name) for field in fields(output)])
 
 
 def first_result(output: Any) -> Tensor | None:

@@ -3,19 +3,15 @@
 import json
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
+
+from torchq._memory import bytes_of
 
 
 def of_tensor(name: str, tensor: Tensor) -> str:
     """Covers the name, the dtype and the shape too, so that a file needs only a set of these."""
     heading = f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-    values = tensor.detach().cpu().contiguous()
-    # One element counts as contiguous with any stride, but its bytes can't be viewed so.
-    values = values.as_strided([values.numel()], [1]).view(torch.uint8)
-    # `Tensor.numpy` would forbid resizing the tensor from then on, which FSDP does.
-    return _digest(heading.encode(), np.from_dlpack(values))
+    return _digest(heading.encode(), bytes_of(tensor))
 
 
 def of_fields(fields: dict[str, Any]) -> str:
