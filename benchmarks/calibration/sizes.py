@@ -88,7 +88,7 @@ def torchq_point(recipe: str, folder: Path, **options: Any) -> Point:
     path = folder / "torchq" / f"{recipe}-{options.get('max_bytes')}.safetensors"
     path.parent.mkdir(exist_ok=True)
     torchq.save(model, path)
-    return Point(path.stat().st_size, divergences(model.float(), folder))
+    return Point(path.stat().st_size, divergences(torch.nn.Module.float(model), folder))
 
 
 def torchq_contenders(folder: Path) -> Contenders:
