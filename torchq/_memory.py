@@ -22,11 +22,16 @@ _PROCESS_PAGES = Path("/proc/self/statm")
 _SLACK_SHARE, _LEAST_SLACK = 0.05, 32 << 20
 
 
-def room_for_weights() -> int:
-    """Returns a third of the machine's memory, or its container's. Calibration needs the rest."""
+def whole_memory() -> int:
+    """Returns the bytes of the machine's memory, or of its container's."""
     whole = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(whole, int(limit) if limit.isdecimal() else whole) // 3
+    return min(whole, int(limit) if limit.isdecimal() else whole)
+
+
+def room_for_weights() -> int:
+    """Returns a third of the memory. Calibration needs the rest."""
+    return whole_memory() // 3
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:

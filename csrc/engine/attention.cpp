@@ -68,19 +68,23 @@ AttentionTile tile_of(const Scoring& scoring, const Query* queries, int count, i
 // Neighbouring sequences that share those pages share the tile, which reads the pages once.
 class CachedTasks {
  public:
-  CachedTasks(Schedule& schedule, const CachedAttention& attention)
-      : a_(attention),
+  CachedTasks(Schedule& schedule, std::span<const CachedAttention> all)
+      : a_(all.front()),
         kernels_(layer_kernels().attention),
         layout_(a_.cache->layout()),
         key_heads_(a_.cache->format().heads),
         group_(group_size(a_.scoring, key_heads_)) {
     require(a_.new_keys.has_value() == a_.new_values.has_value(),
             "attention takes new keys and new values together");
-    list_sequences();
-    if (a_.new_keys && !writes_) {
+    // The task that reads a single token's page can write it too, if no other task reads it.
+    writes_ = a_.new_keys && group_ <= kMostQueries;
+    sequences_.reserve(all.size() * a_.queries.size()), pages_.reserve(32), tiles_.reserve(8);
+    for (const CachedAttention& each : all) list_sequences(each);
+    work_ *= a_.scoring.heads * (layout_.key_width + layout_.value_width) * kPageTokens / 4;
+    for (const CachedAttention& each : all.first(a_.new_keys && !writes_ ? all.size() : 0)) {
       std::vector<Segment> segments;
-      for (const CachedQueries& queries : a_.queries) segments.push_back(queries.segment);
-      add_cache_write(schedule, *a_.cache, segments, *a_.new_keys, *a_.new_values);
+      for (const CachedQueries& queries : each.queries) segments.push_back(queries.segment);
+      add_cache_write(schedule, *each.cache, segments, *a_.new_keys, *a_.new_values);
     }
     list_tiles();
     parts_ = schedule.borrow<float>(rows_ * row_floats());
@@ -113,7 +117,7 @@ class CachedTasks {
       if (member == group_) member = 0, ++row;
       while (row >= s->segment.first_row + s->segment.tokens) ++s;
       const int64_t head = key_head * group_ + member;
-      describe(a_.scoring, s->segment.sequence, head, s->first_query + row - s->segment.first_row,
+      describe(s->scoring, s->segment.sequence, head, s->first_query + row - s->segment.first_row,
                s->first_key, s->end_key, queries[i]);
       queries[i].data = given.at(row, head);
       queries[i].output = parts_ + row * row_floats() +
@@ -138,7 +142,9 @@ class CachedTasks {
   // Its positions are slots.
   struct Sequence : CachedQueries {
     int64_t table, first_page, end_page;  // the first is where its pages are in `pages_`
-    int64_t origin, parts = 0;
+    int64_t origin;
+    Scoring scoring;
+    int64_t parts = 0;
   };
 
   struct Tile {
@@ -150,39 +156,36 @@ class CachedTasks {
     return a_.scoring.heads * most_parts_ * part_floats(layout_.value_width);
   }
 
-  void list_sequences() {
-    // The task that reads a single token's page can write it too, if no other task reads it.
-    writes_ = a_.new_keys && group_ <= kMostQueries;
-    sequences_.reserve(a_.queries.size()), pages_.reserve(32), tiles_.reserve(8);
-    for (CachedQueries q : a_.queries) {
+  void list_sequences(const CachedAttention& a) {
+    require(a.cache->format() == a_.cache->format(), "caches of two formats can't share a step");
+    int64_t previous = -1;
+    for (CachedQueries q : a.queries) {
       Segment& segment = q.segment;
-      const int64_t shift = a_.cache->shift(segment.sequence);
+      const int64_t shift = a.cache->shift(segment.sequence);
       segment.position += shift, q.first_key += shift, q.end_key += shift;
       require(segment.first_row == rows_ && segment.tokens >= 0 && q.first_query >= 0,
               "the rows of cached attention must follow one another from 0");
       if (segment.tokens == 0) continue;
-      if (a_.scoring.mask) {
-        a_.scoring.mask->check_covers(segment.sequence + 1, a_.scoring.heads,
-                                      q.first_query + segment.tokens);
+      if (a.scoring.mask) {
+        a.scoring.mask->check_covers(segment.sequence + 1, a.scoring.heads,
+                                     q.first_query + segment.tokens);
       }
       writes_ &= segment.tokens == 1 && q.first_key <= segment.position &&
                  segment.position < q.end_key &&
-                 (sequences_.empty() || sequences_.back().segment.sequence < segment.sequence);
+                 std::exchange(previous, segment.sequence) < segment.sequence;
       const int64_t table = pages_.size();
       if (writes_) {
         // This checks that the page is its own.
-        a_.cache->list_pages(segment.sequence, segment.position, segment.position + 1, true,
-                             pages_);
+        a.cache->list_pages(segment.sequence, segment.position, segment.position + 1, true, pages_);
         pages_.pop_back();
       }
       const int64_t first =
-          a_.cache->list_pages(segment.sequence, q.first_key, q.end_key, false, pages_);
+          a.cache->list_pages(segment.sequence, q.first_key, q.end_key, false, pages_);
       sequences_.push_back({q, table, first, first + std::ssize(pages_) - table,
-                            a_.cache->origin(segment.sequence)});
+                            a.cache->origin(segment.sequence), a.scoring});
       rows_ += segment.tokens;
       work_ += segment.tokens * (pages_.size() - table);
     }
-    work_ *= a_.scoring.heads * (layout_.key_width + layout_.value_width) * kPageTokens / 4;
   }
 
   // Where a sequence's next part starts and ends.
@@ -397,9 +400,9 @@ void add_attention(Schedule& schedule, const Attention& all, float* output) {
   }
 }
 
-AttentionParts add_attention(Schedule& schedule, const CachedAttention& attention) {
-  const auto tasks = std::make_shared<const CachedTasks>(schedule, attention);
-  schedule.add(tasks->count(), tasks->work(), attention_scratch_bytes(attention.cache->layout()),
+AttentionParts add_attention(Schedule& schedule, std::span<const CachedAttention> all) {
+  const auto tasks = std::make_shared<const CachedTasks>(schedule, all);
+  schedule.add(tasks->count(), tasks->work(), attention_scratch_bytes(all[0].cache->layout()),
                [tasks](int64_t task, int64_t end, Worker& worker) {
                  for (; task < end; ++task) tasks->run(task, worker);
                });

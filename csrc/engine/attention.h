@@ -83,7 +83,7 @@ struct CachedQueries {
 struct CachedAttention {
   Scoring scoring;
   const KvCache* cache;
-  std::span<const CachedQueries> queries;  // their rows follow one another from 0; they are copied
+  std::span<const CachedQueries> queries;  // they are copied
   Heads query;
   // A key and a value for each query, which are written to the cache before it is read.
   std::optional<Heads> new_keys = {}, new_values = {};
@@ -100,6 +100,8 @@ struct AttentionParts {
   const void* parts;
 };
 
-TORCHQ_EXPORT AttentionParts add_attention(Schedule&, const CachedAttention&);
+// The attentions differ only in their queries, their masks, and their caches, which have one
+// format. The rows of all their queries follow one another from 0.
+TORCHQ_EXPORT AttentionParts add_attention(Schedule&, std::span<const CachedAttention>);
 
 }  // namespace torchq::cpu

@@ -57,14 +57,6 @@ std::vector<int64_t> Padding::rows_of(int64_t sequence, int64_t end) const {
   return places;
 }
 
-void add_gathering(Schedule& schedule, std::span<const int64_t> places, const float* all,
-                   const Value& some) {
-  schedule.add(places.size(), some.elements(), 0, [=](int64_t row, int64_t end, Worker&) {
-    for (; row < end; ++row)
-      std::copy_n(all + places[row] * some.channels, some.channels, some.floats(row));
-  });
-}
-
 void add_scattering(Schedule& schedule, std::span<const int64_t> places, int64_t last,
                     const Value& some, float* all) {
   schedule.add(places.size(), some.elements(), 0, [=](int64_t row, int64_t end, Worker&) {

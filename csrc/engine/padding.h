@@ -23,9 +23,8 @@ class Padding {
   std::vector<int64_t> lengths;
 };
 
-// Each takes the places of some rows among all, which must last until the schedule has run. The
-// second fills the rows between them with zeros, up to `end`.
-void add_gathering(Schedule&, std::span<const int64_t> places, const float* all, const Value& some);
+// Takes the places of some rows among all, which must last until the schedule has run. It fills the
+// rows between them with zeros, up to `end`.
 void add_scattering(Schedule&, std::span<const int64_t> places, int64_t end, const Value& some,
                     float* all);
 

@@ -22,14 +22,21 @@ Pass::Pass(const Program& program, const Run& run, Schedule& schedule, std::span
   take_inputs(sequences);
 }
 
-Pass::Pass(const Program& program, const Run& run, Schedule& schedule, std::span<float*> outputs,
-           const TokenRange& range)
-    : program_(program), run_(run), schedule_(schedule), outputs_(outputs), range_(range) {
-  for (int64_t sequence = 0; sequence < range.sequences.samples; ++sequence) {
-    for (int64_t token = range.first; token < range.first + range.count; ++token)
-      chosen_rows_.push_back(sequence * range.sequences.pixels() + token);
+Pass::Pass(const Program& program, Schedule& schedule, std::span<float*> outputs,
+           std::span<const TokenRange> ranges)
+    : program_(program),
+      run_(*ranges[0].run),
+      schedule_(schedule),
+      outputs_(outputs),
+      ranges_(ranges) {
+  for (const auto& [run, sequences, first, count] : ranges) {
+    for (int64_t sequence = 0; sequence < sequences.samples; ++sequence) {
+      for (int64_t token = first; token < first + count; ++token)
+        chosen_rows_.push_back(sequence * sequences.pixels() + token);
+    }
+    runs_of_rows_.resize(chosen_rows_.size(), run);
   }
-  take_inputs(range.sequences);
+  take_inputs(ranges[0].sequences);
 }
 
 void Pass::run() {
@@ -125,9 +132,21 @@ void Pass::take_inputs(const Shape& sequences) {
   for (int number = 0; number < std::ssize(run_.inputs); ++number) {
     const Value& input = run_.inputs[number];
     values_[number] = {input, 0, input.rows()};
-    if (chosen_rows_.empty() || input.rows() != sequences.rows()) continue;
+    const auto is_by_token = [&](const TokenRange& range) {
+      return range.run->inputs[number].rows() == range.sequences.rows();
+    };
+    if (chosen_rows_.empty() || input.rows() != sequences.rows() ||
+        !std::ranges::all_of(ranges_, is_by_token)) {
+      continue;
+    }
     require(input.form == Form::Floats, "a sequence can't be planes");
-    add_gathering(schedule_, chosen_rows_, input.floats(), make(number, sequences));
+    const Value& some = make(number, sequences);
+    schedule_.add(some.rows(), some.elements(), 0, [=, this](int64_t row, int64_t end, Worker&) {
+      for (; row < end; ++row) {
+        std::copy_n(run_of(row).inputs[number].floats(chosen_rows_[row]), some.channels,
+                    some.floats(row));
+      }
+    });
   }
 }
 
@@ -163,9 +182,12 @@ Binding Pass::binding_of(const ChainInput& input) {
           "a fused op can't broadcast ", held.all_rows, " rows");
   if (!chooses)
     return {held.value.floats(), share(whole_.rows(), begin_), divisor, held.all_rows, held.first};
-  return {.write = [=, this](int64_t row, int64_t end, float* output) {
-    for (const Value& all = held.value; row < end; ++row) {
-      std::copy_n(all.floats(chosen_rows_[row] / divisor % held.all_rows), all.channels,
+  return {.write = [input, this](int64_t row, int64_t end, float* output) {
+    for (; row < end; ++row) {
+      const Run& run = run_of(row);
+      const Value& all = run.inputs[input.value];
+      const int64_t repeats = run.numbers[input.divisor_and_modulus->first];
+      std::copy_n(all.floats(chosen_rows_[row] / repeats % all.rows()), all.channels,
                   output + row * all.channels);
     }
   }};

@@ -12,6 +12,7 @@ namespace torchq::cpu {
 
 // The same tokens of each sequence of a run. The caches' lengths already count those before them.
 struct TokenRange {
+  const Run* run;
   Shape sequences;
   int64_t first, count;
 };
@@ -21,8 +22,9 @@ class Pass {
   // `outputs` has the memory of each, which the first pass makes.
   Pass(const Program&, const Run&, Schedule&, std::span<float*> outputs, const Passes&,
        const std::optional<Padding>&, int64_t index);
-  // The outputs, which are given, get the rows of these tokens alone. The run must stream.
-  Pass(const Program&, const Run&, Schedule&, std::span<float*> outputs, const TokenRange&);
+  // The outputs, which are given, get the rows of these tokens alone, one range after another. The
+  // runs must stream, and each has its own caches and states.
+  Pass(const Program&, Schedule&, std::span<float*> outputs, std::span<const TokenRange>);
 
   void run();
 
@@ -38,6 +40,17 @@ class Pass {
     int number;
     AttentionParts parts;
     Shape whole;
+  };
+
+  // One run's sequences in a step. The pass starts `read` tokens into each.
+  struct Member {
+    const Run& run;
+    Shape whole;
+    int64_t read;
+    std::vector<Segment> segments;
+
+    KvCache& cache_at(Slot) const;
+    Array state_at(Slot, int64_t elements_in_sequence, bool needs_float32) const;
   };
 
   struct Windowed {
@@ -81,22 +94,23 @@ class Pass {
   void add(const steps::DeltaRule&);
   void add(const steps::StateSpace&);
   void add_by_length(Attention, float* result);
-  std::span<Segment> segments();
-  KvCache& cache_at(Slot) const;
-  Array state_at(Slot, int64_t elements_in_sequence, bool needs_float32) const;
+  std::span<Member> members();
+  std::vector<CachedQueries> queries_of(const Member&, const steps::Attention&, const Mask*) const;
+  const Run& run_of(int64_t row) const { return ranges_.empty() ? run_ : *runs_of_rows_[row]; }
 
   const Program& program_;
-  const Run& run_;
+  const Run& run_;  // with ranges, the first one's
   Schedule& schedule_;
   const std::span<float*> outputs_;
   const Padding* const padding_ = nullptr;
-  const std::optional<TokenRange> range_;
+  const std::span<const TokenRange> ranges_;
   const bool streams_ = true;
   const int64_t units_ = 1, begin_ = 0, end_ = 0;  // as engine/passes.h has them
   std::vector<Held> values_;
-  std::vector<int64_t> chosen_rows_;  // with padding or a range
+  std::vector<int64_t> chosen_rows_;      // with padding or ranges; each is a row of its own run
+  std::vector<const Run*> runs_of_rows_;  // with ranges
   std::optional<Unjoined> unjoined_;
-  std::deque<std::vector<Segment>> segments_;
+  std::deque<std::vector<Member>> members_;
   std::vector<Slot> written_;  // the caches that steps so far have added tokens to
   std::shared_ptr<const Routing> routing_;
   int routed_ = -1;

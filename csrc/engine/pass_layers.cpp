@@ -18,12 +18,13 @@ void check_window(const Sweep& sweep, int64_t inputs, int64_t outputs, bool may_
 void Pass::add(const steps::Rows&) { add_rows(schedule_, shape_.rows(), source(0)); }
 
 void Pass::add(const steps::LookUp& step) {
-  const Value& all = run_.inputs.at(step_->inputs.at(0).value);
-  require(all.elements() == whole_.rows(), "a table takes one index for each row");
+  const int input = step_->inputs.at(0).value;
+  require(run_.inputs.at(input).elements() == whole_.rows(),
+          "a table takes one index for each row");
   std::vector<int64_t> rows(shape_.rows());
   for (int64_t r = 0; r < shape_.rows(); ++r) {
-    float index =
-        all.floats()[chosen_rows_.empty() ? share(whole_.rows(), begin_) + r : chosen_rows_[r]];
+    const int64_t place = chosen_rows_.empty() ? share(whole_.rows(), begin_) + r : chosen_rows_[r];
+    float index = run_of(r).inputs[input].floats()[place];
     if (0 <= index && index < std::ssize(step.replacements)) index = step.replacements[index];
     require(0 <= index && index < step.rows, "index ", index, " is out of range for a table of ",
             step.rows, " rows");

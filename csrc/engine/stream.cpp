@@ -51,22 +51,35 @@ Stream::Stream(const Program& program, const Run& run, const Shape& sequences, i
   }
 }
 
-void Stream::read(std::span<const int64_t> tokens, float* output) {
-  const int64_t count = tokens.size() / sequences_.samples;
-  require(0 < count && count <= unread(), "a stream has no room for ", count, " tokens");
-  for (int64_t sequence = 0; sequence < sequences_.samples; ++sequence) {
-    std::copy_n(&tokens[sequence * count], count, &tokens_[sequence * sequences_.pixels() + read_]);
+bool Stream::can_join(const Stream& other) const {
+  return &program_ == &other.program_ && is_invariant_ && !has_hidden_states() &&
+         std::ranges::equal(run_.caches, other.run_.caches, {}, &KvCache::format, &KvCache::format);
+}
+
+void Stream::read(std::span<const Reading> readings, float* output) {
+  Stream& first = *readings.front().stream;
+  std::vector<TokenRange> ranges;
+  for (const auto& [stream, tokens] : readings) {
+    const Shape& sequences = stream->sequences_;
+    const int64_t count = tokens.size() / sequences.samples;
+    require(0 < count && count <= stream->unread(), "a stream has no room for ", count, " tokens");
+    for (int64_t sequence = 0; sequence < sequences.samples; ++sequence) {
+      std::copy_n(&tokens[sequence * count], count,
+                  &stream->tokens_[sequence * sequences.pixels() + stream->read_]);
+    }
+    ranges.push_back({&stream->run_, sequences, stream->read_, count});
   }
+  const Program& program = first.program_;
   float* outputs[] = {nullptr, output};
-  if (has_hidden_states()) {
-    const size_t width = program_.channels_of(program_.outputs()[0]);
-    hidden_states_.resize(greater(hidden_states_.size(), (read_ + count) * width));
-    outputs[0] = &hidden_states_[read_ * width];
+  if (first.has_hidden_states()) {
+    std::vector<float>& hidden = first.hidden_states_;
+    const size_t width = program.channels_of(program.outputs()[0]);
+    hidden.resize(greater(hidden.size(), (first.read_ + ranges[0].count) * width));
+    outputs[0] = &hidden[first.read_ * width];
   }
-  const auto wanted = std::span(outputs).last(program_.outputs().size());
-  Pass(program_, run_, schedule_, wanted, {sequences_, read_, count}).run();
-  schedule_.release_all();
-  advance(count);
+  Pass(program, first.schedule_, std::span(outputs).last(program.outputs().size()), ranges).run();
+  first.schedule_.release_all();
+  for (size_t i = 0; i < ranges.size(); ++i) readings[i].stream->advance(ranges[i].count);
 }
 
 void Stream::advance(int64_t count) {

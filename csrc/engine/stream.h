@@ -30,8 +30,16 @@ class TORCHQ_EXPORT Stream {
   // Whether a token's bits are the same however many are read at once.
   bool is_invariant() const { return is_invariant_; }
 
-  // Takes [sequences][count], and writes [sequences][count][channels]. The caches grow.
-  void read(std::span<const int64_t> tokens, float* output);
+  // Whether the two can be read in one pass, which changes no bit of either's result.
+  bool can_join(const Stream&) const;
+
+  struct Reading {
+    Stream* stream;
+    std::span<const int64_t> tokens;  // [sequences][count]
+  };
+  // Writes each one's [sequences][count][channels] in turn. The streams can join, and their caches
+  // grow.
+  static void read(std::span<const Reading>, float* output);
   // Sequence i becomes what `sources[i]` was, which must have been given the same positions.
   void select(std::span<const int64_t> sources);
 

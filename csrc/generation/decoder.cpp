@@ -30,11 +30,25 @@ void Decoder::read(const Texts& texts) {
   if (Stream* stream = stream_for(texts, count)) {
     Text tokens;
     for (const Text& text : texts) tokens.insert(tokens.end(), text.begin() + held_, text.end());
-    stream->read(tokens, logits_.data());
+    Stream::read({{{stream, tokens}}}, logits_.data());
   } else {
     host_.read(texts, held_, logits_.data());
   }
   held_ += count, tokens_read_ = count;
+}
+
+void Decoder::read_together(std::span<Decoder* const> models, std::span<const int64_t> tokens) {
+  std::vector<Stream::Reading> readings;
+  for (size_t i = 0; i < models.size(); ++i)
+    readings.push_back({models[i]->stream_, tokens.subspan(i, 1)});
+  const int64_t vocabulary = models[0]->vocabulary_;
+  std::vector<float>& all = models[0]->logits_;
+  all.resize(greater<size_t>(all.size(), models.size() * vocabulary));
+  Stream::read(readings, all.data());
+  for (size_t i = 0; i < models.size(); ++i) {
+    if (i > 0) std::copy_n(&all[i * vocabulary], vocabulary, models[i]->logits_.begin());
+    ++models[i]->held_, models[i]->tokens_read_ = 1;
+  }
 }
 
 float* Decoder::logits(int64_t back) {

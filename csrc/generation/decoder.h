@@ -41,6 +41,9 @@ class TORCHQ_EXPORT Decoder {
 
   // Reads the tokens that it doesn't hold yet, if there are any.
   void read(const Texts&);
+  // Has each of several models read one more token, in one pass. Their streams have room for it,
+  // and can join.
+  static void read_together(std::span<Decoder* const>, std::span<const int64_t> tokens);
   // The scores of each sequence's next token, which the caller may change. A single sequence
   // also has those from `back` tokens before its last.
   float* logits(int64_t back = 0);

@@ -146,7 +146,7 @@ int64_t Drafter::draft(Texts& texts) {
 
 void Drafter::learn(const Text& text) {
   int64_t position = first_guessed_;
-  for (const Guess& guess : guesses_) {
+  for (const Guess& guess : std::exchange(guesses_, {})) {
     if (position == std::ssize(text)) break;
     const bool is_right = guess.token == text[position++];
     records_[guess.kind].add(is_right), overall_.add(is_right);

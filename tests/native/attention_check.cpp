@@ -214,7 +214,7 @@ CacheFormat random_format() {
 Floats attend(const CachedAttention& attention, int64_t rows) {
   Floats output(rows * attention.scoring.heads * attention.cache->format().value_width, NAN);
   Schedule schedule;
-  const AttentionParts parts = add_attention(schedule, attention);
+  const AttentionParts parts = add_attention(schedule, {&attention, 1});
   schedule.add(rows, 1 << 20, 0,
                [&](int64_t begin, int64_t end, Worker&) { parts.join(begin, end, output.data()); });
   schedule.run();

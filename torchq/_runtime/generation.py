@@ -5,9 +5,17 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 ENDLESS = 2**62
+MOST_DRAFTED = 20
+
+
+def drawn_seed(seed: int | None = None) -> int:
+    """Returns a seed for `Rules`. A given one acts as if `torch.manual_seed` had been given it."""
+    generator = None if seed is None else torch.Generator().manual_seed(seed % 2**64)
+    return int(torch.randint(2**62, (), generator=generator))
 
 
 class Kind(IntEnum):

@@ -137,31 +137,68 @@ inline cpu::Rules rules_from(py::handle given, const cpu::Texts& prompts, Model&
   return rules;
 }
 
-inline Tensor sample(py::handle given, py::handle given_rules, cpu::Texts texts,
-                     int64_t most_drafted, bool are_drafts_asked_for, py::handle given_assistant,
-                     py::handle heads) {
-  HANDLE_TH_ERRORS
-  Model model(given, texts.size(), texts.at(0).size());
-  std::optional<Model> assistant;
-  if (!given_assistant.is_none()) assistant.emplace(given_assistant, texts.size(), texts[0].size());
-  const cpu::Rules rules = rules_from(given_rules, texts, model);
-  cpu::DraftOptions options{
-      most_drafted, are_drafts_asked_for, assistant ? &*assistant->decoder : nullptr, {}};
-  if (!heads.is_none()) {
-    options.heads = [&](const cpu::Texts& so_far) {
-      const py::gil_scoped_acquire locked;
-      const py::object given_logits = heads(tensor_of(so_far));
-      const int64_t count = py::len(given_logits), vocabulary = model.decoder->vocabulary();
-      std::vector<float> logits(count * vocabulary);
-      copy_scores(given_logits, count, vocabulary, logits.data());
-      return logits;
-    };
+// Holds all that a `cpu::Sampler` refers to. Each of the last two arguments may be None.
+class Sampler {
+ public:
+  Sampler(py::handle model, py::handle rules, const cpu::Texts& texts, int64_t most_drafted,
+          bool are_drafts_asked_for, py::handle assistant, py::handle heads)
+      : owners_(py::make_tuple(model, rules, assistant, heads)),
+        model_(model, texts.size(), texts.at(0).size()),
+        rules_(rules_from(rules, texts, model_)),
+        taken_(texts[0].size()) {
+    cpu::DraftOptions options{most_drafted, are_drafts_asked_for, nullptr, {}};
+    if (!assistant.is_none())
+      options.assistant = &*assistant_.emplace(assistant, texts.size(), taken_).decoder;
+    if (!heads.is_none()) {
+      options.heads = [heads, vocabulary = model_.decoder->vocabulary()](const cpu::Texts& so_far) {
+        const py::gil_scoped_acquire locked;
+        const py::object given = heads(tensor_of(so_far));
+        const int64_t count = py::len(given);
+        std::vector<float> logits(count * vocabulary);
+        copy_scores(given, count, vocabulary, logits.data());
+        return logits;
+      };
+    }
+    sampler_.emplace(*model_.decoder, rules_, options, texts);
   }
-  const py::gil_scoped_release unlocked;
-  cpu::sample(*model.decoder, rules, options, texts);
-  return tensor_of(texts);
-  END_HANDLE_TH_ERRORS_PYBIND
-}
+
+  bool goes_on() const { return sampler_->goes_on(); }
+
+  Tensor finish() {
+    const py::gil_scoped_release unlocked;
+    while (goes_on()) sampler_->step();
+    return tensor_of(sampler_->texts());
+  }
+
+  // Takes steps together until one of them ends, or the time has passed.
+  static void advance(const std::vector<Sampler*>& given, double seconds) {
+    std::vector<cpu::Sampler*> all;
+    for (Sampler* each : given) {
+      TORCH_CHECK(each->goes_on() && each->sampler_->texts().size() == 1,
+                  "torchq: only single texts that have not ended can be extended together");
+      all.push_back(&*each->sampler_);
+    }
+    const py::gil_scoped_release unlocked;
+    const double end = cpu::seconds_now() + seconds;
+    do cpu::Sampler::step_together(all);
+    while (cpu::seconds_now() < end && std::ranges::all_of(all, &cpu::Sampler::goes_on));
+  }
+
+  // Returns the first text's tokens since the last call, or raises the error that has ended it.
+  cpu::Text take() {
+    sampler_->rethrow();
+    const cpu::Text& text = sampler_->texts()[0];
+    return {text.begin() + std::exchange(taken_, text.size()), text.end()};
+  }
+
+ private:
+  const py::tuple owners_;
+  Model model_;
+  std::optional<Model> assistant_;
+  const cpu::Rules rules_;
+  std::optional<cpu::Sampler> sampler_;
+  int64_t taken_;
+};
 
 inline auto search_beams(py::handle given, py::handle given_rules, const cpu::Texts& texts,
                          int64_t beams, int64_t candidates, double length_penalty, int stopping)
@@ -182,7 +219,13 @@ inline auto search_beams(py::handle given, py::handle given_rules, const cpu::Te
 }
 
 inline void bind_generation(py::module_& m) {
-  m.def("sample", sample);
+  py::class_<Sampler>(m, "Sampler")
+      .def(py::init<py::handle, py::handle, const cpu::Texts&, int64_t, bool, py::handle,
+                    py::handle>())
+      .def_property_readonly("goes_on", &Sampler::goes_on)
+      .def("finish", torch::wrap_pybind_function([](Sampler& each) { return each.finish(); }))
+      .def("take", torch::wrap_pybind_function([](Sampler& each) { return each.take(); }))
+      .def_static("advance", torch::wrap_pybind_function(Sampler::advance));
   m.def("search_beams", search_beams);
 }
 

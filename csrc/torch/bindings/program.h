@@ -196,6 +196,7 @@ inline void bind_programs(py::module_& m) {
 #define TORCHQ_NAME(name) #name,
   m.attr("ROW_OPS") = std::vector<std::string>{TORCHQ_ROW_OPS(TORCHQ_NAME)};
 #undef TORCHQ_NAME
+  m.attr("PAGE_TOKENS") = cpu::kPageTokens;
   m.attr("MOST_TAPS") = cpu::kMostTaps;
   py::class_<Program>(m, "Program")
       .def(py::init<const std::vector<int64_t>&, std::vector<bool>, py::list,
@@ -205,6 +206,9 @@ inline void bind_programs(py::module_& m) {
       .def("stream", stream_program);
   py::class_<Stream>(m, "Stream")
       .def_property_readonly("unread", [](const Stream& each) { return each.stream.unread(); })
+      .def("can_join", [](const Stream& a, const Stream& b) { return a.stream.can_join(b.stream); })
+      .def_property_readonly("is_invariant",
+                             [](const Stream& each) { return each.stream.is_invariant(); })
       .def_property_readonly("has_hidden_states",
                              [](const Stream& each) { return each.stream.has_hidden_states(); })
       .def("hidden_states", [](const Stream& each, int64_t skipped) {

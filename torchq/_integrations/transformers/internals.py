@@ -1,7 +1,8 @@
 """Every private name of transformers that this package uses, each with the reason for it.
 
 transformers may change these in any release, so this is the file to check when one comes out. A
-quantizer must also override two private methods, which `quantizer.py` does.
+quantizer, a batching manager and a server's handlers must also override private methods, which
+`quantizer.py`, `fusing/batching/manager.py` and `_serving/handlers.py` do.
 """
 
 import copy
@@ -236,14 +237,26 @@ def record_past(cache: Any, tokens: int) -> None:
 
 def is_whole_text(prompt: torch.Tensor, config: Any, arguments: dict[str, Any]) -> bool:
     """Returns whether tokens say all that the model is given, so that another can read them."""
+    positions = arguments.get("position_ids")
+    return is_text(prompt, config, arguments) and (positions is None or positions.ndim == 2)
+
+
+def is_text(prompt: torch.Tensor, config: Any, arguments: dict[str, Any]) -> bool:
+    """Returns whether the model is given only its tokens, their mask and their positions."""
     mask = arguments.get("attention_mask")
     length = getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
-    tensors = {name for name, each in arguments.items() if isinstance(each, torch.Tensor | dict)}
-    return (
-        length == prompt.shape[1]
-        and tensors <= {"attention_mask", "position_ids"}
-        and all(arguments[name].ndim == 2 for name in tensors)
-    )
+    given = (name for name, x in arguments.items() if isinstance(x, torch.Tensor | dict) and len(x))
+    return length == prompt.shape[1] and {*given} <= {"attention_mask", "position_ids"}
+
+
+def cut_to(length: int, config: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns what `prefill` takes for the start of a prompt that has only masks and positions."""
+    if hasattr(config := copy.copy(config), "_mask_length"):
+        config._mask_length = length
+    return config, {
+        name: each[..., :length] if isinstance(each, torch.Tensor) else each
+        for name, each in arguments.items()
+    }
 
 
 def update_ties(model: Any) -> None:

@@ -14,6 +14,7 @@ from torchq._integrations.transformers.fusing import (
     recurrences,
     traced_layers,
 )
+from torchq._integrations.transformers.fusing.batching import manager
 from torchq._integrations.transformers.internals import is_capturing_hook
 
 
@@ -37,3 +38,4 @@ extensions.SHORTENERS.append(prompts.shortened)
 extensions.EQUIVALENTS |= recurrences.EQUIVALENTS
 extensions.INERT_HOOKS.append(is_capturing_hook)
 generate.install()
+manager.install()

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,13 @@ _FOR_EACH_SEQUENCE = {"attention_mask", "position_ids"}
 _FOR_EACH_SEQUENCE |= {f"decoder_{name}" for name in _FOR_EACH_SEQUENCE}
 
 
+def context_length(model: Any) -> int | None:
+    """Returns the most tokens that the model's config allows a text, if it says."""
+    config = model.config.get_text_config(decoder=True)
+    limits = (getattr(config, name, None) for name in _LIMITS)
+    return min((each for each in limits if type(each) is int and each > 0), default=None)
+
+
 class HiddenStates:
     """The `rows` of one text's tokens from `start` on. The last may be those of a wrong draft."""
 
@@ -46,6 +54,7 @@ class Decoding:
     Attributes:
         arguments: What transformers calls `model_kwargs`, for a text of `_length` tokens.
         obstacle: Why the model could not be streamed, once that has been tried.
+        is_invariant: Whether it has had a stream, whose bits don't depend on its count of rows.
         hidden: The last hidden states, if the arguments ask for them.
     """
 
@@ -53,9 +62,11 @@ class Decoding:
         self._model, self._config, self._length = model, config, prompt.shape[1]
         self._cache_name = internals.cache_argument(model)
         self._planned: Planned | None = None
+        self._is_current: Callable[[], bool] | None = None
         self._first_streamed = 0
         self.arguments = arguments
         self.obstacle: str | None = None
+        self.is_invariant = False
         copies = max(config.num_beams, config.num_return_sequences)
         distinct = self._without_copies(prompt, copies)
         if distinct is None:
@@ -118,6 +129,7 @@ class Decoding:
             )
             return None
         self._planned, self._first_streamed = found, held
+        self.is_invariant, self._is_current = found.stream.is_invariant, found.is_current
         return found.stream
 
     def _plan(self, texts: Tensor, held: int, count: int) -> Planned | str:
@@ -130,13 +142,8 @@ class Decoding:
             return "it doesn't use transformers' dynamic cache"
         if not _prepares_as_usual(model):
             return "it prepares its own inputs"
-        text_config = model.config.get_text_config(decoder=True)
-        limits = (getattr(text_config, name, None) for name in _LIMITS)
         # Beyond its limit, a model that has a table of positions would fail to be traced.
-        limit = min(
-            (each for each in limits if type(each) is int and each > 0),
-            default=self._config.max_length,
-        )
+        limit = context_length(model) or self._config.max_length
         is_within = held + max(count, 2) <= limit
         few = (n for n in _FEW_TOKENS if n not in (len(texts), held, len(texts) - held))
         wanted = _TOKENS_IN_STREAM if len(texts) < _LARGE_BATCH else next(few, _TOKENS_IN_STREAM)
@@ -157,12 +164,12 @@ class Decoding:
         return found
 
     def has_changed(self) -> bool:
-        if self._planned is None:
+        if self._is_current is None:
             return False
         if (forward := forward_of(self._model)) is None or fallback_of_wrappers(self._model):
             return True
         forward.fusion.follow_changes(self._model)
-        return not self._planned.is_current()
+        return not self._is_current()
 
     def end_stream(self) -> None:
         if planned := self._planned:
