@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import convert_file_size_to_int
 
-from torchq._calibration.synthetic_batches import UnknownInputError
 from torchq._cli.comparison import print_comparison
 from torchq._cli.file_batches import file_batches
+from torchq._cli.opening import processor_of, quantized_by_default
 from torchq._cli.output import checked_destination, journal_of, print_notes, save_folder, save_gguf
 from torchq._cli.side_files import SideFiles, side_files
+from torchq._cli.sizes import byte_count
 from torchq._cli.terminal import cause_of, notice
 from torchq._cli.token_windows import Windows
 from torchq._integrations.transformers.config import TorchQConfig
@@ -28,9 +28,8 @@ from torchq._integrations.transformers.foreign_files import (
     tensors_in,
     weight_files,
 )
-from torchq._integrations.transformers.load import class_of, load, tokenizer_of
+from torchq._integrations.transformers.load import class_of, load
 from torchq._memory import room_for_weights
-from torchq._qtypes import find_qtype
 from torchq._recipes import PRESETS
 from torchq._report.report import report
 from torchq._storage import atomic
@@ -46,7 +45,7 @@ def quantize(options: argparse.Namespace) -> None:
         empty = _empty_model(name, options.dtype)
         is_word = options.calibration in (None, "auto", "none")
         has_file = not is_word or Path(options.calibration or "").is_file()
-        processor = _processor(name, is_needed=has_file)
+        processor = processor_of(name, needed_by="a calibration file" if has_file else None)
         notes = Notes()
         request = _requests(options, empty, getattr(processor, "tokenizer", processor), notes)
         print_notes(notes)
@@ -79,7 +78,7 @@ def convert(options: argparse.Namespace) -> None:
             return save_gguf(model, options.out, None, Notes())
         name = model.name_or_path
         others = SideFiles({}, are_all=False) if Path(name).is_file() else side_files(name)
-        processor = None if others.are_all else _processor(name)
+        processor = None if others.are_all else processor_of(name)
         save_folder(model, options.out, options.format, others, processor)
 
 
@@ -92,21 +91,12 @@ def _check_options(options: argparse.Namespace) -> None:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"can't work on the device {options.device!r}: {cause}") from None
     if options.max_size is not None:
-        options.max_size = _byte_count(options.max_size)
+        options.max_size = byte_count(options.max_size, "--max-size")
 
 
 def _refuse_quantized(name: str) -> None:
     if is_quantized(name):
         raise ValueError(f"{name} is already quantized; `convert` changes its format")
-
-
-def _byte_count(text: str) -> int:
-    # accelerate reads a small b as bits, and takes a plain count only as an int.
-    size = text.upper().removesuffix("B").strip()
-    try:
-        return int(convert_file_size_to_int(int(size) if size.isdecimal() else f"{size}B"))
-    except (ValueError, OverflowError):
-        raise ValueError(f"--max-size must be like 88MB or 1.5GiB, but got {text!r}") from None
 
 
 def _empty_model(name: str, dtype: str) -> Any:
@@ -174,27 +164,6 @@ def _quantized(
         return read(quantization_config=config(calibration=batches or "auto"))
     if options.calibration and options.max_size:
         raise ValueError("--max-size measures each layer, so it needs calibration")
-    is_narrow = find_qtype(PRESETS[options.recipe].weights.qtype).bits < 8
-    if is_narrow and not options.calibration and options.max_size is None:
-        try:
-            return read(quantization_config=config(calibration="auto"))
-        except UnknownInputError as error:
-            notice(f"It won't be calibrated, since {error.cause}.")
-    return read(quantization_config=config())
-
-
-def _processor(name: str, *, is_needed: bool = False) -> Any:
-    """Loads the tokenizer or other preprocessor. Its files are carried over even if it fails."""
-    try:
-        if Path(name).is_file():
-            return tokenizer_of(name)
-        return transformers.AutoProcessor.from_pretrained(name)
-    # tokenizers raises a bare Exception for a damaged file.
-    except Exception as error:
-        cause = cause_of(error).partition("\n")[0]
-        if is_needed:
-            raise ValueError(
-                f"a calibration file needs the tokenizer of {name}: {cause}"
-            ) from error
-        notice(f"No tokenizer or preprocessor loads from {name}: {cause}")
-        return None
+    if options.calibration or options.max_size is not None:
+        return read(quantization_config=config())
+    return quantized_by_default(read, config, options.recipe)

@@ -1,4 +1,4 @@
-"""The command line: quantizes or converts a Hugging Face model, or describes a checkpoint."""
+"""The command line: quantizes, converts, describes, serves or chats with a Hugging Face model."""
 
 import argparse
 import signal
@@ -38,6 +38,17 @@ def _add_output(command: argparse.ArgumentParser) -> None:
     add("--format", choices=formats, help="default: gguf for a .gguf file, or else torchq")
 
 
+def _add_running_model(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a name on the Hub, a folder or a GGUF file")
+    add("--recipe", choices=PRESETS, help="for a float model (default: int8)")
+    add(
+        "--cache-size",
+        metavar="SIZE",
+        help="the most for keys and values, such as 2GB (default: a quarter of the memory)",
+    )
+
+
 def _settle_output(options: argparse.Namespace) -> None:
     """Makes `format` agree with the name of `out`, which for GGUF is then that of the file."""
     suffix = options.out.suffix.lower()
@@ -55,6 +66,32 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("torchq", description=__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("chat", help="talk with a language model")
+    command.set_defaults(run=partial(with_transformers, "chat", "chat"))
+    _add_running_model(command)
+    command.add_argument("--system", metavar="TEXT", help="a system prompt")
+
+    command = commands.add_parser("serve", help="serve a model by OpenAI's protocol")
+    command.set_defaults(run=partial(with_transformers, "serve", "serve"))
+    _add_running_model(command)
+    add = command.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s, which is this machine alone")
+    add("--port", type=_count, default=8000, help="default: %(default)s; 0 takes a free one")
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a LoRA adapter, which a request chooses by giving NAME as its model",
+    )
+    add(
+        "--max-requests",
+        type=_positive,
+        default=128,
+        metavar="COUNT",
+        help="to run or to wait; any more are refused (default: %(default)s)",
+    )
 
     command = commands.add_parser("quantize", help="quantize a Hugging Face model")
     command.set_defaults(run=partial(with_transformers, "commands", "quantize"))
