@@ -26,7 +26,7 @@ LAYERS = [
     ["onnx", "onnxifi", "mxnet", "distributed"],
     ["_integrations"],
     ["transformers"],
-    ["_serving"],
+    ["diffusers", "_serving"],
     ["_cli"],
     ["__main__"],
 ]
@@ -111,9 +111,9 @@ def test_only_the_outer_layers_import_transformers_or_peft():
         name
         for name, path in modules.items()
         for other in imported_modules(name, path, modules)
-        if other.partition(".")[0] in ("transformers", "peft")
+        if other.partition(".")[0] in ("transformers", "diffusers", "peft")
     }
-    outer = "_integrations", "transformers", "_serving", "_cli", "_storage.formats"
+    outer = "_integrations", "transformers", "diffusers", "_serving", "_cli", "_storage.formats"
     assert "torchq._integrations.transformers.config" in importers
     assert [name for name in importers if not name.removeprefix("torchq.").startswith(outer)] == []
 

@@ -12,8 +12,8 @@ except ImportError as error:
         "torchq.transformers needs `python -m pip install 'transformers>=5.23'`"
     ) from error
 
+from torchq._integrations.config import _Request as _Request
 from torchq._integrations.transformers.config import TorchQConfig
-from torchq._integrations.transformers.config import _Request as _Request
 from torchq._integrations.transformers.export import export
 from torchq._integrations.transformers.fusing.decoder import fuse_decoder
 from torchq._integrations.transformers.load import load

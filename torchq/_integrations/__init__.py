@@ -1,6 +1,8 @@
 """Lets torchq work with other libraries, without importing them or touching them until it must."""
 
+import sys
 from functools import cache, partial
+from importlib import import_module
 
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -17,11 +19,25 @@ from torchq.nn._kinds import KINDS
 from torchq.nn._matrix import ON_NEW_MATRIX
 
 
+# Once the first of each pair is in use, the second keeps it from saving files that it can't load.
+_SAVERS = {
+    "diffusers.models.modeling_utils": f"{__name__}.diffusers.wrapping",
+    "sentence_transformers.base.modules": f"{__name__}.sentence_transformers",
+}
+
+
+def _notice_libraries(*_: object) -> None:
+    for theirs, ours in _SAVERS.items():
+        if theirs in sys.modules and ours not in sys.modules:
+            import_module(ours)
+
+
 @cache
 def _watch_submodules() -> None:
-    """Notices when PEFT or transformers is handed a quantized layer, which neither announces."""
+    """Notices when another library is handed a quantized layer, which none announces."""
     register_module_module_registration_hook(peft.on_submodule_added)  # type: ignore[arg-type]
     register_module_module_registration_hook(listener.on_submodule_added)
+    register_module_module_registration_hook(_notice_libraries)
 
 
 BATCH_MAKERS.append(listener.make_batches)
@@ -31,4 +47,4 @@ notify_model_changed.listeners.append(partial(listener.forward_to, "update_marks
 notify_model_changed.listeners.append(peft.update_adapters)
 notify_model_quantized.listeners.append(partial(listener.forward_to, "keep_record"))
 notify_capture.listeners.append(listener.prepare_for_fusing)
-ON_NEW_MATRIX.append(_watch_submodules)
+ON_NEW_MATRIX.extend([_watch_submodules, _notice_libraries])

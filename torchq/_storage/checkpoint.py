@@ -54,8 +54,6 @@ def _unsaved_buffers(model: Module) -> dict[str, Tensor]:
     }
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
 def load(model: Model, path: PathLike, *, device: torch.device | str | None = None) -> Model:
     """Quantizes the model in place as the file says, and gives it the file's tensors.
 
@@ -73,6 +71,13 @@ def load(model: Model, path: PathLike, *, device: torch.device | str | None = No
         'int8'
     """
     check_model(model)
+    return load_files(model, [path], device)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def load_files(model: Model, paths: Iterable[PathLike], device: torch.device | str | None) -> Model:
+    """Does the work of `load`, for a checkpoint that may have several shards."""
     notify_model_will_change(model)
 
     def place(name: str, tensor: Tensor) -> tuple[torch.device, torch.dtype]:
@@ -86,7 +91,7 @@ def load(model: Model, path: PathLike, *, device: torch.device | str | None = No
 
     offloading.index(model)
     editing = offloading.editing([model], reads=False)
-    with files.opened(path) as checkpoint, editing, rollback_on_error(model):
+    with files.opened(*paths) as checkpoint, editing, rollback_on_error(model):
         for name, layer in named_layers(model).items():
             float_if_stored_so(layer, checkpoint, name and f"{name}.")
         rebuild(model, checkpoint, find, place)

@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor
 from transformers.utils.hub import cached_file, cached_files
 
+from torchq._integrations.config import METHOD
 from torchq._integrations.transformers import internals
-from torchq._integrations.transformers.config import METHOD
 from torchq._storage.atomic import PathLike
 from torchq._storage.files import open_safetensors
 from torchq._storage.formats import awq, bitsandbytes, compressed_reading, fp8, gptq, limits

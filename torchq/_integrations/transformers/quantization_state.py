@@ -10,8 +10,9 @@ from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from torchq import nn
+from torchq._integrations.config import METHOD, RECORD
 from torchq._integrations.transformers import internals
-from torchq._integrations.transformers.config import METHOD, RECORD, TorchQConfig
+from torchq._integrations.transformers.config import TorchQConfig
 from torchq._integrations.transformers.quantizer import _Quantizer
 from torchq._migrations import trainable_layers
 from torchq._models import adapters, offloading

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantizer
 
+from torchq._integrations.config import METHOD
 from torchq._integrations.transformers import internals
-from torchq._integrations.transformers.config import METHOD, TorchQConfig
+from torchq._integrations.transformers.config import TorchQConfig
 from torchq._integrations.transformers.device_map import DeviceMap
 from torchq._integrations.transformers.foreign_files import refuse_codes
 from torchq._integrations.transformers.from_checkpoint import SavedLoading

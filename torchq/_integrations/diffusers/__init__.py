@@ -1,0 +1,1 @@
+"""torchq as a quantization method of diffusers."""
