@@ -96,6 +96,35 @@ def untrained(config: transformers.PreTrainedConfig) -> torch.nn.Module:
     return model.eval()
 
 
+class Denoiser(torch.nn.Module):
+    """One step of a model of diffusers, with seeded random weights and a fixed condition."""
+
+    def __init__(self, name: str) -> None:
+        import diffusers
+
+        super().__init__()
+        torch.manual_seed(0)
+        if name == "unet":
+            self.model = diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+            condition = torch.randn(1, 77, 768)
+        else:
+            sizes = {"num_attention_heads": 6, "attention_head_dim": 64, "num_layers": 12}
+            self.model, condition = diffusers.DiTTransformer2DModel(**sizes), torch.tensor([7])
+        self.time, self.condition = map(torch.nn.Buffer, (torch.tensor([500]), condition))
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x, self.time, self.condition).sample
+
+
+def denoiser(name: str, side: int) -> Case:
+    def latents(text: str) -> list[Inputs]:
+        random = torch.Generator().manual_seed(len(text))
+        return [(torch.randn(1, 4, side, side, generator=random),)]
+
+    return Case(partial(Denoiser, name), latents, ONE, relative_error)
+
+
 def classifier(load: Callable[[], torch.nn.Module], error: Callable[..., float]) -> Case:
     return Case(load, lambda text: images(text)[:2], ONE_AND_EIGHT, error, both_forms=True)
 
@@ -145,5 +174,7 @@ CASES = {
     "swin-t": classifier(
         partial(pretrained, SWIN_T, transformers.SwinForImageClassification), divergence
     ),
+    "sd-unet": denoiser("unet", 64),
+    "dit-s": denoiser("dit", 32),
 }
 TEXTS = {"judged": JUDGED, "calibration": CALIBRATION}

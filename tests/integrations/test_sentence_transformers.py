@@ -1,5 +1,7 @@
 """Models of sentence-transformers are quantized, fused, saved and loaded again."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import torchq
 from torchq._runtime.fused import forwards_in
+from torchq._runtime.programs import ProgramPlan
 
 TEXTS = ["a", "a somewhat longer text", "two words", "the longest text of them all, by far"]
 
@@ -70,3 +73,30 @@ def test_a_text_has_the_same_embedding_in_any_batch(tmp_path):
     fused = torchq.fuse(torchq.quantize_model(embedder(tmp_path)))
     alone = torch.cat([fused.encode([each], convert_to_tensor=True) for each in TEXTS])
     torch.testing.assert_close(fused.encode(TEXTS, convert_to_tensor=True), alone)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls", "max", "lasttoken", "cross-encoder"])
+def test_nothing_is_spent_on_padding(tmp_path, pooling):
+    if pooling == "cross-encoder":
+        model = CrossEncoder(saved_bert(tmp_path, hf.BertForSequenceClassification))
+    else:
+        model = embedder(tmp_path)
+        model[1] = modules.Pooling(64, pooling)
+    fused = torchq.fuse(torchq.quantize_model(model))
+    with mock.patch.object(
+        ProgramPlan, "build", autospec=True, side_effect=ProgramPlan.build
+    ) as built:
+        np.testing.assert_allclose(run(fused), run(model), atol=0.03)
+    _, gates = max(
+        (call.args for call in built.call_args_list), key=lambda each: len(each[0].steps)
+    )
+    assert gates is not None
+
+
+def test_the_states_of_tokens_can_still_be_asked_for(tmp_path):
+    model = torchq.quantize_model(embedder(tmp_path))
+    run(fused := torchq.fuse(model))
+    found, expected = (
+        each.encode(TEXTS, output_value="token_embeddings") for each in (fused, model)
+    )
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0)

@@ -4,6 +4,7 @@ import sys
 from functools import cache, partial
 from importlib import import_module
 
+from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from torchq._calibration.synthetic_batches import BATCH_MAKERS
@@ -15,20 +16,24 @@ from torchq._models.listeners import (
     notify_model_quantized,
     notify_model_will_change,
 )
+from torchq._models.slots import quantized_layers
 from torchq.nn._kinds import KINDS
 from torchq.nn._matrix import ON_NEW_MATRIX
 
-
-# Once the first of each pair is in use, the second keeps it from saving files that it can't load.
+# Once the first of each pair is in use, the second is needed, or it would save unusable files.
 _SAVERS = {
     "diffusers.models.modeling_utils": f"{__name__}.diffusers.wrapping",
     "sentence_transformers.base.modules": f"{__name__}.sentence_transformers",
 }
 
 
-def _notice_libraries(*_: object) -> None:
+def _notice_libraries(
+    parent: Module | None = None, name: str = "", child: Module | None = None
+) -> None:
+    """Is called for each new matrix, and with arguments for each new submodule."""
     for theirs, ours in _SAVERS.items():
-        if theirs in sys.modules and ours not in sys.modules:
+        is_pending = theirs in sys.modules and ours not in sys.modules
+        if is_pending and (parent is None or (child is not None and quantized_layers(child))):
             import_module(ours)
 
 

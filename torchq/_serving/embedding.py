@@ -32,8 +32,9 @@ class Embedder:
     def _run(self, settings: EmbeddingSettings) -> JSONResponse:
         texts = [settings.input] if isinstance(settings.input, str) else settings.input
         tokens = sum(self._count(place, text) for place, text in enumerate(texts))
+        # A model that also sees images would take a bare text for one's path or URL.
         vectors = self._model.encode(
-            texts,
+            [{"text": text} for text in texts],
             normalize_embeddings=True,
             truncate_dim=settings.dimensions,
             show_progress_bar=False,

@@ -16,7 +16,8 @@ from torchq._runtime.generation import Rules
 
 # A graph takes sizes that happen to be equal for the same size, so these are unlike any other.
 _FIRST_TOKENS, _ANSWER_TOKENS, _LATER_TOKENS = 17, 4, 23
-_LONGEST = 2**31
+# For a model that states no limit. The memory for a prompt that is read whole grows as its square.
+_LONGEST, _LONGEST_WHOLE = 2**31, 4096
 _ONE_TEXT = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
 _ONE_TEXT |= {"return_dict_in_generate": False}
 
@@ -97,7 +98,7 @@ def traits_of(model: Any) -> Traits:
             Decoding(model, tokens, call.config, x) for x in (call.arguments, continued)
         )
         is_invariant = torch.equal(whole.logits, later.logits)
-    context = context_length(model) or _LONGEST
+    context = context_length(model) or (_LONGEST if reads_in_chunks else _LONGEST_WHOLE)
     return Traits(
         context, state_bytes, token_bytes, reads_in_chunks, is_invariant, first.has_changed
     )
