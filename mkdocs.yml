@@ -48,9 +48,12 @@ nav:
   - CHANGELOG.md
   - Guides:
       - guides/language-model.md
+      - guides/batching.md
       - guides/speech.md
       - guides/images-and-text.md
       - guides/cnn-or-embedder.md
+      - guides/sentence-transformers.md
+      - guides/diffusers.md
       - guides/fine-tuning.md
       - guides/from-torch-ao.md
       - guides/choosing-a-recipe.md
@@ -60,6 +63,7 @@ nav:
       - calibration.md
       - fusing.md
       - generating.md
+      - serving.md
       - training.md
       - distributed.md
       - checkpoints.md
@@ -80,6 +84,7 @@ nav:
       - reference/tensors.md
       - reference/nn.md
       - reference/transformers.md
+      - reference/diffusers.md
       - reference/other-systems.md
       - reference/distributed.md
   - Project:

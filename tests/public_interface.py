@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 
 MODULES = ["", ".nn", ".nn.qat", ".mxnet", ".onnx", ".onnxifi", ".transformers", ".distributed"]
+MODULES += [".diffusers"]
+COMMANDS = "quantize", "convert", "inspect", "chat", "serve"
 # No exported program or TorchScript file can hold these, since only quantizing calls them.
 UNSTORED_OPS = [
     f"torchq::_{name}"
@@ -28,7 +30,7 @@ def describe():
     return {
         "names": names,
         "schemas": sorted(schema for schema in schemas if schema.startswith("torchq::")),
-        "flags": {command: _flags(command) for command in ("quantize", "convert", "inspect")},
+        "flags": {command: _flags(command) for command in COMMANDS},
     }
 
 

@@ -20,6 +20,7 @@ WITH_EXAMPLES = [
 WITH_PROGRAMS = [
     p for p in (ROOT / "README.md", *ROOT.glob("docs/guides/*.md")) if "```python" in p.read_text()
 ]
+QUICK_PROGRAMS = "README", "language-model", "batching", "sentence-transformers", "diffusers"
 
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)
@@ -40,7 +41,7 @@ def test_examples_print_what_they_show(path, tmp_path, monkeypatch):
 def test_programs_run_on_real_models(page, tmp_path, monkeypatch, capsys):
     import huggingface_hub as hub
 
-    if page.name != "README.md" and not os.environ.get("TORCHQ_TEST_GUIDES"):
+    if page.stem not in QUICK_PROGRAMS and not os.environ.get("TORCHQ_TEST_GUIDES"):
         pytest.skip("`make test-guides` runs the guides")
     program = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     for name in re.findall(r'"([\w-]+/[\w.-]+)"', program):
@@ -48,6 +49,7 @@ def test_programs_run_on_real_models(page, tmp_path, monkeypatch, capsys):
             hub.hf_hub_download(name, "config.json")
         except OSError:
             pytest.skip(f"{name} can't be downloaded")
+    monkeypatch.setenv("PYTHONPATH", str(Path(torchq.__file__).parents[1]))
     monkeypatch.chdir(tmp_path)
     exec(program, {})
     printed = capsys.readouterr().out
@@ -64,7 +66,8 @@ def test_links_lead_to_files(page):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".nn", ".onnx", ".mxnet", ".onnxifi", ".distributed", ".transformers"]
+    "module",
+    ["", ".nn", ".onnx", ".mxnet", ".onnxifi", ".distributed", ".transformers", ".diffusers"],
 )
 def test_each_public_name_is_in_the_reference_with_its_arguments_and_an_example(module):
     package = importlib.import_module(f"torchq{module}")

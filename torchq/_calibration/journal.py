@@ -133,7 +133,7 @@ def _digest(items: Any) -> str:
         if type(getattr(item, "data", None)) is Tensor and item.layout == torch.strided:
             digest.update(repr((item.shape, item.dtype, item.device)).encode())
             if not item.is_meta:
-                digest.update(bytes_of(item))
+                digest.update(bytes_of(item).data)
         elif isinstance(item, bytes):
             digest.update(item)
         else:

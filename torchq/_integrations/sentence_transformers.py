@@ -75,7 +75,7 @@ def _spare_padding() -> None:
         return own_inference(_Encoder(model) if is_pooled else model, *args, **kwargs)
 
     methods.forward, methods._inference = forward, inference
-    Pooling.forward = pool  # type: ignore[method-assign]
+    Pooling.forward = pool
 
 
 _spare_padding()

@@ -4,7 +4,8 @@ from enum import Enum
 from typing import Any
 
 from accelerate.utils import set_module_tensor_to_device
-from diffusers.quantizers import DiffusersQuantizer, auto
+from diffusers.quantizers import auto
+from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 
@@ -24,8 +25,16 @@ class _Method(str, Enum):
 class TorchQConfig(Config, QuantizationConfigMixin):
     """A `quantization_config` that has diffusers' ``from_pretrained`` quantize a model as it loads.
 
-    It takes the arguments of `torchq.transformers.TorchQConfig`. The work is done on the CPU, so
-    only the quantized model has to fit on the devices of a `device_map`.
+    The work is done on the CPU, so only the quantized model has to fit on a `device_map`'s devices.
+
+    Args:
+        recipe: A preset's name, such as "int8" or "int4", or a `Recipe`.
+        calibration: As for `torchq.quantize_model`.
+        max_bytes: As for `torchq.quantize_model`.
+        example: As for `torchq.quantize_model`.
+        skip: As for `torchq.quantize_model`.
+        overrides: As for `torchq.quantize_model`.
+        journal: As for `torchq.quantize_model`.
 
     Examples:
         >>> from diffusers import AutoencoderKL
@@ -107,5 +116,5 @@ class _Quantizer(DiffusersQuantizer):
         return dequantize_model(model)
 
 
-auto.AUTO_QUANTIZER_MAPPING[METHOD] = _Quantizer  # type: ignore[index]
-auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = TorchQConfig  # type: ignore[index]
+auto.AUTO_QUANTIZER_MAPPING[METHOD] = _Quantizer
+auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = TorchQConfig

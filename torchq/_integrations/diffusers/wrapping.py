@@ -4,9 +4,9 @@ import functools
 import inspect
 from typing import Any
 
-from diffusers import ModelMixin
 from diffusers.configuration_utils import FrozenDict
 from diffusers.loaders.lora_pipeline import FluxLoraLoaderMixin
+from diffusers.models.modeling_utils import ModelMixin
 
 from torchq import nn
 from torchq._integrations.config import METHOD
@@ -57,7 +57,7 @@ def _save_as_the_layers_are() -> None:
             del state["hf_quantizer"]
             state.update(before)
 
-    ModelMixin.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    ModelMixin.save_pretrained = save_pretrained  # type: ignore[method-assign, assignment]
 
 
 def _show_weights_to_flux() -> None:

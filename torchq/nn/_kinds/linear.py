@@ -162,9 +162,9 @@ class _PreparedProduct(FakeQuantizedLayer):
         """
         stored = self.weight_quantizer.quantize(weight.contiguous())._stored
         input_scale = self.input_quantizer and self.input_quantizer._stored_for(x).scale.float()
-        return linear(
-            x, stored.all_parts, stored.size[1], *stored.scheme, self.bias, scheme, input_scale
-        )
+        qtype, axis, block_size = stored.scheme
+        matrix = stored.all_parts, stored.size[1], qtype, axis, block_size
+        return linear(x, *matrix, self.bias, scheme, input_scale)
 
 
 @published_as("torchq.nn.qat.Linear")

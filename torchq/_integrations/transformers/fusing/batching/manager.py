@@ -156,4 +156,4 @@ def install() -> None:
         config = dataclasses.replace(continuous_batching_config or ContinuousBatchingConfig())
         return Manager(model, generation_config or model.generation_config, config)
 
-    continuous_api.ContinuousMixin.init_continuous_batching = start  # type: ignore[method-assign]
+    continuous_api.ContinuousMixin.init_continuous_batching = start  # type: ignore[method-assign, assignment]
