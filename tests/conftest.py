@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+from importlib.metadata import version
 
 # Before torch loads. One worker's idle threads would spin on the cores that the other needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -9,11 +10,15 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import pytest
 import torch
+from packaging.version import Version
 from support import DEVICES, ISAS, reseed
 
 import torchq
 
 native = torchq._library.native
+# The server needs a newer transformers than the rest does, and so than `make test-oldest` has.
+CAN_SERVE = Version(version("transformers")) >= Version("5.27")
+collect_ignore = [] if CAN_SERVE else ["serving"]
 
 
 # With TORCHQ_TEST_STRICT=1, as in CI, a test may be skipped only for what can't be installed.

@@ -15,9 +15,10 @@ import torchq
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    "{% for m in messages %}{{ m.role }}{{ m.name }}: {{ m.content }}\n{% endfor %}assistant:"
 )
 CALL = '<call>{"name": "weather", "arguments": {"city": "Oslo"}}</call>'
+HALF = '<call>{"name": "wea'
 RESPONSE_TEMPLATE = {
     "defaults": {"role": "assistant"},
     "start_anchor": "assistant:",
@@ -38,7 +39,7 @@ def save_chat_model(folder, template=TEMPLATE):
     """Its tokens are words, so that any text of its own is valid. One of them is a tool call."""
     tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens([CALL])
+    tokenizer.add_tokens([CALL, HALF])
     tokenizer.chat_template, tokenizer.response_template = template, RESPONSE_TEMPLATE
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
     ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": None}

@@ -43,6 +43,8 @@ def test_programs_run_on_real_models(page, tmp_path, monkeypatch, capsys):
 
     if page.stem not in QUICK_PROGRAMS and not os.environ.get("TORCHQ_TEST_GUIDES"):
         pytest.skip("`make test-guides` runs the guides")
+    if page.stem == "language-model":
+        pytest.importorskip("transformers", "5.27")
     program = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     for name in re.findall(r'"([\w-]+/[\w.-]+)"', program):
         try:

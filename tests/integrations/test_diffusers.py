@@ -225,3 +225,30 @@ def test_a_flux_adapter_that_widens_the_input_is_applied(tmp_path):
         {f"transformer.x_embedder.lora_{k}.weight": v for k, v in (("A", a), ("B", b))}
     )
     assert relative_error(model.x_embedder(x), expected) < 0.01
+
+
+def test_what_an_adapter_would_spoil_is_refused_before_any_change(tmp_path):
+    pipeline = stable_diffusion()
+    plain = torchq.quantize_model(pipeline.unet, skip="conv_in")
+    expected = output(plain)
+    plain.add_adapter(peft.LoraConfig(target_modules=["conv_in", "to_q"], init_lora_weights=False))
+    for each in (pipeline, plain):
+        with pytest.raises(ValueError, match="before you quantize"):
+            each.fuse_lora()
+    with pytest.raises(ValueError, match="unload the adapter"):
+        plain.save_pretrained(tmp_path)
+    pipeline.unload_lora_weights()
+    assert torch.equal(output(plain), expected)
+
+
+def test_a_single_file_is_quantized_as_it_loads(tmp_path):
+    (source := flux()).save_pretrained(tmp_path)
+    file = str(tmp_path / "diffusion_pytorch_model.safetensors")
+    model = Flux.from_single_file(file, config=str(tmp_path), quantization_config=TorchQConfig())
+    assert_same_state(model, torchq.quantize_model(source))
+
+
+def test_a_library_that_cannot_be_wrapped_stops_no_other_model(monkeypatch):
+    monkeypatch.setitem(torchq._integrations._SAVERS, "diffusers", "torchq.absent")
+    with pytest.warns(UserWarning, match="this release of diffusers can't save"):
+        assert is_quantized(torchq.quantize_model(torch.nn.Linear(8, 8)))

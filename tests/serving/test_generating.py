@@ -11,10 +11,11 @@ import openai
 import peft
 import pytest
 import torch
-from servers import CALL, save_chat_model, serving
+from servers import CALL, HALF, save_chat_model, serving
+from transformers import GenerationConfig
 
 from torchq._serving.settings import ChatSettings
-from torchq._serving.stop_strings import StopFilter, cut_at_stop
+from torchq._serving.stop_strings import StopFilter
 from torchq.transformers import TorchQConfig, fuse_decoder, load
 
 pytestmark = pytest.mark.xdist_group("serving")
@@ -101,12 +102,12 @@ def test_an_answer_ends_before_a_stop_string(server, stream):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 20])
-@pytest.mark.parametrize("stops", [["aab"], ["abac", "c"], ["bacx"], ["x"]])
-def test_a_filter_finds_a_stop_string_however_the_text_is_cut(stops, size):
+@pytest.mark.parametrize(("stops", "kept"), [(["aab"], 2), (["abac", "c"], 5), (["bacx"], 9)])
+def test_a_filter_finds_a_stop_string_however_the_text_is_cut(stops, kept, size):
     text, found, passing = "baaababac", "", StopFilter(stops)
     for start in range(0, len(text), size):
         found += "" if passing.has_stopped else passing.feed(text[start : start + size])
-    assert found + passing.flush() == cut_at_stop(text, stops)
+    assert found + passing.flush() == text[:kept]
 
 
 def test_each_user_gets_the_same_text_whoever_else_is_served(server):
@@ -114,7 +115,7 @@ def test_each_user_gets_the_same_text_whoever_else_is_served(server):
         (f"{'the same start ' * 9}{i}", "lora" if i % 3 else server.name, i) for i in range(1, 11)
     ]
     wanted = [
-        expected(server, text, 60, model, seed, do_sample=True, temperature=1.3).strip()
+        expected(server, text, 60, model, seed, do_sample=True, temperature=1.3, top_k=0).strip()
         for text, model, seed in cases
     ]
 
@@ -146,16 +147,37 @@ def test_a_tool_call_is_parsed(server, stream):
     assert choices[-1].finish_reason == "tool_calls"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_half_a_call_is_cut_short_and_no_call_is_made_without_tools(server, stream):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+    half, whole = ({server.tokenizer.convert_tokens_to_ids(each): 100} for each in (HALF, CALL))
+    options = {"stream": stream, "tools": tools, "max_tokens": 1}
+    assert answer(server, **options, logit_bias=half) == ("", "length")
+    assert answer(server, **options, logit_bias=whole, tool_choice="none") == (CALL, "length")
+
+
+def test_all_of_a_message_reaches_the_template(server):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": ""}}
+    said = {"role": "assistant", "content": "wait", "name": "Ann", "tool_calls": [call]}
+    chat = [said | {"refusal": None, "annotations": []}, *messages("go on")]
+    wanted = server.tokenizer.apply_chat_template(chat)["input_ids"]
+    assert ask(server, messages=chat).usage.prompt_tokens == len(wanted)
+
+
+def test_a_temperature_leaves_every_token_possible(server):
+    options = {"model": server.name, "prompt": ["a"], "temperature": 100, "max_tokens": 1}
+    create = server.client.completions.create
+    assert len({create(**options, seed=seed).choices[0].text for seed in range(150)}) > 50
+
+
 def test_penalties_subtract_for_the_tokens_of_the_answer_alone():
     body = {
-        "messages": [{}],
+        "messages": messages("a"),
         "frequency_penalty": 0.5,
         "presence_penalty": 2,
         "logit_bias": {"3": 7},
     }
-    (penalize,) = ChatSettings.of(body).arguments(SimpleNamespace(eos_token_id=0), 4)[
-        "logits_processor"
-    ]
+    (penalize,) = ChatSettings.of(body).arguments(GenerationConfig(), 4)["logits_processor"]
     for length in range(1, 5):
         scores = penalize(torch.tensor([[0, 1, 1, 2][:length]]), torch.zeros(1, 4))
     assert scores.tolist() == [[0, -3, -2.5, 7]]
@@ -177,8 +199,11 @@ def part(**fields):
         ({"messages": messages("a b " * 400)}, "tokens, but the model's context holds 512"),
         ({"messages": messages("a" * 10**6)}, "characters, which is more than 512 tokens"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"content": "no role"}]}, "malformed.*role"),
-        ({"messages": messages(7)}, "malformed"),
+        ({"messages": [{"content": "no role"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "contents": "a"}]}, "messages.0.contents"),
+        ({"messages": [{"role": "user"}]}, "needs content"),
+        (part(text="no type"), "malformed.*type"),
+        ({"messages": messages(7)}, "messages.0.content"),
         (part(type="image_url", image_url={"url": "a.png"}), "no message part of the type"),
         (part(type="video_url", video_url={"url": "a.mp4"}), "no message part of the type"),
         ({"temperature": -1}, "temperature"),

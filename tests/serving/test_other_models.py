@@ -18,11 +18,13 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 from servers import save_chat_model, serving
 from tiny_media import llava, whisper
+from tokenizers import Tokenizer, decoders, models
 
 import torchq
 from torchq._cli.main import main
 from torchq._integrations.transformers import internals
 from torchq._integrations.transformers.fusing.batching.session import Session
+from torchq._serving.embedding import Embedder, EmbeddingSettings
 from torchq._serving.generating import Generator
 from torchq._serving.worker import Worker
 from torchq.transformers import TorchQConfig, fuse_decoder, load
@@ -103,13 +105,17 @@ def test_a_sound_is_transcribed(tmp_path):
                 create(**{"model": name, "file": file.getvalue()} | change)
 
 
-def test_an_encoder_gives_the_embeddings_of_sentence_transformers(tmp_path):
+def saved_encoder(folder):
     (tokenizer := byte_tokenizer()).add_special_tokens({"pad_token": "<pad>"})
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64}
     config = hf.BertConfig(
         vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=32, **sizes
     )
-    name, texts = saved(tmp_path, hf.BertModel(config), tokenizer), ["a", "a longer text"]
+    return saved(folder, hf.BertModel(config), tokenizer)
+
+
+def test_an_encoder_gives_the_embeddings_of_sentence_transformers(tmp_path):
+    name, texts = saved_encoder(tmp_path), ["a", "a longer text"]
     model = torchq.quantize_model(SentenceTransformer(name))
     wanted = model.encode(texts, normalize_embeddings=True)
     with serving(name) as client:
@@ -122,6 +128,27 @@ def test_an_encoder_gives_the_embeddings_of_sentence_transformers(tmp_path):
             client.embeddings.create(model=name, input=["a", "a b " * 40])
         with pytest.raises(openai.BadRequestError, match="served at /v1/embeddings"):
             client.completions.create(model=name, prompt="a")
+
+
+def test_an_embedders_own_prompt_counts_towards_its_limit(tmp_path):
+    model = SentenceTransformer(
+        saved_encoder(tmp_path), prompts={"q": "a b " * 5}, default_prompt_name="q"
+    )
+    settings = EmbeddingSettings.of({"input": "a b " * 6})
+    assert len(model.tokenizer(settings.input)["input_ids"]) < model.max_seq_length
+    with pytest.raises(ValueError, match="takes 32"):
+        asyncio.run(Embedder("model", model, Worker(Session())).embed(settings))
+
+
+def test_a_completion_keeps_the_space_that_starts_it(tmp_path):
+    save_chat_model(tmp_path)
+    words = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
+    words.decoder = decoders.Metaspace()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words)
+    generator = Generator("model", opened(tmp_path), tokenizer, Worker(Session()))
+    settings = {"max_new_tokens": 2, "eos_token_id": None, "sequence_bias": {(1,): 100.0}}
+    answer = generator.generate_non_streaming({"input_ids": torch.tensor([[0]])}, settings)
+    assert asyncio.run(answer)[0] == " b b"
 
 
 def test_a_request_is_dropped_when_its_task_ends(tmp_path):
@@ -173,12 +200,12 @@ def test_a_chat_keeps_its_cache_between_turns(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     main(["chat", str(tmp_path)])
     printed, notices = capsys.readouterr()
-    first, second, third = printed.splitlines()
     chat = [{"role": "user", "content": lines[0]}]
     prompt = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
     assert read[-3] == 0 and read[-2] >= prompt.shape[1]
     wanted = opened(tmp_path).generate(prompt, max_length=512)[0, prompt.shape[1] :]
-    assert first == third == tokenizer.decode(wanted) != second
+    first, second, third = printed.partition(answer := tokenizer.decode(wanted) + "\n")
+    assert (first, second) == ("", answer) and third.endswith(answer) and third != answer
     assert "a second" in notices and "context holds 512" in notices
 
 

@@ -6,7 +6,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
+from transformers import StopStringCriteria
 
 from torchq._cli.opening import open_model, processor_of, session_for
 from torchq._cli.terminal import notice
@@ -33,8 +35,8 @@ def chat(options: argparse.Namespace) -> None:
             try:
                 answer = _answer(session, model, processor, asked)
                 messages = [*asked, _message(processor, "assistant", answer)]
-            except ValueError as error:
-                notice(f"That wasn't answered, since {error}. /clear starts afresh.")
+            except (ValueError, TemplateError) as error:
+                notice(f"That can't be answered: {error}. /clear starts afresh.")
 
 
 def _read_line() -> str | None:
@@ -54,17 +56,21 @@ def _answer(session: Session, model: Any, processor: Any, messages: list[dict[st
     prompt = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )["input_ids"]
-    tokenizer = getattr(processor, "tokenizer", processor).backend_tokenizer
+    tokenizer = getattr(processor, "tokenizer", processor)
+    stops = model.generation_config.stop_strings
+    criteria = [StopStringCriteria(tokenizer, stops)] if stops else []
     stream, text = DecodeStream(skip_special_tokens=True), ""
     start, times = time.perf_counter(), []
-    session.add(request := Request(model, {"input_ids": prompt}))
+    session.add(request := Request(model, {"input_ids": prompt, "stopping_criteria": criteria}))
     try:
         while session.is_busy:
             for _, tokens, _, error in session.step(_STEP_SECONDS):
                 if error is not None:
                     raise error
                 times += [time.perf_counter()] * len(tokens)
-                piece = "".join(stream.step(tokenizer, each) or "" for each in tokens)
+                piece = "".join(
+                    stream.step(tokenizer.backend_tokenizer, each) or "" for each in tokens
+                )
                 text += piece
                 print(piece.replace("\t", "    "), end="", flush=True)
     except KeyboardInterrupt as interruption:

@@ -40,7 +40,7 @@ def serve(options: argparse.Namespace) -> None:
             notice(f"The cache takes up to {size}, and a text up to {first.most_tokens} tokens.")
         host = f"[{address}]" if ":" in address else address
         print(f"Serving {', '.join(served)} at http://{host}:{port}/v1", flush=True)
-        app.run(server, listener)
+        app.run(server, listener, worker)
 
 
 def _adapters(options: argparse.Namespace) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Lets torchq work with other libraries, without importing them or touching them until it must."""
 
 import sys
+import warnings
 from functools import cache, partial
 from importlib import import_module
 
@@ -34,7 +35,19 @@ def _notice_libraries(
     for theirs, ours in _SAVERS.items():
         is_pending = theirs in sys.modules and ours not in sys.modules
         if is_pending and (parent is None or (child is not None and quantized_layers(child))):
-            import_module(ours)
+            _try_import(ours, theirs.partition(".")[0])
+
+
+@cache
+def _try_import(ours: str, library: str) -> None:
+    """An old release of that library mustn't keep any other model from being quantized."""
+    try:
+        import_module(ours)
+    except (ImportError, AttributeError) as error:
+        warnings.warn(
+            f"torchq: this release of {library} can't save quantized models; upgrade it: {error}",
+            stacklevel=1,
+        )
 
 
 @cache

@@ -8,6 +8,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
@@ -24,7 +25,7 @@ from torchq._serving.worker import Worker
 from torchq._text import printable
 
 Kind = TypeVar("Kind")
-MOST_BODY_BYTES = 25 << 20
+_MOST_BODY_BYTES = 25 << 20
 _ROUTES = {
     Generator: "/v1/chat/completions",
     Transcriber: "/v1/audio/transcriptions",
@@ -79,8 +80,8 @@ async def _explain(_: Request, error: Exception) -> JSONResponse:
     return _refusal(400, str(error))
 
 
-class _QueueLimit:
-    """Refuses a request at once, before its body is read, while too many are being handled."""
+class _Limits:
+    """Refuses a request before its body is read, if that is too large or the queue is full."""
 
     def __init__(self, app: ASGIApp, most: int) -> None:
         self._app, self._most, self._count = app, most, 0
@@ -88,6 +89,9 @@ class _QueueLimit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
+        if int(Headers(scope=scope).get("content-length", 0)) > _MOST_BODY_BYTES:
+            refusal = _refusal(413, f"a body may have {_MOST_BODY_BYTES:,} bytes")
+            return await refusal(scope, receive, send)
         if self._count >= self._most:
             refusal = _refusal(429, f"the queue is full, with {self._most} requests")
             return await refusal(scope, receive, send)
@@ -115,9 +119,10 @@ def build_app(models: Any, most_requests: int, address: str) -> FastAPI:
         settings = EmbeddingSettings.of(body)
         return await models.find(settings.model, Embedder).embed(settings)
 
-    # This comes last, since transformers reads the body in a task whose errors it ignores.
-    app.user_middleware.append(Middleware(RequestBodyLimitMiddleware, MOST_BODY_BYTES))
-    app.add_middleware(_QueueLimit, most_requests)
+    # This is for a body of no stated size. It comes last, since transformers reads a body in a task
+    # whose errors it ignores.
+    app.user_middleware.append(Middleware(RequestBodyLimitMiddleware, _MOST_BODY_BYTES))
+    app.add_middleware(_Limits, most_requests)
     if ipaddress.ip_address(address).is_loopback:
         # A web page could otherwise reach it, by pointing a name of its own at this machine.
         names = ["localhost", f"[{address}]" if ":" in address else address]
@@ -125,7 +130,11 @@ def build_app(models: Any, most_requests: int, address: str) -> FastAPI:
     return app
 
 
-def run(app: FastAPI, listener: socket.socket) -> None:
+def run(app: FastAPI, listener: socket.socket, worker: Worker) -> None:
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            worker.fail_all(RuntimeError("the server is stopping"))
+            await super().shutdown(sockets)
+
     freeze_garbage_collector()
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
-    uvicorn.Server(config).run([listener])
+    Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])

@@ -30,11 +30,12 @@ class Embedder:
         return await asyncio.wrap_future(self._worker.submit(partial(self._run, settings)))
 
     def _run(self, settings: EmbeddingSettings) -> JSONResponse:
-        texts = [settings.input] if isinstance(settings.input, str) else settings.input
-        tokens = sum(self._count(place, text) for place, text in enumerate(texts))
+        given = [settings.input] if isinstance(settings.input, str) else settings.input
         # A model that also sees images would take a bare text for one's path or URL.
+        texts = [{"text": text} for text in given]
+        tokens = sum(self._count(place, text) for place, text in enumerate(texts))
         vectors = self._model.encode(
-            [{"text": text} for text in texts],
+            texts,
             normalize_embeddings=True,
             truncate_dim=settings.dimensions,
             show_progress_bar=False,
@@ -53,10 +54,13 @@ class Embedder:
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return JSONResponse({"object": "list", "model": self._name, "data": data, "usage": usage})
 
-    def _count(self, place: int, text: str) -> int:
+    def _count(self, place: int, text: dict[str, str]) -> int:
         """Refuses a text that `encode` would cut short."""
         most = self._model.max_seq_length
-        count = len(self._model.tokenizer(text, verbose=False)["input_ids"])
+        prompt = self._model.prompts.get(self._model.default_prompt_name)
+        whole = {"text": {"truncation": False, "verbose": False}}
+        features = self._model.preprocess([text], prompt=prompt, processing_kwargs=whole)
+        count: int = features["input_ids"].numel()
         if most and count > most:
             raise ValueError(f"input {place} has {count} tokens, but the model takes {most}")
         return count

@@ -6,11 +6,14 @@ from typing import Any, cast
 from fastapi import HTTPException
 from transformers.cli.serving import utils
 from transformers.cli.serving.model_manager import ModelLoader
+from transformers.utils.chat_parsing import ResponseParser
 
 from torchq._integrations.transformers.fusing.batching.session import Request, Update
 from torchq._serving.stop_strings import StopFilter
 from torchq._serving.worker import Worker
 from torchq._text import size_text
+
+_CONTEXT_TOKENS = 8
 
 
 class Generator:
@@ -30,50 +33,60 @@ class Generator:
         if not self.most_tokens:
             least = size_text(self.traits.bytes_for(1))
             raise ValueError(f"--cache-size must be at least {least} for this model")
-        self.most_characters = self.most_tokens * max(map(len, self.tokenizer.get_vocab()))
+        self.most_prompt_tokens = min(self.most_tokens, self.traits.most_prompt_tokens)
+        self.most_characters = self.most_prompt_tokens * max(map(len, self.tokenizer.get_vocab()))
         self.vocabulary = model.config.get_text_config().vocab_size
 
     def generate_streaming(
-        self, inputs: Any, settings: dict[str, Any], response_parser: Any = None
-    ) -> tuple["asyncio.Queue[Any]", "_Answer"]:
-        answer = _Answer(self, inputs, settings, response_parser)
+        self, inputs: Any, settings: dict[str, Any], **_: Any
+    ) -> tuple["asyncio.Queue[Any]", "Answer"]:
+        answer = Answer(self, inputs, settings)
         return answer.queue, answer
 
     async def generate_non_streaming(
         self, inputs: Any, settings: dict[str, Any]
     ) -> tuple[str, int, list[int]]:
-        parser = settings.pop("parser", None)
-        answer, pieces = _Answer(self, inputs, settings, parser), []
-        while (item := await answer.queue.get()) is not None:
-            if isinstance(item, utils._StreamError):
-                raise HTTPException(500, cast(Any, item.msg)["message"])
-            pieces.append(item)
-        text = "".join(each for each in pieces if type(each) is str)
-        return text, utils.prompt_length(inputs), answer.tokens
+        answer = Answer(self, inputs, settings)
+        return "".join(await answer.whole()), utils.prompt_length(inputs), answer.tokens
+
+    def parser_for(self, prompt: list[int], tools: list[Any]) -> Any:
+        """Returns what finds a chat's reasoning, and its calls if there are tools to call."""
+        template = utils.get_response_template(self.processor, self.model_config)
+        if template is None:
+            return None
+        fields = {k: v for k, v in template["fields"].items() if tools or k != "tool_calls"}
+        own = template | {"fields": fields}
+        return ResponseParser(own, prefix=prompt, tools=tools or None, tokenizer=self.tokenizer)
 
 
-class _Answer:
+class Answer:
     """Runs one request, and puts its text into a queue as their `Detokenizer` does.
 
     The handlers tell by the settings' `max_new_tokens` whether an answer was cut short, so this
-    keeps that true.
+    keeps that true. The settings of a chat have its `tools`.
     """
 
-    def __init__(
-        self, owner: Generator, inputs: Any, settings: dict[str, Any], parser: Any
-    ) -> None:
+    def __init__(self, owner: Generator, inputs: Any, settings: dict[str, Any]) -> None:
         self.queue: asyncio.Queue[Any] = asyncio.Queue()
         self.tokens: list[int] = []
-        self._worker, self._settings, self._tokenizer = owner.worker, settings, owner.tokenizer
+        self._worker, self._settings = owner.worker, settings
         size, length = owner.worker.session.cache_bytes, utils.prompt_length(inputs)
         wanted = settings["max_new_tokens"]
         settings["max_new_tokens"] = owner.traits.room_for_answer(size, length, wanted)
         given = {name: value for name, value in settings.items() if value is not None}
         self._filter = StopFilter(given.pop("stop_strings", ()))
-        seed = given.pop("seed", None)
+        seed, tools = given.pop("seed", None), given.pop("tools", None)
+        prompt = inputs["input_ids"][0].tolist()
+        parser = None if tools is None else owner.parser_for(prompt, tools)
         self._request = Request(owner.model, {**inputs, **given}, seed)
         self._items: asyncio.Queue[Any] = asyncio.Queue()
         self._text = utils.Detokenizer(owner.tokenizer.backend_tokenizer, self._items, parser)
+        if tools is None and not owner.model_config.is_encoder_decoder:
+            # Some tokenizers drop the space that starts a text, but this one follows its prompt.
+            for token in prompt[-_CONTEXT_TOKENS:]:
+                self._text.put_token(token)
+            while not self._items.empty():
+                self._items.get_nowait()
         self._worker.add(self._request, self._take)
         # The task ends with the response, even if the client leaves before that has begun.
         if task := asyncio.current_task():
@@ -85,6 +98,15 @@ class _Answer:
 
     def cancel(self) -> None:
         self._worker.cancel(self._request)
+
+    async def whole(self) -> list[Any]:
+        """Returns its pieces of text, its reasoning and its calls, once it has ended."""
+        items = []
+        while (item := await self.queue.get()) is not None:
+            if isinstance(item, utils._StreamError):
+                raise HTTPException(500, cast(Any, item.msg)["message"])
+            items.append(item)
+        return items
 
     def _take(self, update: Update) -> None:
         try:

@@ -6,16 +6,14 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 from jinja2 import TemplateError
+from openai.types import CompletionUsage
 from transformers.cli.serving import utils
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.completion import CompletionHandler
 
-from torchq._serving.generating import Generator
+from torchq._serving.generating import Answer, Generator
 from torchq._serving.images import images_in
 from torchq._serving.settings import ChatSettings, CompletionSettings, Settings
-from torchq._serving.stop_strings import cut_at_stop
-
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 
 class _Checking(utils.BaseHandler):
@@ -47,7 +45,8 @@ def _check_size(engine: Generator, text: str) -> None:
     """Spares the tokenizer a text that can't fit, which would hold up every other request."""
     if len(text) > engine.most_characters:
         raise ValueError(
-            f"the prompt has {len(text)} characters, which is more than {engine.most_tokens} tokens"
+            f"the prompt has {len(text)} characters, which is more than "
+            f"{engine.most_prompt_tokens} tokens"
         )
     # This names a lone surrogate, which JSON can spell.
     text.encode()
@@ -59,6 +58,8 @@ class Completions(_Checking, CompletionHandler):
     def _validate_request(self, body: dict[str, Any]) -> None:
         super()._validate_request(body)
         engine: Any = self.model_manager.get_engine(body.get("model"))
+        prompt = body["settings"].prompt
+        body["prompt"] = prompt if isinstance(prompt, str) else prompt[0]
         _check_size(engine, body["prompt"])
 
 
@@ -75,15 +76,24 @@ class Chats(_Checking, ChatCompletionHandler):
                 "tools: this model's tokenizer has no response_template to find calls by"
             )
         try:
-            return self._rendered(engine, messages, body)
-        except (LookupError, TypeError, AttributeError, TemplateError) as error:
+            return self._rendered(engine, body)
+        except (
+            LookupError,
+            TypeError,
+            AttributeError,
+            TemplateError,
+            json.JSONDecodeError,
+        ) as error:
             cause = f"{type(error).__name__}: {error}"
             raise ValueError(f"the messages or tools are malformed: {cause!a:.300}") from None
 
-    def _rendered(self, engine: Generator, messages: Any, body: dict[str, Any]) -> Any:
+    def _rendered(self, engine: Generator, body: dict[str, Any]) -> Any:
+        given = body["settings"].messages
+        messages = [{"role": each.role, "content": each.content} for each in given]
         images = images_in(messages, takes_images=engine.modality is not utils.Modality.LLM)
-        named = [each | {"role": _ROLES[each["role"]]} for each in messages]
-        chat = self.get_processor_inputs_from_messages(named, engine.modality)
+        # Their function drops a message's other fields, and its text if it has calls.
+        converted = self.get_processor_inputs_from_messages(messages, engine.modality)
+        chat = [ours | each.others() for ours, each in zip(converted, given, strict=True)]
         contents = (each["content"] for each in chat if isinstance(each["content"], list))
         parts = [part for content in contents for part in content if part["type"] == "image"]
         for part in parts:
@@ -104,21 +114,32 @@ class Chats(_Checking, ChatCompletionHandler):
         # Text has no use for the types of its tokens, and only tokens alone are read in chunks.
         return dict(inputs) if images else {"input_ids": inputs["input_ids"]}
 
+    def _build_generation_kwargs(self, body: dict[str, Any], model_generation_config: Any) -> Any:
+        found = super()._build_generation_kwargs(body, model_generation_config)
+        return found | {"tools": self._normalize_tools(body.get("tools")) or []}
+
     async def _non_streaming(
         self, request_id: str, engine: Any, inputs: Any, generation_kwargs: Any, tools: Any = None
     ) -> Any:
-        """Their handler parses the tokens anew, and the last of those hold any stop string."""
-        if not (stops := generation_kwargs["stop_strings"]):
-            return await super()._non_streaming(
-                request_id, engine, inputs, generation_kwargs, tools
-            )
-        generation_kwargs["parser"] = utils.build_response_parser(
-            engine.processor, engine.model_config, inputs["input_ids"], tools
+        """Joins what a stream would send. Theirs keeps a stop string, and fails at half a call."""
+        answer = Answer(engine, inputs, generation_kwargs)
+        items, asked = await answer.whole(), utils.prompt_length(inputs)
+        kinds: Any = str, utils.ReasoningText, utils.ToolCall
+        text, reasoning, calls = ([each for each in items if type(each) is kind] for kind in kinds)
+        count = answer.total_tokens
+        found = self._build_completion(
+            request_id,
+            "".join(text),
+            engine.model_id,
+            self._get_finish_reason(generation_kwargs, count, bool(calls)),
+            CompletionUsage(
+                prompt_tokens=asked, completion_tokens=count, total_tokens=asked + count
+            ),
+            [
+                {"id": f"{request_id}_tool_call_{i}", "type": "function", "function": vars(call)}
+                for i, call in enumerate(calls)
+            ]
+            or None,
+            "".join(reasoning) or None,
         )
-        response = await super()._non_streaming(
-            request_id, engine, inputs, generation_kwargs, tools
-        )
-        result = json.loads(bytes(response.body))
-        message = result["choices"][0]["message"]
-        message["content"] = cut_at_stop(message["content"], stops)
-        return JSONResponse(result)
+        return JSONResponse(found)

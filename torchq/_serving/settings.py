@@ -1,5 +1,6 @@
 """Checks what a request asks of generation, and turns that into arguments of `generate`."""
 
+import json
 from typing import Annotated, Any, Literal
 
 import torch
@@ -72,19 +73,27 @@ class Settings(Fields):
             "max_new_tokens": self.max_tokens or _DEFAULT_TOKENS,
             "eos_token_id": defaults.eos_token_id,
             "seed": self.seed,
-            "stop_strings": [self.stop] if isinstance(self.stop, str) else self.stop,
+            "stop_strings": _listed(self.stop) + _listed(defaults.stop_strings or []),
         }
+        shaping = self.temperature, self.top_p, found.get("top_k"), found.get("min_p")
         if self.temperature is not None and self.temperature < _LEAST_TEMPERATURE:
             found["do_sample"] = False
-        elif self.temperature is not None or self.top_p is not None:
+        elif any(each is not None for each in shaping):
             found |= {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p}
+            if found.get("top_k") is None:
+                # `generate` would keep 50 tokens, which nobody has asked for.
+                found["top_k"] = defaults.top_k or 0
         if self.frequency_penalty or self.presence_penalty or self.logit_bias:
             found["logits_processor"] = [_Penalties(self)]
         return found
 
 
+def _listed(strings: str | list[str]) -> list[str]:
+    return [strings] if isinstance(strings, str) else strings
+
+
 class CompletionSettings(Settings):
-    prompt: str
+    prompt: str | tuple[str]
     best_of: Literal[1] = 1
     echo: Literal[False] = False
 
@@ -93,8 +102,34 @@ class _TextFormat(Fields):
     type: Literal["text"]
 
 
+class _Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    # A client may send an answer back just as its library holds it.
+    refusal: None = None
+    audio: None = None
+    function_call: None = None
+    annotations: tuple[()] | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        self.role = "system" if self.role == "developer" else self.role
+        if self.content is None and not self.tool_calls:
+            raise ValueError("a message needs content or tool_calls")
+
+    def others(self) -> dict[str, Any]:
+        """Returns all but the role and the content, as a chat template takes them."""
+        found = self.model_dump(exclude={"role", "content", "annotations"}, exclude_none=True)
+        for function in (call["function"] for call in found.get("tool_calls", ())):
+            function["arguments"] = json.loads(function["arguments"] or "{}")
+        return {name: value for name, value in found.items() if value}
+
+
 class ChatSettings(Settings):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[_Message], Field(min_length=1)]
     max_completion_tokens: _Count | None = None
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "none"] = "auto"

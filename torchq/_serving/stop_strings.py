@@ -3,10 +3,6 @@
 from collections.abc import Sequence
 
 
-def cut_at_stop(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
-
-
 class StopFilter:
     """Passes on a text's pieces, and holds back what may turn out to start a stop string."""
 
@@ -16,9 +12,9 @@ class StopFilter:
 
     def feed(self, piece: str) -> str:
         text, self._held = self._held + piece, ""
-        if len(kept := cut_at_stop(text, self._stops)) < len(text):
+        if places := [text.index(stop) for stop in self._stops if stop in text]:
             self.has_stopped = True
-            return kept
+            return text[: min(places)]
         starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
         start = next(starts, len(text))
         self._held = text[start:]

@@ -19,7 +19,7 @@ _STEP_SECONDS = 0.04
 
 
 class Worker:
-    """Its methods may be called from any thread, and act between two steps of the session."""
+    """Acts between two steps of the session. All but `submit` are called on the event loop."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -47,13 +47,18 @@ class Worker:
         return future
 
     def add(self, request: Request, listener: Listener) -> None:
-        """Is called on the event loop, where the listener then gets each update."""
+        """The listener gets each update, on the event loop."""
         self._loop, self._listeners[request] = asyncio.get_running_loop(), listener
         self._actions.put(partial(self.session.add, request))
 
     def cancel(self, request: Request) -> None:
         if self._listeners.pop(request, None):
             self._actions.put(partial(self.session.cancel, request))
+
+    def fail_all(self, error: Exception) -> None:
+        for request, listener in list(self._listeners.items()):
+            self.cancel(request)
+            listener(Update(request, [], True, error))
 
     @torch.no_grad()
     def _run(self) -> None:
@@ -65,8 +70,7 @@ class Worker:
                     self._loop.call_soon_threadsafe(self._deliver, updates)
         except Exception as error:
             if not self._loop.is_closed():
-                failures = [Update(each, [], True, error) for each in list(self._listeners)]
-                self._loop.call_soon_threadsafe(self._deliver, failures)
+                self._loop.call_soon_threadsafe(self.fail_all, error)
                 raise
 
     def _deliver(self, updates: list[Update]) -> None:

@@ -239,6 +239,14 @@ def test_generate_batch_ends_at_an_end_token_and_draws_several_texts_by_a_seed()
     assert first == again != other and len(set(first)) == 3
 
 
+def test_generate_reaches_the_manager_and_a_models_stop_strings_are_no_obstacle():
+    model, tokens = model_of(), prompt(9)
+    expected = greedy(model, tokens, 5)[0]
+    model.generation_config.stop_strings = ["a"]
+    found = model.generate(torch.tensor([tokens]), max_new_tokens=5, cache_implementation="paged")
+    assert found.flatten().tolist() == tokens + expected
+
+
 def test_the_manager_streams_cancels_pauses_and_reports_a_bad_request():
     model, tokens = model_of(), prompt(9)
     expected = greedy(model, tokens, 10)[0]

@@ -3,7 +3,6 @@
 from enum import Enum
 from typing import Any
 
-from accelerate.utils import set_module_tensor_to_device
 from diffusers.quantizers import auto
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
@@ -57,6 +56,12 @@ class _Quantizer(DiffusersQuantizer):
     use_keep_in_fp32_modules = is_serializable = is_trainable = is_compileable = True
     supports_parallel_loading = False
 
+    def __init__(self, quantization_config: TorchQConfig, **kwargs: Any) -> None:
+        # `from_single_file` takes any file for a quantized one. Only a saved config has no recipe.
+        if quantization_config._request.arguments:
+            kwargs["pre_quantized"] = False
+        super().__init__(quantization_config, **kwargs)
+
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
             raise ValueError("torchq: a model of diffusers can't be loaded with layers on disk")
@@ -66,6 +71,8 @@ class _Quantizer(DiffusersQuantizer):
         return [] if self.pre_quantized else loaded_keys
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if "state_dict" in kwargs:
+            self._stored = set(kwargs["state_dict"])
         self._unread = set() if self.pre_quantized else model.state_dict().keys() & self._stored
         if self.pre_quantized:
             wide = set(kwargs["keep_in_fp32_modules"])
@@ -98,6 +105,9 @@ class _Quantizer(DiffusersQuantizer):
 
         No later hook comes before diffusers moves the model to its devices.
         """
+        # Only loading needs accelerate, and saving must work without it.
+        from accelerate.utils import set_module_tensor_to_device
+
         set_module_tensor_to_device(model, name, "cpu", value, value.dtype)
         self._unread.remove(name)
         if not self._unread:

@@ -1,8 +1,8 @@
 """Runs transformers' `generate_batch`, and the manager behind it, on a fused model's session."""
 
-import dataclasses
 import functools
 import random
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +28,7 @@ from torchq._runtime.generation import drawn_seed
 
 # The manager takes a negative end token for none, but `generate` would warn of it.
 _NO_TOKEN = 2**31
+_NOT_FOR_ONE_TEXT = re.compile("_|transformers_version|max_length|cache_impl|continuous_batching")
 _STEP_SECONDS, _IDLE_SECONDS = 0.02, 0.1
 
 
@@ -44,6 +45,10 @@ class Manager(continuous_api.ContinuousBatchingManager):
             reuses_prefixes=config.allow_block_sharing,
         )
         self._config = config
+        given = vars(generation_config).items()
+        self._settings = {
+            k: v for k, v in given if v is not None and not _NOT_FOR_ONE_TEXT.match(k)
+        }
         self._seeds = random.Random(drawn_seed(config.seed))
         # Each request's state, and the scores of the tokens that it has yet to be told of.
         self._states: dict[Request, tuple[RequestState, deque[Tensor]]] = {}
@@ -110,7 +115,7 @@ class Manager(continuous_api.ContinuousBatchingManager):
         ends = torch.tensor(-1 if state.eos_token_id is None else state.eos_token_id).flatten()
         arguments = {
             "input_ids": torch.tensor([state.initial_tokens], dtype=torch.long),
-            "generation_config": self.generation_config,
+            **self._settings,
             "max_new_tokens": state.max_new_tokens,
             "eos_token_id": ends[ends >= 0].tolist() or _NO_TOKEN,
             **state.logit_processor_kwargs,
@@ -153,7 +158,8 @@ def install() -> None:
         is_kept = hasattr(model, "_cached_continuous_batching_manager")
         if is_kept or forward_of(model) is None or model.device.type != "cpu":
             return own(model, generation_config, continuous_batching_config, *args, **kwargs)
-        config = dataclasses.replace(continuous_batching_config or ContinuousBatchingConfig())
-        return Manager(model, generation_config or model.generation_config, config)
+        settings = generation_config or model.generation_config
+        config = continuous_batching_config or getattr(settings, "continuous_batching_config", None)
+        return Manager(model, settings, config or ContinuousBatchingConfig())
 
     continuous_api.ContinuousMixin.init_continuous_batching = start  # type: ignore[method-assign, assignment]

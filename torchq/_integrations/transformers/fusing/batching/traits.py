@@ -16,10 +16,10 @@ from torchq._runtime.generation import Rules
 
 # A graph takes sizes that happen to be equal for the same size, so these are unlike any other.
 _FIRST_TOKENS, _ANSWER_TOKENS, _LATER_TOKENS = 17, 4, 23
-# For a model that states no limit. The memory for a prompt that is read whole grows as its square.
+# For a model that states no limit. The memory to read a prompt whole may grow as its square.
 _LONGEST, _LONGEST_WHOLE = 2**31, 4096
-_ONE_TEXT = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
-_ONE_TEXT |= {"return_dict_in_generate": False}
+_ONE_TEXT: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+_ONE_TEXT |= {"return_dict_in_generate": False, "stop_strings": None}
 
 
 class Traits(NamedTuple):
@@ -27,6 +27,7 @@ class Traits(NamedTuple):
 
     Attributes:
         context: The most tokens of a prompt and its answer.
+        most_prompt_tokens: Those of a prompt alone.
         state_bytes: What a text's cache takes, beside `token_bytes` for each token.
         reads_in_chunks: Whether a prompt means the same if it is read a part at a time.
         is_invariant: Whether it also has the same bits, wherever it is cut.
@@ -34,6 +35,7 @@ class Traits(NamedTuple):
     """
 
     context: int
+    most_prompt_tokens: int
     state_bytes: int
     token_bytes: int
     reads_in_chunks: bool
@@ -61,11 +63,16 @@ class Traits(NamedTuple):
                 f"the prompt has {prompt_tokens} tokens, but the {holder} holds {most} for a "
                 "prompt and its answer"
             )
+        if prompt_tokens > self.most_prompt_tokens:
+            raise ValueError(
+                f"the prompt has {prompt_tokens} tokens, but this model reads "
+                f"{self.most_prompt_tokens} at most"
+            )
         return most - prompt_tokens if wanted is None else min(wanted, most - prompt_tokens)
 
 
 def call_for(model: Any, arguments: dict[str, Any]) -> Call:
-    """Prepares one text's `generate`. No token of its prompt is taken for padding."""
+    """Prepares one text's `generate`, with no padding and no stop strings."""
     mask = {"attention_mask": torch.ones_like(arguments["input_ids"])}
     call = Call.prepared(model, mask | arguments | _ONE_TEXT)
     if not call.is_native():
@@ -98,9 +105,10 @@ def traits_of(model: Any) -> Traits:
             Decoding(model, tokens, call.config, x) for x in (call.arguments, continued)
         )
         is_invariant = torch.equal(whole.logits, later.logits)
-    context = context_length(model) or (_LONGEST if reads_in_chunks else _LONGEST_WHOLE)
+    stated = context_length(model)
+    limits = stated or _LONGEST, stated or (_LONGEST if reads_in_chunks else _LONGEST_WHOLE)
     return Traits(
-        context, state_bytes, token_bytes, reads_in_chunks, is_invariant, first.has_changed
+        *limits, state_bytes, token_bytes, reads_in_chunks, is_invariant, first.has_changed
     )
 
 
