@@ -83,19 +83,19 @@ def bitsandbytes_point(folder: Path) -> Point:
     return Point(size, divergences(model, folder))
 
 
-def torchq_point(recipe: str, folder: Path, **options: Any) -> Point:
-    model = torchq.quantize_model(CASE.load(torch.bfloat16), recipe, **options)
-    path = folder / "torchq" / f"{recipe}-{options.get('max_bytes')}.safetensors"
-    path.parent.mkdir(exist_ok=True)
+def checkpoint_of(folder: Path, megabytes: int) -> Path:
+    return folder / "torchq" / f"{megabytes}.safetensors"
+
+
+def torchq_point(megabytes: int, folder: Path) -> Point:
+    options = {
+        "calibration": CASE.batches(CASE.name, CALIBRATION, 16),
+        "max_bytes": megabytes * 1e6,
+    }
+    model = torchq.quantize_model(CASE.load(torch.bfloat16), "rot4", **options)
+    (path := checkpoint_of(folder, megabytes)).parent.mkdir(parents=True, exist_ok=True)
     torchq.save(model, path)
     return Point(path.stat().st_size, divergences(torch.nn.Module.float(model), folder))
-
-
-def torchq_contenders(folder: Path) -> Contenders:
-    batches = CASE.batches(CASE.name, CALIBRATION, 16)
-    for size in MEGABYTES:
-        options = {"calibration": batches, "max_bytes": size * 1e6}
-        yield f"{size} MB", partial(torchq_point, "rot4", folder, **options)
 
 
 def measured(measure: Callable[[], Point], folder: Path) -> Point:
@@ -137,7 +137,7 @@ def main() -> None:
     # The fork reads the types of both.
     workshop = cache(partial(Workshop, CASE, folder / "gguf", vars(options)["ik_llama.cpp"]))
     contenders = {
-        "torchq": torchq_contenders(folder),
+        "torchq": ((f"{size} MB", partial(torchq_point, size, folder)) for size in MEGABYTES),
         **{peer: gguf_contenders(peer, vars(options)[peer], workshop) for peer in TYPES},
         "bitsandbytes": iter([("NF4", partial(bitsandbytes_point, folder))]),
     }
