@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,10 +43,10 @@ def test_a_small_convolution_that_rounding_would_spoil_keeps_its_input_floating(
     assert errors[0] < 0.1 * errors[1]
 
 
-def test_a_result_is_found_in_a_dataclass():
+@pytest.mark.parametrize("result", [dataclasses.make_dataclass("Result", ["x"]), SimpleNamespace])
+def test_a_result_is_found_in_any_object(result):
     source, x = network_and_images(100)
-    result = dataclasses.make_dataclass("Result", ["features"])
-    source.register_forward_hook(lambda module, args, output: result(output))
+    source.register_forward_hook(lambda module, args, output: result(x=output))
     assert rounded_inputs(torchq.quantize_model(source, calibration=[x])) == [False, True, True]
 
 

@@ -8,13 +8,19 @@ from torch import Tensor
 
 
 def floating_results(output: Any) -> Iterator[Tensor]:
+    """The output may be any object, but one within it, such as a cache, is no result."""
+    is_plain = isinstance(output, Tensor | Mapping | tuple | list) or is_dataclass(output)
+    return _results_in(output if is_plain else getattr(output, "__dict__", None))
+
+
+def _results_in(output: Any) -> Iterator[Tensor]:
     if isinstance(output, Tensor) and output.is_floating_point():
         yield output
     elif isinstance(output, Mapping | tuple | list):
         for each in output.values() if isinstance(output, Mapping) else output:
-            yield from floating_results(each)
+            yield from _results_in(each)
     elif is_dataclass(output):
-        yield from floating_results([getattr(output, field.name) for field in fields(output)])
+        yield from _results_in([getattr(output, field.name) for field in fields(output)])
 
 
 def first_result(output: Any) -> Tensor | None:
