@@ -13,7 +13,7 @@ CLANG ?= clang++
 CLANG_CHECK := -std=c++20 -fsyntax-only -Wall -Wextra -Werror -Icsrc
 TORCH_HEADERS = $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')/include
 PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
-KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear rotated
+KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear rotated k_quants
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
 NATIVE_LAYERS := recurrent experts embedding_bag other_convolutions
 NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')

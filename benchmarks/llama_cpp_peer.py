@@ -15,6 +15,7 @@ import transformers
 
 from benchmarks.kept_files import kept
 from benchmarks.model_cases import CALIBRATION, JUDGED, Case, off_topic
+from torchq.transformers import export
 
 TEXTS = {"manual": lambda: JUDGED, "data sets": off_topic}
 JUDGED_WINDOWS = 8
@@ -81,7 +82,10 @@ class Workshop:
 
         def write(path: Path) -> None:
             tokenizer = transformers.AutoTokenizer.from_pretrained(case.name)
-            write_gguf(case.load(torch.bfloat16), path, tokenizer)
+            if (model := case.load("auto")).config.model_type == "llama":
+                write_gguf(model, path, tokenizer)
+            else:
+                export(model, path, "gguf", tokenizer=tokenizer)
 
         self._source = kept(folder / "F16" / "F16.gguf", write)
 
@@ -101,8 +105,12 @@ class Workshop:
         run = self._reader("perplexity", subject, TEXTS[subject](), JUDGED_WINDOWS)
         write = partial(run, "-m", self._source, "--kl-divergence-base")
         logits = kept(self._folder / subject / "logits", write)
-        printed = run("-m", path, "--kl-divergence-base", logits, "--kl-divergence")
-        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", printed)[0])
+
+        def judge(to: Path) -> None:
+            printed = run("-m", path, "--kl-divergence-base", logits, "--kl-divergence")
+            to.write_text(re.findall(r"Mean\s+KLD:\s+(\S+)", printed)[0])
+
+        return float(kept(path.parent / f"{path.stem} on {subject}" / "KL", judge).read_text())
 
     def _reader(self, name: str, subject: str, text: str, windows: int) -> Callable[..., str]:
         (path := self._folder / f"{subject}.txt").write_text(text)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import subprocess
 from pydoc_data.topics import topics
@@ -84,6 +85,12 @@ def llama_cpp(program, *arguments, log=False):
     done = subprocess.run([f"llama-{program}", *map(str, arguments)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return (done.stderr if log else done.stdout).decode(errors="replace")
+
+
+def last_words_of_llama_cpp(program, *arguments, ending):
+    """Runs it again if need be, since a program may exit before its logger has caught up."""
+    outputs = (llama_cpp(program, *arguments) for _ in range(20))
+    return next(each for each in outputs if re.search(ending, each))
 
 
 def logits_in_llama_cpp(path, prompt, context=0):

@@ -101,3 +101,8 @@ def edited(path, settings=(), tensors=()):
     writer.write_tensors_to_file()
     writer.close()
     return path.with_name("edited.gguf")
+
+
+def tensors_in(path):
+    """Returns each tensor's values, or its bytes if it is quantized."""
+    return {each.name: each.data for each in gguf.GGUFReader(path).tensors}

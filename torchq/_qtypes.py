@@ -10,6 +10,34 @@ from torchq._library import native
 QTypeLike = str | torch.dtype
 
 
+SUPER_BLOCK = 256
+
+
+class KQuant(NamedTuple):
+    """One of the types of csrc/core/k_quants.h, which has their formula.
+
+    Attributes:
+        factors: How many a super-block has: one for steps, and perhaps one for drops. With none,
+            each block has a plain scale.
+        steps: The counts that GGUF has room for.
+        levels: What each code stands for, unless that is the code itself.
+    """
+
+    block: int
+    factors: int
+    steps: range
+    levels: tuple[float, ...]
+
+    @property
+    def width(self) -> int:
+        """A row is a multiple of this many weights."""
+        return SUPER_BLOCK if self.factors else self.block
+
+    @property
+    def drop_shift(self) -> int:
+        return self.block // 4
+
+
 class QType(NamedTuple):
     name: str
     bits: int
@@ -27,10 +55,21 @@ class QType(NamedTuple):
     has_tensor_scale: bool = False
     # A rotated type's `top` is the standard deviation, in levels, of the weights that suit it.
     is_rotated: bool = False
+    k_quant: KQuant | None = None
+
+    @property
+    def is_for_matrices(self) -> bool:
+        """Whether only the ops on a stored matrix take it."""
+        return self.is_rotated or self.k_quant is not None
 
     @property
     def packed(self) -> bool:
         return self.bits < 8
+
+    @property
+    def packed_as(self) -> str:
+        """The type whose name the ops for packing know."""
+        return f"{'' if self.qmin else 'u'}int{self.bits}" if self.k_quant else self.name
 
     @property
     def is_integer(self) -> bool:
@@ -72,6 +111,16 @@ def _describe(
     )
 
 
+def _describe_k_quant(
+    name: str, bits: int, qmin: int, qmax: int, levels: list[float], block: int, factors: int
+) -> QType:
+    step_bits = {"q2_k": 4, "q6_k": 8}.get(name, 6)
+    least = 0 if factors == 2 else -(1 << step_bits - 1)
+    own = KQuant(block or 32, factors, range(least, least + (1 << step_bits)), tuple(levels))
+    storage = torch.int8 if qmin else torch.uint8
+    return QType(name, bits, qmin, qmax, storage, max(levels or [qmax]), range(0), k_quant=own)
+
+
 # torch is removing the constants of these names, so nothing here needs them to exist.
 qint8, quint8, qint32, quint4x2, quint2x4 = "int8", "uint8", "int32", "uint4", "uint2"
 per_tensor_affine, per_channel_affine, per_channel_affine_float_qparams = (
@@ -98,6 +147,7 @@ _KNOWN: dict[QTypeLike, QType] = {
         name: QType(name, bits, 0, 2**bits - 1, torch.uint8, deviation, range(0), is_rotated=True)
         for name, bits, deviation in native.rotated_qtypes()
     },
+    **{row[0]: _describe_k_quant(*row) for row in native.k_quants()},
 }
 
 

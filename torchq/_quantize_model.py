@@ -123,7 +123,7 @@ def quantize_layers(
         # A rollback keeps the float weights alive, so it covers only what is likely to fail.
         with rollback_on_error(model):
             _replace_inference_tensors(model)
-            planned = plan(model, selection, kept)
+            planned = plan(model, selection, kept, usual=options.container.usual)
             journal = Journal(model, planned.jobs, options)
             jobs, calibrator = _prepare(model, planned.jobs, options, bar, journal)
         settled = {job for job in jobs if is_settled(job, journal)}
@@ -187,8 +187,9 @@ def _prepare(
     for job in jobs:
         with offloading.reading(job.layers):
             _check_job(job, has_batches=options.has_batches)
-    most = options.max_bytes
-    allocator = None if most is None else BitAllocator(model, jobs, most, options.container)
+    most, container = options.max_bytes, options.container
+    allocates = most is not None or (options.has_batches and container.surplus is not None)
+    allocator = BitAllocator(model, jobs, most, container) if allocates else None
     if not options.has_batches or not jobs:
         return jobs, None
     needs = {

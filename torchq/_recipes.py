@@ -24,9 +24,9 @@ class Weights:
     """Says how a matrix of weights is stored. The matrix has a row for each output.
 
     Args:
-        qtype: The type of the codes, such as "int8", "uint4", "nf4" or "mxfp4".
+        qtype: The type of the codes, such as "int8", "uint4", "nf4", "mxfp4" or "q4_k".
         block_size: How many weights of a row share their parameters; -1 is the whole row. A block
-            format brings its own.
+            format or a k-quant brings its own.
         offsets: Whether each block has a real-valued offset. If not, it is symmetric.
         scale_dtype: float16 or bfloat16, for scales and offsets. A matrix that is beyond its range
             keeps them in float32. For nvfp4, float8_e8m0fnu makes the tensor scale a power of two.
@@ -58,6 +58,17 @@ class Weights:
         if self.rotate and (self.block_size != -1 or self.offsets or self.scale_dtype):
             raise ValueError("torchq: rotated weights take no block_size, offsets or scale_dtype")
         object.__setattr__(self, "qtype", qtype.name)
+        if kind := qtype.k_quant:
+            has_offsets = kind.factors == 2
+            if (
+                self.block_size not in (-1, kind.block)
+                or self.scale_dtype
+                or self.offsets > has_offsets
+            ):
+                raise ValueError(f"torchq: {qtype.name} has its own blocks, offsets and scales")
+            object.__setattr__(self, "block_size", kind.block)
+            object.__setattr__(self, "offsets", has_offsets)
+            return
         _check_block_size(self.block_size)
         if self.offsets and not qtype.is_integer:
             raise ValueError(f"torchq: only integer types take offsets, but qtype is {qtype.name}")
@@ -209,9 +220,15 @@ def _rotated(bits: int) -> Recipe:
     return Recipe(weights, ROTATED_INPUT, embeddings=weights)
 
 
-def unrotated(weights: Weights) -> Weights:
-    """Returns what takes the place of rotated weights, in a kind of layer that can't have them."""
-    return _groups_of_32(f"uint{find_qtype(weights.qtype).bits}", offsets=True)
+def plain_form(weights: Weights) -> Weights:
+    """Returns what takes the place of rotated weights or a k-quant, where a layer can't have them.
+
+    GGUF holds what stands in for a k-quant.
+    """
+    bits = find_qtype(weights.qtype).bits
+    if not weights.rotate and bits == 6:
+        return Recipe().embeddings
+    return _groups_of_32(f"uint{bits if weights.rotate else max(bits, 4)}", offsets=True)
 
 
 # A rotated input has no outliers, so one scale serves its row.

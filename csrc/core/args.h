@@ -29,7 +29,7 @@ struct Parameters {
   Parameter scale;                  // a block format's scales are bytes
   Parameter zero_point{};           // for integer types
   Parameter offset{{}, kNoOffset};  // for integer types
-  Parameter tensor_scale{{}, 1};    // for block formats, and for each column of a rotated type
+  Parameter tensor_scale{{}, 1};    // for block formats, k-quants and rotated types
 };
 
 // A tensor of `codes` packed in rows of `columns`. Both are 0 if each code has its own element.

@@ -96,13 +96,25 @@ TORCHQ_INLINE Fit<V> search_block(const ClipSearchArgs& args, V* values, const f
   const float top = args.offsets ? 2 * qtype.half_levels() - 1 : qtype.half_levels() - 1;
   const Steps<V> steps{args.offsets ? V{} : V{} - (top + 1), V{} + top};
   const float nudge = 0.25f / greater(top, 3.0f);
-  const Fit<V> fit =
-      args.offsets
-          ? BlockSearch<true, V, Steps<V>>(values, importance, count, steps, top).run(nudge)
-      : qtype.is_integer()
-          ? BlockSearch<false, V, Steps<V>>(values, importance, count, steps, top).run(nudge)
-          : BlockSearch<false, V, Levels>(values, importance, count, Levels(qtype), qtype.largest)
-                .run(0.04f);
+  // A k-quant's scale may be negative, which gives the other side the grid's longer end.
+  const int signs = qtype.is_k_quant && !args.offsets ? 2 : 1;
+  Fit<V> fit{};
+  TORCHQ_KEEP_LOOP
+  for (int sign = 0; sign < signs; ++sign) {
+    for (int64_t i = 0; sign && i < count; ++i) values[i] = -values[i];
+    const Fit<V> own =
+        args.offsets
+            ? BlockSearch<true, V, Steps<V>>(values, importance, count, steps, top).run(nudge)
+        : qtype.is_integer()
+            ? BlockSearch<false, V, Steps<V>>(values, importance, count, steps, top).run(nudge)
+            : BlockSearch<false, V, Levels>(values, importance, count, Levels(qtype), qtype.largest)
+                  .run(0.04f);
+    if (sign) {
+      fit.scale = own.error < fit.error ? -own.scale : fit.scale;
+    } else {
+      fit = own;
+    }
+  }
   return {fit.scale * 2 * half, origin + fit.offset * 2 * half, fit.error};
 }
 

@@ -24,7 +24,7 @@ TORCHQ_INLINE void round_columns_of(const ColumnArgs& args, Rows rows) {
     const V offset = args.offset.data ? rows.read(line(args.offset, i)) : V{};
     const V ratio = (targets[i] - offset) / scale;
     const V level = qtype.is_integer() ? steps.level(ratio) : levels.level(ratio);
-    const V rounded = scale > 0 ? level * scale + offset : V{};
+    const V rounded = magnitude_of(scale) > 0 ? level * scale + offset : V{};
     rows.write(line(args.rounded, i), rounded);
     const V error = rows.read(line(args.columns, i)) - rounded;
     const T* const shares = static_cast<const T*>(args.shares.data) + i * args.count;

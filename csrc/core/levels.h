@@ -128,7 +128,7 @@ constexpr LevelTable table_of(const float (&levels)[16]) {
 }
 
 // Every 4-bit type decodes by its table.
-enum TableIndex : uint8_t { kE2M1Table, kNf4Table, kTableCount };
+enum TableIndex : uint8_t { kE2M1Table, kNf4Table, kIq4Table, kTableCount };
 
 struct LevelTables {
   LevelTable at[kTableCount];
@@ -139,6 +139,7 @@ inline constexpr LevelTables kLevelTables{{
     table_of({-1, -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.091050036f,
               0, 0.0795803f, 0.1609302f, 0.2461123f, 0.33791524f, 0.44070983f, 0.562617f,
               0.72295684f, 1}),
+    table_of({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}),
 }};
 
 // To encode, the levels must ascend. Ties go down, and NaN gets the code of zero.

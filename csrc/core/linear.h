@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/args.h"
+#include "core/k_quants.h"
 #include "core/packing.h"
 
 namespace torchq {

@@ -14,6 +14,8 @@ enum class Scaling : uint8_t {
   PowerOfTwo,  // an E8M0 byte
   Float8,      // an E4M3 byte, times a real scale for the whole tensor
   OfTensor,    // that real scale
+  Steps,       // this and the next are in core/k_quants.h
+  StepsAndDrops,
 };
 
 // torch's dtype for the codes of an 8-bit float.
@@ -31,9 +33,14 @@ struct QType {
   Float8Dtype float8 = Float8Dtype::None;
   Scaling scaling = Scaling::Real;
   int block = 0;  // elements that share a one-byte scale
+  bool is_k_quant = false;
+  bool has_integer_levels = codec == Codec::Integer;
 
   TORCHQ_INLINE bool is_integer() const { return codec == Codec::Integer; }
   TORCHQ_INLINE bool is_rotated() const { return codec == Codec::Trellis; }
+  // Whether only the ops on a stored matrix take it.
+  TORCHQ_INLINE bool is_for_matrices() const { return is_rotated() || is_k_quant; }
+  TORCHQ_INLINE bool has_super_blocks() const { return scaling >= Scaling::Steps; }
   TORCHQ_INLINE bool is_block_format() const { return block != 0; }
 
   // How many codes a stored row has. core/rotated.h says why that may be more than its columns.

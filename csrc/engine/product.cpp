@@ -274,6 +274,10 @@ WeightMatrix some_rows(WeightMatrix matrix, int64_t first, int64_t count) {
     if (parameter->array.data && matrix.block_rows < matrix.rows)
       parameter->array = parameter->array + first / matrix.block_rows * matrix.groups();
   }
+  if (Parameters& p = matrix.parameters; p.qtype.has_super_blocks()) {
+    const int64_t in_row = matrix.columns / kSuperBlock * factors_in_super_block(p.qtype);
+    p.tensor_scale.array = p.tensor_scale.array + first * in_row;
+  }
   matrix.codes += first * matrix.row_bytes();
   matrix.rows = count, matrix.block_rows = lesser(matrix.block_rows, count);
   return matrix;
@@ -287,7 +291,7 @@ bool can_pack(const WeightMatrix& weights) {
 }
 
 bool can_multiply_codes(const WeightMatrix& weights) {
-  return !weights.parameters.qtype.is_rotated() &&
+  return !weights.parameters.qtype.is_for_matrices() &&
          has_linear_kernel(steps_times(weights, 1, nullptr, nullptr)) &&
          (weights.block_rows == 1 || weights.block_rows == weights.rows);
 }

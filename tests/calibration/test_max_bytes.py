@@ -11,7 +11,7 @@ from tiny_models import Mixed, relative_error, tokens
 from torch import nn
 
 import torchq
-from torchq._calibration.bit_allocation import choose
+from torchq._calibration.knapsack import choose, choose_in_time
 from torchq.transformers import TorchQConfig, fuse_decoder
 
 
@@ -128,3 +128,10 @@ def test_the_size_counts_just_what_the_file_will_hold(tmp_path):
         tmp_path / "q"
     )
     assert 150_000 < (tmp_path / "q/model.safetensors").stat().st_size <= 180_000
+
+
+def test_a_limit_on_time_keeps_slow_options_for_where_they_gain_most():
+    sizes, losses = [[1, 2, 2]] * 4, [[9.0, 1.0, 1 - gain] for gain in (0.1, 0.9, 0.2, 0.8)]
+    times = [[(1.0, 1.0), (1.0, 1.0), (2.0, 0.5)]] * 4
+    assert choose_in_time(sizes, losses, 4, times, [8, 4]) == [2] * 4
+    assert choose_in_time(sizes, losses, 4, times, [6, 4]) == [1, 2, 1, 2]

@@ -16,9 +16,9 @@ from tiny_transformers import build
 
 import torchq
 from torchq._calibration import jobs, journal
-from torchq._cli import commands
 from torchq._cli.main import main
 from torchq._cli.prose import PROSE
+from torchq._cli.sizes import byte_count
 from torchq.transformers import load
 
 pytestmark = pytest.mark.xdist_group("transformers")
@@ -87,8 +87,8 @@ def test_the_same_command_goes_on_after_an_interruption(source, capsys, monkeypa
 def test_it_calibrates_itself_below_8_bits_and_shows_the_error(source, capsys):
     quantize("narrow")
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 9 and "inputs made for the test" in lines[1]
-    assert re.search(r"KL \S+, top-1 agreement \S+%", lines[-1])
+    assert lines[1] == "The worst layers:" and "tokens of Python's manual" in lines[9]
+    assert re.search(r"KL, mean +\S+ ± \S+\n.*\n +top-1 agreement +\S+%", "\n".join(lines))
     quantize("wide", "--recipe", "int8", "--test-windows", "0")
     assert "KL" not in capsys.readouterr().out
     narrow, wide = (
@@ -152,8 +152,10 @@ def test_an_encoder_is_tested_on_prose(source, capsys):
         part.save_pretrained("float")
     quantize("out", "--calibration", "none", "--test-windows", "1")
     tokens = torch.tensor([tokenizer.encode(PROSE)[:128]])
-    expected = relative_error(load("out")(tokens)[0], model(tokens)[0])
-    assert f"output error {expected:.2%}" in capsys.readouterr().out
+    ours, theirs = (each(tokens)[0][0].log_softmax(1) for each in (load("out"), model))
+    expected = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
+    found = re.search(r"of English.*\n +KL, mean +(\S+)", capsys.readouterr().out)[1]
+    assert float(found) == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_an_encoder_is_tested_on_prose(source, capsys):
     ],
 )
 def test_sizes_are_in_bytes(text, count):
-    assert commands._byte_count(text) == count
+    assert byte_count(text, "--max-size") == count
 
 
 def test_the_name_of_a_gguf_file_chooses_the_format(source):

@@ -62,24 +62,22 @@ def test_by_default_every_layer_is_calibrated_and_tested(make, capsys):
     quantize("out", *(["--skip", "*.embed_positions"] if make is whisper else []))
     printed = capsys.readouterr()
     assert "won't be calibrated" not in printed.err
-    assert "output error" in printed.out and "didn't run" not in printed.out
+    assert "with standard errors" in printed.out and "didn't run" not in printed.out
 
 
 def test_a_ruined_tower_shows_in_the_test(capsys):
     save(llava())
     quantize("out", "--recipe", "int2", "--skip", "*language_model", "--skip", "lm_head")
     printed = capsys.readouterr().out
-    overall, on_images = map(float, re.findall(r"KL (\S+),", printed))
-    assert 0 < overall < on_images and "with images or sound: output error" in printed
+    on_text, on_images = map(float, re.findall(r"KL, mean +(\S+)", printed))
+    assert on_text == 0 < on_images and "of inputs with images or sound" in printed
 
 
 def test_without_a_processor_the_test_names_the_tower(capsys):
     save(llava()[:1])
     with pytest.warns(UserWarning, match="no image inputs can be made"):
         quantize("out", "--calibration", "none")
-    assert capsys.readouterr().out.endswith(
-        "off: model.vision_tower, model.multi_modal_projector\n"
-    )
+    assert "off: model.vision_tower, model.multi_modal_projector\n" in capsys.readouterr().out
 
 
 def test_auto_gives_a_loaded_models_tower_static_scales():

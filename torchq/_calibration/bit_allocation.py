@@ -1,6 +1,5 @@
 """Chooses each matrix's width, so that the saved model fits a size and loses the least by it."""
 
-import heapq
 import warnings
 from contextlib import closing
 from dataclasses import replace
@@ -15,6 +14,7 @@ from torch.nn import Module
 from torchq._calibration.calibrator import Calibrator, Observers, unobserved
 from torchq._calibration.floating_inputs import with_floating_inputs
 from torchq._calibration.journal import Journal
+from torchq._calibration.knapsack import choose_in_time
 from torchq._calibration.observers import Observer
 from torchq._calibration.options import FormatLimits
 from torchq._calibration.progress import Phase, Progress, cost_of
@@ -29,6 +29,8 @@ from torchq._rounding.weights import column_costs, quantize_weights, stored_byte
 
 # Each width's error is measured on this many rows.
 _SAMPLED_ROWS = 128
+# A choice of types may take this many times as long to run as the usual one.
+_SLOWEST = 1.03
 _ROTATED = [Recipe.of(f"rot{bits}").weights for bits in range(2, 7)]
 # Beside their names, a file's header has at most this for a tensor, a matrix and the rest.
 _TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 110, 380, 300
@@ -37,6 +39,7 @@ _TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 110, 380, 300
 class Option(NamedTuple):
     size: int
     planned: PlannedMatrix
+    times: tuple[float, ...] = ()
 
 
 class Losses(NamedTuple):
@@ -53,13 +56,16 @@ class Losses(NamedTuple):
 
 
 class BitAllocator:
-    """The ways to store each matrix. It raises an error if even the smallest won't fit."""
+    """The ways to store each matrix. It raises an error if even the smallest won't fit.
+
+    Without `most`, the matrices are to take the bytes and the time that they would as planned.
+    """
 
     def __init__(
         self,
         model: Module,
         jobs: list[Job],
-        most: int,
+        most: int | None,
         container: FormatLimits,
     ) -> None:
         self._jobs = jobs
@@ -69,8 +75,15 @@ class BitAllocator:
                 self._options |= {
                     planned: _options_of(planned, container) for planned in job.matrices
                 }
-        least = _other_bytes(model, list(self._options), container)
-        least += sum(options[0].size for options in self._options.values())
+        least = sum(options[0].size for options in self._options.values())
+        self._most_times: list[float] = []
+        if most is None:
+            usual = [container.costs[m.label][m.recipe.weights] for m in self._options]
+            most = max(sum(cost.size for cost in usual) - (container.surplus or 0), least)
+            by_kind = zip(*(cost.times for cost in usual), strict=True)
+            self._most_times = [_SLOWEST * sum(times) for times in by_kind]
+        else:
+            least += _other_bytes(model, list(self._options), container)
         if least > most:
             raise ValueError(
                 f"torchq: max_bytes is {most:,}, but the least possible size is {least:,} bytes"
@@ -127,38 +140,18 @@ class BitAllocator:
             [loss * (usual * m.float_bytes if p.whole is None else 1) for loss in p.options]
             for m, p in estimates.items()
         ]
-        picks = dict(zip(estimates, choose(sizes, losses, self._spare), strict=True))
+        times: Any = [[option.times for option in self._options[m]] for m in estimates]
+        chosen = choose_in_time(sizes, losses, self._spare, times, self._most_times)
+        picks = dict(zip(estimates, chosen, strict=True))
         loss = sum(own[pick] for own, pick in zip(losses, picks.values(), strict=True))
         return {m: self._options[m][pick].planned for m, pick in picks.items()}, loss
 
 
-def choose(sizes: list[list[int]], losses: list[list[float]], spare: int) -> list[int]:
-    """Starts each matrix at its first option, and spends the spare bytes where each gains most."""
-    picks = [0] * len(sizes)
-    upgrades: list[tuple[float, int, int]] = []
-
-    def push_best_upgrade(matrix: int) -> None:
-        size, loss = sizes[matrix][picks[matrix]], losses[matrix][picks[matrix]]
-        possible = [
-            ((losses[matrix][option] - loss) / max(larger - size, 1), matrix, option)
-            for option, larger in enumerate(sizes[matrix])
-            if option > picks[matrix] and larger - size <= spare and losses[matrix][option] <= loss
-        ]
-        if possible:
-            heapq.heappush(upgrades, min(possible))
-
-    for matrix in range(len(sizes)):
-        push_best_upgrade(matrix)
-    while upgrades:
-        _, matrix, option = heapq.heappop(upgrades)
-        if (extra := sizes[matrix][option] - sizes[matrix][picks[matrix]]) <= spare:
-            picks[matrix], spare = option, spare - extra
-        push_best_upgrade(matrix)
-    return picks
-
-
 def _options_of(planned: PlannedMatrix, container: FormatLimits) -> list[Option]:
     """Lists the ways to store a matrix, smallest first. Every option keeps the integer kernel."""
+    if costs := container.costs.get(planned.label):
+        offered = (Option(c.size, planned.stored_as(w), c.times) for w, c in costs.items())
+        return sorted(offered, key=lambda option: option.size)
     weight, (rows, columns) = planned.slot.weight, planned.slot.size
     reach, candidates = max_magnitude(weight), [planned]
     if planned.asked is not None and planned.recipe.weights.rotate:

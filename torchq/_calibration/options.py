@@ -1,16 +1,23 @@
 """The caller's choices of data and of size, checked."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchq._calibration.batches import Batch, listed
 from torchq._recipes import Weights
+
+
+class Cost(NamedTuple):
+    """A matrix's bytes in a file, and the time that its reader takes in each kind of work."""
+
+    size: int
+    times: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -21,12 +28,18 @@ class FormatLimits:
         narrow, widest: The choices for a matrix. A table's widest is the recipe's own.
         extra_bytes: A bound on what the file takes beyond a torchq checkpoint of the same model.
         has_all_buffers: Whether it also holds those that a state dict leaves out.
+        costs: For some matrices, by label, the choices that take the place of those.
+        usual: For some matrices, by label, the weights that take the place of the recipe's.
+        surplus: If it is given, calibration shares out anew what those take, less this.
     """
 
     narrow: tuple[Weights, ...]
     widest: Weights
     extra_bytes: int = 0
     has_all_buffers: bool = False
+    costs: Mapping[str, Mapping[Weights, Cost]] = field(default_factory=dict)
+    usual: Mapping[str, Weights] = field(default_factory=dict)
+    surplus: int | None = None
 
 
 # All of these have integer kernels.

@@ -11,9 +11,11 @@ from transformers.image_utils import load_image
 from torchq._calibration.batches import Batch
 from torchq._cli.calibration_files import sample_of
 from torchq._cli.calibration_records import MediaChat, parts_of
+from torchq._cli.judged_inputs import predicts_next_tokens
 from torchq._cli.terminal import cause_of, notice
-from torchq._cli.token_windows import Windows, cut_windows
+from torchq._cli.token_windows import Windows, consecutive_windows, cut_windows
 from torchq._integrations.transformers import media
+from torchq._integrations.transformers.synthetic_batches import media_batches
 
 _MADE_INPUTS = 8
 
@@ -59,6 +61,28 @@ def file_batches(empty: Any, processor: Any, options: argparse.Namespace) -> Win
     if spare and (untested := missing if tested else kinds):
         spare += _made(untested, options.test_windows, 1, empty, processor, options.device)
     return Windows(calibration, spare)
+
+
+def judged_batches(model: Any, processor: Any, options: argparse.Namespace) -> list[Batch]:
+    """Returns the first windows of the file's text, and as many records with images or sounds."""
+    path, count, length = options.text, options.windows, options.window_size
+    tokenizer, kinds = getattr(processor, "tokenizer", processor), media.modalities(model)
+    templater = processor if getattr(processor, "chat_template", None) else tokenizer
+    sample, batches = sample_of(path, templater, kinds, count=count, length=length), []
+    sizes = {"count": count, "length": length, "device": options.device}
+    if sample.text:
+        if "input_ids" not in media.arguments_of(model) or not hasattr(tokenizer, "encode"):
+            raise ValueError(f"{options.model} can't be judged on text alone, which {path} has")
+        if predicts_next_tokens(model):
+            batches = consecutive_windows(sample.text, tokenizer, model.config, **sizes)
+        else:
+            batches = cut_windows(sample.text, tokenizer, model.config, **sizes).calibration
+    chats = sample.chats[:count]
+    batches += [_chat_batch(chat, path, model, processor, options.device) for chat in chats]
+    if kinds and not chats and options.reference:
+        notice(f"{path} has no {' or '.join(kinds)} inputs, so made ones are added.")
+        batches += media_batches(model, min(count, 4), torch.Generator().manual_seed(1))
+    return batches
 
 
 def _chat_batch(

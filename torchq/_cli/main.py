@@ -1,4 +1,4 @@
-"""The command line: quantizes, converts, describes, serves or chats with a Hugging Face model."""
+"""The command line: quantizes, judges, converts, lists, serves or chats with a model."""
 
 import argparse
 import signal
@@ -14,6 +14,12 @@ from torchq._cli.inspect_checkpoint import inspect
 from torchq._cli.terminal import cause_of, escaping_output
 from torchq._recipes import PRESETS
 from torchq._text import printable_lines
+
+# llama.cpp's names for the types of a GGUF file.
+_MIXES = (
+    *("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"),
+    *("Q3_K", "Q4_K", "Q5_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
+)
 
 
 def with_transformers(module: str, command: str, argument: Any) -> Any:
@@ -32,10 +38,16 @@ def _count(text: str) -> int:
     return 0 if text == "0" else _positive(text)
 
 
+def _recipe_name(text: str) -> str:
+    """Neither a preset's name nor llama.cpp's depends on its case."""
+    return text.upper() if text.upper() in _MIXES else text.lower()
+
+
 def _add_output(command: argparse.ArgumentParser) -> None:
     add, formats = command.add_argument, ["torchq", "gguf", "compressed-tensors"]
     add("--out", required=True, type=Path, help="a new or empty folder, or a new .gguf file")
     add("--format", choices=formats, help="default: gguf for a .gguf file, or else torchq")
+    add("--split-size", metavar="SIZE", help="for GGUF, the most in one file, such as 40GB")
 
 
 def _add_running_model(command: argparse.ArgumentParser) -> None:
@@ -52,7 +64,11 @@ def _add_running_model(command: argparse.ArgumentParser) -> None:
 def _settle_output(options: argparse.Namespace) -> None:
     """Makes `format` agree with the name of `out`, which for GGUF is then that of the file."""
     suffix = options.out.suffix.lower()
-    options.format = options.format or ("gguf" if suffix == ".gguf" else "torchq")
+    is_mix = getattr(options, "recipe", None) in _MIXES
+    options.format = options.format or ("gguf" if suffix == ".gguf" or is_mix else "torchq")
+    if options.format != "gguf" and (is_mix or options.split_size):
+        option = f"--recipe {options.recipe}" if is_mix else "--split-size"
+        raise ValueError(f"{option} is for GGUF; use it with --format gguf")
     if suffix in (".safetensors", ".onnx") or (suffix == ".gguf" and options.format != "gguf"):
         writes = "a .gguf file" if options.format == "gguf" else "a folder"
         raise ValueError(
@@ -98,7 +114,13 @@ def _parser() -> argparse.ArgumentParser:
     add = command.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     _add_output(command)
-    add("--recipe", choices=PRESETS, help="default: int8, or int4 for GGUF")
+    add(
+        "--recipe",
+        type=_recipe_name,
+        choices=[*PRESETS, *_MIXES],
+        metavar="NAME",
+        help="%(choices)s (default: int8, or int4 for GGUF)",
+    )
     add(
         "--calibration",
         metavar="FILE",
@@ -127,6 +149,16 @@ def _parser() -> argparse.ArgumentParser:
         choices=["auto", "float32", "bfloat16", "float16"],
         help="of what stays floating (default: the model's own)",
     )
+    add("--device", help="where to work, such as cuda (default: the CPU)")
+
+    command = commands.add_parser("eval", help="measure a model, or how far it is from another")
+    command.set_defaults(run=partial(with_transformers, "evaluation", "evaluate"))
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a name on the Hub, a folder or a GGUF file")
+    add("--reference", metavar="MODEL", help="the model to compare with, such as the float one")
+    add("--text", type=Path, metavar="FILE", help="text or JSON Lines (default: Python's manual)")
+    add("--windows", type=_positive, default=16, help="of that text (default: %(default)s)")
+    add("--window-size", type=_positive, default=512, help="in tokens (default: %(default)s)")
     add("--device", help="where to work, such as cuda (default: the CPU)")
 
     command = commands.add_parser("convert", help="give a quantized model another format")

@@ -1,5 +1,6 @@
 """Writes the result of `quantize` or `convert` to the place that `--out` names."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from torchq import _text
 from torchq._cli.side_files import SideFiles
 from torchq._cli.terminal import notice
 from torchq._integrations.transformers import export
+from torchq._integrations.transformers.origins import save_pooling
 from torchq._storage import atomic
 from torchq._storage.formats.notes import Notes
 
@@ -30,6 +32,11 @@ def checked_destination(out: Path, format: str) -> Iterator[None]:
     if out.exists() and (is_file or not is_empty):
         wanted = "file" if is_file else "or empty folder"
         raise ValueError(f"{out} already exists; name a new {wanted}")
+    # The parts of a split file, the vision tower and the card go beside it.
+    stem = glob.escape(out.stem)
+    for pattern in (f"{stem}-?????-of-?????.gguf", f"mmproj-{stem}.gguf", f"{stem}.md") * is_file:
+        for path in out.parent.glob(pattern):
+            raise ValueError(f"{path} already exists; name a new file")
     made = [path for path in (out.resolve(), *out.resolve().parents) if not path.exists()]
     try:
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
@@ -45,9 +52,10 @@ def checked_destination(out: Path, format: str) -> Iterator[None]:
         raise
 
 
-def save_gguf(model: Any, out: Path, processor: Any, notes: Notes) -> None:
-    export.write(model, out, "gguf", processor, notes)
-    _announce([out], f"{out}.", notes)
+def save_gguf(model: Any, out: Path, processor: Any, notes: Notes, **options: Any) -> list[Path]:
+    paths = export.write(model, out, "gguf", processor, notes, **options)
+    _announce(paths, " and ".join(map(str, paths)) + ".", notes)
+    return paths
 
 
 def save_folder(model: Any, out: Path, format: str, others: SideFiles, processor: Any) -> None:
@@ -66,6 +74,8 @@ def save_folder(model: Any, out: Path, format: str, others: SideFiles, processor
             export.write(model, drafts, format, None, notes)
         if processor is not None and not others.are_all:
             processor.save_pretrained(drafts)
+        if "modules.json" not in others.paths:
+            save_pooling(model.config, drafts)
         others.copy_to(drafts)
     _announce(list(out.glob("*.safetensors")), f"{out}.{advice}", notes)
 

@@ -88,6 +88,10 @@ def _served(
 
 
 def _embedder(options: argparse.Namespace) -> Any:
+    if Path(options.model).is_file():
+        raise ValueError(
+            f"embedders are served from folders; run `torchq convert {options.model} --out FOLDER`"
+        )
     model = import_module("sentence_transformers").SentenceTransformer(options.model, device="cpu")
     if not quantized_layers(model):
         quantize_model(model, options.recipe or "int8")

@@ -12,7 +12,8 @@ from torchq._models.selection import Choice, Selection
 from torchq._models.slots import Slot
 from torchq._models.swapping import InputSchemes, fold_weight_norms, open_layers
 from torchq._models.ties import Tie, find_ties
-from torchq._recipes import ROTATED_INPUT, Recipe, Weights, unrotated
+from torchq._qtypes import find_qtype
+from torchq._recipes import ROTATED_INPUT, Recipe, Weights, plain_form
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +46,17 @@ class PlannedMatrix:
         slots = [slot for slot in self.slots.values() if not slot.kind.is_table]
         return slots if all(slot.kind.has_input_rows(slot.layer) for slot in slots) else []
 
-    @property
-    def takes_rotation(self) -> bool:
-        return all(slot.kind.takes_rotation for slot in self.slots.values())
+    def obstacle_to(self, weights: Weights) -> str | None:
+        """Says why it can't have these weights, if it can't."""
+        kind = find_qtype(weights.qtype).k_quant
+        if not (kind or weights.rotate):
+            return None
+        name = weights.qtype if kind else "rotated"
+        if not all(slot.kind.takes_every_qtype for slot in self.slots.values()):
+            return f"{name} weights, which are for linear layers, experts and embedding tables"
+        if kind and (columns := self.slot.size[1]) % kind.width:
+            return f"{name} weights, since its rows of {columns} are no multiple of {kind.width}"
+        return None
 
     @property
     def wants_hessian(self) -> bool:
@@ -64,13 +73,10 @@ class PlannedMatrix:
         """Plans it with these weights, or those that its kind prefers, and activations to suit."""
         first = self.slot
         assert self.asked is not None
-        if weights.rotate and not self.takes_rotation:
+        if obstacle := self.obstacle_to(weights):
             if exactly:
-                raise ValueError(
-                    f"torchq: {self.label!r} can't have rotated weights, which are for linear "
-                    "layers, experts and embedding tables"
-                )
-            weights = unrotated(weights)
+                raise ValueError(f"torchq: {self.label!r} can't have {obstacle}")
+            weights = plain_form(weights)
         if not (exactly or self.is_table):
             weights = first.kind.choose_weights(weights, columns=first.size[1])
         own = replace(self.asked, weights=weights)
@@ -127,12 +133,14 @@ def plan(
     selection: Selection,
     kept: Mapping[Module, str],
     *,
+    usual: Mapping[str, Weights] | None = None,
     is_training: bool = False,
 ) -> Plan:
     """Plans the jobs, and opens the layers, such as attention, whose children they need.
 
     Args:
         kept: Layers that stay floating whatever the selection says, each with the reason.
+        usual: For some matrices, by label, the weights that take the place of the recipe's.
         is_training: If not, it also folds weight norms. Training needs them as they are.
     """
     kept = {**adapters.layers_to_keep(model), **kept}
@@ -150,12 +158,14 @@ def plan(
         if all(chosen) and not tie.obstacle(kept={}):
             is_kept = any(layer in kept for layer in tie.layers.values())
             jobs = result.withheld if is_kept else result.jobs
-            jobs.append(_job(tie, chosen, selection.recipe, heads))
-            if is_training and any(each.recipe.weights.rotate for each in jobs[-1].matrices):
-                raise ValueError(
-                    "torchq: rotated weights can't be trained through their rounding; prepare with "
-                    "a recipe such as 'int4', or train adapters beside the quantized model"
-                )
+            jobs.append(_job(tie, chosen, selection.recipe, heads, usual or {}))
+            for each in jobs[-1].matrices if is_training else ():
+                if (weights := each.recipe.weights).rotate or find_qtype(weights.qtype).k_quant:
+                    raise ValueError(
+                        f"torchq: {'rotated' if weights.rotate else weights.qtype} weights can't "
+                        "be trained through their rounding; prepare with a recipe such as 'int4', "
+                        "or train adapters beside the quantized model"
+                    )
     return result
 
 
@@ -173,7 +183,9 @@ def _heads(model: Module) -> list[Any]:
     return [adapters.unwrapped(getter()) for getter in getters if getter is not None]
 
 
-def _job(tie: Tie, choices: list[Choice], default: Recipe, heads: list[Any]) -> Job:
+def _job(
+    tie: Tie, choices: list[Choice], default: Recipe, heads: list[Any], usual: Mapping[str, Weights]
+) -> Job:
     choice = next((choice for choice in choices if choice is not default), default)
     recipe = choice if isinstance(choice, Recipe) else default
     matrices = []
@@ -184,6 +196,7 @@ def _job(tie: Tie, choices: list[Choice], default: Recipe, heads: list[Any]) -> 
         if isinstance(choice, Weights):
             planned = asked.stored_as(choice, exactly=True)
         else:
-            planned = asked.stored_as(recipe.embeddings if is_table else recipe.weights)
+            weights = recipe.embeddings if is_table else recipe.weights
+            planned = asked.stored_as(usual.get(asked.label, weights))
         matrices.append(planned if choice is default else replace(planned, asked=None))
     return Job(list(tie.layers.values()), matrices)

@@ -13,6 +13,7 @@ from torch.linalg import solve_triangular
 from torchq._library import ops
 from torchq._qtypes import find_qtype
 from torchq._rounding.products import RightFactor, in_rows, product
+from torchq._tensor import k_quants
 from torchq._tensor.grid import Parameters
 from torchq._tensor.scheme import Scheme
 
@@ -178,7 +179,8 @@ def _sweep(
         shares: How much each later target takes, once a column of this is divided by its diagonal.
         order: Where each of the columns lies in the matrix.
     """
-    qtype, (scale, _, offset, tensor_scale) = find_qtype(scheme.qtype), parameters
+    qtype = find_qtype(scheme.qtype)
+    scale, _, offset, tensor_scale = k_quants.expanded(parameters, qtype)
     scale = (scale.view(qtype.scale_dtype) if qtype.block else scale).to(columns.dtype)
     scale = scale if tensor_scale is None else scale * tensor_scale
     scale = in_rows(scale.reshape(columns.shape[1], -1).T)

@@ -6,22 +6,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchq._qtypes import find_qtype
 from torchq._rounding.gptq import Curvature
+from torchq._tensor import k_quants
 from torchq._tensor.grid import Parameters
+from torchq._tensor.scheme import Scheme
 
 # Conjugate gradients take this many steps, each of which is one product with the Hessian.
 _STEPS = 3
 
 
 def refitted(
-    matrix: Tensor, rounded: Tensor, parameters: Parameters, size: int, curvature: Curvature
+    matrix: Tensor, rounded: Tensor, stored: Parameters, scheme: Scheme, curvature: Curvature
 ) -> tuple[Parameters, Tensor]:
-    """Returns better parameters for blocks of this size, and what the same codes decode to.
+    """Returns better parameters, and what the same codes decode to.
 
     All of a row's blocks are fitted together, since one block's error can cancel another's.
     """
-    rows, columns = matrix.shape
-    spare = -columns % size
+    (rows, columns), qtype = matrix.shape, find_qtype(scheme.qtype)
+    size = min(scheme.block_size[0], columns) if scheme.block_size else columns
+    parameters, spare = k_quants.expanded(stored, qtype), -columns % size
 
     def in_blocks(values: Tensor) -> Tensor:
         return torch.unflatten(pad(values, (0, spare)) if spare else values, -1, (-1, size))
@@ -29,7 +33,7 @@ def refitted(
     scale = parameters.scale.reshape(rows, -1, 1).to(matrix.dtype)
     has_offsets = parameters.offset is not None
     offset = parameters.offset.reshape(rows, -1, 1) if parameters.offset is not None else 0 * scale
-    levels = (in_blocks(rounded) - offset).div_(scale)
+    levels = (in_blocks(rounded) - offset).div_(scale.where(scale != 0, 1))
     # About its block's mean, a level says little about the offset.
     centre = levels.mean(2, keepdim=True) * has_offsets
     centred = levels - centre
@@ -45,6 +49,15 @@ def refitted(
 
     diagonal = gathered(curvature.hessian.diagonal(), centred.square())
     moves = _solved(pulled, gathered(curvature.times(matrix - rounded)), diagonal)
+    if qtype.k_quant:
+        # The factors stay, so that a block that has little to gain keeps its counts.
+        moves = moves.where(moves.isfinite().all(1, True), 0)
+        lowest = (offset + moves[..., 1:] - moves[..., :1] * centre)[..., 0]
+        wanted = Parameters(scale[..., 0] + moves[..., 0], None, lowest if has_offsets else None)
+        better = k_quants.nearest(wanted, qtype, centre[..., 0], stored.tensor_scale)
+        new = k_quants.expanded(better, qtype)
+        levels *= new.scale[..., None]
+        return better, (levels if new.offset is None else levels + new.offset[..., None]).flatten(1)
     new_scale = (scale + moves[..., :1]).to(parameters.scale.dtype)
     new_offset = (offset + moves[..., 1:] - (new_scale - scale) * centre).to(new_scale.dtype)
 

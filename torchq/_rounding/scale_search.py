@@ -11,12 +11,13 @@ from torch.nn.functional import pad
 from torchq._library import ops
 from torchq._qtypes import find_qtype
 from torchq._recipes import Weights
-from torchq._tensor import encoding
+from torchq._tensor import encoding, k_quants
 from torchq._tensor.grid import Parameters
 from torchq._tensor.scheme import Scheme
 
 # An input that calibration never saw move still counts for this share of the median input.
 _LEAST_IMPORTANCE = 0.01
+_K_QUANT_REACH = 2.0**-16, 2.0**15
 
 
 def max_magnitude(matrix: Tensor) -> float:
@@ -49,6 +50,13 @@ def choose_parameters(
 ) -> Parameters:
     """Chooses each block's parameters, by a search if the recipe asks for one."""
     qtype, scheme, reach = find_qtype(weights.qtype), scheme_of(weights), max_magnitude(matrix)
+    if qtype.k_quant:
+        if checks_dtype and reach and not _K_QUANT_REACH[0] <= reach <= _K_QUANT_REACH[1]:
+            raise ValueError(
+                f"torchq: {qtype.name} has float16 factors, which can't serve weights of "
+                f"magnitude {reach:.3g}"
+            )
+        return _choose_k_quant(matrix, weights, squares, searches=weights.search and reach > 0)
     dtype = scale_dtype_for(reach, weights) if checks_dtype else weights.scale_dtype
     if weights._has_binary_tensor_scale and reach > 2.0**-100:
         exponent = math.ceil(math.log2(reach / qtype.top / torch.finfo(qtype.scale_dtype).max))
@@ -61,9 +69,7 @@ def choose_parameters(
 
     size = matrix.shape[1] if scheme.axis == 0 else min(weights.block_size, matrix.shape[1])
     if searches:
-        bands = zip_longest(matrix.chunk(len(squares) or 1), squares)
-        found = [_searched(band, weights, size, own) for band, own in bands]
-        scale, bottom = (torch.cat(each) for each in zip(*found, strict=True))
+        scale, bottom = _searched(matrix, weights, size, squares)
     else:
         scale, bottom = _spanning(matrix, weights, size)
     if scheme.axis == 0:
@@ -73,6 +79,25 @@ def choose_parameters(
     if weights.offsets:
         return Parameters(scale, offset=(bottom.double() - qtype.qmin * scale.double()).to(dtype))
     return encoding.choose(matrix[:0], scheme, symmetric=True)._replace(scale=scale)
+
+
+def _choose_k_quant(
+    matrix: Tensor, weights: Weights, squares: Sequence[Tensor], *, searches: bool
+) -> Parameters:
+    qtype, size = find_qtype(weights.qtype), weights.block_size
+    if searches:
+        scale, bottom = _searched(matrix, weights, size, squares)
+        top = bottom + qtype.qmax * scale
+    else:
+        bottom, top = (end.float() for end in matrix.unflatten(1, (-1, size)).aminmax(dim=2))
+        assert qtype.k_quant
+        scale = top.where(top > -bottom, bottom) / min(qtype.k_quant.levels or [qtype.qmin or 1])
+    if not weights.offsets:
+        return k_quants.nearest(Parameters(scale), qtype, 0)
+    # No offset can be positive.
+    offset = bottom.clamp(max=0)
+    wanted = Parameters((top - offset) / qtype.qmax, offset=offset)
+    return k_quants.nearest(wanted, qtype, qtype.qmax / 2)
 
 
 def _spanning(matrix: Tensor, weights: Weights, size: int) -> tuple[Tensor, Tensor]:
@@ -85,9 +110,18 @@ def _spanning(matrix: Tensor, weights: Weights, size: int) -> tuple[Tensor, Tens
 
 
 def _searched(
-    matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
+    matrix: Tensor, weights: Weights, size: int, squares: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Returns the scales and lowest values that give each block the least weighted error."""
+    bands = zip_longest(matrix.chunk(len(squares) or 1), squares)
+    found = [_searched_band(band, weights, size, own) for band, own in bands]
+    scale, bottom = (torch.cat(each) for each in zip(*found, strict=True))
+    return scale, bottom
+
+
+def _searched_band(
+    matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
+) -> tuple[Tensor, Tensor]:
     importance = torch.ones(matrix.shape[1], dtype=torch.float32, device=matrix.device)
     if squares is not None and squares.any():
         squares = squares / squares.max()

@@ -8,6 +8,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from torchq._qtypes import find_qtype
 from torchq._recipes import Weights
 from torchq._rounding.corrections import Statistics, damped, round_in_turns, undo_drift
 from torchq._rounding.gptq import Curvature, Factorization, compensated, polished
@@ -15,7 +16,7 @@ from torchq._rounding.products import RightFactor
 from torchq._rounding.refitting import refitted
 from torchq._rounding.rotated import quantize_rotated
 from torchq._rounding.scale_search import choose_parameters, scheme_of
-from torchq._tensor import encoding
+from torchq._tensor import encoding, k_quants
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
@@ -41,7 +42,10 @@ def quantize_weights(
             _round_band(own, band, weights, parameters, Statistics([hessian], drift, outputs))
     else:
         values, parameters = matrix, choose_parameters(matrix, weights, inputs)
-    stored = encoding.encode(values, parameters, scheme_of(weights), check=False)
+    if (qtype := find_qtype(weights.qtype)).k_quant:
+        stored = k_quants.encode(values, parameters, scheme_of(weights), qtype)
+    else:
+        stored = encoding.encode(values, parameters, scheme_of(weights), check=False)
     return QTensor(Cell(replace(stored, dtype=matrix.dtype)))
 
 
@@ -68,7 +72,7 @@ def _round_band(
 ) -> None:
     """Rounds the band's values in place. With a search, it replaces their parameters too."""
     # With offsets, no code stands for zero. Otherwise a pruned layer stays pruned.
-    zeros = values == 0 if parameters.offset is None and not values.all() else None
+    zeros = values == 0 if not weights.offsets and not values.all() else None
     (moments,), drift, outputs = statistics
     if (hessian := damped(moments.to(values), drift)) is None:
         _write_rows(parameters, band, _chosen_like(parameters, values, weights, ()))
@@ -94,7 +98,7 @@ def _round_band(
             own = parameters.map_blocks(itemgetter(band[rows]))
         rounded = compensated(target, own, scheme, factors, pruned)
         if curvature:
-            own, rounded = refitted(target, rounded, own, min(size, values.shape[1]), curvature)
+            own, rounded = refitted(target, rounded, own, scheme, curvature)
             rounded = polished(target, rounded, own, scheme, curvature, pruned)
         values[rows] = rounded
         _write_rows(parameters, band[rows], own)
@@ -107,7 +111,7 @@ def _chosen_like(
     whole: Parameters, rows: Tensor, weights: Weights, squares: Sequence[Tensor]
 ) -> Parameters:
     """Chooses the parameters of some rows, in the dtypes that the whole matrix's have."""
-    if whole.tensor_scale is not None:
+    if find_qtype(weights.qtype).has_tensor_scale:
         return encoding.choose(rows, scheme_of(weights), True, tensor_scale=whole.tensor_scale)
     dtype = weights.scale_dtype if whole.scale.dtype == weights.scale_dtype else None
     return choose_parameters(rows, replace(weights, scale_dtype=dtype), squares, checks_dtype=False)

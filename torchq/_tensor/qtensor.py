@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchq import _qtypes
 from torchq._qtypes import QTypeLike
-from torchq._tensor import arguments, creation, dispatch, functions, saving, shaping
+from torchq._tensor import arguments, creation, dispatch, functions, k_quants, saving, shaping
 from torchq._tensor.base import QTensorBase
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
@@ -38,13 +38,13 @@ class QTensor(QTensorBase):
     @property
     def scale(self) -> Tensor:
         """One scale for each block."""
-        scale, qtype = self._stored.parameters.scale, self._stored.qtype
+        scale, qtype = self._block_parameters.scale, self._stored.qtype
         return scale.view(qtype.scale_dtype) if qtype.block else scale
 
     @property
     def tensor_scale(self) -> Tensor | None:
         """A scale that multiplies the others: nvfp4's one, or a rotated type's for each column."""
-        return self._stored.parameters.tensor_scale
+        return self._block_parameters.tensor_scale
 
     @property
     def zero_point(self) -> Tensor:
@@ -57,7 +57,7 @@ class QTensor(QTensorBase):
     @property
     def offset(self) -> Tensor | None:
         """The real-valued offsets in the scale's shape, or None if there are none."""
-        scale, _, offset, _ = self._stored.parameters
+        scale, _, offset, _ = self._block_parameters
         return None if offset is None else offset.expand(scale.shape)
 
     @property
@@ -68,7 +68,7 @@ class QTensor(QTensorBase):
     @property
     def quantizer(self) -> "Quantizer":
         """A Quantizer with this tensor's scheme and a copy of its parameters."""
-        self._refuse_rotated("a Quantizer")
+        self._require_separate_blocks("a Quantizer")
         qtype, axis, block_size = self._stored.scheme
         parameters = self._stored.parameters.map(torch.clone)._asdict()
         parameters["scale"] = parameters["scale"].view(self.scale.dtype)
@@ -87,7 +87,7 @@ class QTensor(QTensorBase):
 
     def qscheme(self) -> Any:
         """Returns `per_tensor_affine` or one of the two per-channel schemes, as torch does."""
-        self._refuse_rotated("qscheme()")
+        self._require_separate_blocks("qscheme()")
         scheme = self._stored.scheme
         if scheme.block_size is not None:
             self._refuse("qscheme", "per tensor or per channel")
@@ -230,19 +230,23 @@ class QTensor(QTensorBase):
         """Returns the attributes that other code has set, such as the mark of an nn.Parameter."""
         return {name: value for name, value in vars(self).items() if name != "_cell"}
 
+    @property
+    def _block_parameters(self) -> Parameters:
+        return k_quants.expanded(self._stored.parameters, self._stored.qtype)
+
     def _require_per_tensor(self, accessor: str) -> None:
         if not self._stored.scheme.per_tensor:
             self._refuse(accessor, "per tensor")
 
-    def _refuse_rotated(self, wanted: str) -> None:
-        if self._stored.qtype.is_rotated:
+    def _require_separate_blocks(self, wanted: str) -> None:
+        if self._stored.qtype.is_for_matrices:
             raise RuntimeError(
-                f"torchq: {wanted} can't describe {self.qtype}, whose values each depend on a "
-                "whole row of codes; use .dequantize()"
+                f"torchq: {wanted} can't describe {self.qtype}, whose blocks depend on one "
+                "another; use .dequantize()"
             )
 
     def _channel_axis(self, accessor: str) -> int:
-        self._refuse_rotated(f"{accessor}()")
+        self._require_separate_blocks(f"{accessor}()")
         if self._stored.scheme.axis is None:
             self._refuse(accessor, "per channel")
         return self._stored.scheme.axis % self.ndim

@@ -74,21 +74,21 @@ def _check(stored: Stored) -> None:
         if part.device != stored.codes.device:
             raise ValueError(f"{name} is on {part.device}, but the codes on {stored.codes.device}")
         shapes = [()] if stored.scheme.per_tensor else [(), scale.shape]
-        if name != "codes" and part.shape not in shapes and not qtype.is_rotated:
+        if name != "codes" and part.shape not in shapes and not qtype.is_for_matrices:
             raise ValueError(f"{name} has shape {list(part.shape)}")
     if zero_point is not None and (offset is not None or zero_point.dtype != qtype.storage):
         raise ValueError(f"zero_point must be {qtype.storage}, and can't go with an offset")
     if zero_point is not None and not qtype.is_integer:
         raise ValueError(f"{qtype.name} takes no zero_point")
-    if (tensor_scale is not None) != (qtype.has_tensor_scale or qtype.is_rotated):
-        raise ValueError("tensor_scale is for nvfp4 and the rotated types, which must have one")
-    if qtype.block and scale.dtype != torch.uint8:
-        raise ValueError(f"scale must be {torch.uint8}, but is {scale.dtype}")
-    if qtype.is_rotated:
+    if qtype.is_for_matrices:
         if packed_dim != 1 or len(size) != 2:
             raise ValueError(f"{qtype.name} is for matrices")
         stored.map(lambda part: part.to("meta")).decode()
         return
+    if (tensor_scale is not None) != qtype.has_tensor_scale:
+        raise ValueError("tensor_scale is for nvfp4, which must have one")
+    if qtype.block and scale.dtype != torch.uint8:
+        raise ValueError(f"scale must be {torch.uint8}, but is {scale.dtype}")
     check_shapes(stored.parameters, stored.scheme, size, stored.dtype)
 
     if packed_dim not in (range(len(size)) if qtype.packed and size else [None]):

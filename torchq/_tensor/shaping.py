@@ -64,7 +64,7 @@ def in_rows(stored: Stored) -> Stored:
 
 
 def expand(stored: Stored, size: Sequence[int]) -> Stored:
-    if stored.qtype.is_rotated and tuple(size) == stored.size:
+    if stored.qtype.is_for_matrices and tuple(size) == stored.size:
         return stored
     if len(size) != len(stored.size):
         stored = reshape(stored, (1,) * (len(size) - len(stored.size)) + stored.size)

@@ -33,10 +33,9 @@ class Stored:
 
     @property
     def grid(self) -> BlockGrid:
-        # Each of a rotated row's values depends on all of its codes.
-        if self.qtype.is_rotated:
+        if self.qtype.is_for_matrices:
             raise NotQuantizedError(
-                f"torchq: {self.scheme.qtype} has no blocks; dequantize it first"
+                f"torchq: {self.scheme.qtype} has no separate blocks; dequantize it first"
             )
         return BlockGrid.of(self.size, self.scheme, self.parameters)
 
@@ -76,9 +75,9 @@ class Stored:
         if self.packed_dim is None:
             check = True  # passing it by keyword would slow every op on a small tensor
             values = ops._dequantize.default(*operands, self.dtype, check)
-        elif self.qtype.is_rotated:
+        elif self.qtype.is_for_matrices:
             rows = torch.arange(self.size[0], device=self.codes.device)
-            scale, *_, by_column = self.parameters
+            scale, *_, tensor_scale = self.parameters
             values = ops.embedding.default(
                 rows,
                 self.codes,
@@ -86,7 +85,7 @@ class Stored:
                 None,
                 *self.scheme,
                 None,
-                by_column,
+                tensor_scale,
                 self.size[1],
                 self.dtype,
             )
@@ -105,7 +104,7 @@ class Stored:
         if self.qtype.is_rotated:
             levels: Tensor = ops._trellis_levels.default(rows, self.scheme.qtype, size[1])
             return levels
-        codes: Tensor = ops._unpack.default(rows, self.scheme.qtype, size)
+        codes: Tensor = ops._unpack.default(rows, self.qtype.packed_as, size)
         return codes.movedim(-1, self.packed_dim)
 
     def with_codes(
@@ -114,7 +113,7 @@ class Stored:
         """Returns a copy with new codes, one for each element, which it packs if need be."""
         packed_dim = pack_along % codes.ndim if self.qtype.packed and codes.ndim else None
         if packed_dim is not None:
-            rows = ops._pack.default(codes.movedim(packed_dim, -1), self.scheme.qtype)
+            rows = ops._pack.default(codes.movedim(packed_dim, -1), self.qtype.packed_as)
             codes = rows.movedim(-1, packed_dim)
         return self.with_storage(codes, grid, packed_dim)
 

@@ -13,8 +13,11 @@ from torchq._models import offloading
 from torchq._models.dequantize_model import dequantize_together, sharing_layers
 from torchq._models.modules import rollback_on_error
 from torchq._models.slots import refuse_rotated, slots_of
+from torchq._qtypes import find_qtype
 from torchq._storage.atomic import replacing
+from torchq._storage.formats.codes import Codes
 from torchq._tensor.qtensor import QTensor
+from torchq.nn import Matrix
 
 __all__ = ["export"]
 
@@ -131,7 +134,7 @@ def _as_exported(model: torch.nn.Module) -> Iterator[None]:
             stacklevel=4,
         )
     undoing = rollback_on_error(model, always=True) if decoded else nullcontext()
-    with offloading.suspended(model), undoing:
+    with offloading.suspended(model), undoing, _expanding_k_quants(model):
         for layers in decoded:
             dequantize_together(layers, adapted=set(), requires_grad=False)
             for layer in layers:
@@ -139,3 +142,25 @@ def _as_exported(model: torch.nn.Module) -> Iterator[None]:
                 vars(layer).pop("forward", None)
                 slots_of(layer)[0].kind.suit_to_onnx(layer)
         yield
+
+
+@contextmanager
+def _expanding_k_quants(model: torch.nn.Module) -> Iterator[None]:
+    """Gives each k-quant a plain scale for each block meanwhile, which is all that ONNX has."""
+    places = [
+        (layer, name, matrix)
+        for layer in model.modules()
+        for name, matrix in layer.named_children()
+        if isinstance(matrix, Matrix) and find_qtype(matrix.qtype).k_quant
+    ]
+    plain = {
+        matrix: Matrix(Codes.of(matrix).plain().as_qtensor(matrix.dtype_marker.dtype))
+        for matrix in {matrix for _, _, matrix in places}
+    }
+    try:
+        for layer, name, matrix in places:
+            setattr(layer, name, plain[matrix].to(matrix.codes.device).eval())
+        yield
+    finally:
+        for layer, name, matrix in places:
+            setattr(layer, name, matrix)

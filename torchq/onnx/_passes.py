@@ -21,12 +21,16 @@ def _refuse_rotated(codes: Any, qtype: str, columns: int) -> NoReturn:
     raise UnsupportedError(f"{qtype}; quantize the float model with a recipe such as 'int4'")
 
 
+def _refuse_uneven(like: Any) -> NoReturn:
+    raise UnsupportedError("iq4_nl or iq4_xs outside a layer; export the model that holds it")
+
+
 TRANSLATIONS = (
     _quantizing.TRANSLATIONS
     | _layers.TRANSLATIONS
     | _float_bits.TRANSLATIONS
     | _attention.TRANSLATIONS
-    | {ops._trellis_levels.default: _refuse_rotated}
+    | {ops._trellis_levels.default: _refuse_rotated, ops._uneven_levels.default: _refuse_uneven}
 )
 
 

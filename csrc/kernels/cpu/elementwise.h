@@ -57,7 +57,7 @@ constexpr int kMostPooledColumns = 4096;
 // A block must be whole vectors on every instruction set.
 TORCHQ_INLINE bool has_pool_kernel(const WeightMatrix& table) {
   const int bits = table.parameters.qtype.bits;
-  return (bits == 8 || bits == 4) && !table.parameters.qtype.is_rotated() &&
+  return (bits == 8 || bits == 4) && !table.parameters.qtype.is_for_matrices() &&
          table.columns <= kMostPooledColumns && table.has_groups_of_multiple(16);
 }
 

@@ -37,7 +37,7 @@ TORCHQ_INLINE bool has_linear_kernel(const LinearArgs& args) {
   const int run = qtype.is_integer() || qtype.bits == 4 ? kShortRun : kRun;
   return (qtype.bits <= 6 || qtype.bits == 8) && weights.has_groups_of_multiple(run) &&
          (!args.has_integer_input() ||
-          (qtype.is_integer() &&
+          (qtype.has_integer_levels &&
            (args.input_block == weights.columns || args.input_block % kRun == 0)));
 }
 

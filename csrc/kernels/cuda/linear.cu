@@ -128,8 +128,9 @@ void launch_for(Queue& queue, const LinearArgs& args) {
 bool has_linear(Queue& queue, const LinearArgs& args) {
   const WeightMatrix& weights = args.weights;
   const Parameters& p = weights.parameters;
-  return !args.has_integer_input() && p.qtype.bits <= 8 && weights.has_groups_of_multiple(kGroup) &&
-         GroupSource::can_read(p) && weights.columns < 1 << 30 && weights.rows < 1 << 28 &&
+  return !args.has_integer_input() && !p.qtype.is_for_matrices() && p.qtype.bits <= 8 &&
+         weights.has_groups_of_multiple(kGroup) && GroupSource::can_read(p) &&
+         weights.columns < 1 << 30 && weights.rows < 1 << 28 &&
          args.rows <= (suits_tensor_cores(queue, args) ? kMostRowsOnTensorCores : kMostRows);
 }
 

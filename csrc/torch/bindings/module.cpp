@@ -48,6 +48,15 @@ PYBIND11_MODULE(_C, m) {
           py::make_tuple(qtype.name, qtype.bits, torchq::trellis_of(qtype.bits).deviation));
     return table;
   });
+  m.def("k_quants", [] {
+    py::list table;
+    for (const torchq::QType& qtype : torchq::kKQuants) {
+      table.append(py::make_tuple(qtype.name, qtype.bits, qtype.qmin(), qtype.qmax(),
+                                  levels_of(qtype), qtype.block,
+                                  torchq::factors_in_super_block(qtype)));
+    }
+    return table;
+  });
   m.def("qtypes", [] {
     py::list table;
     for (const torchq::QType& qtype : torchq::kQTypes) {

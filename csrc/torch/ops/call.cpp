@@ -23,7 +23,7 @@ Call call_from_schema(const Tensor& input, const Tensor& scale, const OptionalTe
                       const Scheme& scheme, bool offsets, const OptionalTensor& seed) {
   if (!is_given(second)) return {.input = input, .scale = scale, .scheme = scheme, .seed = seed};
   const QType& qtype = matrix_qtype_named(scheme.qtype);
-  const bool is_tensor_scale = !offsets && (qtype.is_block_format() || qtype.is_rotated());
+  const bool is_tensor_scale = !offsets && (qtype.is_block_format() || qtype.is_for_matrices());
   return {.input = input,
           .scale = scale,
           .scheme = scheme,

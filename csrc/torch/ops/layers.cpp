@@ -64,7 +64,7 @@ TORCH_LIBRARY_IMPL(torchq, AutocastCUDA, m) {
 
 void check_parameters_given(const Call& matrix) {
   const QType& qtype = matrix_qtype_named(matrix.scheme.qtype);
-  if (qtype.is_rotated()) {
+  if (qtype.is_for_matrices()) {
     TORCH_CHECK(!matrix.zero_point && !matrix.offset, "torchq: ", qtype.name,
                 " takes no zero_point or offset");
     return;
@@ -95,12 +95,13 @@ Tensor looked_up_rows(const Call& table, const Tensor& indices, const c10::SymIn
   const Tensor bands = gathers && band > 1 ? rows.floor_divide(band) : rows;
   OwnedCall picked =
       table.transformed(select_rows(table.input, rows), [&](const Tensor& parameter) {
-        return varies_by_row(parameter, blocks) ? select_rows(parameter, bands) : parameter;
+        const bool varies = checked.qtype.is_k_quant || varies_by_row(parameter, blocks);
+        return varies ? select_rows(parameter, bands) : parameter;
       });
   if (gathers && table.scheme.block_size) picked.scheme.block_size = at::IntArrayRef(extents);
   if (checked.qtype.is_rotated()) {
     picked.scale = table.scale.index_select(0, rows);
-  } else if (is_single(table.scale)) {
+  } else if (is_single(table.scale) && !checked.qtype.is_k_quant) {
     picked.scheme = {table.scheme.qtype};
   }
 

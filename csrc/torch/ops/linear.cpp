@@ -5,6 +5,7 @@
 #include <ATen/ops/linear.h>
 #include <c10/util/accumulate.h>
 
+#include "torch/ops/k_quants.h"
 #include "torch/ops/leaf_handle.h"
 #include "torch/ops/recording.h"
 #include "torch/ops/rotated.h"
@@ -66,6 +67,7 @@ Checked check_matrix(const Call& weights, const c10::SymInt& columns) {
               codes.sym_sizes());
   const c10::SymInt size[] = {codes.sym_size(0), columns};
   if (qtype.is_rotated()) return check_rotated(weights, qtype, size);
+  if (qtype.is_k_quant) return check_k_quant(weights, qtype, size);
   if (qtype.bits < 8) {
     check_packed(codes, qtype, size);
     return check_parameters(weights, size);
@@ -130,12 +132,13 @@ bool quantizes_input(const LinearCall& call) {
 
 Tensor decoded_matrix(const Call& weights, const c10::SymInt& columns, ScalarType dtype) {
   const QType& qtype = matrix_qtype_named(weights.scheme.qtype);
-  if (qtype.is_rotated()) {
+  if (qtype.is_for_matrices()) {
     const Tensor& codes = weights.input;
     const Tensor rows = at::arange(codes.sym_size(0), codes.options().dtype(at::kLong));
     return has_look_up_kernel(weights, rows, dtype)
                ? leaf::look_up(weights, rows, columns.expect_int(), dtype)
-               : decoded_rotated(weights, columns, dtype);
+           : qtype.is_k_quant ? decoded_k_quant(weights, columns, dtype)
+                              : decoded_rotated(weights, columns, dtype);
   }
   if (qtype.bits >= 8) return leaf::map(Op::Dequantize, weights, dtype, true);
   return leaf::dequantize_packed(weights, {weights.input.sym_size(0), columns}, dtype);

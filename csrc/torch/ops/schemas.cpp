@@ -148,6 +148,7 @@ TORCH_LIBRARY(torchq, m) {
   m.def("_transpose_on_cpu(Tensor x) -> Tensor");
   m.def("_rotate(Tensor x, Tensor? scales=None) -> Tensor");
   m.def("_rotate_on_cpu(Tensor x, Tensor? scales) -> Tensor");
+  define("_uneven_levels(Tensor like) -> Tensor");
   define("_rotation_signs(Tensor like, int count) -> Tensor");
   define("_trellis_levels(Tensor codes, str qtype, int columns) -> Tensor");
   m.def("_resident_copy(Tensor tensor) -> Tensor");

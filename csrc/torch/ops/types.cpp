@@ -1,5 +1,6 @@
 #include "torch/ops/types.h"
 
+#include "core/k_quants.h"
 #include "core/rotated.h"
 
 namespace torchq {
@@ -13,16 +14,20 @@ constexpr auto kQTypeNames = [] {
   return names;
 }();
 
-const QType* rotated_type_named(std::string_view name) {
-  const auto* found = std::ranges::find(kRotatedTypes, name, &QType::name);
-  return found == std::end(kRotatedTypes) ? nullptr : found;
+const QType* matrix_only_type_named(std::string_view name) {
+  const auto find = [&](const auto& types) {
+    const auto* found = std::ranges::find(types, name, &QType::name);
+    return found == std::end(types) ? nullptr : found;
+  };
+  if (name.starts_with('r')) return find(kRotatedTypes);
+  return name.starts_with('q') || name.starts_with("iq") ? find(kKQuants) : nullptr;
 }
 
 }  // namespace
 
 const QType& matrix_qtype_named(std::string_view name) {
-  const QType* rotated = name.starts_with('r') ? rotated_type_named(name) : nullptr;
-  return rotated ? *rotated : qtype_named(name);
+  const QType* special = matrix_only_type_named(name);
+  return special ? *special : qtype_named(name);
 }
 
 const QType& qtype_named(std::string_view name) {
@@ -31,7 +36,7 @@ const QType& qtype_named(std::string_view name) {
   }
   if (name == kNarrowInt8.name) return kNarrowInt8;
   if (name == kTensorScale.name) return kTensorScale;
-  TORCH_CHECK(!rotated_type_named(name), "torchq: ", name,
+  TORCH_CHECK(!matrix_only_type_named(name), "torchq: ", name,
               " is for the weights of linear layers and tables, which torchq.quantize_model makes");
   TORCH_CHECK(false, "torchq: unknown qtype '", name,
               "'; expected int2 to int8, uint2 to uint8, int16, uint16, int32, ",

@@ -6,7 +6,7 @@
 namespace torchq {
 
 const QType& qtype_named(std::string_view name);
-// This knows the rotated types too, which only a stored matrix can have.
+// This knows the rotated types and the k-quants too, which only a stored matrix can have.
 const QType& matrix_qtype_named(std::string_view name);
 
 // Lists for an error message either the block formats, or the other types that aren't integers.

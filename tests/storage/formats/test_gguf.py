@@ -38,23 +38,34 @@ def by_gguf(kind, data):
     return torch.tensor(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind]))
 
 
-@pytest.mark.parametrize("kind", blocks.READERS)
+@pytest.mark.parametrize("kind", blocks.READ)
 def test_each_type_decodes_as_gguf_does_and_has_a_kernel(kind):
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
     data = torch.randint(256, (3000, size), dtype=torch.uint8)
-    factors = {"Q2_K": -4, "Q3_K": -2, "Q6_K": -2}.get(kind, 0)
+    factors = {"Q2_K": -4, "Q3_K": -2, "Q6_K": -2, "TQ1_0": -2, "TQ2_0": -2}.get(kind, 0)
     count = 2 if kind in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
     values = torch.randn(3000, count) * (torch.rand(3000, count) > 0.1)
     # No writer gives a negative scale beside an offset.
-    values = values.abs() if count == 2 else values
+    values = values.abs() if kind in ("Q4_1", "Q5_1") else values
     data[:, factors:][:, : 2 * count] = values.half().view(torch.uint8)
     if kind == "MXFP4":
         data[:, 0] = torch.randint(110, 130, (3000,))
+    if kind == "NVFP4":
+        data[:, :4] = torch.randint(128, (3000, 4))
+    if kind == "IQ1_M":
+        # This is the top of its scale's exponent.
+        data[:, -1] &= 0xBF
     weight = blocks.decode(kind, data, 750).as_qtensor(torch.float32)
     assert torch.equal(weight.dequantize(), by_gguf(kind, data.view(750, -1)))
     matrix = torchq.nn.Matrix(weight)
     parts = matrix._parts(), matrix.qtype, matrix.axis, matrix.block_size, matrix.columns
-    assert torchq._library.native.Weights(*parts).takes_blocks(0 if kind == "MXFP4" else 32, 0)
+    assert torchq._library.native.Weights(*parts).takes_blocks(0 if "FP4" in kind else 32, 0)
+    if weight._stored.qtype.k_quant:
+        found, again = blocks.encode(Codes.of(matrix))
+        assert found == kind and torch.equal(again, data.view(750, -1))
+        assert weight.nbytes < 1.04 * data.nbytes
+        plain = Codes.of(matrix).plain().as_qtensor(torch.float32).dequantize()
+        assert_close(plain, weight.dequantize(), rtol=0, atol=1e-6 * plain.abs().max())
 
 
 HALF = {"scale_dtype": torch.float16}
@@ -72,10 +83,15 @@ HALF = {"scale_dtype": torch.float16}
         (Weights("int6", 32, **HALF), "Q8_0"),
         (Weights("int8", **HALF), "Q8_0"),
         (Weights("mxfp4"), "MXFP4"),
+        *(
+            (Weights(kind.lower(), search=True), kind)
+            for kind in blocks.WRITTEN
+            if "K" in kind or "IQ" in kind
+        ),
     ],
 )
 def test_gguf_decodes_our_blocks_to_our_values(weights, kind):
-    matrix = torchq.nn.Linear.from_float(torch.nn.Linear(192, 7), Recipe(weights)).matrix
+    matrix = torchq.nn.Linear.from_float(torch.nn.Linear(512, 7), Recipe(weights)).matrix
     found, data = blocks.encode(Codes.of(matrix))
     assert found == kind and torch.equal(by_gguf(kind, data), matrix.values())
 
@@ -153,6 +169,8 @@ def test_a_file_loads_as_the_model_that_it_came_from(name, recipe, tmp_path):
         ("qwen3", "Q2_K", {"Q2_K", "Q3_K"}),
         ("gpt_oss", "MXFP4_MOE", {"MXFP4", "Q8_0"}),
         ("gemma3", "IQ4_NL", {"IQ4_NL"}),
+        ("mistral", "IQ3_M", {"IQ3_S", "Q4_K"}),
+        ("qwen2", "TQ1_0", {"TQ1_0"}),
     ],
 )
 @torch.no_grad()
@@ -226,12 +244,12 @@ def test_a_split_file_loads_and_a_type_that_we_lack_is_named(tmp_path, capsys):
     llama_cpp("gguf-split", "--split-max-tensors", 20, written(model, tmp_path), folder / "model")
     assert len(list(folder.iterdir())) == 2
     assert_close(weights_of(load(folder)), weights_of(model), rtol=0, atol=0)
-    source = written(build(hidden_size=256, num_attention_heads=4), tmp_path)
-    llama_cpp("quantize", source, path := tmp_path / "ternary.gguf", "TQ1_0", 1)
-    with pytest.raises(ValueError, match="can't hold its type TQ1_0"):
+    source = written(build(hidden_size=256, num_attention_heads=4, intermediate_size=256), tmp_path)
+    llama_cpp("quantize", source, path := tmp_path / "binary.gguf", "Q1_0", 1)
+    with pytest.raises(ValueError, match="can't hold its type Q1_0"):
         load(path)
     main(["inspect", str(path)])
-    assert "TQ1_0" in capsys.readouterr().out
+    assert "Q1_0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -240,7 +258,10 @@ def test_a_split_file_loads_and_a_type_that_we_lack_is_named(tmp_path, capsys):
         ([], {"Q4_1", "Q8_0"}),
         (["--recipe", "int5"], {"Q5_1", "Q8_0"}),
         (["--recipe", "int8"], {"Q8_0"}),
-        (["--max-size", "170kB", "--dtype", "bfloat16"], {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}),
+        (
+            ["--max-size", "170kB", "--dtype", "bfloat16"],
+            {"Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"},
+        ),
     ],
 )
 def test_the_command_line_picks_types_that_gguf_holds(options, kinds, tmp_path, capsys):

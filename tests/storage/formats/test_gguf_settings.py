@@ -27,7 +27,7 @@ from tiny_gguf import PROMPT, ROTARY, build, edited, written
 from tokenizers import pre_tokenizers
 
 from torchq._cli.main import main
-from torchq._storage.formats.gguf import reading, writing
+from torchq._storage.formats.gguf import preparing, reading
 from torchq._storage.formats.notes import Notes
 from torchq.transformers import load
 
@@ -148,7 +148,7 @@ UNEVEN = ["full_attention", "sliding_attention"]
         ("qwen3", {"rope_parameters": ROTARY["yarn"] | {"beta_fast": 4.0}}, "no rotary scaling"),
         ("qwen3", {"attention_bias": True}, "attention_bias=True"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob=False"),
-        ("qwen3_moe", {"mlp_only_layers": [1]}, r"mlp_only_layers=\[1\]"),
+        ("qwen3_moe", {"mlp_only_layers": [1]}, "no place for 'model.layers.1.mlp.gate_proj"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "no place for 'model.layers.0.mlp.gate_proj"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
         ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping=5.0"),
@@ -167,7 +167,7 @@ def test_an_attribute_that_llama_cpp_lacks_is_refused_before_any_work(
     with torch.device("meta"):
         empty = build(family, **changes)
     with pytest.raises(ValueError, match=message):
-        writing.container_for(empty, byte_tokenizer(), Notes())
+        preparing.request_for(empty, byte_tokenizer(), "int4", Notes())
 
 
 def test_an_attribute_that_transformers_adds_later_is_refused(tmp_path):
@@ -223,7 +223,7 @@ def test_the_context_ends_where_an_ignored_window_would_begin(family, tmp_path):
 )
 def test_angles_that_differ_only_on_long_texts_are_told_of_first(family, rotary, message, tmp_path):
     model = build(family, rope_parameters=rotary)
-    writing.container_for(model, byte_tokenizer(), notes := Notes())
+    preparing.request_for(model, byte_tokenizer(), "int4", notes := Notes())
     assert re.search(message, "\n".join(notes.new_lines()))
     with pytest.warns(UserWarning, match=message):
         loaded = load(written(model, tmp_path))

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+import string
 import warnings
 
 import gguf
@@ -18,9 +20,10 @@ from other_tools import (
     wrapped,
 )
 from tiny_gguf import build, edited, written
-from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
-from torchq._storage.formats.gguf import vocabulary, writing
+from torchq._integrations.transformers.load import tokenizer_of
+from torchq._storage.formats.gguf import preparing
 from torchq._storage.formats.notes import Notes
 from torchq.transformers import export
 
@@ -36,10 +39,25 @@ UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 CASES = rf"{LEAD}{UPPER}*{LOWER}+%s|{LEAD}{UPPER}+{LOWER}*%s|\p{{N}}%s"
 CASES += rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{SPACES}"
 DIGITS = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), GPT_2])
+WITH_MARKS = (
+    rf"{ENDINGS}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*{SPACES}"
+)
+SYMBOLS = (
+    rf"[{re.escape(string.punctuation)}][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+"
+)
+DEEPSEEK = pre_tokenizers.Sequence(
+    [
+        pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated"),
+        pre_tokenizers.Split(Regex("[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"), "isolated"),
+        splitting_by(rf"{SYMBOLS}| ?[\p{{P}}\p{{S}}]+[\r\n]*{SPACES}"),
+    ]
+)
 TOKENIZERS = {
     "gpt-2": byte_tokenizer,
     "smollm": lambda: byte_tokenizer(DIGITS),
     "qwen2": lambda: byte_tokenizer(splitting_by(WORDS % "")),
+    "qwen35": lambda: byte_tokenizer(splitting_by(WITH_MARKS)),
+    "deepseek-v3": lambda: byte_tokenizer(DEEPSEEK),
     "dbrx": lambda: byte_tokenizer(splitting_by(WORDS % "{1,3}")),
     "llama-bpe": lambda: byte_tokenizer(splitting_by(WORDS % "{1,3}"), ignore_merges=True),
     "tekken": lambda: byte_tokenizer(splitting_by(CASES % ("", "", "")), ignore_merges=True),
@@ -119,22 +137,39 @@ def test_a_files_tokenizer_is_read_and_saved_as_llama_cpp_has_it(name, changes, 
     tokenizer = with_model(TOKENIZERS[name](), ["Ġabstraction"] * (name != "gemma"))
     tokenizer.add_tokens("<|endoftext|>", special_tokens=True)
     path = edited(written(model, tmp_path, tokenizer=tokenizer), changes)
-    vocabulary.read(path).save_pretrained(tmp_path / "saved")
+    tokenizer_of(path).save_pretrained(tmp_path / "saved")
     again = hf.AutoTokenizer.from_pretrained(tmp_path / "saved")
     assert again.encode(SAMPLE) == tokens_in_llama_cpp(path, SAMPLE)
     assert again.decode(again.encode(" a b"), skip_special_tokens=True) == " a b"
     assert (again.eos_token, again.chat_template) == ("</s>", tokenizer.chat_template)
 
 
+@needs_llama_cpp
+def test_gemma_4s_kind_of_vocabulary_is_read(model, tmp_path):
+    tokenizer = TOKENIZERS["gemma"]()
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    keys = {"model": "gemma4", "pre": None, "merges": list(map(" ".join, merges))}
+    changes = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    path, sample = (
+        edited(written(model, tmp_path, tokenizer=tokenizer), changes),
+        SAMPLE.replace("\n", " "),
+    )
+    assert (
+        tokenizer_of(path).encode(sample)
+        == tokens_in_llama_cpp(path, sample)
+        == tokenizer.encode(sample)
+    )
+
+
 def test_a_qwen_file_that_is_older_than_the_key_for_its_split_has_qwens(tmp_path):
     path = written(build("qwen2"), tmp_path, tokenizer=(tokenizer := TOKENIZERS["qwen2"]()))
-    old = vocabulary.read(edited(path, {"tokenizer.ggml.pre": None}))
+    old = tokenizer_of(edited(path, {"tokenizer.ggml.pre": None}))
     assert old.encode(SAMPLE) == tokenizer.encode(SAMPLE)
 
 
 def test_a_file_whose_split_is_unknown_has_no_tokenizer(model, tmp_path):
     with pytest.raises(ValueError, match="splits words as 'deepseek-llm'"):
-        vocabulary.read(edited(written(model, tmp_path), {"tokenizer.ggml.pre": "deepseek-llm"}))
+        tokenizer_of(edited(written(model, tmp_path), {"tokenizer.ggml.pre": "deepseek-llm"}))
 
 
 @needs_llama_cpp
@@ -209,7 +244,7 @@ def test_a_tokenizer_that_would_differ_on_common_text_is_refused(message, model,
         written(model, tmp_path, tokenizer=tokenizer)
     assert not list(tmp_path.iterdir())
     with pytest.raises(ValueError, match=message):
-        writing.container_for(model, tokenizer, Notes())
+        preparing.request_for(model, tokenizer, "int4", Notes())
 
 
 def test_a_tokenizer_is_needed(model, tmp_path):
@@ -251,7 +286,7 @@ def test_a_difference_on_rare_text_is_told_of_before_any_work(message, model, tm
     make, rare = TOLD[message]
     with pytest.warns(UserWarning, match=message):
         path = written(model, tmp_path, tokenizer=(tokenizer := make()))
-    writing.container_for(model, tokenizer, notes := Notes())
+    preparing.request_for(model, tokenizer, "int4", notes := Notes())
     assert message in " ".join(notes.new_lines())
     assert tokens_in_llama_cpp(path, CORPUS[0]) == tokenizer.encode(CORPUS[0])
     assert tokens_in_llama_cpp(path, rare) != tokenizer.encode(rare)

@@ -12,7 +12,7 @@ from tiny_decoders import error, text
 
 import torchq
 from torchq import Recipe, Weights
-from torchq._integrations.transformers.export import writer_of
+from torchq._integrations.transformers import to_compressed_tensors
 from torchq.transformers import export
 
 pytestmark = pytest.mark.filterwarnings("ignore:torchq")
@@ -193,7 +193,7 @@ def test_what_a_reader_would_refuse_or_misread_is_refused_before_the_work_and_af
     with torch.device("meta"):
         empty = recent(family)
     with pytest.raises(ValueError, match=message):
-        writer_of(FORMAT).check_request(empty, Recipe.of(recipe), skip)
+        to_compressed_tensors.check_request(empty, Recipe.of(recipe), skip)
     batches = [text(1, 8)] if recipe == "int8-static" else None
     model = torchq.quantize_model(recent(family), recipe, skip=skip, calibration=batches)
     with pytest.raises(ValueError, match=message):
@@ -204,7 +204,7 @@ def test_what_a_reader_would_refuse_or_misread_is_refused_before_the_work_and_af
 @pytest.mark.parametrize("recipe", ["w4a16", "int8", "int8-static", "fp8"])
 def test_a_good_request_passes_and_leaves_the_empty_model_floating(recipe):
     with torch.device("meta"):
-        empty, writer = recent("qwen3_next", torch.bfloat16), writer_of(FORMAT)
+        empty, writer = recent("qwen3_next", torch.bfloat16), to_compressed_tensors
     skip = writer.layers_without_codes(empty)
     writer.check_request(empty, writer.exact_recipe(recipe, empty), skip)
     assert "model.layers.0.mlp.shared_expert_gate" in skip

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoProcessor, PreTrainedModel
 
-from torchq._integrations.transformers import to_compressed_tensors
+from torchq._integrations.transformers import media, to_compressed_tensors
 from torchq._integrations.transformers.foreign_files import gguf_module, optional_file
 from torchq._integrations.transformers.load import tokenizer_of
+from torchq._integrations.transformers.origins import origin_of
 from torchq._integrations.transformers.quantization_state import refuse_other_methods
 from torchq._models import adapters, offloading
 from torchq._models.slots import refuse_rotated
@@ -38,6 +39,7 @@ def export(
     format: Literal["gguf", "compressed-tensors"],
     *,
     tokenizer: Any = None,
+    max_shard_size: int | None = None,
 ) -> None:
     """Writes a GGUF file for llama.cpp, or a compressed-tensors folder for vLLM and transformers.
 
@@ -49,6 +51,8 @@ def export(
         path: The GGUF file, or the folder.
         format: "gguf" or "compressed-tensors".
         tokenizer: By default, the one that is beside the files that the model was loaded from.
+            A model that sees needs its whole processor.
+        max_shard_size: For GGUF, the most bytes of tensors in one file. More are split into parts.
 
     Examples:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
@@ -58,21 +62,24 @@ def export(
         >>> model = torchq.quantize_model(LlamaForCausalLM(config), "w4a16", skip=floating)
         >>> export(model, "served", "compressed-tensors")
     """
-    write(model, Path(path), format, tokenizer, notes := Notes())
+    if max_shard_size is not None and (
+        format != "gguf" or type(max_shard_size) is not int or max_shard_size < 1
+    ):
+        raise ValueError(
+            f"torchq: max_shard_size is a count of bytes, for GGUF, but got {max_shard_size!r}"
+        )
+    write(model, Path(path), format, tokenizer, notes := Notes(), max_shard_size=max_shard_size)
     for line in notes.new_lines():
         warnings.warn(f"torchq: in this export, {line}", stacklevel=2)
 
 
-def writer_of(format: str) -> Any:
+@torch.no_grad()
+def write(
+    model: Any, path: Path, format: str, tokenizer: Any, notes: Notes, **for_gguf: Any
+) -> list[Path]:
+    """Does the work of `export`, and leaves its remarks in `notes`. It returns any GGUF files."""
     if format not in ("gguf", "compressed-tensors"):
         raise ValueError(f"torchq: format must be 'gguf' or 'compressed-tensors', not {format!r}")
-    return gguf_module("writing") if format == "gguf" else to_compressed_tensors
-
-
-@torch.no_grad()
-def write(model: Any, path: Path, format: str, tokenizer: Any, notes: Notes) -> None:
-    """Does the work of `export`, and leaves its remarks in `notes`."""
-    writer = writer_of(format)
     if isinstance(model, torch.nn.Module) and any(adapters.wrappers(model)):
         raise ValueError(
             "torchq: can't export a model with adapters; call torchq.dequantize_model, merge them, "
@@ -90,20 +97,24 @@ def write(model: Any, path: Path, format: str, tokenizer: Any, notes: Notes) -> 
     if tokenizer is None and origin:
         try:
             tokenizer = tokenizer_of(origin)
+            if format == "gguf" and media.modalities(model):
+                tokenizer = AutoProcessor.from_pretrained(origin)
         except (OSError, ValueError, TypeError):
-            notes.add("there is no tokenizer, since none loads from {}", origin)
+            missing = "tokenizer" if tokenizer is None else "processor"
+            notes.add(f"there is no {missing}, since none loads from {{}}", origin)
     with offloading.reading_whole(model, "cpu"), torch.device("cpu"):
         if format == "gguf":
-            writer.write(model, path, getattr(tokenizer, "tokenizer", tokenizer), notes)
-            return
+            arguments = model, path, tokenizer, notes, origin_of(model, origin, notes)
+            return list(gguf_module("writing").write(*arguments, **for_gguf))
         if (path / "model.safetensors.index.json").exists():
             raise FileExistsError(f"torchq: {path} holds another model's shards; name a new folder")
         with replacing_in(path) as drafts:
-            writer.write(model, drafts, notes)
+            to_compressed_tensors.write(model, drafts, notes)
             if tokenizer is not None:
                 tokenizer.save_pretrained(drafts)
             if tokenizer is not None and not is_given and not Path(origin).is_file():
                 _copy_tokenizer_files(origin, tokenizer, drafts, notes)
+    return []
 
 
 def _copy_tokenizer_files(origin: str, tokenizer: Any, drafts: Path, notes: Notes) -> None:

@@ -14,7 +14,7 @@ from torchq._integrations.config import METHOD
 from torchq._integrations.transformers import internals
 from torchq._storage.atomic import PathLike
 from torchq._storage.files import open_safetensors
-from torchq._storage.formats import awq, bitsandbytes, compressed_reading, fp8, gptq, limits
+from torchq._storage.formats import awq, bitsandbytes, compressed_reading, fp8, gptq, limits, mxfp4
 from torchq._storage.formats.source import Settings, Source, is_wide_float
 
 _READERS: dict[str, Callable[[Source, Settings], None]] = {
@@ -24,6 +24,7 @@ _READERS: dict[str, Callable[[Source, Settings], None]] = {
     "bitsandbytes": bitsandbytes.read,
     "fp8": fp8.read,
     "modelopt": fp8.read_modelopt,
+    "mxfp4": mxfp4.read,
 }
 # What the tools call their codes and scales, beside a weight that is not a wide float.
 _QUANTIZED_PART = re.compile(
@@ -48,7 +49,8 @@ def gguf_files(name: str, gguf_file: str | None, hub: Mapping[str, Any]) -> list
         path.stat()
         name, gguf_file = str(path.parent), path.name
     elif gguf_file is None and path.is_dir() and not (path / "config.json").exists():
-        found = {re.sub(r"-\d{5}-of-", "-00001-of-", file.name) for file in path.glob("*.gguf")}
+        names = [file.name for file in path.glob("*.gguf") if not file.name.startswith("mmproj")]
+        found = {re.sub(r"-\d{5}-of-", "-00001-of-", each) for each in names}
         if len(found) > 1:
             raise ValueError(f"torchq: {path} has {len(found)} GGUF files; name one of them")
         gguf_file = next(iter(found), None)

@@ -56,7 +56,7 @@ class FloatLoading(ConversionOps):
         self._planned: dict[str, PlannedMatrix] = {}
         # Layers such as attention must stay closed, to take their weights by their names.
         with rollback_on_error(model, always=True):
-            jobs = plan(model, self._selection, kept={}).jobs
+            jobs = plan(model, self._selection, {}, usual=self._options.container.usual).jobs
             # Which weights are really tied is known only once they are loaded.
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
             for job in jobs:

@@ -153,7 +153,8 @@ def _mismatch(stored: tuple[int, ...], expected: tuple[int, ...]) -> str:
 
 
 def _input_schemes(recipe: Recipe, codes: Codes) -> InputSchemes:
-    """On the CPU, only integer weights have a kernel for a rounded input."""
-    cpu = recipe.cpu_activations if find_qtype(codes.qtype).is_integer else None
+    """On the CPU, only weights whose levels are integers have a kernel for a rounded input."""
+    qtype = find_qtype(codes.qtype)
+    cpu = recipe.cpu_activations if qtype.is_integer or qtype.k_quant else None
     both = cpu, recipe.cuda_activations
     return InputSchemes(*(input_scheme_of(each, is_static=False) for each in both))

@@ -29,7 +29,7 @@ class TransposedLinearKind(LayerKind):
 
     quantized_class = nn.TransposedLinear
     prepared_class = nn.qat.TransposedLinear
-    rounds_inputs = reorders_inputs = is_positionwise = takes_rotation = True
+    rounds_inputs = reorders_inputs = is_positionwise = takes_every_qtype = True
 
     @functools.cached_property
     def float_class(self) -> type[Module]:  # type: ignore[override]

@@ -54,7 +54,7 @@ _DRAFTING = re.compile(r"(.*\.\d+\.)enorm\.weight")
 def load(
     name_or_path: PathLike, *, cpu_activations: Activations | None = None, **from_pretrained: Any
 ) -> Any:
-    """Opens a torchq, GPTQ, AWQ, compressed-tensors, bitsandbytes, FP8 or GGUF model.
+    """Opens a torchq, GPTQ, AWQ, compressed-tensors, bitsandbytes, FP8, MXFP4 or GGUF model.
 
     Another tool's codes become torchq's layers with the same values, one matrix at a time. The
     result is an ordinary torchq model, of the class that its config names.
@@ -116,6 +116,9 @@ def _loaded(name: str, cpu_activations: Activations | None, options: dict[str, A
     is_cut = source is None and any(
         key.endswith(("layers", "layer")) or key == "config" for key in options
     )
+    if hasattr(model.config, "pooling") and "pooler.dense.weight" in report["missing_keys"]:
+        # An embedder from a GGUF file has none, and random weights would give plausible results.
+        model.pooler = None
     _check_report(name, model, report, is_exact=is_exact, is_cut=is_cut)
     return (model, report) if wants_report else model
 
@@ -152,6 +155,7 @@ def _check_report(
         key
         for key in report["missing_keys"]
         if is_exact or ((is_whole or key.startswith(prefix)) and not _PRETRAINING.search(key))
+        if not (key.startswith("pooler.") and hasattr(model.config, "pooling"))
     ):
         raise ValueError(
             f"torchq: {name} lacks {len(missing)} of its weights, such as {missing[0]!r}"
@@ -228,5 +232,5 @@ def _generation_config(name: str, config: Any, source: Source, hub: dict[str, An
 def tokenizer_of(name: str) -> Any:
     """Loads the tokenizer that is beside a model's files, or in its GGUF file."""
     if (path := Path(name)).is_file():
-        return gguf_module("vocabulary").read(path)
+        return gguf_module("tokenizer").read(path)
     return transformers.AutoTokenizer.from_pretrained(name)

@@ -15,6 +15,7 @@ from torchq._calibration.synthetic_batches import UnknownInputError, batches_lik
 from torchq._integrations.transformers import media
 from torchq._integrations.transformers.fusing.decoder import fuse_decoder
 from torchq._models import offloading
+from torchq._models.slots import quantized_layers, slots_of
 from torchq._quantize_model import quantize_model
 from torchq._recipes import Recipe, Weights
 from torchq._torch_internals import tree_leaves
@@ -61,6 +62,12 @@ def make_batches(
             # The tokens that stand for an image or a sound must stay where they are.
             batches += batches_like(example, random, keeps_integers=True)[:_MOST_WITH_MEDIA]
     return batches
+
+
+def media_batches(model: Any, count: int, random: torch.Generator) -> list[Batch]:
+    """Returns `count` inputs for each of the model's senses beside text."""
+    write = partial(_written, cache(partial(_fast_copy, model)), random)
+    return _with_media(model, count, random, write)
 
 
 def _with_media(
@@ -167,7 +174,7 @@ def _written(
 
 def _fast_copy(model: Any) -> Any:
     """Returns a quantized and fused copy where that is faster. It copies no float weight."""
-    if model.device.type != "cpu" or offloading.is_in_use(model):
+    if model.device.type != "cpu" or offloading.is_in_use(model) or _is_quantized(model):
         return model
     shared = {
         id(tensor): tensor for _, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -178,3 +185,8 @@ def _fast_copy(model: Any) -> Any:
             Weights("uint4", 32, True, torch.float16), Recipe.of("int4").cpu_activations
         )
     return fuse_decoder(quantize_model(copy.deepcopy(model, shared), recipe, progress=False))
+
+
+def _is_quantized(model: Any) -> bool:
+    """A few quantized layers would leave a copy much to gain."""
+    return 2 * len(quantized_layers(model)) > sum(bool(slots_of(each)) for each in model.modules())

@@ -9,9 +9,13 @@ from torch import Tensor
 from torchq import nn
 from torchq._library import ops
 from torchq._qtypes import find_qtype
+from torchq._tensor import k_quants
+from torchq._tensor.cell import Cell
 from torchq._tensor.functional import from_codes
+from torchq._tensor.grid import Parameters
 from torchq._tensor.qtensor import QTensor
-from torchq._tensor.scheme import WHOLE
+from torchq._tensor.scheme import WHOLE, Scheme
+from torchq._tensor.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Codes:
     """One byte for each weight, and parameters with a column for each block of a row.
 
     Integers are unsigned here, and have a zero point or an offset. Unlike a QTensor's, a scale may
-    be negative or zero.
+    be negative or zero. A k-quant has its own parameters, which `plain` expands.
 
     Attributes:
         order: The input that each column meets, if that is not its own.
@@ -43,7 +47,12 @@ class Codes:
     def of(matrix: nn.Matrix) -> "Codes":
         """Unpacks a matrix of at most 8 bits."""
         stored = matrix._stored().map(Tensor.cpu)
-        qtype, grid, codes = stored.qtype, stored.grid, stored.unpack().view(torch.uint8)
+        qtype, codes = stored.qtype, stored.unpack().view(torch.uint8)
+        if qtype.k_quant:
+            counts, *_, factors = stored.parameters
+            size = qtype.k_quant.block
+            return Codes(qtype.name, codes + -qtype.qmin, counts, size, tensor_scale=factors)
+        grid = stored.grid
         height, width = (
             n if e == WHOLE else e for e, n in zip(grid.extents, grid.size, strict=True)
         )
@@ -72,7 +81,33 @@ class Codes:
 
     def map_parameters(self, change: Callable[[Tensor], Tensor]) -> "Codes":
         zero_point, offset = (None if p is None else change(p) for p in self._shifts)
-        return replace(self, scale=change(self.scale), zero_point=zero_point, offset=offset)
+        changed = replace(self, scale=change(self.scale), zero_point=zero_point, offset=offset)
+        if self.tensor_scale is None or not self.tensor_scale.ndim:
+            return changed
+        return replace(changed, tensor_scale=change(self.tensor_scale))
+
+    def plain(self) -> "Codes":
+        """Gives a k-quant's values as integers with a real scale for each block."""
+        qtype = find_qtype(self.qtype)
+        if not qtype.k_quant:
+            return self
+        scale, _, offset, _ = k_quants.expanded(self._as_parameters, qtype)
+        if offset is not None:
+            own = f"uint{qtype.bits}", self.codes, scale, self.block_size
+            return Codes(*own, offset=offset, order=self.order)
+        codes, bits = self.codes, qtype.bits
+        if qtype.k_quant.levels:
+            # A negative scale goes into the codes, so that they stay symmetric.
+            table = torch.tensor(qtype.k_quant.levels).to(torch.int8)
+            signed = torch.cat([table[rows.int()] for rows in codes.split(256)])
+            signed *= self.spread(scale.sign().to(torch.int8))
+            codes, bits, scale = signed.view(torch.uint8) + 128, 8, scale.abs()
+        found = Codes.integers(codes, bits, scale, self.block_size, 1 << bits - 1)
+        return replace(found, order=self.order)
+
+    @property
+    def _as_parameters(self) -> Parameters:
+        return Parameters(self.scale, tensor_scale=self.tensor_scale)
 
     @property
     def _shifts(self) -> tuple[Tensor | None, Tensor | None]:
@@ -80,6 +115,21 @@ class Codes:
 
     def rows(self, index: Tensor) -> "Codes":
         return replace(self.map_parameters(lambda p: p[index]), codes=self.codes[index])
+
+    def columns(self, index: Tensor) -> "Codes | None":
+        """Returns these columns, or None if that would split a block or a super-block."""
+        kind, count = find_qtype(self.qtype).k_quant, self.codes.shape[1]
+        width = kind.width if kind else self.block_size
+        starts = index[::width]
+        if self.block_size < count and not index.equal(
+            (starts // width * width)[:, None].add(torch.arange(width)).flatten()
+        ):
+            return None
+
+        def picked(parameter: Tensor) -> Tensor:
+            return torch.unflatten(parameter, 1, (len(starts), -1))[:, starts // width].flatten(1)
+
+        return replace(self.map_parameters(picked), codes=self.codes[:, index])
 
     def in_blocks_of(self, size: int) -> "Codes":
         """Gives the same values in blocks whose size divides the present one."""
@@ -108,8 +158,16 @@ class Codes:
         """Returns the same values with positive scales, in a type that has kernels."""
         qtype = find_qtype(self.qtype)
         scale = self.scale.view(qtype.scale_dtype).float() if qtype.block else self.scale
-        if not all(p is None or p.isfinite().all() for p in (scale, self.offset)):
+        if not all(
+            p is None or p.isfinite().all() for p in (scale, self.offset, self.tensor_scale)
+        ):
             raise ValueError("it has a scale or an offset that is not finite")
+        if qtype.k_quant:
+            codes = (self.codes - -qtype.qmin).view(qtype.storage)
+            scheme = Scheme(qtype.name, None, (self.block_size,))
+            parameters = self._as_parameters.map(Tensor.contiguous)
+            bare = Stored(codes, parameters, scheme, tuple(codes.shape), dtype, None)
+            return QTensor(Cell(bare.with_codes(codes)))
         if qtype.name == "nf4" and (is_negative := scale < 0).any():
             # Double quantization can push a small scale below zero. NF4's levels have no mirror
             # image, but its kernels don't mind the sign.
@@ -151,14 +209,19 @@ def stacked(pieces: Sequence[Codes]) -> Codes:
     if any(piece.order is not None for piece in pieces):
         raise ValueError("its experts each have their own order of inputs, which torchq can't hold")
 
+    is_by_row = any(find_qtype(piece.qtype).k_quant for piece in pieces)
+
     def outline(piece: Codes) -> tuple[object, ...]:
-        tensor_scale = None if piece.tensor_scale is None else float(piece.tensor_scale)
+        tensor_scale = (
+            None if is_by_row or piece.tensor_scale is None else float(piece.tensor_scale)
+        )
         sizes = piece.block_size, piece.codes.shape[1]
         return piece.qtype, *sizes, piece.offset is None, tensor_scale
 
     if len(set(map(outline, pieces))) > 1:
         raise ValueError("its parts differ in type, block or tensor scale, which torchq can't hold")
-    names = [n for n in ("codes", "scale", "zero_point", "offset") if getattr(first, n) is not None]
+    names = ["codes", "scale", "zero_point", "offset"] + ["tensor_scale"] * is_by_row
+    names = [name for name in names if getattr(first, name) is not None]
     joined = {name: torch.cat([getattr(piece, name) for piece in pieces]) for name in names}
     return replace(first, **joined)  # type: ignore[arg-type]
 

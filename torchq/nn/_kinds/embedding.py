@@ -118,4 +118,4 @@ class EmbeddingKind(TableKind):
     float_class = torch.nn.Embedding
     quantized_class = Embedding
     prepared_class = PreparedEmbedding
-    takes_rotation = True
+    takes_every_qtype = True

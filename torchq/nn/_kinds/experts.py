@@ -159,7 +159,7 @@ class PreparedExperts(FakeQuantizedLayer, _Mixture):
 class ExpertsKind(LayerKind):
     quantized_class = Experts
     prepared_class = PreparedExperts
-    rounds_inputs = calibrates_with_weights = is_positionwise = takes_rotation = True
+    rounds_inputs = calibrates_with_weights = is_positionwise = takes_every_qtype = True
     takes_static_scales = has_onnx_form = False
 
     def covers(self, layer_class: type) -> bool:

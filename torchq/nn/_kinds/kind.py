@@ -73,8 +73,8 @@ class LayerKind(ModuleKind):
     has_input_zero_point = False
     # Whether its columns may be stored in another order, which it then puts its inputs in.
     reorders_inputs = False
-    # Whether its matrices may be of the rotated types.
-    takes_rotation = False
+    # Whether its matrices may be of the rotated types or the k-quants.
+    takes_every_qtype = False
     # Whether it looks rows up, and so is stored as the recipe's embeddings are.
     is_table = False
     # Whether `convert` can fold into it a batch norm that follows it.

@@ -190,7 +190,7 @@ class LinearKind(LayerKind):
     float_class = torch.nn.Linear
     quantized_class = Linear
     prepared_class = PreparedLinear
-    rounds_inputs = reorders_inputs = is_positionwise = takes_rotation = True
+    rounds_inputs = reorders_inputs = is_positionwise = takes_every_qtype = True
 
     def channel_dim(self, layer: Any) -> int:
         return -1

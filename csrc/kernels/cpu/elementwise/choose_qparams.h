@@ -60,7 +60,7 @@ void write_symmetric_scales(const Parameters& parameters, int64_t first, int cou
   };
   void* const scales = (parameters.scale.array + first).data;
   switch (qtype.scaling) {
-    case Scaling::Real:
+    default:
       return write_each(static_cast<T*>(scales),
                         [=](T most) { return symmetric_scale(most, top); });
     case Scaling::OfTensor:

@@ -78,7 +78,7 @@ class SingleRow {
     const Cycle cycle(job, job.arranged);
     F* const sums = reinterpret_cast<F*>(scratch + GroupRing::scratch_bytes(weights));
     const bool scales_runs =
-        weights.block_columns == kCodesInRun && reader.groups > 1 && reader.has_plain_halves();
+        weights.block_columns == kCodesInRun && reader.groups > 1 && reader.has_stored_vectors();
     // The other kernel takes the tasks that would read beyond the matrix.
     const int64_t whole = (weights.rows - (Fields::kBytesBeyond != 0) * 2) / kWidth;
     for (; task < lesser(end_task, whole); ++task) {

@@ -66,17 +66,23 @@ class GroupReader {
       offsets[g] = with_bias(offset.is_given ? offsets[g] : F{}, scales[g]);
   }
 
-  // The scales and offsets of kWidth adjacent groups, counted through all rows.
-  struct Vectors {
-    F scale, offset;
-  };
+  // Whether `stored_vectors` can serve.
+  bool has_stored_vectors() const {
+    return has_plain_halves() || weights_.parameters.qtype.has_super_blocks();
+  }
 
-  TORCHQ_INLINE Vectors stored_vectors(int64_t first) const {
+  // The scales and offsets of kWidth adjacent groups, counted through all rows.
+  TORCHQ_INLINE ScalesAndOffsets stored_vectors(int64_t first) const {
+    const Parameters& p = weights_.parameters;
+    if (p.qtype.has_super_blocks()) {
+      prefetch<64>((p.scale.array + first).data, 512);
+      const auto [scale, offset] = read_super_blocks(p, first, Whole{});
+      return {scale, with_bias(offset, scale)};
+    }
     const auto read = [&](Array array) TORCHQ_INLINE_LAMBDA {
       prefetch<64>(static_cast<const Float16*>(array.data) + first, 512);
       return load(static_cast<const Float16*>(array.data) + first);
     };
-    const Parameters& p = weights_.parameters;
     const F scale = read(p.scale.array);
     return {scale, with_bias(p.offset.is_given ? read(p.offset.array) : F{}, scale)};
   }

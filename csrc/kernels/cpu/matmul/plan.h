@@ -56,7 +56,10 @@ LinearPlan plan_linear(const LinearArgs& args) {
   if (const QType& type = args.weights.parameters.qtype; type.is_rotated())
     return with_trellis_bits(type.bits,
                              [&](auto bits) { return RotatedProduct<bits>::plan(args); });
-  if (args.has_integer_input()) return plan_for_integers<true>(args);
+  if (args.has_integer_input()) {
+    return args.weights.parameters.qtype.is_integer() ? plan_for_integers<true>(args)
+                                                      : plan_for<UnevenFields>(args);
+  }
 #ifdef TORCHQ_AVXVNNI
   return kAvx2Products.plan_linear(args);
 #elif defined(TORCHQ_I8MM)

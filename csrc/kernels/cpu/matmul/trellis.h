@@ -10,21 +10,6 @@
 namespace torchq::cpu::TORCHQ_ISA {
 namespace {
 
-// The table's first 16 bytes repeat in each quad. An index is below 16.
-TORCHQ_INLINE Bytes look_up_bytes(Bytes table, Bytes indices) {
-#if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
-  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
-#elif defined(TORCHQ_X86)
-  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
-#elif defined(TORCHQ_DOTPROD)
-  return vqtbl1q_u8(table, indices);
-#else
-  Bytes found;
-  for (int i = 0; i < 16; ++i) found[i] = table[indices[i]];
-  return found;
-#endif
-}
-
 template <int back>
 constexpr int earlier_byte(int byte) {
   return byte + sizeof(Bytes) - back;

@@ -167,6 +167,59 @@ struct IntegerFields : Lanes<bits, true>,
   static constexpr uint8_t kMask = (1 << bits) - 1;
 };
 
+// The table's first 16 bytes repeat in each quad. An index is below 16.
+TORCHQ_INLINE Bytes look_up_bytes(Bytes table, Bytes indices) {
+#if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+#elif defined(TORCHQ_X86)
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+#elif defined(TORCHQ_DOTPROD)
+  return vqtbl1q_u8(table, indices);
+#else
+  Bytes found;
+  for (int i = 0; i < 16; ++i) found[i] = table[indices[i]];
+  return found;
+#endif
+}
+
+// For 4-bit codes whose table of levels is of int8.
+struct UnevenFields : Lanes<4, true> {
+  static constexpr bool kWidens = !kFullBytes, kHasNan = false, kOverflows = false;
+  using Element = std::conditional_t<kWidens, int16_t, int8_t>;
+  using Field = std::conditional_t<kWidens, Words, Bytes>;
+  using Sum = I;
+  static constexpr int kFields = 2 * sizeof(Element), kCodesInRun = kRun;
+  static constexpr float kUnit = 1, bias = kWidens || kSignedBytes ? 0 : -128;
+
+  TORCHQ_INLINE explicit UnevenFields(const QType&) {}
+
+  TORCHQ_INLINE void split(I codes, Field (&fields)[kFields]) const {
+#pragma GCC unroll 2
+    for (int f = 0; f < 2; ++f) {
+      const Bytes found =
+          look_up_bytes(load_vector<Bytes>(kElements.at), Bytes(U(codes) >> (4 * f)) & 15);
+      if constexpr (kWidens) {
+        fields[f] = Field(Words(UnsignedWords(found) << 8) >> 8);
+        fields[kFields - 2 + f] = Field(Words(found) >> 8);
+      } else {
+        fields[f] = Field(found);
+      }
+    }
+  }
+
+  static TORCHQ_INLINE Field ones() { return Field{} + 1; }
+
+ private:
+  static constexpr auto kElements = [] {
+    struct {
+      uint8_t at[sizeof(Bytes)];
+    } bytes{};
+    for (size_t i = 0; i < sizeof(Bytes); ++i)
+      bytes.at[i] = static_cast<int>(kLevelTables.at[kIq4Table].level[i % 16] - bias);
+    return bytes;
+  }();
+};
+
 // The rest are for a floating input.
 template <int bits>
 struct FloatFields : Lanes<bits, false> {

@@ -43,7 +43,8 @@ class Bound {
   template <class Order>
   void bind_all(const Call& call, IsOnHost is_on_host, Order in_kernel_order) {
     const auto bind = [&](const Tensor& given, Tensor& owner) {
-      if (given.numel() == 1) return single_parameter(given, is_on_host);
+      if (given.numel() == 1 && !parameters.qtype.is_k_quant)
+        return single_parameter(given, is_on_host);
       owner = in_kernel_order(given);
       return Parameter::per_block(array_of(owner));
     };
@@ -54,6 +55,7 @@ class Bound {
     }
     if (is_given(call.offset)) parameters.offset = bind(*call.offset, second_);
     if (is_given(call.tensor_scale)) parameters.tensor_scale = bind(*call.tensor_scale, second_);
+    if (parameters.qtype.scaling == Scaling::StepsAndDrops) parameters.offset = parameters.scale;
   }
 
   Tensor scale_, second_;

@@ -17,14 +17,15 @@ inline bool is_like(const Tensor& tensor, const Tensor& other, at::IntArrayRef s
 template <class Backend>
 TensorPair search_clips(const Tensor& matrix, const Tensor& importance, std::string_view name,
                         int64_t block, bool offsets) {
-  const QType& qtype = qtype_named(name);
+  const QType& qtype = matrix_qtype_named(name);
   const int64_t rows = matrix.size(0), columns = matrix.size(-1);
   TORCH_CHECK(is_like(matrix, matrix, {rows, columns}, at::kFloat) &&
                   is_like(importance, matrix, {columns}, at::kFloat) && 0 < block &&
                   block <= columns,
               "torchq: _search takes a float32 matrix, an importance for each column, and a block "
               "that fits a row");
-  TORCH_CHECK(qtype.bits <= 8 && !qtype.is_block_format() && (qtype.is_integer() || !offsets),
+  TORCH_CHECK(qtype.bits <= 8 && (qtype.is_k_quant || !qtype.is_block_format()) &&
+                  !qtype.is_rotated() && (qtype.is_integer() || !offsets),
               "torchq: _search has no kernel for ", name);
   Tensor scale = empty<Backend>({rows, ceil_div(columns, block)}, at::kFloat, matrix);
   Tensor bottom = empty<Backend>(scale.sizes(), at::kFloat, matrix);
@@ -50,9 +51,9 @@ Tensor round_columns(const Tensor& columns, const Tensor& targets, const Tensor&
               "torchq: _round_columns takes a few columns, with parameters for each weight");
   Tensor rounded = empty<Backend>({count, rows}, dtype, columns);
   Backend::round_columns(
-      columns.device(),
-      {qtype_named(name), static_cast<int>(count), rows, array_of(columns), array_of(targets),
-       array_of(shares), array_of(scale), array_of(offset.value_or(Tensor())), array_of(rounded)});
+      columns.device(), {matrix_qtype_named(name), static_cast<int>(count), rows, array_of(columns),
+                         array_of(targets), array_of(shares), array_of(scale),
+                         array_of(offset.value_or(Tensor())), array_of(rounded)});
   return rounded;
 }
 

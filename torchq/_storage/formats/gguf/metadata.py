@@ -9,7 +9,15 @@ _MOST_TOKENS, _MOST_WIDTH = 1 << 30, 1 << 20
 _OF_TOKENS = "context_length", "sliding_window"
 LEAST_FLOAT, MOST_FLOAT = 1e-15, 1e15
 # These groups of keys are the same for every architecture.
-_SHARED = "general.", "tokenizer.", "split.", "quantize."
+SHARED = "general.", "tokenizer.", "split.", "quantize."
+_DRAFTING = "nextn_predict_layers"
+
+
+def _checked_count(key: str, value: Any, least: int) -> int:
+    most = _MOST.get(key, _MOST_TOKENS if key.endswith(_OF_TOKENS) else _MOST_WIDTH)
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"its {key} is {value!r:.80}, not an integer from {least} to {most:,}")
+    return value
 
 
 class Metadata:
@@ -24,7 +32,7 @@ class Metadata:
         self._prefix = f"{values.get('general.architecture')}."
 
     def _full(self, key: str) -> str:
-        return key if key.startswith(_SHARED) else self._prefix + key
+        return key if key.startswith(SHARED) else self._prefix + key
 
     def take(self, key: str, default: Any = ...) -> Any:
         """Marks a key as read, and returns its value unchecked."""
@@ -33,12 +41,29 @@ class Metadata:
             raise ValueError(f"it has no {key!r}")
         return value
 
+    def _same_for_all_blocks(self, key: str, default: Any) -> Any:
+        """A count may be given for each block, even if they are all alike."""
+        value = self.take(key, default)
+        is_uniform = type(value) is list and len(set(value)) == 1 and key != "block_count"
+        return self.by_block(key, least=0)[0] if is_uniform else value
+
     def integer(self, key: str, default: Any = ..., least: int = 1) -> int:
-        most = _MOST.get(key, _MOST_TOKENS if key.endswith(_OF_TOKENS) else _MOST_WIDTH)
-        value, least = self.take(key, default), 0 if default == 0 else least
-        if type(value) is not int or not least <= value <= most:
-            raise ValueError(f"its {key} is {value!r:.80}, not an integer from {least} to {most:,}")
-        return value
+        value = self._same_for_all_blocks(key, default)
+        return _checked_count(key, value, 0 if default == 0 else least)
+
+    @property
+    def block_count(self) -> int:
+        """Leaves out the last blocks, if they only draft tokens."""
+        drafting = _checked_count(_DRAFTING, self.take(_DRAFTING, 0), 0)
+        return self.integer("block_count", least=drafting + 1) - drafting
+
+    def by_block(self, key: str, default: Any = ..., least: int = 1) -> list[int]:
+        """Returns each block's count or flag, of which a file may give one for all."""
+        value, count = self.take(key, default), self.block_count
+        values = value if type(value) is list else [value] * count
+        if len(values) not in (count, self.integer("block_count")):
+            raise ValueError(f"its {key} has {len(values)} entries, for {count} blocks")
+        return [_checked_count(key, x + 0 if type(x) is bool else x, least) for x in values[:count]]
 
     def real(
         self, key: str, default: Any = ..., least: float = LEAST_FLOAT, most: float = MOST_FLOAT
@@ -50,10 +75,13 @@ class Metadata:
 
     def choice(self, key: str, *allowed: Any) -> Any:
         """Returns one of the allowed values. The first is the default."""
-        if (value := self.take(key, allowed[0])) not in allowed:
+        if (value := self._same_for_all_blocks(key, allowed[0])) not in allowed:
             choices = " or ".join(map(repr, dict.fromkeys(allowed)))
             raise ValueError(f"its {key} is {value!r:.80}, and must be {choices}")
-        return value
+        return allowed[allowed.index(value)]
+
+    def is_unread(self, key: str) -> bool:
+        return self._full(key) in self._unread
 
     def skip(self, beginnings: Iterable[str]) -> None:
         """Marks as read every key that has one of these beginnings."""
@@ -71,7 +99,7 @@ class Metadata:
         """
         for key in self._unread:
             is_remark = isinstance(self._values[key], str) and not key.startswith(self._prefix)
-            if not is_remark and not key.startswith(_SHARED):
+            if not is_remark and not key.startswith(SHARED):
                 raise ValueError(
                     f"it has the setting {key!r} = {self._values[key]!r:.80}, which torchq can't "
                     "apply"

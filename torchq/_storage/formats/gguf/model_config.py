@@ -16,11 +16,10 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
 from torchq._storage.formats.gguf import rotary
-from torchq._storage.formats.gguf.architectures import Architecture, head_dim
-from torchq._storage.formats.gguf.metadata import Metadata
+from torchq._storage.formats.gguf.architectures import Architecture
+from torchq._storage.formats.gguf.family_settings import Shapes, head_dim, is_attention
+from torchq._storage.formats.gguf.metadata import SHARED, Metadata
 from torchq._storage.formats.notes import Notes
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 # llama.cpp computes nothing from these keys, for these architectures. The last two are groups,
 # which describe a vision tower that has its own file.
@@ -32,7 +31,7 @@ _UNUSED_KEYS = (
     "vision.",
     "mm.",
 )
-# These change nothing at these values.
+# These change nothing at these values, in a family that doesn't read them.
 _NEUTRAL_KEYS = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
@@ -52,7 +51,7 @@ _NEUTRAL_KEYS = {
 # These attributes serve training or the caller, or go into the tensors or the tokenizer's keys.
 _HARMLESS = re.compile(
     r"initializer_range|.*dropout|.*pdrop|router_(aux_loss_coef|jitter_noise)|pretraining_tp"
-    r"|use_cache|output_router_logits|.*_token_id|tie_word_embeddings|query_pre_attn_scalar"
+    r"|use_cache|output_router_logits|.*_token_id|tie_word_embeddings"
 )
 # These can say one thing in several ways, so their effect is compared.
 _BY_EFFECT = re.compile(
@@ -67,35 +66,34 @@ def read(
 ) -> Any:
     """Returns the config. `shapes` has each tensor's, and `factors` the rotary tensors' values."""
     fields: dict[str, Any] = {a: metadata.integer(key) for key, a in architecture.integers.items()}
+    fields["num_hidden_layers"], family = metadata.block_count, architecture.settings
     fields |= {attribute: metadata.real(key) for key, attribute in architecture.floats.items()}
-    if (used := metadata.integer("expert_used_count", 0)) > fields.get("num_local_experts", 0):
-        raise ValueError(f"it uses {used} of its {fields.get('num_local_experts', 0)} experts")
+    used, experts = (metadata.integer(key, 0) for key in ("expert_used_count", "expert_count"))
+    if used > experts or bool(used) != bool(experts):
+        raise ValueError(f"it uses {used} of its {experts} experts")
     if "token_embd.weight" not in shapes:
         raise ValueError("it has no 'token_embd.weight'")
     fields["vocab_size"] = metadata.choice("vocab_size", shapes["token_embd.weight"][0])
     fields["tie_word_embeddings"] = "output.weight" not in shapes
     if architecture.has_optional_biases:
-        fields["attention_bias"] = "blk.0.attn_q.bias" in shapes
+        fields["attention_bias"] = "blk.0.attn_output.bias" in shapes
         fields["mlp_bias"] = "blk.0.ffn_down.bias" in shapes
-    fields |= _read_heads(metadata, architecture)
-    fields |= _read_mask(metadata, architecture)
-    fields |= rotary.read(metadata, factors, architecture, fields["head_dim"])
-    if architecture.name == "gemma3":
-        fields["final_logit_softcapping"] = metadata.real("final_logit_softcapping", 0) or None
-        # llama.cpp knows the largest Gemma 3, which scales its attention otherwise, by its depth.
-        is_largest = fields["num_hidden_layers"] == 62
-        even_share = fields["hidden_size"] // fields["num_attention_heads"]
-        fields["query_pre_attn_scalar"] = even_share if is_largest else fields["head_dim"]
-    if architecture.name.startswith("granite"):
-        # For Granite, llama.cpp takes this to say whether there is any rotation.
-        metadata.choice("rope.scaling.finetuned", True)
+    fields |= _read_heads(metadata, architecture) if family.has_usual_heads else {}
+    own = family.read(metadata, fields, shapes)
+    fields |= own
+    if "sliding_window" not in own and architecture.head != "none":
+        fields |= _read_mask(metadata, architecture)
+    if family.has_usual_rotation:
+        fields |= rotary.read(metadata, factors, architecture, fields["head_dim"])
+        fields["rope_parameters"] |= own.get("rope_parameters", {})
+    else:
+        fields |= family.rotation(metadata, fields, factors)
     metadata.skip(_UNUSED_KEYS)
     for key, values in _NEUTRAL_KEYS.items():
-        metadata.choice(key, *values)
-    metadata.integer("expert_count", 0)
+        if metadata.is_unread(key):
+            metadata.choice(key, *values)
     metadata.refuse_unread()
-    family = architecture.decoder.removesuffix("Model").removesuffix("Text")
-    fields |= {"architectures": [f"{family}ForCausalLM"], "dtype": torch.float32}
+    fields |= {"architectures": [architecture.model_class], "dtype": torch.float32}
     # A class's default tokens are those of one published model.
     fields |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     try:
@@ -124,13 +122,17 @@ def _read_mask(metadata: Metadata, architecture: Architecture) -> dict[str, Any]
     window = metadata.integer("attention.sliding_window", 0)
     fields: dict[str, Any] = {}
     if architecture.window_period:
-        period = metadata.integer("attention.sliding_window_pattern", architecture.window_period, 0)
+        key = "attention.sliding_window_pattern"
+        if type(metadata.take(key, 0)) is list:
+            slides = metadata.by_block(key, least=0)
+        else:
+            period = metadata.integer(key, architecture.window_period, 0)
+            slides = [not period or (n + 1) % period for n in range(metadata.block_count)]
         fields["sliding_window"] = window or length
         fields["layer_types"] = [
-            "sliding_attention" if window and (not period or (n + 1) % period) else "full_attention"
-            for n in range(metadata.integer("block_count"))
+            "sliding_attention" if window and each else "full_attention" for each in slides
         ]
-    elif architecture.decoder in ("Phi3Model", "MistralModel", "MixtralModel"):
+    elif architecture.decoder in ("Phi3Model", "MistralModel", "MixtralModel", "Ministral3Model"):
         fields["sliding_window"] = window or None
     elif 0 < window < length:
         raise ValueError(f"its attention.sliding_window is {window}, which its family lacks")
@@ -146,31 +148,38 @@ def written(
     decoder: Any, architecture: Architecture, notes: Notes
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns the nearest settings that llama.cpp has, and any rotary factors. See `check`."""
-    config = decoder.config
-    if config.is_heterogeneous:
+    config, family = decoder.config, architecture.settings
+    if config.is_heterogeneous and architecture.name != "gemma4":
         raise ValueError("its per_layer_config makes its blocks differ")
-    own, factors = rotary.written(decoder, architecture, notes)
+    own: dict[str, Any] = {}
+    factors, length = family.rotary_factors(config), config.max_position_embeddings
+    if family.has_usual_rotation and decoder.rotary_emb is not None:
+        own, factors = rotary.written(decoder, architecture, notes)
+        length = rotary.context_limit(config, notes)
     own |= {key: int(getattr(config, name)) for key, name in architecture.integers.items()}
     own |= {key: float(getattr(config, name)) for key, name in architecture.floats.items()}
-    own["attention.head_count_kv"] = config.num_key_value_heads
-    own["attention.key_length"] = own["attention.value_length"] = head_dim(config)
-    own["vocab_size"] = config.vocab_size
-    own["context_length"] = length = rotary.context_limit(config, notes)
+    if family.has_usual_heads:
+        own["attention.head_count_kv"] = config.num_key_value_heads
+        own["attention.key_length"] = own["attention.value_length"] = head_dim(config)
+    own |= {"block_count": config.num_hidden_layers, "vocab_size": config.vocab_size}
+    own |= {"context_length": length} | family.written(decoder)
     if not getattr(config, "is_causal", True):
         own["attention.causal"] = False
-    if architecture.name == "gemma3" and config.final_logit_softcapping:
-        own["final_logit_softcapping"] = float(config.final_logit_softcapping)
     if architecture.window_period:
         own["attention.sliding_window"] = config.sliding_window or length
         kinds = [*config.layer_types, "full_attention"]
         own["attention.sliding_window_pattern"] = kinds.index("full_attention") + 1
-    elif (window := min(_windows(config, length))) < length:
+    elif (
+        window := min(_windows(config, length))
+    ) < length and "attention.sliding_window" not in own:
         own["context_length"] = window
         notes.add(
             f"the context is {window} tokens and not {length}, since llama.cpp has no sliding "
             "window for this family"
         )
-    settings = {f"{architecture.name}.{key}": value for key, value in own.items()}
+    settings = {
+        k if k.startswith(SHARED) else f"{architecture.name}.{k}": x for k, x in own.items()
+    }
     return settings | {"general.architecture": architecture.name}, factors
 
 
@@ -178,21 +187,34 @@ def _windows(config: Any, length: int) -> list[int]:
     """Returns how many tokens each block sees, in a context of this length."""
     window = min(getattr(config, "sliding_window", None) or length, length)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [length if kind == "full_attention" else window for kind in kinds]
+    return [window if kind == "sliding_attention" else length for kind in kinds]
 
 
-def check(decoder: Any, returned: Any) -> None:
+def _recurrent_blocks(config: Any) -> list[int]:
+    kinds = getattr(config, "layer_types", None) or ()
+    return [n for n, kind in enumerate(kinds) if not is_attention(kind)]
+
+
+def check(decoder: Any, returned: Any, architecture: Architecture) -> None:
     """Refuses a config that doesn't compute what the one that was read back from its file does."""
     config, length = decoder.config, returned.max_position_embeddings
     general = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     declared = [field.name for field in dataclasses.fields(config) if field.name not in general]
     for name, default in (dict.fromkeys(declared) | _UNDECLARED).items():
-        ours, theirs = (getattr(each, name, default) for each in (config, returned))
-        is_compared = not _HARMLESS.fullmatch(name) and not _BY_EFFECT.fullmatch(name)
-        if is_compared and ours != theirs and (ours or theirs):
+        patterns = _HARMLESS, _BY_EFFECT, architecture.settings.by_effect
+        if any(re.fullmatch(pattern, name) for pattern in patterns):
+            continue
+        values = (getattr(each, name, default) for each in (config, returned))
+        ours, theirs = (list(each) if type(each) is tuple else each for each in values)
+        if ours != theirs and (ours or theirs):
             raise ValueError(f"it has {name}={ours!r:.80}, where llama.cpp always has {theirs!r}")
-    if _windows(config, length) != _windows(returned, length):
+    ours, theirs = (
+        (_windows(each, length), _recurrent_blocks(each)) for each in (config, returned)
+    )
+    if ours != theirs:
         raise ValueError(f"its layer_types {config.layer_types} don't repeat at a fixed period")
+    if getattr(decoder, "rotary_emb", None) is None:
+        return
     try:
         angles = [rotary.rotations(decoder, each) for each in (config, returned)]
         torch.testing.assert_close(*angles, rtol=1e-5, atol=0)

@@ -15,11 +15,20 @@ FACTORS, LONG, SHORT = (f"rope_{n}.weight" for n in ("freqs", "factors_long", "f
 _ORIGINAL, _GAIN = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 # This key is torchq's own. llama.cpp always rounds the ends of YaRN's ramp.
 _TRUNCATES = "rope.scaling.yarn_truncate"
+# These families read the key, in which DeepSeek's files have a tenth of `mscale_all_dim`.
+_MULTIPLIER, _MULTIPLIER_UNITS = (
+    "rope.scaling.yarn_log_multiplier",
+    {"mistral3": 1, "deepseek2": 0.1},
+)
+_PARTLY_ROTATED = "phi3", "qwen35", "qwen35moe"
 
 
-def _yarn_gain(factor: float) -> float:
+def _yarn_gain(factor: float, multiplier: float, architecture: Architecture) -> float:
     """llama.cpp multiplies the sines and cosines by this, beside any gain that the file gives."""
-    return 1 + 0.1 * math.log(max(factor, 1))
+    growth = 0.1 * math.log(max(factor, 1))
+    if multiplier and architecture.name == "deepseek2":
+        return 1
+    return (1 + growth) / (1 + multiplier * growth)
 
 
 def rotations(decoder: Any, config: Any) -> dict[str, tuple[Tensor, float]]:
@@ -85,7 +94,13 @@ def written(
         original = own["original_max_position_embeddings"]
         factor = float(own["factor"] or config.max_position_embeddings / original)
         settings |= {"rope.scaling.type": kind, "rope.scaling.factor": factor, _ORIGINAL: original}
-        return settings | {_GAIN: gain / _yarn_gain(factor), _TRUNCATES: truncates}, {}
+        multiplier = 0
+        if architecture.name in _MULTIPLIER_UNITS and (
+            multiplier := own.get("mscale_all_dim") or 0
+        ):
+            settings[_MULTIPLIER] = float(multiplier * _MULTIPLIER_UNITS[architecture.name])
+        settings[_GAIN] = gain / _yarn_gain(factor, multiplier, architecture)
+        return settings | {_TRUNCATES: truncates}, {}
     if architecture.has_rope_factors and not _has_two_sets(own):
         unscaled = base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
         return settings | {_GAIN: float(gain)}, {FACTORS: (unscaled / frequencies).float()}
@@ -98,7 +113,10 @@ def written(
 
 
 def factor_names(architecture: Architecture) -> list[str]:
-    return [FACTORS] * architecture.has_rope_factors + [LONG, SHORT] * architecture.has_longrope
+    return [FACTORS] * (architecture.has_rope_factors or architecture.name == "gemma4") + [
+        LONG,
+        SHORT,
+    ] * architecture.has_longrope
 
 
 def read(
@@ -109,9 +127,9 @@ def read(
     base = metadata.real("rope.freq_base", 10_000, least=2)
     own: dict[str, Any] = {"rope_type": "default", "rope_theta": base}
     rotated = metadata.integer("rope.dimension_count", width)
-    if rotated % 2 or rotated > width or (rotated < width and name != "phi3"):
+    if rotated % 2 or rotated > width or (rotated < width and name not in _PARTLY_ROTATED):
         raise ValueError(f"it rotates {rotated} channels of a head's {width}")
-    if rotated < width:
+    if rotated < width or name.startswith("qwen35"):
         # transformers rounds the product down.
         is_exact = int(width * (rotated / width)) == rotated
         own["partial_rotary_factor"] = (rotated if is_exact else rotated + 0.5) / width
@@ -123,7 +141,14 @@ def read(
         if factors or name == "phi3":
             raise ValueError("it has YaRN where transformers takes only LongRoPE's factors")
         own |= {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
-        own["attention_factor"] = gain * _yarn_gain(factor)
+        unit = _MULTIPLIER_UNITS.get(name)
+        multiplier = round(metadata.real(_MULTIPLIER, 0) / unit, 6) if unit else 0
+        own["attention_factor"] = gain * _yarn_gain(factor, multiplier, architecture)
+        if name == "deepseek2":
+            # llama.cpp would give such a gain to the channels that aren't rotated too.
+            if not math.isclose(own["attention_factor"], 1, rel_tol=1e-6):
+                raise ValueError(f"its YaRN has a gain of {own['attention_factor']:g}, and not 1")
+            own["mscale_all_dim"] = multiplier
         own["truncate"] = metadata.choice(_TRUNCATES, name != "gpt-oss", name == "gpt-oss")
         own["beta_fast"] = metadata.real("rope.scaling.yarn_beta_fast", 32)
         own["beta_slow"] = metadata.real("rope.scaling.yarn_beta_slow", 1)
@@ -139,6 +164,9 @@ def read(
         # llama.cpp would give the gain to the sliding windows too.
         metadata.choice(_GAIN, 1)
         base = metadata.real("rope.freq_base_swa", 10_000, least=2)
+        sliding = {"rope_type": "default", "rope_theta": base}
+        own = {"full_attention": own, "sliding_attention": sliding}
+    if architecture.decoder == "Olmo3Model":
         sliding = {"rope_type": "default", "rope_theta": base}
         own = {"full_attention": own, "sliding_attention": sliding}
     metadata.choice("rope.freq_base_swa", base)

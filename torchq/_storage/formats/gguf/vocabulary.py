@@ -1,4 +1,4 @@
-"""Turns a tokenizer into GGUF's settings and back, and says where llama.cpp will differ."""
+"""Turns a tokenizer into GGUF's settings, and says where llama.cpp will differ."""
 
 import json
 import re
@@ -9,12 +9,12 @@ from typing import Any
 import jinja2
 import transformers
 from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer, decoders, normalizers
+from tokenizers import Tokenizer, decoders
 from transformers.utils.hub import cached_file
 
 from torchq._storage.formats.gguf import generation, header, word_splits
+from torchq._storage.formats.gguf.description import is_descriptive
 from torchq._storage.formats.notes import Notes
-from torchq._text import printable
 
 # Each step of a normalizer that llama.cpp has too, for a tokenizer with byte fallback.
 _MARKS_SPACES = (
@@ -22,7 +22,27 @@ _MARKS_SPACES = (
     {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
 )
 # In a model of this name, llama.cpp drops the spaces after every added token but these.
-_PHI_3, _PHI_3_KEEPS = "phi-3", {"<s>", "<unk>", "<|endoftext|>"}
+_PHI_3, PHI_3_KEEPS = "phi-3", {"<s>", "<unk>", "<|endoftext|>"}
+# GGUF's name for each special token, as it spells it, and transformers'.
+ROLES = {
+    "bos": "bos",
+    "eos": "eos",
+    "unknown": "unk",
+    "padding": "pad",
+    "seperator": "sep",
+    "mask": "mask",
+}
+TEMPLATE = "tokenizer.chat_template"
+_WORD_PIECES = {
+    "normalizer": {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": True,
+        "lowercase": True,
+    },
+    "pre_tokenizer": {"type": "BertPreTokenizer"},
+    "model": {"continuing_subword_prefix": "##"},
+}
 _CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
@@ -32,6 +52,8 @@ def written(tokenizer: Any, size: int, notes: Notes) -> dict[str, Any]:
     If llama.cpp would give other tokens for common text, the error's message is the cause.
     """
     fields = _definition(tokenizer)
+    if fields["model"]["type"] == "WordPiece":
+        return _word_pieces(tokenizer, fields, size)
     model, backend = fields["model"], Tokenizer.from_str(json.dumps(fields))
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(option):
@@ -61,60 +83,45 @@ def written(tokenizer: Any, size: int, notes: Notes) -> dict[str, Any]:
             notes.add("llama.cpp takes the ordinary text {} for a stop token", tokens[number])
     templates = tokenizer.chat_template or {}
     for name, text in ({"default": templates} if isinstance(templates, str) else templates).items():
-        settings["tokenizer.chat_template" + f".{name}" * (name != "default")] = text
+        settings[TEMPLATE + f".{name}" * (name != "default")] = text
     added = {n: token for n, token in tokenizer.added_tokens_decoder.items() if n < size}
     matched = [token for number, token in added.items() if kinds[number] != TokenType.NORMAL]
     is_phi_3 = sum(t.rstrip for t in matched) * 2 > sum(
-        t.content not in _PHI_3_KEEPS for t in matched
+        t.content not in PHI_3_KEEPS for t in matched
     )
-    is_phi_3 = is_phi_3 and _PHI_3_KEEPS | {"</s>"} <= set(tokens)
+    is_phi_3 = is_phi_3 and PHI_3_KEEPS | {"</s>"} <= set(tokens)
     _check_added_tokens(matched, backend, _chat(tokenizer), notes, is_phi_3=is_phi_3)
     return settings | ({"general.name": _PHI_3} if is_phi_3 else {})
 
 
+def _word_pieces(tokenizer: Any, fields: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """llama.cpp has only the rules of the uncased BERT. It marks the start of a word."""
+    for part, wanted in _WORD_PIECES.items():
+        found = fields[part] or {}
+        if not wanted.items() <= found.items() or found.get("strip_accents") is False:  # type: ignore[attr-defined]
+            shown = {key: found.get(key) for key in (*wanted, "strip_accents")}  # type: ignore[misc]
+            raise ValueError(f"its tokenizer's {part} is {shown}, and not the uncased BERT's")
+    tokens, kinds = _tokens(tokenizer, size, has_bytes=False)
+    own = {
+        "model": "bert",
+        "pre": "default",
+        "token_type": kinds,
+        "tokens": [
+            text if kind != TokenType.NORMAL else text[2:] if text.startswith("##") else f"▁{text}"
+            for text, kind in zip(tokens, kinds, strict=True)
+        ],
+    }
+    ids = _special_ids(tokenizer, size) | {"bos_token_id": tokenizer.cls_token_id}
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    if tokenizer.encode("a") != [ids["bos_token_id"], *bare, ids.get("seperator_token_id")]:
+        raise ValueError("its tokenizer doesn't put a text between its cls and sep tokens")
+    return {f"tokenizer.ggml.{key}": value for key, value in (own | ids).items()}
+
+
 def copied(path: Path) -> dict[str, Any]:
-    """Returns another file's settings, which transformers' tokenizer might not keep."""
+    """Returns another file's description and tokenizer, with all that transformers would lose."""
     settings = header.opened(path)[0]
-    return {k: v for k, v in settings.items() if k.startswith("tokenizer.") or k == "general.name"}
-
-
-def read(path: Path) -> Any:
-    """Returns a tokenizer that gives the tokens that llama.cpp does for this file.
-
-    transformers reads the vocabulary, but guesses many of the rules from the architecture.
-    """
-    own = {key.removeprefix("tokenizer.ggml."): x for key, x in header.opened(path)[0].items()}
-    # Files of Qwen1.5 are older than this key, whose value for them is their architecture's name.
-    split = word_splits.USUAL_NAMES.get(str(own.get("pre", own.get("general.architecture"))))
-    if own.get("model") == "gpt2" and split is None:
-        cause = f"torchq: the tokenizer of {path} splits words as {own.get('pre')!r:.80}"
-        raise ValueError(printable(f"{cause}; torchq knows {', '.join(word_splits.PATTERNS)}"))
-    guess = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
-    backend = guess.backend_tokenizer
-    if has_bytes := own.get("model") == "llama":
-        steps = [normalizers.Prepend("▁")] if own.get("add_space_prefix", True) else []
-        backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
-        backend.pre_tokenizer = None
-        strip = decoders.Strip(" ", left=len(steps))
-        spaces = decoders.Replace("▁", " ")
-        backend.decoder = decoders.Sequence(
-            [spaces, decoders.ByteFallback(), decoders.Fuse(), strip]
-        )
-    elif split:
-        backend.pre_tokenizer = word_splits.pre_tokenizer(split)
-        backend.model.ignore_merges = split in word_splits.IGNORE_MERGES
-    if re.search("phi-?3", str(own.get("general.name")).lower()):
-        for token in guess.added_tokens_decoder.values():
-            options = {"rstrip": token.content not in _PHI_3_KEEPS, "special": token.special}
-            backend.add_tokens([AddedToken(token.content, normalized=False, **options)])
-    # Unlike a family's class, this one keeps its rules when it is saved and loaded.
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=guess.chat_template,
-        add_bos_token=own.get("add_bos_token", has_bytes or split in word_splits.IGNORE_MERGES),
-        add_eos_token=own.get("add_eos_token", False),
-        **guess.special_tokens_map,
-    )
+    return {k: v for k, v in settings.items() if k.startswith("tokenizer.") or is_descriptive(k)}
 
 
 def _definition(tokenizer: Any) -> dict[str, Any]:
@@ -125,7 +132,10 @@ def _definition(tokenizer: Any) -> dict[str, Any]:
     """
     backend = getattr(tokenizer, "backend_tokenizer", None)
     fields: dict[str, Any] = json.loads(backend.to_str()) if backend else {"model": {}}
-    if (kind := fields["model"].get("type", "not of the tokenizers library")) != "BPE":
+    if (kind := fields["model"].get("type", "not of the tokenizers library")) not in (
+        "BPE",
+        "WordPiece",
+    ):
         raise ValueError(f"it needs a BPE tokenizer, but its {type(tokenizer).__name__} is {kind}")
     file = _tokenizer_file(tokenizer)
     if file and type(tokenizer) is not transformers.PreTrainedTokenizerFast:
@@ -169,11 +179,14 @@ def _tokens(tokenizer: Any, size: int, *, has_bytes: bool) -> tuple[list[str], l
     return tokens, kinds
 
 
+def _special_ids(tokenizer: Any, size: int) -> dict[str, Any]:
+    ids = {f"{key}_token_id": getattr(tokenizer, f"{role}_token_id") for key, role in ROLES.items()}
+    return {key: number for key, number in ids.items() if number is not None and number < size}
+
+
 def _roles(tokenizer: Any, size: int) -> dict[str, Any]:
     """Returns the special tokens, and whether llama.cpp should put them around a text."""
-    roles = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
-    ids = {f"{key}_token_id": getattr(tokenizer, f"{role}_token_id") for key, role in roles.items()}
-    ids = {key: number for key, number in ids.items() if number is not None and number < size}
+    ids = _special_ids(tokenizer, size)
     marked, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
     starts, ends = marked[:1] != bare[:1], marked[-1:] != bare[-1:]
     if marked != [ids.get("bos_token_id")] * starts + bare + [ids.get("eos_token_id")] * ends:
@@ -287,7 +300,7 @@ def _check_added_tokens(
         is_changed = backend.normalizer and backend.normalizer.normalize_str(text) != text
         # Each option, whether llama.cpp differs in it, and the text in which that shows.
         options = (
-            ("rstrip", token.rstrip != (is_phi_3 and text not in _PHI_3_KEEPS), rf"{escaped}\s"),
+            ("rstrip", token.rstrip != (is_phi_3 and text not in PHI_3_KEEPS), rf"{escaped}\s"),
             ("lstrip", token.lstrip, rf"\s{escaped}"),
             ("single_word", token.single_word, rf"\w{escaped}|{escaped}\w"),
             ("normalized", token.normalized and is_changed, escaped),

@@ -11,8 +11,9 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_word(digits: str) -> str:
-    return rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_word(digits: str, letters: str = r"\p{L}") -> str:
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{digits}|{others}|{_SPACES}"
 
 
 def _by_case(ending: str, digits: str) -> str:
@@ -25,10 +26,17 @@ PATTERNS = {
     "gpt-2": [_GPT_2],
     "smollm": [r"\p{N}", _GPT_2],
     "qwen2": [_by_word("")],
+    "qwen35": [_by_word("", r"\p{L}\p{M}")],
     "dbrx": [_by_word("{1,3}")],
     "llama-bpe": [_by_word("{1,3}")],
     "tekken": [_by_case("", "")],
     "gpt-4o": [_by_case(f"{_ENDINGS}?", "{1,3}")],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+        + _SPACES,
+    ],
 }
 # llama.cpp's other names for the same.
 _ALIASES = {
