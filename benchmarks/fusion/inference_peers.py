@@ -42,7 +42,13 @@ def export_floats(model: torch.nn.Module, example: Inputs, path: Path) -> None:
     names = list(NAMES[: len(example)])
     axes = {name: {0: "batch"} | ({1: "tokens"} if len(example) > 1 else {}) for name in names}
     torch.onnx.export(
-        model, example, path, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False
+        model,
+        example,
+        str(path),
+        input_names=names,
+        dynamic_axes=axes,
+        opset_version=17,
+        dynamo=False,
     )
 
 

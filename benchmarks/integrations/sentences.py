@@ -43,7 +43,8 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    floating, sentences = SentenceTransformer(options.model), JUDGED.split(". ")
+    floating = SentenceTransformer(options.model)
+    sentences = [each for each in JUDGED.split(". ") if 3 <= len(each.split()) <= 90]
     with TemporaryDirectory() as folder:
         models = {"float": floating, "ONNX Runtime": with_onnx_runtime(floating, Path(folder))}
     models["torchq"] = torchq.fuse(torchq.quantize_model(copy.deepcopy(floating), progress=False))
