@@ -82,9 +82,10 @@ class Weights:
                 f"torchq: {qtype.name} has one-byte scales for blocks of {qtype.block}, so it "
                 "takes no scale_dtype or other block_size"
             )
-        if self.search and (qtype.block or qtype.bits > 8):
+        if self.search and ((qtype.block and not qtype.has_tensor_scale) or qtype.bits > 8):
             raise ValueError(
-                f"torchq: search is for types of up to 8 bits with real scales, not {qtype.name}"
+                f"torchq: search is for nvfp4 and types of up to 8 bits with real scales, "
+                f"not {qtype.name}"
             )
 
     @property

@@ -133,7 +133,7 @@ def test_refitting_is_least_squares_and_polishing_helps_every_row(stored, monkey
     rounded = weights.quantize_weights(w, stored).dequantize()
     # Conjugate gradients are exact after a step for each of a row's parameters.
     monkeypatch.setattr(refitting, "_STEPS", 6)
-    better, values = refitted(w, rounded, first, 32, curvature := gptq.Curvature(x.T @ x))
+    better, values = refitted(w, rounded, first, scheme, curvature := gptq.Curvature(x.T @ x))
     blocks = nn.functional.one_hot(torch.arange(80) // 32).double()
     for row, before, after in zip(w, rounded, values, strict=True):
         basis = torch.cat([blocks * before[:, None], blocks][: 1 + stored.offsets], 1)

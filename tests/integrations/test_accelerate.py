@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from unittest.mock import Mock
 
 import accelerate
 import pytest
@@ -93,10 +94,11 @@ def test_a_model_that_lives_in_inference_mode_is_calibrated(hook):
 
 
 def test_calibration_runs_an_offloaded_model_no_more_often(hook):
-    model, runs = hook(Mixed()), []
-    model.register_forward_pre_hook(lambda *_: runs.append(1))
-    torchq.quantize_model(model, calibration=[tokens(8)])
-    assert len(runs) == 1
+    for model in (Mixed(), hook(Mixed())):
+        model.register_forward_pre_hook(counter := Mock(return_value=None))
+        torchq.quantize_model(model, calibration=[tokens(8)])
+        # The first run finds any convolution whose input must stay floating.
+        assert counter.call_count == 2
 
 
 def test_preparing_and_converting(hook):

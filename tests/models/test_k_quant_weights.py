@@ -13,7 +13,7 @@ from torch import nn
 import torchq
 from torchq import Activations, Recipe, Weights
 
-# The error of Gaussian weights that llama.cpp's own quantizer has, by `gguf`'s type.
+# The error of Gaussian weights that llama-quantize b9222 has.
 ERRORS = {"q2_k": 0.296, "q3_k": 0.151, "q4_k": 0.0713, "q5_k": 0.0361, "q6_k": 0.0177}
 ERRORS |= {"iq4_xs": 0.0767, "iq4_nl": 0.0761}
 each_type = pytest.mark.parametrize("qtype", ERRORS)
@@ -59,19 +59,24 @@ def test_calibration_halves_the_squared_error_on_unseen_inputs(device, qtype):
     assert calibrated < 0.7 * plain
 
 
+ODD_WEIGHTS = {
+    "zeros": torch.zeros_like,
+    "positive constant": lambda w: 0 * w + 0.5,
+    "negative constant": lambda w: 0 * w - 0.5,
+    "loud block": lambda w: w * (1 + 99 * (torch.arange(512) < 32)),
+    "positive": lambda w: w.abs() + 0.1,
+}
+
+
 @each_type
-@pytest.mark.parametrize("calibration", [None, [torch.randn(4096, 512)]])
+@pytest.mark.parametrize("kind", ODD_WEIGHTS)
 @torch.no_grad()
-def test_zeros_constants_and_loud_blocks_are_kept(qtype, calibration):
-    weight = (layer := gaussian_layer(rows=6)).weight
-    weight[0], weight[1], weight[2] = 0, 0.5, -0.5
-    weight[3, :32] *= 100
-    weight[4] = weight[4].abs() + 0.1
-    expected = weight.clone()
-    found = torchq.quantize_model(layer, recipe_of(qtype), calibration=calibration).matrix.values()
-    assert found[0].abs().max() < 1e-6
-    for row in range(1, 6):
-        assert relative_error(found[row], expected[row]) < 1.6 * ERRORS[qtype]
+def test_odd_weights_are_kept(qtype, kind):
+    expected = ODD_WEIGHTS[kind](gaussian_layer(rows=6).weight)
+    for calibration in (None, [torch.randn(2048, 512)]):
+        (layer := gaussian_layer(rows=6)).weight.copy_(expected)
+        found = torchq.quantize_model(layer, recipe_of(qtype), calibration=calibration).weight
+        assert (found - expected).norm() < 1.2 * ERRORS[qtype] * expected.norm() + 1e-5
 
 
 @pytest.mark.parametrize("magnitude", [1e-9, 1e9])
@@ -146,3 +151,20 @@ def test_onnx_gets_a_scale_for_each_block(qtype, target, tmp_path):
     session = onnxruntime.InferenceSession(path)
     (found,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     assert relative_error(torch.tensor(found), model(x)) < 0.02 and model[1].matrix.qtype == qtype
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+@pytest.mark.parametrize("columns", [512, 100])
+@torch.no_grad()
+def test_a_search_lowers_nvfp4s_error_too(device, calibrates, columns):
+    layer, x = gaussian_layer(columns).to(device), torch.randn(4096, columns, device=device)
+    x *= torch.rand(columns, device=device)
+    searched, spanned = (
+        torchq.quantize_model(
+            copy.deepcopy(layer),
+            recipe_of("nvfp4", search),
+            calibration=[x] if calibrates else None,
+        )
+        for search in (True, False)
+    )
+    assert relative_error(searched(x), layer(x)) < 0.9 * relative_error(spanned(x), layer(x))

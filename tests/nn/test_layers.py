@@ -228,7 +228,7 @@ def test_offsets_span_each_block_at_any_magnitude(magnitude, block):
         (lambda: Activations("int4"), "'int8' or"),
         (lambda: Activations(static="kl"), "minmax, percentile"),
         (lambda: Activations(percentile=0.999), "from 50 to 100"),
-        (lambda: Weights("nvfp4", search=True), "search is for"),
+        (lambda: Weights("mxfp4", search=True), "search is for"),
         (lambda: Recipe("int4"), "must be torchq.Weights"),
         (lambda: Recipe(Weights(), Activations(static="mse"), Activations()), "must agree"),
         (lambda: torchq.nn.Conv2d(1, 1, 1), "quantize_model"),

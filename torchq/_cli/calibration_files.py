@@ -74,7 +74,7 @@ def sample_of(
     if not (text := separator.join(kept).strip()) and not chats.kept:
         raise ValueError(f"{path} has no text")
     for what, line in reader.unused.items():
-        notice(f"Calibration doesn't use {what} ({path}, line {line}).")
+        notice(f"torchq doesn't use {what} ({path}, line {line}).")
     return Sample(text, chats.kept, chats.count)
 
 

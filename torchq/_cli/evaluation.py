@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchq import _text
 from torchq._calibration.batches import Batch, kept_positions, run, watching
 from torchq._calibration.outputs import first_result, logits_of
 from torchq._calibration.synthetic_batches import UnknownInputError
 from torchq._cli.file_batches import judged_batches
 from torchq._cli.judged_inputs import default_batches, predicts_next_tokens
 from torchq._cli.opening import check_place, processor_of
-from torchq._cli.verdict import Scores
+from torchq._cli.verdict import Result, Verdict, verdict_of
 from torchq._integrations.transformers import media
 from torchq._integrations.transformers.foreign_files import (
     gguf_files,
@@ -38,28 +37,6 @@ from torchq._report.report import report
 from torchq._torch_internals import tree_map_only
 
 
-class _Result(NamedTuple):
-    """A row for each prediction, and for a text the token that came next."""
-
-    rows: Tensor
-    are_logits: bool
-    tokens: Tensor | None
-
-
-class Verdict(NamedTuple):
-    """Each table has a title, and figures by their names."""
-
-    tables: dict[str, dict[str, str]]
-    meaning: str | None = None
-
-    def __str__(self) -> str:
-        lines = []
-        for title, figures in self.tables.items():
-            width = max(map(len, figures))
-            lines += [title, *(f"  {name:<{width}}  {text}" for name, text in figures.items())]
-        return "\n".join([*lines, *filter(None, [self.meaning])])
-
-
 def evaluate(options: argparse.Namespace) -> None:
     names = [options.model, *filter(None, [options.reference])]
     for name in names:
@@ -74,21 +51,23 @@ def evaluate(options: argparse.Namespace) -> None:
         else:
             sizes = options.windows, options.window_size
             batches, subject = default_batches(model, processor, *sizes)
+        if not options.reference:
+            batches = [batch for batch in batches if not media.is_in(batch)]
         if not (options.reference or predicts_next_tokens(model)):
             raise ValueError(
                 f"a {type(model).__name__} has no perplexity; compare it with the float model by "
                 f"`torchq eval {options.model} --reference FLOAT_MODEL`"
             )
         bits = bits_a_weight(model, options.model)
-        ours: Iterable[_Result] = _results(model, batches)
-        theirs: Iterable[_Result | None] = [None] * len(batches)
+        ours: Iterable[Result] = _results(model, batches)
+        theirs: Iterable[Result | None] = [None] * len(batches)
         if options.reference:
             ours = _on_disk(ours, Path(folder))
             del model
             gc.collect()
             release_freed_memory()
             theirs = _results(_opened(options.reference, options.device, folder), batches)
-        print(_verdict(batches, ours, theirs, subject, bits))
+        print(verdict_of(ours, theirs, subject, bits))
 
 
 def compare(
@@ -117,7 +96,7 @@ def compare(
         samples = list({media.is_in(batch): batch for batch in reversed(batches)}.values())
         layers = replace(report(model, reference, samples), output_error=None, divergence=None)
         ours, theirs = _results(model, batches), _results(reference, batches)
-        verdict = _verdict(batches, ours, theirs, subject, bits_a_weight(model, saved))
+        verdict = verdict_of(ours, theirs, subject, bits_a_weight(model, saved))
     # The model is saved, so the command has not failed.
     except Exception as error:
         cause = error.cause if isinstance(error, UnknownInputError) else f"{error!r:.400}"
@@ -128,17 +107,13 @@ def compare(
 
 
 def _check_same_tokens(processor: Any, reference: str) -> None:
-    both: Any = (getattr(each, "tokenizer", each) for each in (processor, processor_of(reference)))
-    vocabularies: list[Any] = [getattr(each, "get_vocab", dict)() for each in both]
-    ours, theirs = vocabularies
-    if (
-        ours
-        and theirs
-        and 100 * len(ours.items() & theirs.items()) < 99 * min(len(ours), len(theirs))
-    ):
-        raise ValueError(
-            f"{reference} has another vocabulary, so its predictions can't be compared"
-        )
+    def vocabulary(each: Any) -> set[tuple[str, int]]:
+        return set(getattr(getattr(each, "tokenizer", each), "get_vocab", dict)().items())
+
+    ours, theirs = vocabulary(processor), vocabulary(processor_of(reference))
+    # A GGUF file pads its vocabulary, and may rename a few tokens.
+    if len(ours & theirs) < 0.99 * min(len(ours), len(theirs)):
+        raise ValueError(f"{reference} has another vocabulary, so it can't be the reference")
 
 
 def _opened(name: str, device: str | None, folder: str) -> Any:
@@ -177,83 +152,35 @@ def bits_a_weight(model: Any, name: str) -> float:
     return float(8 * report(model).bytes_after / max(count, 1))
 
 
-def _results(model: Any, batches: list[Batch]) -> Iterator[_Result]:
+def _results(model: Any, batches: list[Batch]) -> Iterator[Result]:
+    def in_its_dtype(x: Tensor) -> Tensor:
+        return x.to(model.dtype) if x.is_floating_point() else x
+
+    reads_text_alone = model.main_input_name == "input_ids" and not media.modalities(model)
     for batch in batches:
-        if (
-            media.is_in(batch)
-            and not media.modalities(model)
-            and model.main_input_name == "input_ids"
-        ):
+        if (has_media := media.is_in(batch)) and reads_text_alone:
             raise ValueError(
                 f"a {type(model).__name__} takes no images or sound, as the other does"
             )
-        batch = tree_map_only(
-            Tensor, lambda x: x.to(model.dtype) if x.is_floating_point() else x, batch
-        )
         with watching(model, {}), torch.random.fork_rng(devices=[]):
-            output = run(model, batch)
-        logits = logits_of(output)
+            output = run(model, tree_map_only(Tensor, in_its_dtype, batch))
+        logits, tokens = logits_of(output), None
         if (rows := first_result(output) if logits is None else logits) is None:
             raise ValueError(f"a {type(model).__name__} returns nothing to compare")
-        if (
-            predicts_next_tokens(model)
-            and isinstance(batch, Mapping)
-            and batch.keys() == {"input_ids"}
-        ):
+        kept = kept_positions(model, batch)
+        if predicts_next_tokens(model) and isinstance(batch, Mapping) and not has_media:
             # As llama-perplexity does, this scores the tokens that have half a window before them.
             half = rows.shape[1] // 2
-            tokens = batch["input_ids"][:, half + 1 :].flatten().cpu()
-            yield _Result(rows[:, half:-1].flatten(0, 1).cpu(), True, tokens)
-            continue
-        kept = kept_positions(model, batch)
-        if kept is not None and rows.ndim > 2 and rows.shape[:2] == kept.shape:
+            rows, tokens = rows[:, half:-1], batch["input_ids"][:, half + 1 :].flatten().cpu()
+        elif kept is not None and rows.ndim > 2 and rows.shape[:2] == kept.shape:
             rows = rows[kept.to(rows.device)]
-        yield _Result(rows.reshape(-1, rows.shape[-1]).cpu(), logits is not None, None)
+        yield Result(rows.reshape(-1, rows.shape[-1]).cpu(), logits is not None, tokens, has_media)
 
 
-def _on_disk(results: Iterable[_Result], folder: Path) -> Iterator[_Result]:
+def _on_disk(results: Iterable[Result], folder: Path) -> Iterator[Result]:
     """Writes them all now, and reads each back as it is needed."""
     paths = []
     for number, (rows, *others) in enumerate(results):
         paths.append(folder / f"{number}.pt")
         torch.save((rows.clone(), *others), paths[-1])
-    return (_Result(*torch.load(path)) for path in paths)
-
-
-def _verdict(
-    batches: list[Batch],
-    ours: Iterable[_Result],
-    theirs: Iterable[_Result | None],
-    subject: str,
-    bits: float,
-) -> Verdict:
-    """Keeps text apart, since it would water down the error of a tower that it doesn't meet."""
-    by_kind = {kind: Scores() for kind in sorted(set(map(media.is_in, batches)))}
-    for batch, own, other in zip(batches, ours, theirs, strict=True):
-        scores = by_kind[media.is_in(batch)]
-        if other is not None and (other.rows.shape, other.are_logits) != (
-            own.rows.shape,
-            own.are_logits,
-        ):
-            shapes = [list(each.rows.shape) for each in (own, other)]
-            raise ValueError(
-                f"the model's results are {shapes[0]}, but the reference's {shapes[1]}"
-            )
-        if own.are_logits:
-            scores.add_logits(own.rows, other and other.rows, own.tokens)
-        elif other is not None:
-            scores.add_vectors(own.rows, other.rows)
-    tables = {}
-    for has_media, scores in by_kind.items():
-        if scores.count:
-            unit = (
-                "tokens" if scores.surprises else "predictions" if scores.divergences else "vectors"
-            )
-            inputs = "inputs with images or sound" if has_media and len(by_kind) > 1 else subject
-            tables[
-                _text.printable(f"On {scores.count:,} {unit} of {inputs}, with standard errors:")
-            ] = scores.figures()
-    if not tables:
-        raise ValueError("the text is too short to score; give it at least a few tokens")
-    next(iter(tables.values()))["bits a weight"] = f"{bits:.2f}"
-    return Verdict(tables, next(iter(by_kind.values())).meaning())
+    return (Result(*torch.load(path)) for path in paths)

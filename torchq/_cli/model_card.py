@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from torchq import __version__, _text
-from torchq._cli.evaluation import Verdict
+from torchq._cli.verdict import Verdict
 from torchq._storage import atomic
 
 

@@ -1,14 +1,59 @@
 """Scores a model's results, alone or against a reference's, and words them with standard errors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchq._text import printable
+
 # Neighbouring tokens err alike, so the bootstrap draws runs of this many.
 _RUN, _DRAWS = 16, 200
+
+
+class Result(NamedTuple):
+    """What a model gave for a batch: a row for each prediction, and any token that came next."""
+
+    rows: Tensor
+    are_logits: bool
+    tokens: Tensor | None
+    has_media: bool
+
+
+class Verdict(NamedTuple):
+    """Each table has a title, and figures by their names."""
+
+    tables: dict[str, dict[str, str]]
+    meaning: str | None
+
+    def __str__(self) -> str:
+        lines = []
+        for title, figures in self.tables.items():
+            width = max(map(len, figures))
+            lines += [title, *(f"  {name:<{width}}  {text}" for name, text in figures.items())]
+        return "\n".join([*lines, *filter(None, [self.meaning])])
+
+
+def verdict_of(
+    ours: Iterable[Result], theirs: Iterable[Result | None], subject: str, bits: float
+) -> Verdict:
+    """Keeps text apart, since it would water down the error of a tower that it doesn't meet."""
+    on_text, on_media = Scores(), Scores()
+    for own, other in zip(ours, theirs, strict=True):
+        (on_media if own.has_media else on_text).add(own, other)
+    subjects = subject, "inputs with images or sound" if on_text.count else subject
+    tables = {
+        scores.title(inputs): scores.figures()
+        for scores, inputs in zip((on_text, on_media), subjects, strict=True)
+        if scores.count
+    }
+    if not tables:
+        raise ValueError("the text is too short to score; give it at least a few tokens")
+    next(iter(tables.values()))["bits a weight"] = f"{bits:.2f}"
+    return Verdict(tables, on_text.meaning())
 
 
 @dataclass
@@ -21,8 +66,19 @@ class Scores:
     agreements: list[Tensor] = field(default_factory=list)
     squares: list[Tensor] = field(default_factory=list)
 
-    def add_logits(self, ours: Tensor, theirs: Tensor | None, tokens: Tensor | None) -> None:
-        """Takes a row for each prediction, and any tokens that really came next."""
+    def add(self, own: Result, other: Result | None) -> None:
+        if other is not None and other.rows.shape != own.rows.shape:
+            shapes = list(own.rows.shape), list(other.rows.shape)
+            raise ValueError(
+                f"the model's results are {shapes[0]}, but the reference's {shapes[1]}"
+            )
+        if own.are_logits:
+            self._add_logits(own.rows, None if other is None else other.rows, own.tokens)
+        elif other is not None:
+            both = own.rows.double() - other.rows, other.rows.double()
+            self.squares.append(torch.stack([each.square().sum(1) for each in both], 1))
+
+    def _add_logits(self, ours: Tensor, theirs: Tensor | None, tokens: Tensor | None) -> None:
         for first in range(0, len(ours), 64):
             part = slice(first, first + 64)
             q = ours[part].double().log_softmax(1)
@@ -36,13 +92,13 @@ class Scores:
             if tokens is not None:
                 self.reference_surprises.append(-p.gather(1, tokens[part, None])[:, 0])
 
-    def add_vectors(self, ours: Tensor, theirs: Tensor) -> None:
-        both = ours.double() - theirs, theirs.double()
-        self.squares.append(torch.stack([each.square().sum(1) for each in both], 1))
-
     @property
     def count(self) -> int:
         return sum(map(len, self.divergences or self.surprises or self.squares))
+
+    def title(self, subject: str) -> str:
+        unit = "tokens" if self.surprises else "predictions" if self.divergences else "vectors"
+        return f"On {self.count:,} {unit} of {printable(subject)}, with standard errors:"
 
     def figures(self) -> dict[str, str]:
         """Returns each figure that is known, by its name."""

@@ -17,6 +17,8 @@ from torchq._tensor.scheme import Scheme
 
 # An input that calibration never saw move still counts for this share of the median input.
 _LEAST_IMPORTANCE = 0.01
+# Five steps up, a block's greatest weight meets NVFP4's level of 4, and the wide gap above it goes.
+_BYTE_STEPS = 0, -2, -1, 1, 2, 3, 4, 5, 6
 _K_QUANT_REACH = 2.0**-16, 2.0**15
 
 
@@ -61,7 +63,9 @@ def choose_parameters(
     if weights._has_binary_tensor_scale and reach > 2.0**-100:
         exponent = math.ceil(math.log2(reach / qtype.top / torch.finfo(qtype.scale_dtype).max))
         tensor_scale = matrix.new_full((), 2.0**exponent, dtype=torch.float32)
-        return encoding.choose(matrix, scheme, symmetric=True, tensor_scale=tensor_scale)
+        return choose_block_scales(matrix, weights, tensor_scale, squares)
+    if qtype.block:
+        return choose_block_scales(matrix, weights, None, squares)
     # The search works in float32.
     searches = weights.search and 2.0**-100 < reach < 2.0**100
     if not matrix.numel() or not (weights.offsets or searches):
@@ -79,6 +83,27 @@ def choose_parameters(
     if weights.offsets:
         return Parameters(scale, offset=(bottom.double() - qtype.qmin * scale.double()).to(dtype))
     return encoding.choose(matrix[:0], scheme, symmetric=True)._replace(scale=scale)
+
+
+def choose_block_scales(
+    matrix: Tensor, weights: Weights, tensor_scale: Tensor | None, squares: Sequence[Tensor]
+) -> Parameters:
+    """Chooses a block format's scales. A search tries the bytes around each."""
+    scheme = scheme_of(weights)
+    found = encoding.choose(matrix, scheme, symmetric=True, tensor_scale=tensor_scale)
+    if not weights.search or matrix.is_meta or not matrix.numel():
+        return found
+    count, size = len(squares) or 1, find_qtype(weights.qtype).block or 1
+    for band, scale, own in zip_longest(matrix.chunk(count), found.scale.chunk(count), squares):
+        importance, errors = _importance(band, own), []
+        trials = torch.stack([(scale.int() + step).clamp(1, 126).byte() for step in _BYTE_STEPS])
+        for trial in trials:
+            stored = encoding.encode(band, found._replace(scale=trial), scheme, check=False)
+            missed = (stored.decode().float() - band).div_(found.tensor_scale).square_()
+            padded = pad(missed.mul_(importance), (0, -band.shape[1] % size))
+            errors.append(padded.unflatten(1, (-1, size)).sum(2))
+        scale.copy_(trials.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0])
+    return found
 
 
 def _choose_k_quant(
@@ -122,12 +147,17 @@ def _searched(
 def _searched_band(
     matrix: Tensor, weights: Weights, size: int, squares: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    importance = torch.ones(matrix.shape[1], dtype=torch.float32, device=matrix.device)
-    if squares is not None and squares.any():
-        squares = squares / squares.max()
-        floor = (_LEAST_IMPORTANCE * squares[squares > 0].median()).clamp(min=1e-12)
-        importance = (squares + floor).to(importance) / 2
     found: tuple[Tensor, Tensor] = ops._search.default(
-        matrix.float(), importance, weights.qtype, size, weights.offsets
+        matrix.float(), _importance(matrix, squares), weights.qtype, size, weights.offsets
     )
     return found
+
+
+def _importance(matrix: Tensor, squares: Tensor | None) -> Tensor:
+    """Returns how much each column's error counts, which is at most 1."""
+    ones = torch.ones(matrix.shape[1], dtype=torch.float32, device=matrix.device)
+    if squares is None or not squares.any():
+        return ones
+    squares = squares / squares.max()
+    floor = (_LEAST_IMPORTANCE * squares[squares > 0].median()).clamp(min=1e-12)
+    return (squares + floor).to(ones) / 2

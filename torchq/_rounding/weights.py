@@ -15,7 +15,7 @@ from torchq._rounding.gptq import Curvature, Factorization, compensated, polishe
 from torchq._rounding.products import RightFactor
 from torchq._rounding.refitting import refitted
 from torchq._rounding.rotated import quantize_rotated
-from torchq._rounding.scale_search import choose_parameters, scheme_of
+from torchq._rounding.scale_search import choose_block_scales, choose_parameters, scheme_of
 from torchq._tensor import encoding, k_quants
 from torchq._tensor.cell import Cell
 from torchq._tensor.grid import Parameters
@@ -98,7 +98,9 @@ def _round_band(
             own = parameters.map_blocks(itemgetter(band[rows]))
         rounded = compensated(target, own, scheme, factors, pruned)
         if curvature:
-            own, rounded = refitted(target, rounded, own, scheme, curvature)
+            # One-byte scales are too coarse to gain by a fit.
+            if not find_qtype(weights.qtype).block:
+                own, rounded = refitted(target, rounded, own, scheme, curvature)
             rounded = polished(target, rounded, own, scheme, curvature, pruned)
         values[rows] = rounded
         _write_rows(parameters, band[rows], own)
@@ -112,7 +114,7 @@ def _chosen_like(
 ) -> Parameters:
     """Chooses the parameters of some rows, in the dtypes that the whole matrix's have."""
     if find_qtype(weights.qtype).has_tensor_scale:
-        return encoding.choose(rows, scheme_of(weights), True, tensor_scale=whole.tensor_scale)
+        return choose_block_scales(rows, weights, whole.tensor_scale, squares)
     dtype = weights.scale_dtype if whole.scale.dtype == weights.scale_dtype else None
     return choose_parameters(rows, replace(weights, scale_dtype=dtype), squares, checks_dtype=False)
 

@@ -14,7 +14,7 @@ from tiny_decoders import VOCABULARY, cache_of, floating, fused, hf, served, tex
 
 import torchq
 from benchmarks.models.tiny_configs import build, inputs_for
-from torchq._integrations.transformers.fusing import generate as loops
+from torchq._integrations.transformers.fusing.calls import Call
 from torchq._runtime.fused import FusedForward
 
 RECORDED = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -26,7 +26,7 @@ def model_of(family="llama", recipe="int8", dtype=torch.float32, **changes):
 
 def own_loop():
     """The fused model's logits don't vary, so transformers' loop is an exact reference."""
-    return mock.patch.object(loops._Call, "is_native", return_value=False)
+    return mock.patch.object(Call, "is_native", return_value=False)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ WEIGHTS = {
     },
     "Q8_0": Weights("int8", block_size=32, scale_dtype=torch.float16),
     "MXFP4": Weights("mxfp4"),
-    "NVFP4": Weights("nvfp4"),
+    "NVFP4": Weights("nvfp4", search=True),
 }
 # The time that llama.cpp takes over a weight, for one token and for a prompt, on two cores of a
 # Zen 5. It rearranges the types that decode fastest as it loads them.
