@@ -62,6 +62,9 @@ def nearest(
         both = _factor(scale, most, kind), _factor(-offset.clamp(max=0), most, kind)
         factors = torch.stack(both, 2).flatten(1)
     step, drop = _by_block(factors, kind)
+    # The scale makes up for an offset that is out of reach.
+    reachable = offset.clamp(max=0).maximum(-most * drop)
+    scale, offset = scale + (offset - reachable) / torch.as_tensor(centre).clamp(min=1), reachable
     # Rounding takes a scale of zero to mean a weight of zero, whatever its offset.
     steps = (scale / step).round().clamp(1, most)
     drops = (((steps * step - scale) * centre - offset) / drop).round().clamp(0, most)
