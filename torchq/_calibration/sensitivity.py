@@ -30,6 +30,8 @@ from torchq.nn._kinds.kind import Call
 _MOST_OUTPUTS_FOR_AN_INPUT = 2
 # A large vocabulary's logits are worked on this many at a time.
 _MOST_LOGITS = 1 << 22
+# Noise, which a network is unsure of, shows a small part of the KL that photographs do.
+_SPOILING_KL = 0.2
 
 
 class NoGradientError(RuntimeError):
@@ -263,9 +265,9 @@ def _require_gradient(model: Module, name: str) -> None:
 
 
 def _spread_of(output: Any) -> float:
-    """Returns the loss from knowing nothing of the result: its variance, or a nat for logits."""
+    """Returns a loss that would spoil the result: its variance, or for logits that of a KL."""
     if (logits := logits_of(output)) is not None:
-        return 2.0 * logits[..., 0].numel()
+        return 2 * _SPOILING_KL * logits[..., 0].numel()
     result: Any = first_result(output)
     return (
         float(result.detach().float().var(correction=0)) * result.numel() if result.numel() else 0
