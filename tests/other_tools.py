@@ -48,11 +48,16 @@ def wrapped(fields):
 
 
 @functools.cache
-def byte_tokenizer(split=GPT_2, ignore_merges=False):
-    """Its merges cross the borders of words, so that a wrong split gives other tokens."""
+def byte_merges():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = BYTES
     fields = trained(backend, vocab_size=600, initial_alphabet=BYTES.alphabet(), max_token_length=4)
+    return json.dumps(fields)
+
+
+def byte_tokenizer(split=GPT_2, ignore_merges=False):
+    """Its merges cross the borders of words, so that a wrong split gives other tokens."""
+    backend = Tokenizer.from_str(byte_merges())
     backend.pre_tokenizer = split
     fields = json.loads(backend.to_str())
     fields["model"]["ignore_merges"] = ignore_merges

@@ -393,6 +393,6 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match="on the meta device"):
         torchq.fuse(copy.deepcopy(model).to("meta"), x)
     fused = torchq.fuse(model, x)
-    with pytest.raises(RuntimeError, match="expected codes with 5 columns"):
+    with pytest.raises(RuntimeError, match="the weights have 8 columns, but the input has 5"):
         fused(torch.randn(2, 5))
     assert_served(fused, model, x[0])

@@ -118,8 +118,7 @@ def _parser() -> argparse.ArgumentParser:
         "--recipe",
         type=_recipe_name,
         choices=[*PRESETS, *_MIXES],
-        metavar="NAME",
-        help="%(choices)s (default: int8, or int4 for GGUF)",
+        help="default: int8, or int4 for GGUF",
     )
     add(
         "--calibration",

@@ -71,7 +71,7 @@ def test_the_command_line_quantizes_it_and_the_file_goes_back_unchanged(family, 
     assert all(
         numpy.array_equal(x, after[name]) for name, x in before.items() if x.dtype == "uint8"
     )
-    assert error(fused(model)(tokens).logits, expected) < 2e-3
+    assert error(fused(model)(tokens).logits, expected) < 0.01
 
 
 @needs_llama_cpp

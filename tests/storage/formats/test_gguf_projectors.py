@@ -1,6 +1,5 @@
 """A model that sees gets a second file, with which llama.cpp embeds an image as the model does."""
 
-import copy
 import re
 from types import SimpleNamespace
 
@@ -22,7 +21,7 @@ MARKS = ["[IMG_BREAK]", "<fake_token_around_image>", "<global-img>", "<row_1_col
 
 
 def processor():
-    (tokenizer := copy.deepcopy(byte_tokenizer())).add_tokens(MARKS, special_tokens=True)
+    (tokenizer := byte_tokenizer()).add_tokens(MARKS, special_tokens=True)
     images = SimpleNamespace(image_mean=MEAN, image_std=DEVIATION, size={"longest_edge": SIDE})
     return SimpleNamespace(tokenizer=tokenizer, image_processor=images)
 

@@ -245,7 +245,7 @@ def stops_in_llama_cpp(path):
 
 
 def with_tokens(*names):
-    (tokenizer := copy.deepcopy(byte_tokenizer())).add_tokens(list(names), special_tokens=True)
+    (tokenizer := byte_tokenizer()).add_tokens(list(names), special_tokens=True)
     return tokenizer
 
 
@@ -263,7 +263,7 @@ def test_stop_tokens_that_llama_cpp_would_go_past_are_refused(tmp_path):
     (model := build()).generation_config.eos_token_id = [2, 40, 41, 42, 43, 44, 45]
     with pytest.raises(ValueError, match=r"would not stop at the tokens \[45\]"):
         written(model, tmp_path)
-    (tokenizer := copy.deepcopy(byte_tokenizer())).eos_token = None
+    (tokenizer := byte_tokenizer()).eos_token = None
     with pytest.raises(ValueError, match="no eos token"):
         written(build(), tmp_path, tokenizer=tokenizer)
 
