@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ISAS, assert_same_bits, ops
+from support import EMULATES_CUDA, ISAS, assert_same_bits, ops
 from tiny_models import relative_error
 
 import torchq
@@ -72,6 +72,7 @@ def test_a_product_is_that_of_the_values(kernels, qtype, block, rows, outputs, c
     assert ((found - seen.double() @ values.double().T).abs() <= bound).all()
 
 
+@pytest.mark.skipif(EMULATES_CUDA, reason="on CUDA the sums are torch's")
 @each_type
 @pytest.mark.parametrize("isa", ISAS)
 def test_a_row_has_the_same_bits_in_any_batch(isa, qtype):

@@ -91,7 +91,7 @@ def choose_block_scales(
     """Chooses a block format's scales. A search tries the bytes around each."""
     scheme = scheme_of(weights)
     found = encoding.choose(matrix, scheme, symmetric=True, tensor_scale=tensor_scale)
-    if not weights.search or matrix.is_meta or not matrix.numel():
+    if not weights.search or found.tensor_scale is None or matrix.is_meta or not matrix.numel():
         return found
     count, size = len(squares) or 1, find_qtype(weights.qtype).block or 1
     for band, scale, own in zip_longest(matrix.chunk(count), found.scale.chunk(count), squares):
