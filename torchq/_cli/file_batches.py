@@ -24,8 +24,7 @@ def file_batches(empty: Any, processor: Any, options: argparse.Namespace) -> Win
     """Text gets half of the windows if the file also has images or sounds, and those the rest."""
     path, count, length = Path(options.calibration), options.windows, options.window_size
     tokenizer, kinds = getattr(processor, "tokenizer", processor), media.modalities(empty)
-    templater = processor if getattr(processor, "chat_template", None) else tokenizer
-    sample = sample_of(path, templater, kinds, count=count, length=length)
+    sample = sample_of(path, _templater(processor), kinds, count=count, length=length)
     windows = Windows([], [])
     if sample.text:
         if "input_ids" not in media.arguments_of(empty) or not hasattr(tokenizer, "encode"):
@@ -67,8 +66,7 @@ def judged_batches(model: Any, processor: Any, options: argparse.Namespace) -> l
     """Returns the first windows of the file's text, and as many records with images or sounds."""
     path, count, length = options.text, options.windows, options.window_size
     tokenizer, kinds = getattr(processor, "tokenizer", processor), media.modalities(model)
-    templater = processor if getattr(processor, "chat_template", None) else tokenizer
-    sample, batches = sample_of(path, templater, kinds, count=count, length=length), []
+    sample, batches = sample_of(path, _templater(processor), kinds, count=count, length=length), []
     sizes = {"count": count, "length": length, "device": options.device}
     if sample.text:
         if "input_ids" not in media.arguments_of(model) or not hasattr(tokenizer, "encode"):
@@ -83,6 +81,12 @@ def judged_batches(model: Any, processor: Any, options: argparse.Namespace) -> l
         notice(f"{path} has no {' or '.join(kinds)} inputs, so made ones are added.")
         batches += media_batches(model, min(count, 4), torch.Generator().manual_seed(1))
     return batches
+
+
+def _templater(processor: Any) -> Any:
+    """Returns what writes out a chat: the processor if it has a template, or else its tokenizer."""
+    has_template = getattr(processor, "chat_template", None)
+    return processor if has_template else getattr(processor, "tokenizer", processor)
 
 
 def _chat_batch(

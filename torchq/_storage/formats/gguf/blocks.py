@@ -81,6 +81,11 @@ WRITTEN, READ = tuple(_LAYOUTS), (*_LAYOUTS, *_GRIDS)
 _BLOCKS_AT_ONCE = 1 << 13
 
 
+def width_of(kind: str) -> int:
+    """Returns how many weights a block of this type holds."""
+    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0])
+
+
 def _arrays(kind: str, blocks: Tensor) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     layout = _LAYOUTS[kind]
@@ -215,8 +220,7 @@ def encode(matrix: Codes) -> tuple[str, Tensor]:
         raise ValueError(f"it has blocks of {matrix.block_size}")
     else:
         kind, arrays = _integer_arrays(matrix.in_blocks_of(32))
-    width = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
-    if columns % width:
+    if columns % (width := width_of(kind)):
         raise ValueError(f"its rows are not whole blocks of {width}")
     count = rows * columns // width
     if qtype.k_quant and matrix.tensor_scale is not None:

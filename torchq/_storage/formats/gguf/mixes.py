@@ -8,6 +8,7 @@ import gguf
 import torch
 
 from torchq._recipes import Weights
+from torchq._storage.formats.gguf.blocks import width_of
 from torchq._storage.formats.gguf.parameters import Piece
 
 WEIGHTS = {
@@ -53,10 +54,6 @@ def full_name(name: str) -> str:
 
 def main_type(name: str) -> str:
     return re.sub(r"_[SML]$", "", name)
-
-
-def width_of(kind: str) -> int:
-    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0])
 
 
 def bytes_of(kind: str, weights: int) -> int:

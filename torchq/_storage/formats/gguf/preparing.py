@@ -9,6 +9,7 @@ from torchq._calibration.options import Cost, FormatLimits
 from torchq._models.slots import Slot, slots_of
 from torchq._recipes import Recipe, Weights
 from torchq._storage.formats.gguf import mixes
+from torchq._storage.formats.gguf.blocks import width_of
 from torchq._storage.formats.gguf.contents import Contents, plan_for
 from torchq._storage.formats.gguf.mixes import WEIGHTS
 from torchq._storage.formats.gguf.parameters import HEAD, Parameter
@@ -53,7 +54,7 @@ def request_for(model: Any, processor: Any, name: str, notes: Notes) -> Request:
 
     if name in _PRESETS:
         main = _PRESETS[name]
-        unfit = [label for label, width in widths.items() if width % mixes.width_of(main)]
+        unfit = [label for label, width in widths.items() if width % width_of(main)]
         usual, surplus = dict.fromkeys(unfit, WEIGHTS["IQ4_NL"]), None
     else:
         main = mixes.main_type(name := mixes.full_name(name))
@@ -124,7 +125,7 @@ def _longest_block(parameter: Parameter) -> int:
 
 def _within(kind: str, width: int) -> str:
     """Gives the best type of no more bytes, if reordered columns would split super-blocks."""
-    if width % mixes.width_of(kind) == 0:
+    if width % width_of(kind) == 0:
         return kind
     smaller = [k for k in _SHORT_BLOCKS if mixes.bytes_of(k, 256) <= mixes.bytes_of(kind, 256)]
     return smaller[-1] if smaller else "IQ4_NL"

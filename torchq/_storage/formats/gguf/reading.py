@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
 import torch
 from torch import Tensor
 
@@ -118,10 +117,7 @@ def _split_fused(
         if not parts or not all(part in expected and part not in tensors for part in parts):
             continue
         counts = [expected[part][0] for part in parts]
-        size, width = (
-            whole.blocks.shape[1],
-            gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[whole.kind]][0],
-        )
+        size, width = whole.blocks.shape[1], blocks.width_of(whole.kind)
         if sum(counts) == whole.shape[0] and (len(whole.shape) > 1 or width == 1):
             rows = tensors.pop(name).blocks.view(sum(counts), -1).split(counts)
             for part, own in zip(parts, rows, strict=True):
