@@ -52,11 +52,25 @@ DEEPSEEK = pre_tokenizers.Sequence(
         splitting_by(rf"{SYMBOLS}| ?[\p{{P}}\p{{S}}]+[\r\n]*{SPACES}"),
     ]
 )
+EARLIER_DEEPSEEK = pre_tokenizers.Sequence(
+    [
+        pre_tokenizers.Split(Regex(pattern), "isolated")
+        for pattern in (
+            "[\r\n]",
+            r"\s?[A-Za-zÀ-ÖØ-öø-ƺ]+",
+            r"\s?[!-/:-~\u3000-\u3002]+",
+            r"\s+$",
+            "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+        )
+    ]
+    + [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False, use_regex=False)]
+)
 TOKENIZERS = {
     "gpt-2": byte_tokenizer,
     "smollm": lambda: byte_tokenizer(DIGITS),
     "qwen2": lambda: byte_tokenizer(splitting_by(WORDS % "")),
     "qwen35": lambda: byte_tokenizer(splitting_by(WITH_MARKS)),
+    "deepseek-llm": lambda: without_numbers(byte_tokenizer(EARLIER_DEEPSEEK)),
     "deepseek-v3": lambda: byte_tokenizer(DEEPSEEK),
     "dbrx": lambda: byte_tokenizer(splitting_by(WORDS % "{1,3}")),
     "llama-bpe": lambda: byte_tokenizer(splitting_by(WORDS % "{1,3}"), ignore_merges=True),
@@ -92,6 +106,19 @@ def with_model(tokenizer, words=(), **options):
     known |= {word: len(known) + n for n, word in enumerate(words)}
     fields["model"] |= options
     return wrapped(fields)
+
+
+def without_numbers(tokenizer):
+    fields = json.loads(tokenizer.backend_tokenizer.to_str())
+    own, is_number = fields["model"], re.compile("[0-9]{2}").search
+    own["merges"] = [pair for pair in own["merges"] if not is_number("".join(pair))]
+    own["vocab"] = {"~".join(w) if is_number(w) else w: n for w, n in own["vocab"].items()}
+    return wrapped(fields)
+
+
+def test_digits_that_llama_cpp_would_join_are_refused(model, tmp_path):
+    with pytest.raises(ValueError, match="would join the digits"):
+        written(model, tmp_path, tokenizer=byte_tokenizer(EARLIER_DEEPSEEK))
 
 
 def with_token(tokenizer, *tokens, template=None):
@@ -168,8 +195,8 @@ def test_a_qwen_file_that_is_older_than_the_key_for_its_split_has_qwens(tmp_path
 
 
 def test_a_file_whose_split_is_unknown_has_no_tokenizer(model, tmp_path):
-    with pytest.raises(ValueError, match="splits words as 'deepseek-llm'"):
-        tokenizer_of(edited(written(model, tmp_path), {"tokenizer.ggml.pre": "deepseek-llm"}))
+    with pytest.raises(ValueError, match="splits words as 'jais-2'"):
+        tokenizer_of(edited(written(model, tmp_path), {"tokenizer.ggml.pre": "jais-2"}))
 
 
 @needs_llama_cpp

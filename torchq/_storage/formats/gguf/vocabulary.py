@@ -16,6 +16,7 @@ from torchq._storage.formats.gguf import generation, header, word_splits
 from torchq._storage.formats.gguf.description import is_descriptive
 from torchq._storage.formats.notes import Notes
 
+_TWO_DIGITS = re.compile("[0-9]{2}")
 # Each step of a normalizer that llama.cpp has too, for a tokenizer with byte fallback.
 _MARKS_SPACES = (
     {"type": "Prepend", "prepend": "▁"},
@@ -220,6 +221,8 @@ def _split_name(backend: Any, ordinary: list[str], notes: Notes) -> str:
     if name is None:
         name = names[0]
         _check_merges_reach(backend, ordinary)
+    if name == "deepseek-llm" and (number := next(filter(_TWO_DIGITS.search, ordinary), None)):
+        raise ValueError(f"llama.cpp would join the digits of {number!r:.80}, which it keeps apart")
     if name in word_splits.APPROXIMATE:
         notes.add(
             "llama.cpp splits words otherwise at combining marks, as in Hindi or Thai, and at "

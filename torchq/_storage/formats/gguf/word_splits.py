@@ -10,6 +10,12 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
+# The letters that have a case, but for the ranges that DeepSeek V2 leaves out.
+_CASED = (
+    r"[\p{LC}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1dfff}]]"
+)
+
 
 def _by_word(digits: str, letters: str = r"\p{L}") -> str:
     others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
@@ -31,6 +37,15 @@ PATTERNS = {
     "llama-bpe": [_by_word("{1,3}")],
     "tekken": [_by_case("", "")],
     "gpt-4o": [_by_case(f"{_ENDINGS}?", "{1,3}")],
+    "deepseek-llm": [
+        r"[\r\n]",
+        rf"\s?{_CASED}+",
+        r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        r"[\u0800-\u9fa5\uac00-\ud7ff]+",
+        # llama.cpp keeps digits together, which changes nothing unless a token has two.
+        r"\p{N}",
+    ],
     "deepseek-v3": [
         r"\p{N}{1,3}",
         "[\u4e00-\u9fa5\u3040-\u30ff]+",
