@@ -184,6 +184,21 @@ SEEING = {
         SIGLIP | {"hidden_act": "silu"},
         {"multimodal_projector_bias": False},
     ),
+    "gemma4": (
+        "Gemma4ForConditionalGeneration",
+        GEMMA_4,
+        TOWER
+        | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+        | {"head_dim": 32, "position_embedding_size": 64}
+        | {"use_clipped_linears": True, "standardize": True},
+        {},
+    ),
+    "lfm2_vl": (
+        "Lfm2VlForConditionalGeneration",
+        FAMILIES["lfm2"][1],
+        TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "vision_use_head": False},
+        {"projector_hidden_size": 96},
+    ),
 }
 
 
@@ -198,6 +213,10 @@ def with_no_trivial_part(model):
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1 or name.endswith(("bias", "gate.weight", "projection_weight")):
             tensor += 0.2 * torch.randn_like(tensor)
+        elif name.endswith("position_embedding_table"):
+            tensor.normal_()
+        elif name.endswith(("put_min", "put_max")):
+            tensor.uniform_(1, 2).mul_(1 if name.endswith("max") else -1)
     return model.eval()
 
 

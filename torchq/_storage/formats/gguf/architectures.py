@@ -61,6 +61,7 @@ class Architecture:
         has_optional_biases: Whether it uses a bias for any projection that has one.
         window_period: One block in this many sees all tokens, unless the file says otherwise. If
             it is None, llama.cpp has no sliding window at a fixed period.
+        may_slide: Whether transformers' class can give all blocks one window.
         has_rope_factors, has_longrope: Whether it reads one set of factors for the rotary
             frequencies, and whether it reads a set for short texts and a set for long ones.
         is_square: Whether the heads together must be as wide as the hidden state.
@@ -80,6 +81,7 @@ class Architecture:
     interleaves: bool = False
     has_optional_biases: bool = False
     window_period: int | None = None
+    may_slide: bool = False
     has_rope_factors: bool = False
     has_longrope: bool = False
     is_square: bool = False
@@ -134,9 +136,11 @@ _OLMO_2 = Architecture("olmo2", "Olmo2Model", head="required", is_square=True)
 # A file is read as the first that fits it, and a model is written as the first of its class.
 ARCHITECTURES = (
     _LLAMA,
-    replace(_LLAMA, decoder="MistralModel"),
-    replace(_LLAMA, decoder="MixtralModel", integers=_EXPERTS),
-    Architecture("mistral3", "Ministral3Model", settings=own.Mistral3(), interleaves=True),
+    replace(_LLAMA, decoder="MistralModel", may_slide=True),
+    replace(_LLAMA, decoder="MixtralModel", integers=_EXPERTS, may_slide=True),
+    Architecture(
+        "mistral3", "Ministral3Model", settings=own.Mistral3(), interleaves=True, may_slide=True
+    ),
     Architecture("smollm3", "SmolLM3Model", settings=own.SmolLm3(), interleaves=True),
     _DENSE_GRANITE,
     replace(_DENSE_GRANITE, name="granitemoe", decoder="GraniteMoeModel", integers=_EXPERTS),
@@ -178,7 +182,7 @@ ARCHITECTURES = (
         "gemma3", "Gemma3TextModel", settings=own.Gemma3(), window_period=6, norm_shift=1.0
     ),
     Architecture("gemma4", "Gemma4TextModel", _SIZES, settings=own.Gemma4(), fits=_always),
-    Architecture("phi3", "Phi3Model", has_longrope=True, is_square=True),
+    Architecture("phi3", "Phi3Model", may_slide=True, has_longrope=True, is_square=True),
     Architecture(
         "gpt-oss",
         "GptOssModel",

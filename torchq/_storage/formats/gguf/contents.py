@@ -73,13 +73,11 @@ def plan_for(model: Any, processor: Any, notes: Notes) -> Plan:
     except ValueError as error:
         cause = printable(str(error))
         raise ValueError(f"torchq: can't write this model as GGUF: {cause}") from error
-    if vision and architecture.name.startswith("qwen3vl"):
-        count = len(model.config.vision_config.deepstack_visual_indexes)
-        settings[f"{architecture.name}.n_deepstack_layers"] = count
-    if architecture.name == "gemma3":
-        # llama.cpp chooses the scale of the attention, so the queries' norm makes up the rest.
-        gain = (returned.query_pre_attn_scalar / config.query_pre_attn_scalar) ** 0.5
-        for name in (name for name in weights if name.endswith("q_norm.weight")):
+    if vision:
+        own = architecture.settings.beside_tower(model.config.vision_config)
+        settings |= {f"{architecture.name}.{key}": value for key, value in own.items()}
+    for ending, gain in architecture.settings.gains(config, returned).items():
+        for name in (name for name in weights if name.endswith(ending)):
             parameters[name] = parameters[name]._replace(gain=gain)
     _note_others(model, {*modules.values()}, vision, notes)
     return Plan(architecture, Contents(settings, parameters, weights, factors), vision)
@@ -140,7 +138,8 @@ def _vision(model: Any, processor: Any, notes: Notes) -> Contents | None:
     settings, place, extra_tensors = described
     parameters, weights = {}, {}
     for at, module in model.named_modules():
-        for role, held in _own(module).items():
+        buffers = {n: x for n, x in module.named_buffers(recurse=False) if n in projector.BUFFERS}
+        for role, held in (_own(module) | buffers).items():
             if parameter := place(name := f"{at}.{role}", shape_of(held)):
                 parameters[name], weights[name] = parameter, held
     return Contents(settings, parameters, weights, extra_tensors)

@@ -33,10 +33,14 @@ class Settings:
         by_effect: A pattern for the attributes that may come back otherwise, since the keys hold
             their effect, or they have none.
         has_usual_heads, has_usual_rotation: If not, `read` and `written` deal with those.
+        factor_names: The rotary tensors that `rotation` then reads.
+        has_unlike_blocks: Whether its config may give some blocks settings of their own.
     """
 
     by_effect = ""
     has_usual_heads = has_usual_rotation = True
+    factor_names: tuple[str, ...] = ()
+    has_unlike_blocks = False
 
     def read(self, metadata: Metadata, fields: Fields, shapes: Shapes) -> Fields:
         """Returns more arguments for the config, given those that have been read."""
@@ -52,6 +56,14 @@ class Settings:
         return {}
 
     def rotary_factors(self, config: Any) -> dict[str, Tensor]:
+        return {}
+
+    def beside_tower(self, tower: Any) -> Fields:
+        """Returns more keys, for a model whose vision tower is written too."""
+        return {}
+
+    def gains(self, config: Any, returned: Any) -> dict[str, float]:
+        """Returns factors that make up for a fixed setting, by the ends of parameters' names."""
         return {}
 
 
@@ -165,6 +177,10 @@ class Qwen3Vl(Settings):
     def written(self, decoder: Any) -> Fields:
         return {"rope.dimension_sections": [*decoder.rotary_emb.mrope_section, 0][:4]}
 
+    def beside_tower(self, tower: Any) -> Fields:
+        taps = getattr(tower, "deepstack_visual_indexes", ())
+        return {"n_deepstack_layers": len(taps)} if taps else {}
+
     def _sections(self, metadata: Metadata) -> list[int]:
         found = metadata.take("rope.dimension_sections")
         is_list = type(found) is list and len(found) == 4
@@ -219,8 +235,11 @@ class Gemma2(Settings):
 
 class Gemma3(Gemma2):
     largest, caps = 62, (("final_logit_softcapping", 0),)
-    # The queries' norm makes up for it.
     by_effect = "query_pre_attn_scalar"
+
+    def gains(self, config: Any, returned: Any) -> dict[str, float]:
+        ratio = returned.query_pre_attn_scalar / config.query_pre_attn_scalar
+        return {"q_norm.weight": ratio**0.5}
 
 
 class Gemma4(Settings):
@@ -232,6 +251,7 @@ class Gemma4(Settings):
     )
     has_usual_heads = has_usual_rotation = False
     _FACTORS, _STILL = "rope_freqs.weight", 1e30
+    factor_names, has_unlike_blocks = (_FACTORS,), True
 
     def read(self, metadata: Metadata, fields: Fields, shapes: Shapes) -> Fields:
         count, slides = fields["num_hidden_layers"], metadata.by_block(_WINDOWS, least=0)

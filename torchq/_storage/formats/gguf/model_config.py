@@ -132,7 +132,7 @@ def _read_mask(metadata: Metadata, architecture: Architecture) -> dict[str, Any]
         fields["layer_types"] = [
             "sliding_attention" if window and each else "full_attention" for each in slides
         ]
-    elif architecture.decoder in ("Phi3Model", "MistralModel", "MixtralModel", "Ministral3Model"):
+    elif architecture.may_slide:
         fields["sliding_window"] = window or None
     elif 0 < window < length:
         raise ValueError(f"its attention.sliding_window is {window}, which its family lacks")
@@ -149,7 +149,7 @@ def written(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns the nearest settings that llama.cpp has, and any rotary factors. See `check`."""
     config, family = decoder.config, architecture.settings
-    if config.is_heterogeneous and architecture.name != "gemma4":
+    if config.is_heterogeneous and not family.has_unlike_blocks:
         raise ValueError("its per_layer_config makes its blocks differ")
     own: dict[str, Any] = {}
     factors, length = family.rotary_factors(config), config.max_position_embeddings

@@ -113,10 +113,8 @@ def written(
 
 
 def factor_names(architecture: Architecture) -> list[str]:
-    return [FACTORS] * (architecture.has_rope_factors or architecture.name == "gemma4") + [
-        LONG,
-        SHORT,
-    ] * architecture.has_longrope
+    usual = [FACTORS] * architecture.has_rope_factors + [LONG, SHORT] * architecture.has_longrope
+    return [*usual, *architecture.settings.factor_names]
 
 
 def read(
