@@ -338,7 +338,7 @@ def test_an_empty_folder_is_filled_in_place_with_files_of_one_mode(source, tmp_p
 
 def test_a_bad_source_is_one_line(source):
     Path("float/model.safetensors").write_bytes(b"half")
-    for name, message in [("float", "header"), ("./flaot", "is not a folder")]:
+    for name, message in [("float", "header"), ("./flaot", "there is no ./flaot")]:
         with pytest.raises(SystemExit, match=message):
             main(["quantize", name, "--out", "out"])
 

@@ -43,7 +43,8 @@ from torchq._storage.formats.notes import Notes
 
 def quantize(options: argparse.Namespace) -> None:
     name, is_gguf = options.model, options.format == "gguf"
-    _check_options(options)
+    check_place(name, options.device)
+    _read_sizes(options)
     with checked_destination(options.out, options.format):
         if is_local := Path(name).exists():
             _refuse_quantized(options)
@@ -108,13 +109,6 @@ def convert(options: argparse.Namespace) -> None:
         others = SideFiles({}, are_all=False) if Path(name).is_file() else side_files(name)
         processor = None if others.are_all else processor_of(name)
         save_folder(model, options.out, options.format, others, processor)
-
-
-def _check_options(options: argparse.Namespace) -> None:
-    if options.model.startswith((".", "/")) and not Path(options.model).exists():
-        raise ValueError(f"{options.model} is not a folder")
-    check_place(options.model, options.device)
-    _read_sizes(options)
 
 
 def _read_sizes(options: argparse.Namespace) -> None:
