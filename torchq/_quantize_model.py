@@ -203,7 +203,15 @@ def _prepare(
         if options.makes_batches:
             bar.begin(Phase.WRITING, None)
             batches = batches + synthetic_batches(model, options.example)
-        calibrator = Calibrator(model, jobs, batches, bar, journal, chooses_widths=bool(allocator))
+        calibrator = Calibrator(
+            model,
+            jobs,
+            batches,
+            bar,
+            journal,
+            chooses_widths=bool(allocator),
+            input_blocks=container.input_blocks,
+        )
     release_freed_memory()
     if allocator:
         return allocator.allocate(calibrator, bar, journal), calibrator

@@ -284,3 +284,15 @@ def test_wide_layers_are_calibrated_under_autocast_too(recipe, max_bytes):
         cast = calibrated(source, [x[:1000]], recipe, max_bytes=max_bytes)
     errors = [relative_error(each(x[1000:]), source(x[1000:])) for each in (blind, plain, cast)]
     assert max(errors[1:]) < 0.6 * errors[0]
+
+
+@torch.no_grad()
+def test_much_text_of_one_subject_costs_little_on_another():
+    model = nn.Sequential(nn.Embedding(400, 128), nn.Linear(128, 256))
+    own, other = torch.randint(24, (16, 1024)), torch.arange(24, 400)
+    errors = []
+    for batches in (None, own.split(1)):
+        rounded = torchq.quantize_model(copy.deepcopy(model), "int4", calibration=batches, skip="0")
+        errors.append([(rounded(x) - model(x)).square().mean() for x in (own, other)])
+    (plain_own, plain_other), (own_error, other_error) = errors
+    assert own_error < 0.5 * plain_own and other_error < 1.2 * plain_other

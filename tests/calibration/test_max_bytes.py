@@ -50,6 +50,22 @@ class Branches(nn.Module):
         return self.faint(x) + 8 * self.loud(x) + self.pinned(x)
 
 
+class Sinking(Branches):
+    """As in attention's values, the result depends most on a row that `faint` gets little of."""
+
+    def forward(self, x):
+        gains = torch.ones(len(x), 1).index_fill(0, torch.tensor(0), 500)
+        return gains * self.faint(x / gains**2) + 4 * self.loud(x)
+
+
+def test_a_large_gradient_counts_for_little_where_the_input_is_small():
+    model, x = Sinking(), torch.randn(512, 256)
+    del model.pinned
+    torchq.quantize_model(model, calibration=[x], max_bytes=76_000)
+    faint, loud = (int(layer.matrix.qtype[-1]) for layer in (model.faint, model.loud))
+    assert 1 <= loud - faint <= 3
+
+
 def test_bits_go_where_they_matter_and_overrides_hold():
     model, x = Branches(), torch.randn(512, 256)
     overrides = {"pinned": "nf4"}

@@ -98,6 +98,18 @@ def test_a_calibrated_file_is_no_larger_than_llama_cpps_and_is_closer_to_the_mod
     assert error(found, model(tokens).logits) < 0.85 * error(other, model(tokens).logits)
 
 
+@torch.no_grad()
+def test_a_layer_whose_input_has_an_outlier_gets_a_type_with_short_blocks_of_inputs():
+    block = (model := saved("fused")).model.layers[1]
+    block.post_attention_layernorm.weight[7], block.mlp.gate_up_proj.weight[:, 7] = 100, 0
+    model.save_pretrained("tiny-model")
+    Path("text").write_text(CORPUS[0])
+    options = "--recipe", "Q4_K_M", "--calibration", "text", "--test-windows", "0"
+    kinds = types_in(quantize("a.gguf", *options))
+    assert kinds["blk.1.ffn_up.weight"] in ("IQ4_NL", "Q5_0", "Q8_0")
+    assert kinds["blk.0.ffn_up.weight"].endswith(("_K", "XS"))
+
+
 def test_max_size_chooses_among_k_quants_for_the_table_too():
     saved("fused")
     path = quantize("a.gguf", "--max-size", "480kB", "--test-windows", "0")

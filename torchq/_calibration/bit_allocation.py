@@ -37,9 +37,10 @@ _TENSOR_HEADER, _MATRIX_HEADER, _FILE_HEADER = 110, 380, 300
 
 
 class Option(NamedTuple):
-    size: int
     planned: PlannedMatrix
+    size: int
     times: tuple[float, ...] = ()
+    input_block: int | None = None
 
 
 class Losses(NamedTuple):
@@ -150,7 +151,7 @@ class BitAllocator:
 def _options_of(planned: PlannedMatrix, container: FormatLimits) -> list[Option]:
     """Lists the ways to store a matrix, smallest first. Every option keeps the integer kernel."""
     if costs := container.costs.get(planned.label):
-        offered = (Option(c.size, planned.stored_as(w), c.times) for w, c in costs.items())
+        offered = (Option(planned.stored_as(weights), *cost) for weights, cost in costs.items())
         return sorted(offered, key=lambda option: option.size)
     weight, (rows, columns) = planned.slot.weight, planned.slot.size
     reach, candidates = max_magnitude(weight), [planned]
@@ -175,7 +176,7 @@ def _options_of(planned: PlannedMatrix, container: FormatLimits) -> list[Option]
         return stored_bytes((rows, columns), weight.dtype, stored)
 
     unique = {each.recipe.weights: each for each in candidates}
-    options = (Option(size_of(weights), each) for weights, each in unique.items())
+    options = (Option(each, size_of(weights)) for weights, each in unique.items())
     return sorted(options, key=lambda option: option.size)
 
 
@@ -216,7 +217,27 @@ def _estimate_losses(
     # Rows are drawn in proportion to the loss from zeroing them, and share in that loss.
     cumulative = (_weighted_squares(matrix, costs) * row_costs).double().cumsum(0)
     losses = _option_losses(matrix, cumulative, costs, options)
+    for own in (known[slot] for slot in slots if known and not is_unmeasured):
+        noise = _input_losses(matrix, own)
+        pairs = zip(losses, options, strict=True)
+        losses = [loss + noise.get(option.input_block, 0) for loss, option in pairs]
     return Losses(losses, None if is_unmeasured else float(cumulative[-1]))
+
+
+def _input_losses(matrix: Tensor, own: Sensitivity) -> dict[int | None, float]:
+    """Returns the loss from rounding a layer's inputs, for each length of block."""
+    if not own.block_noise or own.squares is None or not own.squares.any():
+        return {}
+    sample = _drawn_rows(matrix, own.squares.to(matrix.device).double().cumsum(0))
+    # What all rows share moves all logits alike, and changes nothing.
+    gain = float(sample.float().var(0, correction=0).sum())
+    return {block: gain * noise for block, noise in own.block_noise.items()}
+
+
+def _drawn_rows(matrix: Tensor, cumulative: Tensor) -> Tensor:
+    """Draws rows in proportion to their shares, given the running sum of those."""
+    marks = (torch.arange(_SAMPLED_ROWS, device=cumulative.device) + 0.5) / _SAMPLED_ROWS
+    return matrix[torch.searchsorted(cumulative, marks * cumulative[-1])]
 
 
 def _option_losses(
@@ -224,9 +245,7 @@ def _option_losses(
 ) -> list[float]:
     if not cumulative[-1] > 0:
         return [0.0] * len(options)
-    marks = (torch.arange(_SAMPLED_ROWS, device=cumulative.device) + 0.5) / _SAMPLED_ROWS
-    sample = matrix[torch.searchsorted(cumulative, marks * cumulative[-1])]
-    losses = []
+    sample, losses = _drawn_rows(matrix, cumulative), []
     for option in options:
         rounded = quantize_weights(sample, option.planned.recipe.weights, Statistics([costs]))
         errors = _weighted_squares(rounded.dequantize() - sample, costs)

@@ -6,7 +6,7 @@ A second replay gets through each layer before it is quantized, and so has the f
 """
 
 import math
-from collections.abc import Callable, Container, Generator
+from collections.abc import Callable, Collection, Container, Generator
 from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from torchq._calibration.batches import Batch, call_layer, evaluating, position_
 from torchq._calibration.fast_products import fast_products_for
 from torchq._calibration.journal import Journal
 from torchq._calibration.layer_usage import BatchUsage, LayerUsage
-from torchq._calibration.observers import Observer
+from torchq._calibration.observers import Modality, Observer
 from torchq._calibration.padding import with_distinct_lengths, without_padding
 from torchq._calibration.progress import Phase, Progress
 from torchq._calibration.recorder import Recorder
@@ -76,11 +76,12 @@ class Calibrator:
         journal: Journal,
         *,
         chooses_widths: bool,
+        input_blocks: Collection[int] = (),
     ) -> None:
         self._model, self._fast_products = model, fast_products_for(model)
         self._batches = [with_distinct_lengths(model, batch) for batch in batches]
         self._masks = [position_masks(model, batch) for batch in self._batches]
-        self._has_images = _has_images(batches)
+        self._modality = _modality_of(batches)
         matrices = [planned for job in jobs for planned in job.matrices]
         self._weight_bytes = sum(planned.float_bytes for planned in matrices)
         most_bytes = min(max(self._weight_bytes, _LEAST_BYTES), _MOST_BYTES)
@@ -100,7 +101,7 @@ class Calibrator:
             progress.begin(Phase.GRADIENTS, len(sample))
             arguments = model, matrices, sample, most_bytes, progress.advance
             measure = partial(measure_sensitivities, *arguments, chooses_widths=chooses_widths)
-            found = journal.kept("sensitivities", measure)
+            found = journal.kept("sensitivities", partial(measure, input_blocks=input_blocks))
             if isinstance(found, str):
                 self.no_gradient = found
             else:
@@ -127,13 +128,15 @@ class Calibrator:
         stages = self._stages(jobs)
         stops = {stage.layer for stage in stages if stage.layer is not None}
         has_gptq = any(planned.recipe.gptq for job in jobs for planned in job.matrices)
-        corrects_drift = will_change and has_gptq and not self._has_images
+        # All parts of an image are off in much the same way. Making up for the drift of a few
+        # images would therefore add their errors to every other image's.
+        corrects_drift = will_change and has_gptq and self._modality != "images"
         replays = self._replays if will_change else [r and r.copy() for r in self._replays]
         floats = [r.copy() if r and corrects_drift else None for r in self._replays]
         with evaluating(self._model):
             for stage in stages:
                 matrices = (planned for job in stage.jobs for planned in job.matrices)
-                observers = {m: Observer(m, has_images=self._has_images) for m in matrices}
+                observers = {m: Observer(m, self._modality) for m in matrices}
                 watched = _watched_layers([job for job in stage.jobs if job not in settled])
                 later = stops - {stage.layer}
                 is_observed = not watched.isdisjoint(self.usage.order)
@@ -240,14 +243,9 @@ def _shows_only_call(replay: Replay | None, layer: Module | None, show: LayerWat
     return call is not None or not replay.calls_left(layer)
 
 
-def _has_images(batches: list[Batch]) -> bool:
-    """Returns whether the batches hold images or sounds, and not tokens or separate rows.
-
-    All parts of an image are off in much the same way. Making up for the drift of a few images
-    would therefore add their errors to every other image's.
-    """
-    tensors = (x for x in tree_leaves(batches) if isinstance(x, Tensor))
-    return any(
-        x.is_floating_point() and (x.ndim > 2 or math.prod(x.shape[1:]) > _LONGEST_ROW)
-        for x in tensors
-    )
+def _modality_of(batches: list[Batch]) -> Modality:
+    """Takes sounds for images, and batches that hold only integers for text."""
+    floats = [x for x in tree_leaves(batches) if isinstance(x, Tensor) and x.is_floating_point()]
+    if any(x.ndim > 2 or math.prod(x.shape[1:]) > _LONGEST_ROW for x in floats):
+        return "images"
+    return "rows" if floats else "text"

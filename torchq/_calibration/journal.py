@@ -28,7 +28,7 @@ SUFFIX = ".torchq-journal"
 # What a run finishes sooner than this is quicker done again than kept.
 _LEAST_SECONDS = 20
 # Entries are of use only to the code that wrote them.
-_VERSION = 2
+_VERSION = 3
 
 
 class Journal:

@@ -1,6 +1,7 @@
 """Gathers what calibration needs to know of each layer's inputs."""
 
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,8 +16,12 @@ from torchq._rounding.static_ranges import Histogram
 from torchq._torch_internals import outside_dispatch_modes
 from torchq.nn._kinds.kind import Call
 
+Modality = Literal["images", "text", "rows"]
+
 # The guess that inputs are unrelated counts for this many rows of data for each column.
 _PRIOR_ROWS = 0.6
+# For text it has this share more, however long the sample is, since other subjects differ.
+_TEXT_PRIOR = 1.2
 # Floors the Hessian's diagonal at this share of its mean, since a few images miss some channels.
 _IMAGE_FLOOR = 0.3
 # Products are taken of a quarter as many rows as there are columns, within these bounds.
@@ -35,8 +40,8 @@ class Observer:
         summaries: Whatever else each such layer's kind gathers.
     """
 
-    def __init__(self, planned: PlannedMatrix, *, has_images: bool = False) -> None:
-        self.planned, self.was_reached, self._has_images = planned, False, has_images
+    def __init__(self, planned: PlannedMatrix, modality: Modality = "rows") -> None:
+        self.planned, self.was_reached, self._modality = planned, False, modality
         self.wants_hessian = planned.wants_hessian
         self.wants_squares = planned.recipe.weights.search and bool(planned.multiplying_slots)
         self.moments: dict[int, Tensor] = {}
@@ -138,8 +143,9 @@ class Observer:
         for band, (count, total, of_squares) in self._counts.items():
             if total > 0 and (bands > 1 or self.wants_hessian):
                 # Rows that a router has scaled unequally tell as much as fewer equal ones.
-                _add_prior(seen[band], rows=float(total**2 / of_squares if bands > 1 else count))
-            if self._has_images and self.wants_hessian:
+                rows = float(total**2 / of_squares if bands > 1 else count)
+                _add_prior(seen[band], rows, _TEXT_PRIOR * (self._modality == "text"))
+            if self._modality == "images" and self.wants_hessian:
                 seen[band].diagonal().add_(_IMAGE_FLOOR * seen[band].diagonal().mean())
         nothing = torch.zeros_like(next(iter(seen.values())))
         return [seen.get(band, nothing) for band in range(bands)]
@@ -180,10 +186,10 @@ def _shape_of(call: Call) -> torch.Size:
     return call.input.data.shape  # type: ignore[no-any-return]
 
 
-def _add_prior(moments: Tensor, rows: float) -> None:
+def _add_prior(moments: Tensor, rows: float, more: float = 0) -> None:
     """Makes moments that come from few rows trust them less, in place.
 
     GPTQ would otherwise fit those rows alone, and do worse on others than with no data at all.
     """
     squares = moments.diagonal() if moments.ndim == 2 else moments
-    squares += _PRIOR_ROWS * len(squares) / rows * (squares + squares.median()) / 2
+    squares += (_PRIOR_ROWS * len(squares) / rows + more) * (squares + squares.median()) / 2

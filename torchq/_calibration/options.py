@@ -14,10 +14,17 @@ from torchq._recipes import Weights
 
 
 class Cost(NamedTuple):
-    """A matrix's bytes in a file, and the time that its reader takes in each kind of work."""
+    """What one way to store a matrix costs, beside its weights' errors.
+
+    Attributes:
+        size: Its bytes in the file.
+        times: What the file's reader takes over it, in each kind of work.
+        input_block: That reader rounds its inputs to 8 bits, in blocks of this length.
+    """
 
     size: int
     times: tuple[float, ...]
+    input_block: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,10 @@ class FormatLimits:
     costs: Mapping[str, Mapping[Weights, Cost]] = field(default_factory=dict)
     usual: Mapping[str, Weights] = field(default_factory=dict)
     surplus: int | None = None
+
+    @property
+    def input_blocks(self) -> list[int]:
+        return sorted({cost.input_block for own in self.costs.values() for cost in own.values()})
 
 
 # All of these have integer kernels.

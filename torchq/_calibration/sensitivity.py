@@ -5,9 +5,9 @@ estimate the Fisher information of logits, and the squared error of any other re
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -45,7 +45,10 @@ class Sensitivity:
     Attributes:
         total, energy, elements: The sum of the gradients' squares, that of the outputs' own, and
             how many there were.
-        squares: The sum of squares for each channel, if the layer has a dimension for those.
+        squares: The sum of squares for each channel, if the layer has a dimension for those. A
+            linear layer's rows count by their inputs' strength, as its weights' errors do.
+        block_noise: For some lengths of block, the sum of each row's squares times the mean squared
+            error of its input, when that is rounded to 8 bits in such blocks.
         pairs: The sum of products for each pair of channels, if that was asked for.
         input_loss: What rounding the layer's input would add to the result's squared error.
         input_error: That, over the sum of squares about the result's mean.
@@ -54,7 +57,9 @@ class Sensitivity:
     channel_dim: int | None
     wants_pairs: bool
     rounds_images: bool
+    takes_rows: bool
     columns: int
+    block_noise: dict[int, float] = field(default_factory=dict)
     total: float = 0
     energy: float = 0
     elements: int = 0
@@ -71,6 +76,7 @@ class Sensitivity:
     def hooked(self, layer: Module, call: Call, anchor: Tensor) -> Any:
         """Returns a layer's output as new tensors, whose gradients will be added here."""
         noise = self._rounding_noise(layer, call) if self.rounds_images else None
+        inputs = _input_squares(call.input, self.block_noise) if self.takes_rows else None
 
         def follow(values: Tensor) -> Tensor:
             if not values.is_floating_point():
@@ -80,7 +86,7 @@ class Sensitivity:
             # A view would lose its hook if the model wrote to it.
             values = values + anchor
             if values.requires_grad:
-                values.register_hook(partial(self._add, noise))
+                values.register_hook(partial(self._add, noise, inputs))
             return values
 
         return tree_map_only(Tensor, follow, call.output)
@@ -102,14 +108,19 @@ class Sensitivity:
         return errors.movedim(self.channel_dim, 0).flatten(1).mean(1)  # type: ignore[no-any-return]
 
     @outside_dispatch_modes()
-    def _add(self, noise: Tensor | None, gradient: Tensor | None) -> None:
+    def _add(self, noise: Tensor | None, inputs: Tensor | None, gradient: Tensor | None) -> None:
         if gradient is None or not gradient.numel():
             return
         rows = gradient.float().movedim(self.channel_dim or -1, -1)
         rows = rows.reshape(-1, rows.shape[-1])
-        parts = rows.split(max(_MOST_LOGITS // rows.shape[1], 1))
-        squares = torch.stack([part.square().sum(0) for part in parts]).sum(0)
-        self.total, self.rows = self.total + float(squares.sum()), self.rows + len(rows)
+        by_row = torch.linalg.vector_norm(rows, dim=1).square()
+        self.total, self.rows = self.total + float(by_row.sum()), self.rows + len(rows)
+        strengths, *errors = [torch.ones_like(by_row)] if inputs is None else inputs
+        step = max(_MOST_LOGITS // rows.shape[1], 1)
+        parts = zip(strengths.split(step), rows.split(step), strict=True)
+        squares = torch.stack([own @ part.square() for own, part in parts]).sum(0)
+        for block, error in zip(self.block_noise, errors, strict=True):
+            self.block_noise[block] += float(error @ by_row)
         if not self.total < torch.inf:
             raise NoGradientError("the model's gradients are not finite")
         if self.channel_dim is not None:
@@ -118,6 +129,22 @@ class Sensitivity:
             self.input_loss += float(squares @ noise)
         if self.wants_pairs:
             self.pairs = add_products(self.pairs, rows)
+
+
+@torch.no_grad()
+def _input_squares(values: Tensor, blocks: Collection[int]) -> Tensor:
+    """Returns each row's strength, and then its mean squared error for each length of block.
+
+    The token that attention sinks into has weak inputs and huge gradients, so a product of their
+    means would overrate a layer tenfold. Each column counts alike, or a massive one would decide.
+    """
+    squares = values.detach().reshape(values.shape[:-1].numel(), values.shape[-1]).float().square()
+    strengths = (squares / squares.mean(0)).nanmean(1).nan_to_num(0)
+    found = [strengths]
+    for block in blocks:
+        grouped = squares.unflatten(1, (-1, block))
+        found.append(grouped.minimum(grouped.amax(2, keepdim=True) / (12 * 127**2)).mean((1, 2)))
+    return torch.stack(found)
 
 
 def needs_sensitivities(jobs: list[Job], *, chooses_widths: bool) -> bool:
@@ -150,9 +177,10 @@ def measure_sensitivities(
     advance: Callable[[], object],
     *,
     chooses_widths: bool,
+    input_blocks: Collection[int],
 ) -> dict[str, dict[str, Any]] | str:
     """Returns the fields of each slot's sensitivity by its label, or why there are none."""
-    by_layer = _empty_sensitivities(matrices, most_bytes / 4, chooses_widths)
+    by_layer = _empty_sensitivities(matrices, most_bytes / 4, chooses_widths, input_blocks)
     rough_products = fast_products_for(model, is_rough=True)
     spread = 0.0
 
@@ -191,7 +219,10 @@ def measure_sensitivities(
 
 
 def _empty_sensitivities(
-    matrices: list[PlannedMatrix], free_bytes: float, chooses_widths: bool
+    matrices: list[PlannedMatrix],
+    free_bytes: float,
+    chooses_widths: bool,
+    input_blocks: Collection[int],
 ) -> dict[Module, Sensitivity]:
     """Asks for the products of pairs wherever they help, while there is memory for them."""
     by_layer: dict[Module, Sensitivity] = {}
@@ -207,7 +238,10 @@ def _empty_sensitivities(
             free_bytes -= 4 * size**2 * wants_pairs
             may_float = _may_float_input(planned, chooses_widths)
             multiplied = 0 if slot.kind.is_table else columns
-            by_layer.setdefault(slot.layer, Sensitivity(dim, wants_pairs, may_float, multiplied))
+            takes_rows = chooses_widths and slot.kind.is_positionwise and dim is not None
+            noise = {block: 0.0 for block in input_blocks if takes_rows and not columns % block}
+            own = Sensitivity(dim, wants_pairs, may_float, takes_rows, multiplied, noise)
+            by_layer.setdefault(slot.layer, own)
     return by_layer
 
 

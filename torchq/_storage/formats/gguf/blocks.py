@@ -165,7 +165,7 @@ def _from_arrays(kind: str, arrays: dict[str, Tensor]) -> Codes:
     if "offset" in arrays:
         return Codes(f"uint{kind[1]}", codes, scale, 32, offset=arrays["offset"].view(torch.half))
     bits = int(kind[1])
-    return Codes.integers(codes + 128 if bits == 8 else codes, bits, scale, 32, 1 << bits - 1)
+    return Codes.integers(codes.add_(128) if bits == 8 else codes, bits, scale, 32, 1 << bits - 1)
 
 
 def _from_grids(kind: str, blocks: Tensor) -> Codes:

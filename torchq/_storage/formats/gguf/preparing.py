@@ -18,6 +18,8 @@ from torchq._storage.formats.notes import Notes
 _PRESETS = {"int4": "Q4_1", "int5": "Q5_1", "int8": "Q8_0", "mxfp4": "MXFP4", "nvfp4": "NVFP4"}
 _SHORT_BLOCKS = "Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"
 _K_QUANTS = "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K"
+# A k-quant has the best weights for its size, but llama.cpp rounds the others' inputs more finely.
+_LONG_ROWS = *_K_QUANTS, "IQ4_NL", "Q5_0", "Q8_0"
 # A bound on the settings other than the tokenizer's, with any rotary factors.
 _SETTINGS_BYTES = 8192
 
@@ -94,7 +96,6 @@ def _labels(model: Any, contents: Contents) -> tuple[dict[str, str], list[str]]:
 
 
 def _costs(key: str, contents: Contents) -> dict[Weights, Cost]:
-    """A k-quant does better than any other type of its size, so those are for other rows."""
     parameter, own = contents.parameters[key], _own_settings(contents)
     name, count = parameter.pieces[0].name, math.prod(parameter.shape)
     # These are the shares of it that one token meets, and that each token of a prompt does.
@@ -106,8 +107,9 @@ def _costs(key: str, contents: Contents) -> dict[Weights, Cost]:
         WEIGHTS[kind]: Cost(
             mixes.bytes_of(kind, count),
             tuple(count * a * b for a, b in zip(shares, mixes.TIMES[kind], strict=True)),
+            width_of(kind),
         )
-        for kind in ((*_K_QUANTS, "Q8_0") if _longest_block(parameter) == 256 else _SHORT_BLOCKS)
+        for kind in (_LONG_ROWS if _longest_block(parameter) == 256 else _SHORT_BLOCKS)
     }
 
 
