@@ -296,3 +296,17 @@ def test_much_text_of_one_subject_costs_little_on_another():
         errors.append([(rounded(x) - model(x)).square().mean() for x in (own, other)])
     (plain_own, plain_other), (own_error, other_error) = errors
     assert own_error < 0.5 * plain_own and other_error < 1.2 * plain_other
+
+
+@torch.no_grad()
+def test_a_massive_token_costs_the_others_little():
+    model = nn.Sequential(nn.Embedding(400, 512), nn.Linear(512, 256))
+    model[0].weight[0].mul_(8)[5] = 1e5
+    batches, errors = torch.randint(1, 400, (16, 512)), []
+    for first in (1, 0):
+        batches[:, 0] = first
+        rounded = torchq.quantize_model(
+            copy.deepcopy(model), "int4", calibration=batches.split(1), skip="0"
+        )
+        errors.append((rounded(x := torch.arange(1, 400)) - model(x)).square().mean())
+    assert errors[1] < 1.2 * errors[0]

@@ -214,14 +214,13 @@ def _estimate_losses(
     slots = observer.planned.slots.values()
     is_unmeasured = bool(known) and not any(known[slot].total for slot in slots)
     row_costs, costs = _costs(observer, {} if is_unmeasured else known, matrix)
-    # Rows are drawn in proportion to the loss from zeroing them, and share in that loss.
-    cumulative = (_weighted_squares(matrix, costs) * row_costs).double().cumsum(0)
-    losses = _option_losses(matrix, cumulative, costs, options)
+    losses = _option_losses(matrix, row_costs, costs, options)
     for own in (known[slot] for slot in slots if known and not is_unmeasured):
         noise = _input_losses(matrix, own)
         pairs = zip(losses, options, strict=True)
         losses = [loss + noise.get(option.input_block, 0) for loss, option in pairs]
-    return Losses(losses, None if is_unmeasured else float(cumulative[-1]))
+    whole = float((_weighted_squares(matrix, costs) * row_costs).double().sum())
+    return Losses(losses, None if is_unmeasured else whole)
 
 
 def _input_losses(matrix: Tensor, own: Sensitivity) -> dict[int | None, float]:
@@ -241,15 +240,17 @@ def _drawn_rows(matrix: Tensor, cumulative: Tensor) -> Tensor:
 
 
 def _option_losses(
-    matrix: Tensor, cumulative: Tensor, costs: Tensor, options: list[Option]
+    matrix: Tensor, row_costs: Tensor | float, costs: Tensor, options: list[Option]
 ) -> list[float]:
+    # A row's error goes with the size of all its weights, whichever of them meet strong inputs.
+    cumulative = (_weighted_squares(matrix, 1) * row_costs).double().cumsum(0)
     if not cumulative[-1] > 0:
         return [0.0] * len(options)
     sample, losses = _drawn_rows(matrix, cumulative), []
     for option in options:
         rounded = quantize_weights(sample, option.planned.recipe.weights, Statistics([costs]))
         errors = _weighted_squares(rounded.dequantize() - sample, costs)
-        losses.append(float(cumulative[-1] * (errors / _weighted_squares(sample, costs)).mean()))
+        losses.append(float(cumulative[-1] * (errors / _weighted_squares(sample, 1)).mean()))
     return losses
 
 
@@ -272,5 +273,5 @@ def _costs(
     return strength / _weighted_squares(matrix, squares).sum().clamp(min=1e-30), costs
 
 
-def _weighted_squares(matrix: Tensor, costs: Tensor) -> Tensor:
+def _weighted_squares(matrix: Tensor, costs: Tensor | float) -> Tensor:
     return torch.cat([(rows.float().square() * costs).sum(1) for rows in matrix.split(1024)])

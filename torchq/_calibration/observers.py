@@ -28,6 +28,9 @@ _IMAGE_FLOOR = 0.3
 _FEWEST_ROWS, _MOST_ROWS = 256, 512
 # A row may differ from the float model's by this share of its norm.
 _MOST_DRIFT = 0.7
+# A token counts as if it had at most this many times the median norm. Later norms make light of a
+# massive one's error, and fitting that would cost all other tokens dearly.
+_LOUDEST = 100
 
 
 class Observer:
@@ -84,6 +87,11 @@ class Observer:
         is_single = len(self.planned.slots) == 1 and slot.kind.bands(slot.layer) == 1
         return is_single and self.wants_hessian
 
+    @property
+    def _prior_for_other_subjects(self) -> float:
+        """Rotated weights lose by it even on other subjects."""
+        return _TEXT_PRIOR * (self._modality == "text" and not self.planned.recipe.weights.rotate)
+
     def _checked(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
         for values in filter(Tensor.numel, inputs):
             check_input(self.planned.label, values)
@@ -92,18 +100,21 @@ class Observer:
 
     def _add(self, band: int, rows: Tensor, reference: Tensor | None) -> None:
         norms = torch.linalg.vector_norm(rows, dim=1)
-        counts = torch.stack([norms.cpu().double().pow(power).sum() for power in (0, 2, 4)])
-        self._counts[band] = counts + self._counts.get(band, 0)
-        sums = self.moments.get(band)
-        if not self.wants_hessian:
-            self.moments[band] = rows.square().sum(0) + (0 if sums is None else sums)
-            return
         gaps = None if reference is None else reference.float() - rows
         if gaps is not None:
             # A row that is so far off is another token's, in a model that chooses among them.
             gaps[torch.linalg.vector_norm(gaps, dim=1) > _MOST_DRIFT * norms] = 0
         if self._has_one_input:
             self._means.add(rows, norms, gaps)
+        if self._modality == "text" and norms.max() > (most := _LOUDEST * norms.median()) > 0:
+            gains = (most / norms[:, None]).clamp(max=1)
+            rows, gaps = rows * gains, None if gaps is None else gaps * gains
+        counts = torch.stack([norms.cpu().double().pow(power).sum() for power in (0, 2, 4)])
+        self._counts[band] = counts + self._counts.get(band, 0)
+        sums = self.moments.get(band)
+        if not self.wants_hessian:
+            self.moments[band] = rows.square().sum(0) + (0 if sums is None else sums)
+            return
         self._waiting.setdefault(band, []).append((rows.clone(), gaps))
         enough = min(max(rows.shape[1] // 4, _FEWEST_ROWS), _MOST_ROWS)
         if sum(len(each) for each, _ in self._waiting[band]) >= enough:
@@ -144,7 +155,7 @@ class Observer:
             if total > 0 and (bands > 1 or self.wants_hessian):
                 # Rows that a router has scaled unequally tell as much as fewer equal ones.
                 rows = float(total**2 / of_squares if bands > 1 else count)
-                _add_prior(seen[band], rows, _TEXT_PRIOR * (self._modality == "text"))
+                _add_prior(seen[band], rows, self._prior_for_other_subjects)
             if self._modality == "images" and self.wants_hessian:
                 seen[band].diagonal().add_(_IMAGE_FLOOR * seen[band].diagonal().mean())
         nothing = torch.zeros_like(next(iter(seen.values())))
