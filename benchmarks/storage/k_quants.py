@@ -34,6 +34,11 @@ def shares_of_types(path: Path) -> str:
     return ", ".join(f"{share:.0%} {kind}" for kind, share in shares if share > 0.005)
 
 
+def megabytes(path: Path) -> str:
+    """Counts the tensors alone, since the peer's source file holds less of the tokenizer."""
+    return f"{sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors) / 1e6:.1f}"
+
+
 def compare_speeds(command: str, ours: Path, theirs: Path, rounds: int) -> None:
     for stage, prompt, steps in (("prefill", 256, 0), ("decoding", 0, 48)):
         rate = partial(bench, command, threads=torch.get_num_threads(), prompt=prompt, steps=steps)
@@ -60,7 +65,7 @@ def main() -> None:
         write = partial(quantize, case.name, mix, "auto" if options.auto else str(text))
         ours = kept(folder / f"torchq {mix}{' auto' * options.auto}" / "model.gguf", write)
         theirs = workshop.quantized(f"llama.cpp {mix}")
-        sizes = " and ".join(f"{each.stat().st_size / 1e6:.1f}" for each in (ours, theirs))
+        sizes = " and ".join(map(megabytes, (ours, theirs)))
         print(f"{mix}: {sizes} MB, with {shares_of_types(ours)}")
         if options.bench:
             compare_speeds(options.bench, ours, theirs, options.rounds)

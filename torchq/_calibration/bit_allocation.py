@@ -264,6 +264,11 @@ def _costs(
     diagonals = (m.diagonal() if m.ndim == 2 else m for m in moments)
     squares = sum(diagonals, 0 * ones) if moments else ones
     costs = sum(map(column_costs, moments), 0 * ones) if moments else ones
+    if moments and observer.wants_hessian:
+        # The prior spreads the inputs' strength to other directions, and shouldn't add to it.
+        costs, squares = (
+            each / (1 + observer.prior_for_other_subjects) for each in (costs, squares)
+        )
     if own is not None and moments and any(slot.kind.is_table for slot in planned.slots.values()):
         return 1 / len(matrix), costs
     if own is not None and moments and own.squares is not None:

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 
 # A price on time starts at this share of the loss, and rises by this factor so many times at most.
-_FIRST_PRICE, _RISE, _ROUNDS = 0.01, 1.15, 80
+_FIRST_PRICE, _RISE, _ROUNDS = 0.01, 1.025, 450
 
 
 def choose(sizes: list[list[int]], losses: list[list[float]], spare: int) -> list[int]:

@@ -88,7 +88,7 @@ class Observer:
         return is_single and self.wants_hessian
 
     @property
-    def _prior_for_other_subjects(self) -> float:
+    def prior_for_other_subjects(self) -> float:
         """Rotated weights lose by it even on other subjects."""
         return _TEXT_PRIOR * (self._modality == "text" and not self.planned.recipe.weights.rotate)
 
@@ -155,7 +155,7 @@ class Observer:
             if total > 0 and (bands > 1 or self.wants_hessian):
                 # Rows that a router has scaled unequally tell as much as fewer equal ones.
                 rows = float(total**2 / of_squares if bands > 1 else count)
-                _add_prior(seen[band], rows, self._prior_for_other_subjects)
+                _add_prior(seen[band], rows, self.prior_for_other_subjects)
             if self._modality == "images" and self.wants_hessian:
                 seen[band].diagonal().add_(_IMAGE_FLOOR * seen[band].diagonal().mean())
         nothing = torch.zeros_like(next(iter(seen.values())))

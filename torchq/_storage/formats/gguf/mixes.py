@@ -30,14 +30,14 @@ WEIGHTS = {
 # The time that llama.cpp takes over a weight, for one token and for a prompt, on two cores of a
 # Zen 5. It rearranges the types that decode fastest as it loads them.
 TIMES = {
-    "Q2_K": (3.0, 12.7),
-    "Q3_K": (5.3, 6.1),
-    "IQ4_XS": (5.6, 5.2),
+    "Q2_K": (2.9, 12.7),
+    "Q3_K": (6.5, 6.1),
+    "IQ4_XS": (6.5, 5.2),
     "Q4_K": (3.7, 9.6),
-    "Q5_K": (5.6, 5.5),
-    "Q6_K": (5.7, 6.2),
+    "Q5_K": (7.7, 5.5),
+    "Q6_K": (5.4, 6.2),
     "Q4_0": (3.7, 8.1),
-    "IQ4_NL": (3.6, 8.3),
+    "IQ4_NL": (3.7, 8.3),
     "Q4_1": (7.4, 37.0),
     "Q5_0": (7.1, 20.0),
     "Q5_1": (8.3, 41.0),
