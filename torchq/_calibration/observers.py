@@ -89,7 +89,7 @@ class Observer:
 
     @property
     def prior_for_other_subjects(self) -> float:
-        """Rotated weights lose by it even on other subjects."""
+        """The prior's further share for text. Rotated weights lose by it, on any subject."""
         return _TEXT_PRIOR * (self._modality == "text" and not self.planned.recipe.weights.rotate)
 
     def _checked(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
