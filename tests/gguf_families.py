@@ -58,6 +58,9 @@ GRANITE_4 = {
     "attention_multiplier": 0.1,
     "logits_scaling": 2.0,
 }
+ATTENDING = GRANITE_4 | {"layer_types": ["full_attention"] * 4}
+DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
+ROTATING = {"position_embedding_type": "rope"}
 DEEPSEEK = ROUTED | {
     "num_key_value_heads": 4,
     "kv_lora_rank": 32,
@@ -130,14 +133,11 @@ FAMILIES = {
     "granite4": ("GraniteMoeHybridForCausalLM", GRANITE_4),
     "granite4_dense": (
         "GraniteMoeHybridForCausalLM",
-        GRANITE_4
-        | {
-            "num_local_experts": 0,
-            "num_experts_per_tok": 0,
-            "mamba_n_groups": 2,
-            "position_embedding_type": "rope",
-        },
+        GRANITE_4 | DENSE | ROTATING | {"mamba_n_groups": 2},
     ),
+    "granite4_attending": ("GraniteMoeHybridForCausalLM", ATTENDING | DENSE | ROTATING),
+    "granite4_attending_unrotated": ("GraniteMoeHybridForCausalLM", ATTENDING | DENSE),
+    "granite4_attending_moe": ("GraniteMoeHybridForCausalLM", ATTENDING | ROTATING),
     "deepseek2": ("DeepseekV2ForCausalLM", DEEPSEEK | {"q_lora_rank": None}),
     "deepseek3": ("DeepseekV3ForCausalLM", DEEPSEEK | {"n_group": 3, "topk_group": 1}),
     "qwen3_5": ("Qwen3_5ForCausalLM", QWEN_3_5),

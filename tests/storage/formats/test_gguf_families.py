@@ -46,6 +46,20 @@ def test_llama_cpp_and_the_loaded_file_compute_what_the_model_does(family, tmp_p
     assert error(load(path)(tokens).logits, expected) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("lfm2", {"full_attn_idxs": [0, 1, 2, 3]}),
+        ("granite4", {"layer_types": ["linear_attention"] * 4}),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 4}),
+        ("qwen3_5_moe", {"layer_types": ["full_attention"] * 4}),
+    ],
+)
+def test_a_hybrid_that_would_stop_llama_cpp_is_refused(family, changes, tmp_path):
+    with pytest.raises(ValueError, match="blocks are all of one kind"):
+        written(build(family, **changes), tmp_path)
+
+
 def saved(model, folder, tokenizer=None):
     for part in (model, tokenizer or byte_tokenizer()):
         part.save_pretrained(folder / "float")

@@ -43,6 +43,10 @@ _GRANITE = _EPSILON | {
 }
 
 
+def _always(described: Any) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Architecture:
     """What llama.cpp knows of a family. For any other setting, it assumes the config's default.
@@ -54,6 +58,7 @@ class Architecture:
         settings: What else it reads and writes.
         assumed: The attributes that llama.cpp fixes at another value than the config's default.
         fits: Whether a file of this name is of this class. By default that goes by its experts.
+        suits: Whether a model of this class, with this config, is written under this name.
         prefix: What the names of the decoder's parameters start with, in the model that is loaded.
         head: Whether a file may leave out a head that is tied, must do so, must hold it all the
             same, or is an encoder's.
@@ -64,6 +69,7 @@ class Architecture:
         may_slide: Whether transformers' class can give all blocks one window.
         has_rope_factors, has_longrope: Whether it reads one set of factors for the rotary
             frequencies, and whether it reads a set for short texts and a set for long ones.
+        is_hybrid: Whether it needs both a block of attention and a recurrent one.
         is_square: Whether the heads together must be as wide as the hidden state.
         norm_shift: What transformers adds to each norm's weight. The file holds the sum.
         has_tensor_scales: Whether it applies the scale that a matrix of NVFP4 comes with.
@@ -76,6 +82,7 @@ class Architecture:
     settings: own.Settings = field(default_factory=own.Settings)
     assumed: Mapping[str, object] = field(default_factory=dict)
     fits: Callable[[Metadata], bool] | None = None
+    suits: Callable[[Any], bool] = _always
     prefix: str = "model."
     head: str = "optional"
     interleaves: bool = False
@@ -84,6 +91,7 @@ class Architecture:
     may_slide: bool = False
     has_rope_factors: bool = False
     has_longrope: bool = False
+    is_hybrid: bool = False
     is_square: bool = False
     norm_shift: float = 0.0
     has_tensor_scales: bool = False
@@ -92,10 +100,6 @@ class Architecture:
     def model_class(self) -> str:
         family = self.decoder.removesuffix("Model").removesuffix("Text")
         return {"GPT2": "GPT2LMHeadModel", "Bert": "BertModel"}.get(family, f"{family}ForCausalLM")
-
-
-def _always(metadata: Metadata) -> bool:
-    return True
 
 
 _LLAMA = Architecture(
@@ -115,6 +119,15 @@ _DENSE_GRANITE = replace(
     settings=own.Granite(),
     has_tensor_scales=False,
 )
+_GRANITE_4 = Architecture(
+    "granitehybrid",
+    "GraniteMoeHybridModel",
+    _SIZES | _MAMBA,
+    _GRANITE,
+    own.GraniteHybrid(),
+    fits=_always,
+    interleaves=True,
+)
 _QWEN3 = Architecture("qwen3", "Qwen3Model", has_tensor_scales=True)
 _QWEN3_MOE = replace(
     _QWEN3,
@@ -129,11 +142,12 @@ _QWEN3_5 = Architecture(
     "Qwen3_5TextModel",
     _COMMON | _DELTA_NET,
     settings=own.Qwen35(),
+    is_hybrid=True,
     norm_shift=1.0,
     has_tensor_scales=True,
 )
 _OLMO_2 = Architecture("olmo2", "Olmo2Model", head="required", is_square=True)
-# A file is read as the first that fits it, and a model is written as the first of its class.
+# A file is read as the first that fits it, and a model is written as the first that suits it.
 ARCHITECTURES = (
     _LLAMA,
     replace(_LLAMA, decoder="MistralModel", may_slide=True),
@@ -142,17 +156,22 @@ ARCHITECTURES = (
         "mistral3", "Ministral3Model", settings=own.Mistral3(), interleaves=True, may_slide=True
     ),
     Architecture("smollm3", "SmolLM3Model", settings=own.SmolLm3(), interleaves=True),
+    # llama.cpp's hybrid needs a recurrent block, so a Granite 4 without any goes as an older one.
+    replace(
+        _GRANITE_4,
+        name="granite",
+        fits=lambda metadata: metadata.take("rope.scaling.finetuned", True) is False,
+        suits=lambda config: not (own.recurrent_blocks(config) or config.num_local_experts),
+    ),
+    replace(
+        _GRANITE_4,
+        name="granitemoe",
+        fits=lambda metadata: bool(metadata.take("ssm.conv_kernel", 0)),
+        suits=lambda config: not own.recurrent_blocks(config),
+    ),
+    replace(_GRANITE_4, is_hybrid=True),
     _DENSE_GRANITE,
     replace(_DENSE_GRANITE, name="granitemoe", decoder="GraniteMoeModel", integers=_EXPERTS),
-    Architecture(
-        "granitehybrid",
-        "GraniteMoeHybridModel",
-        _SIZES | _MAMBA,
-        _GRANITE,
-        own.GraniteHybrid(),
-        fits=_always,
-        interleaves=True,
-    ),
     Architecture("qwen2", "Qwen2Model", is_square=True),
     _QWEN3,
     _QWEN3_MOE,
@@ -197,6 +216,7 @@ ARCHITECTURES = (
         {"attention.layer_norm_rms_epsilon": "norm_eps"},
         own.Lfm2(),
         {"block_auto_adjust_ff_dim": False},
+        is_hybrid=True,
         is_square=True,
     ),
     Architecture(
@@ -257,18 +277,17 @@ def architecture_of_file(metadata: Metadata) -> Architecture:
 
 def decoder_of(model: Any) -> tuple[Any, Architecture]:
     """Finds the module that holds the blocks. A subclass or remote code may compute anything."""
-    by_class = {each.decoder: each for each in reversed(ARCHITECTURES)}
+    decoders = dict.fromkeys(each.decoder for each in ARCHITECTURES)
     has_head = getattr(model, "get_output_embeddings", lambda: None)() is not None
     for module in model.modules():
         kind = type(module)
-        if kind.__name__ in by_class and kind.__module__.startswith("transformers.models."):
-            found = by_class[kind.__name__]
+        if kind.__name__ in decoders and kind.__module__.startswith("transformers.models."):
+            choices = (each for each in ARCHITECTURES if each.decoder == kind.__name__)
+            found = next(each for each in choices if each.suits(module.config))
             if module is model if found.head == "none" else has_head:
                 return module, found
     known = ", ".join(
-        name.removesuffix("Model").removesuffix("Text")
-        for name in reversed(by_class)
-        if name != "BertModel"
+        name.removesuffix("Model").removesuffix("Text") for name in decoders if name != "BertModel"
     )
     raise ValueError(
         f"torchq: can't write a {type(model).__name__} as GGUF; it takes a BertModel, or a "

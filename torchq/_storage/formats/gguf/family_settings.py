@@ -26,6 +26,11 @@ def is_attention(layer_type: str) -> bool:
     return layer_type in (_FULL, _SLIDING, "attention")
 
 
+def recurrent_blocks(config: Any) -> list[int]:
+    kinds = getattr(config, "layer_types", None) or ()
+    return [n for n, kind in enumerate(kinds) if not is_attention(kind)]
+
+
 class Settings:
     """A family that has none of its own.
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchq._storage.formats.gguf import rotary
 from torchq._storage.formats.gguf.architectures import Architecture
-from torchq._storage.formats.gguf.family_settings import Shapes, head_dim, is_attention
+from torchq._storage.formats.gguf.family_settings import Shapes, head_dim, recurrent_blocks
 from torchq._storage.formats.gguf.metadata import SHARED, Metadata
 from torchq._storage.formats.notes import Notes
 
@@ -151,6 +151,8 @@ def written(
     config, family = decoder.config, architecture.settings
     if config.is_heterogeneous and not family.has_unlike_blocks:
         raise ValueError("its per_layer_config makes its blocks differ")
+    if architecture.is_hybrid and len(recurrent_blocks(config)) in (0, config.num_hidden_layers):
+        raise ValueError("its blocks are all of one kind, and llama.cpp needs both in this family")
     own: dict[str, Any] = {}
     factors, length = family.rotary_factors(config), config.max_position_embeddings
     if family.has_usual_rotation and decoder.rotary_emb is not None:
@@ -190,11 +192,6 @@ def _windows(config: Any, length: int) -> list[int]:
     return [window if kind == "sliding_attention" else length for kind in kinds]
 
 
-def _recurrent_blocks(config: Any) -> list[int]:
-    kinds = getattr(config, "layer_types", None) or ()
-    return [n for n, kind in enumerate(kinds) if not is_attention(kind)]
-
-
 def check(decoder: Any, returned: Any, architecture: Architecture) -> None:
     """Refuses a config that doesn't compute what the one that was read back from its file does."""
     config, length = decoder.config, returned.max_position_embeddings
@@ -208,9 +205,7 @@ def check(decoder: Any, returned: Any, architecture: Architecture) -> None:
         ours, theirs = (list(each) if type(each) is tuple else each for each in values)
         if ours != theirs and (ours or theirs):
             raise ValueError(f"it has {name}={ours!r:.80}, where llama.cpp always has {theirs!r}")
-    ours, theirs = (
-        (_windows(each, length), _recurrent_blocks(each)) for each in (config, returned)
-    )
+    ours, theirs = ((_windows(each, length), recurrent_blocks(each)) for each in (config, returned))
     if ours != theirs:
         raise ValueError(f"its layer_types {config.layer_types} don't repeat at a fixed period")
     if getattr(decoder, "rotary_emb", None) is None:
