@@ -160,13 +160,13 @@ ARCHITECTURES = (
     replace(
         _GRANITE_4,
         name="granite",
-        fits=lambda metadata: metadata.take("rope.scaling.finetuned", True) is False,
+        fits=own.GraniteHybrid.fits_without_rotation,
         suits=lambda config: not (own.recurrent_blocks(config) or config.num_local_experts),
     ),
     replace(
         _GRANITE_4,
         name="granitemoe",
-        fits=lambda metadata: bool(metadata.take("ssm.conv_kernel", 0)),
+        fits=own.GraniteHybrid.fits,
         suits=lambda config: not own.recurrent_blocks(config),
     ),
     replace(_GRANITE_4, is_hybrid=True),

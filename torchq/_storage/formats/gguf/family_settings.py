@@ -117,6 +117,17 @@ class GraniteHybrid(_Hybrid):
     other_kind = "linear_attention"
     by_effect = "mamba_chunk_size|position_embedding_type|intermediate_size|num_experts_per_tok"
 
+    @staticmethod
+    def fits(metadata: Metadata) -> bool:
+        """Its files have Mamba's keys, even where no block uses them."""
+        return bool(metadata.take("ssm.conv_kernel", 0))
+
+    @staticmethod
+    def fits_without_rotation(metadata: Metadata) -> bool:
+        """With rotation, a dense one is an older Granite."""
+        rotates = metadata.take("rope.scaling.finetuned", True)
+        return GraniteHybrid.fits(metadata) and rotates is False
+
     def read(self, metadata: Metadata, fields: Fields, shapes: Shapes) -> Fields:
         experts, width = (
             metadata.integer("expert_count", 0),
