@@ -100,8 +100,13 @@ class Calibrator:
             sample = self._batches[:: max(step, 1)]
             progress.begin(Phase.GRADIENTS, len(sample))
             arguments = model, matrices, sample, most_bytes, progress.advance
-            measure = partial(measure_sensitivities, *arguments, chooses_widths=chooses_widths)
-            found = journal.kept("sensitivities", partial(measure, input_blocks=input_blocks))
+            measure = partial(
+                measure_sensitivities,
+                *arguments,
+                chooses_widths=chooses_widths,
+                input_blocks=input_blocks,
+            )
+            found = journal.kept("sensitivities", measure)
             if isinstance(found, str):
                 self.no_gradient = found
             else:

@@ -41,7 +41,7 @@ def choose_in_time(
 ) -> list[int]:
     """Does what `choose` does, and raises the price of each kind of time until it is in its limit.
 
-    If the bytes allow no choice within the limits, it returns the quickest that it finds.
+    If the bytes allow no choice within the limits, it returns the one at the highest prices.
 
     Args:
         times: For each option, a time for each of the limits.

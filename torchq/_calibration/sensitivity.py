@@ -118,9 +118,8 @@ class Sensitivity:
         strengths, *errors = [torch.ones_like(by_row)] if inputs is None else inputs
         step = max(_MOST_LOGITS // rows.shape[1], 1)
         parts = zip(strengths.split(step), rows.split(step), strict=True)
-        squares = torch.stack([part.square().mul_(own[:, None]).sum(0) for own, part in parts]).sum(
-            0
-        )
+        sums = [part.square().mul_(own[:, None]).sum(0) for own, part in parts]
+        squares = torch.stack(sums).sum(0)
         for block, error in zip(self.block_noise, errors, strict=True):
             self.block_noise[block] += float((error * by_row).sum())
         if not self.total < torch.inf:

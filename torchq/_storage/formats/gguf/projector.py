@@ -101,12 +101,8 @@ def _pixtral(config: Any, images: Any) -> dict[str, Any]:
 
 def _gemma4(config: Any, images: Any) -> dict[str, Any]:
     own = config.vision_config
-    found = own.num_key_value_heads, own.head_dim * own.num_attention_heads
-    if (*found, own.rope_parameters["rope_theta"]) != (
-        own.num_attention_heads,
-        own.hidden_size,
-        100,
-    ):
+    heads, base = own.num_attention_heads, own.rope_parameters["rope_theta"]
+    if own.num_key_value_heads != heads or own.head_dim * heads != own.hidden_size or base != 100:
         raise ValueError("its vision tower has other heads than llama.cpp's Gemma 4")
     return {
         "projector.scale_factor": own.pooling_kernel_size,
