@@ -15,6 +15,9 @@ TORCH_HEADERS = $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')/i
 PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 KERNEL_TOPICS := values shapes properties offsets range requantize levels block_formats stochastic linear rotated k_quants
 KERNEL_TESTS := $(KERNEL_TOPICS:%=tests/ops/test_%.py) -m "not huge"
+WHEEL_VENV := build/wheel-venv
+WHEEL_TESTS ?= tests/ops/test_values.py tests/ops/test_gradients.py tests/ops/test_linear.py tests/ops/test_rotated.py \
+  tests/runtime/test_fuse.py tests/releases -m "not huge"
 NATIVE_LAYERS := recurrent experts embedding_bag other_convolutions
 NATIVE := $(shell find $(wildcard csrc tests examples benchmarks) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CUDA := csrc/kernels/cuda
@@ -25,8 +28,8 @@ ARCHITECTURES ?= sm_80 sm_89 sm_90 sm_120
 INSPECTED ?= $(CUDA_SOURCES)
 CUBINS := $(foreach architecture,$(ARCHITECTURES),$(INSPECTED:%=build/cubins/$(architecture)/%.cubin))
 
-.PHONY: build test lint format docs bench demo sanitize gpu test-guides test-oldest test-newest test-clang \
-  check-clang compile-cuda cuda-objects cuda-on-cpu inspect-cuda
+.PHONY: build wheel test test-wheel lint format docs bench demo sanitize gpu test-guides test-oldest test-newest test-clang \
+  check-clang check-macos compile-cuda cuda-objects cuda-on-cpu inspect-cuda
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
@@ -36,15 +39,29 @@ CUBINS := $(foreach architecture,$(ARCHITECTURES),$(INSPECTED:%=build/cubins/$(a
 build: $(SETUP)
 	TORCHQ_WERROR=1 $(PYTHON) setup.py --quiet build_ext --inplace
 
+# By default it has every supported release of torch, and this Python.
+wheel: $(SETUP)
+	$(PYTHON) -m build_support.make_wheel $(TORCHES:%=--torch %) $(PYTHONS:%=--python %)
+
+# Installs dist/'s wheel beside each release, in a new environment whose PATH has no compiler.
+test-wheel: TORCHES ?= 2.11.0 2.14.1 2.16.0
+test-wheel: $(SETUP)
+	set -e; for release in $(TORCHES); do \
+	  $(PYTHON) -m venv --clear $(WHEEL_VENV); \
+	  $(WHEEL_VENV)/bin/pip install --quiet --no-compile torch==$$release "$$(ls -t dist/*.whl | head -1)[transformers]" \
+	    pytest pytest-xdist peft; \
+	  PATH=$(CURDIR)/$(WHEEL_VENV)/bin PYTHONPATH= $(WHEEL_VENV)/bin/pytest -q -n $(WORKERS) $(WHEEL_TESTS); \
+	done
+
 test: build
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadgroup
 
 test-guides: build
 	TORCHQ_TEST_GUIDES=1 $(PYTHON) -m pytest -q tests/test_docs.py -k programs
 
-# Each works on a copy of the sources, since a build serves one release of torch. The oldest
+# Each works on a copy of the sources, with an environment of its own. The oldest
 # versions are the floors that the package itself declares.
-test-oldest: PINS = grep -ohE '"[a-z]+>=[0-9.]+"' setup.py pyproject.toml build_support/backend.py | \
+test-oldest: PINS = grep -ohE '"[a-z]+>=[0-9.]+"' pyproject.toml | \
   sed -E 's/"(.*)>=(.*)"/\1==\2.*/' | sort -u
 test-newest: PINS = true
 test-oldest test-newest:
@@ -90,10 +107,14 @@ test-clang:
 
 # Parses every source with clang's warnings as errors, in a fraction of the time of a build.
 check-clang: $(SETUP)
-	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/kernels/*.cpp csrc/kernels/cpu/*.cpp csrc/kernels/cpu/*/*.cpp csrc/engine/*.cpp csrc/generation/*.cpp)
-	printf '#include "%s"\n' $(filter-out %/cuda/backend.cpp,$(wildcard csrc/platform/*.cpp csrc/torch/*/*.cpp)) | \
+	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/kernels/*.cpp csrc/kernels/cpu/*.cpp csrc/kernels/cpu/*/*.cpp csrc/platform/*.cpp csrc/engine/*.cpp csrc/generation/*.cpp)
+	printf '#include "%s"\n' $(filter-out %/cuda/backend.cpp,$(wildcard csrc/torch/*/*.cpp)) | \
 	  $(CLANG) $(CLANG_CHECK) -DTORCHQ_HAS_CUDA=false -I. -isystem csrc/torch/compat -isystem $(TORCH_HEADERS) \
 	  -isystem $(TORCH_HEADERS)/torch/csrc/api/include -isystem $(PYTHON_HEADERS) -x c++ -
+
+# Cross-compiles the torch-free library, which nothing here can run.
+check-macos: $(SETUP)
+	$(PYTHON) -m build_support.cross_compile_macos
 
 # This installs nothing, so without .venv it takes the packages of the Python on the PATH.
 gpu:

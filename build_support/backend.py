@@ -1,18 +1,18 @@
 """Setuptools' build backend, made to compile against the torch that the user already has.
 
-pip hides the user's packages from a build and would fetch the newest torch instead, whose C++
-interface differs. This backend puts them back, behind the build's own tools.
+An installer hides the user's packages from a build, which would then fetch the newest torch and
+make an adapter for that. This backend puts them back, behind the build's own tools.
 """
 
 import importlib.util
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+import setuptools
 from setuptools.build_meta import (
     build_editable,
     build_sdist,
@@ -32,26 +32,18 @@ __all__ = [
 ]
 
 
-def _users_interpreters() -> list[str]:
-    """Lists the interpreters that may have the user's packages, from the likeliest.
+def _users_interpreter() -> str:
+    """Returns the interpreter that most likely has the user's packages.
 
-    An installer may run the build in a virtual environment of its own. Then the user's is the one
-    that runs the installer, or the one that was active when the installer started.
+    pip runs the build in that very one. uv makes a virtual environment for the build's tools, and
+    installs in the one that was active, or else in the working folder's, or else in the system's.
     """
-    installer = Path("/proc", str(os.getppid()))
-    try:
-        program = os.fsdecode((installer / "cmdline").read_bytes()).partition("\0")[0]
-        entries = os.fsdecode((installer / "environ").read_bytes()).split("\0")
-        folder = (installer / "cwd").readlink()
-    except OSError:
-        return [sys.executable]
-    variables = dict(entry.partition("=")[::2] for entry in entries)
-    if not Path(program).name.startswith("python"):
-        program = os.path.join(variables.get("VIRTUAL_ENV", ".venv"), "bin", "python")
-    found = shutil.which(
-        folder / program if "/" in program else program, path=variables.get("PATH")
-    )
-    return [sys.executable, *([str(found)] if found else [])]
+    if not Path(setuptools.__file__).is_relative_to(sys.prefix):
+        return sys.executable
+    prefixes = [Path(folder).parent for folder in os.get_exec_path()]
+    prefixes.append(Path(os.environ.get("PWD", ""), ".venv"))
+    active = [p for p in prefixes if (p / "pyvenv.cfg").exists() and not p.samefile(sys.prefix)]
+    return str(Path(active[0] if active else sys.base_prefix, "bin", "python3"))
 
 
 def _import_path_of(interpreter: str) -> list[str]:
@@ -69,6 +61,5 @@ def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) 
 
 get_requires_for_build_editable = get_requires_for_build_wheel
 
-for _interpreter in _users_interpreters():
-    if not importlib.util.find_spec("torch"):
-        sys.path.extend(entry for entry in _import_path_of(_interpreter) if entry not in sys.path)
+if not importlib.util.find_spec("torch") and os.path.exists(_interpreter := _users_interpreter()):
+    sys.path.extend(entry for entry in _import_path_of(_interpreter) if entry not in sys.path)

@@ -39,8 +39,7 @@ def numbers(version: str) -> tuple[int, ...]:
 
 def check_packages(record: Record) -> tuple[list[str], list[str]]:
     """Returns the packages that are missing, and those older than the project declares."""
-    files = "setup.py", "pyproject.toml", "build_support/backend.py"
-    declared = "".join((ROOT / file).read_text() for file in files)
+    declared = (ROOT / "pyproject.toml").read_text()
     floors = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', declared))
     missing, outdated = [], []
     for name in dict.fromkeys([*ESSENTIAL, *floors]):

@@ -13,7 +13,7 @@ import torchq
 PACKAGE = Path(torchq.__file__).parent
 # From the bottom up, as docs/architecture.md draws them.
 LAYERS = [
-    ["_library", "_torch_internals", "_text"],
+    ["_library", "_platform", "_torch_internals", "_text"],
     ["_qtypes", "_linear_op", "_memory"],
     ["_tensor", "_recipes"],
     ["_rounding"],

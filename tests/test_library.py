@@ -1,29 +1,26 @@
-"""Importing the package: the choice of kernels, and builds that don't fit."""
+"""Importing the package: the choice of kernels, and other systems."""
 
 import os
-import shutil
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 from support import ISAS
 
 import torchq
+from torchq import _platform
 
 PACKAGE = Path(torchq.__file__).parent
 
 
-def run(folder=PACKAGE.parent, **environment):
+def run(**environment):
     command = [sys.executable, "-c", "import torchq; print(torchq.cpu_isa())"]
     environment = {**os.environ, **environment}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-
-
-@pytest.fixture
-def copy(tmp_path):
-    return shutil.copytree(PACKAGE, tmp_path / "torchq")
+    return subprocess.run(
+        command, cwd=PACKAGE.parent, env=environment, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize(("forced", "expected"), [("", ISAS[0]), ("portable", "portable")])
@@ -35,22 +32,43 @@ def test_an_unknown_instruction_set_lists_the_choices():
     assert f"({', '.join(ISAS)}), but got 'mmx'" in run(TORCHQ_ISA="mmx").stderr
 
 
-def test_a_build_for_another_torch_says_how_to_mend_it(copy):
-    (copy / "built_with.txt").write_text("2.0.1+cpu")
-    message = run(copy.parent).stderr
-    assert f"built against torch 2.0.1+cpu, but torch {torch.__version__}" in message
-    assert "--force-reinstall" in message
+# What Windows' Python lacks, taken away once torch has loaded.
+AS_ON_WINDOWS = """
+import ctypes, mmap, os, signal, sys, torch, torch.distributed.tensor, torch._dynamo
+for name in "chown fchmod fork fstatvfs getuid posix_fallocate pread sched_getaffinity \
+    register_at_fork statvfs sysconf uname".split():
+    delattr(os, name)
+del signal.SIGHUP, signal.SIGKILL, mmap.MAP_SHARED, mmap.PROT_READ, mmap.MADV_DONTNEED
+ctypes.CDLL = None
+sys.modules.update(dict.fromkeys("fcntl grp pwd resource termios".split()))
+import torchq
+"""
 
 
-def test_a_source_folder_says_that_it_hides_the_package(copy):
-    (copy / "built_with.txt").unlink()
-    assert "the source folder hides an installed torchq" in run(copy.parent).stderr
+def test_importing_asks_nothing_that_windows_lacks():
+    subprocess.run([sys.executable, "-c", AS_ON_WINDOWS], cwd=PACKAGE.parent, check=True)
 
 
-def test_a_library_that_fails_to_load_says_how_to_mend_it(copy):
-    (copy / "libtorchq.so").unlink()
-    message = run(copy.parent).stderr
-    assert "libtorchq.so" in message and "--force-reinstall" in message
+def test_only_the_platform_modules_name_what_is_particular_to_linux():
+    particular = re.compile(
+        r"/proc/|/sys/|\bmadvise|MADV_|fallocate|malloc_trim|affinity|CDLL|getauxval|syscall"
+        r"|<malloc\.h>|<sys/|__linux__|__APPLE__|sys\.platform"
+    )
+    files = [*PACKAGE.rglob("*.py"), *Path(__file__).parents[1].glob("csrc/**/*.*")]
+    found = {file for file in files if particular.search(file.read_text())}
+    assert {f.name if f.suffix == ".py" else f.parent.name for f in found} == {
+        "_platform.py",
+        "platform",
+    }
+
+
+@pytest.mark.parametrize("is_macos", [sys.platform == "darwin", True])
+def test_space_that_the_disk_lacks_is_refused(tmp_path, monkeypatch, is_macos):
+    monkeypatch.setattr(_platform, "_IS_MACOS", is_macos)
+    with (tmp_path / "file").open("wb") as file:
+        _platform.reserve_space(file, 1000)
+        with pytest.raises(OSError, match=r"No space|too large"):
+            _platform.reserve_space(file, 1 << 62)
 
 
 SKIPS = """

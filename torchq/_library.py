@@ -1,40 +1,56 @@
-"""Loads the compiled library, which registers ``torch.ops.torchq``."""
+"""Loads the adapter for the installed torch, which registers ``torch.ops.torchq``."""
 
-import importlib
+import importlib.util
+import shlex
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
-_PACKAGE = Path(__file__).parent
-_REBUILD = (
-    "Rebuild it against this torch, from the folder, sdist or git URL that you installed it from:\n"
-    "    python -m pip install --force-reinstall --no-deps --no-cache-dir SOURCE\n"
-    "In a checkout that you develop in, run `make build`."
-)
+from torchq_build import layout
+
+_NATIVE = Path(__file__).with_name(layout.NATIVE)
 
 
-def _check_build() -> None:
-    stamp = _PACKAGE / "built_with.txt"
-    if not stamp.exists():
+def _find_adapter() -> Path:
+    if not (_NATIVE / layout.SOURCES).exists():
         raise ImportError(
-            f"torchq was imported from {_PACKAGE}, where it has not been compiled. Inside a "
+            f"torchq was imported from {_NATIVE.parent}, where it has not been compiled. Inside a "
             "checkout, the source folder hides an installed torchq: run Python from another "
             "folder, or compile this one with `python -m pip install -e .`"
         )
-    built_with = stamp.read_text()
-    # Builds of one release share their C++ interface, whatever follows the plus sign.
-    if built_with.partition("+")[0] != torch.__version__.partition("+")[0]:
+    names = [layout.adapter_name(torch.__version__, cuda) for cuda in (torch.version.cuda, None)]
+    included = layout.adapters_in(_NATIVE)
+    if found := [included[name] for name in names if name in included]:
+        return found[0]
+    cached = layout.adapters_in(layout.cache_for(_NATIVE))
+    if found := [cached[name] for name in names if name in cached]:
+        return found[0]
+    raise ImportError(
+        f"torchq has no adapter for torch {torch.__version__} on this Python, only for "
+        f"{', '.join(sorted(included)) or 'other Pythons'}. With a C++ compiler, this makes one:\n"
+        f"    {shlex.quote(sys.executable)} -m torchq_build"
+    )
+
+
+def _load(module_file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("torchq._C", module_file)
+    assert spec and spec.loader
+    try:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
         raise ImportError(
-            f"torchq was built against torch {built_with}, but torch {torch.__version__} is "
-            f"installed. {_REBUILD}"
-        )
+            f"torchq's compiled library failed to load: {error}\n"
+            "Build it for this torch, from the folder, sdist or git URL that torchq came from:\n"
+            "    python -m pip install --force-reinstall --no-deps --no-cache-dir SOURCE"
+        ) from error
+    return module
 
 
-_check_build()
-try:
-    native = importlib.import_module("torchq._C")
-except ImportError as error:
-    raise ImportError(f"torchq's compiled library failed to load: {error}\n{_REBUILD}") from error
+_ADAPTER = _find_adapter()
+native = _load(_ADAPTER / layout.module_file())
 
 # Reports a mistaken TORCHQ_ISA at once, and not from the middle of a model.
 native.current_isa()
@@ -58,7 +74,7 @@ def library_path() -> Path:
     """Returns the shared library that a C++ program links to run models that use the ops.
 
     Examples:
-        >>> torchq.library_path().name
-        'libtorchq.so'
+        >>> torchq.library_path().stem
+        'libtorchq'
     """
-    return _PACKAGE / "libtorchq.so"
+    return _ADAPTER / layout.library_file(layout.OPS)

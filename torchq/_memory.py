@@ -1,10 +1,7 @@
 """Keeps float weights out of memory: in files until they are quantized, and freed afterwards."""
 
-import ctypes
-import mmap
 import os
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,21 +9,10 @@ import torch
 from torch import Tensor
 
 from torchq._library import native
+from torchq._platform import page_out, resident_bytes, trim_heap, whole_memory
 
-_libc = ctypes.CDLL(None)
-# Python's mmap module has no name for this advice, which Linux has had since 5.4.
-_MADV_PAGEOUT = 21
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_PROCESS_PAGES = Path("/proc/self/statm")
 # Freed memory may come to this share of the process, or to this many bytes if that is more.
 _SLACK_SHARE, _LEAST_SLACK = 0.05, 32 << 20
-
-
-def whole_memory() -> int:
-    """Returns the bytes of the machine's memory, or of its container's."""
-    whole = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(whole, int(limit) if limit.isdecimal() else whole)
 
 
 def room_for_weights() -> int:
@@ -68,9 +54,8 @@ def release_freed_memory() -> None:
     own and never reuse those blocks, so without this, quantizing would make the process larger.
     """
     native.release_recycled_memory()
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(ctypes.c_size_t(0))
-    _Growth.limit = max((size := _resident_bytes()) * _SLACK_SHARE, _LEAST_SLACK) + size
+    trim_heap()
+    _Growth.limit = max((size := resident_bytes()) * _SLACK_SHARE, _LEAST_SLACK) + size
 
 
 def limit_freed_memory() -> None:
@@ -78,18 +63,12 @@ def limit_freed_memory() -> None:
 
     Temporaries of ever new sizes leave holes in the heap, but a released page is slow to reuse.
     """
-    if _resident_bytes() > _Growth.limit:
+    if resident_bytes() > _Growth.limit:
         release_freed_memory()
 
 
 class _Growth:
     limit = 0.0
-
-
-def _resident_bytes() -> int:
-    return (
-        int(_PROCESS_PAGES.read_text().split()[1]) * mmap.PAGESIZE if _PROCESS_PAGES.exists() else 0
-    )
 
 
 def release_mapped_pages(weight: Tensor) -> None:
@@ -98,6 +77,4 @@ def release_mapped_pages(weight: Tensor) -> None:
     A loader maps a whole file, and any tensor that is left, such as a norm's, keeps all of it.
     """
     if type(weight.data) is Tensor and is_mapped(weight) and weight.is_contiguous():
-        start = weight.data_ptr() - weight.data_ptr() % mmap.PAGESIZE
-        length = weight.data_ptr() + weight.nbytes - start
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
+        page_out(weight.data_ptr(), weight.nbytes)

@@ -31,7 +31,7 @@
 // Gives a hot loop the registers to itself, or spares the build many copies of a large function.
 #define TORCHQ_NOINLINE __attribute__((noinline))
 
-// For what the Python module calls in the library.
+// For what one of our shared libraries calls in another.
 #define TORCHQ_EXPORT __attribute__((visibility("default")))
 
 namespace torchq {

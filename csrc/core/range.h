@@ -1,8 +1,6 @@
 // MXNet's quantization to 8 bits over a range, bit for bit wherever MXNet's result is defined.
 #pragma once
 
-#include <cfloat>
-
 #include "core/arithmetic.h"
 
 namespace torchq {
@@ -24,7 +22,7 @@ struct Range {
     const float extent = is_signed ? max : max - min;
     scale = extent / qmax;
     // An empty range saturates, and its one value gets code 0.
-    multiplier = clamp(qmax / extent, -FLT_MAX, FLT_MAX);
+    multiplier = clamp(qmax / extent, -__FLT_MAX__, __FLT_MAX__);
     // MXNet adds one half in float64 for uint8. Adding the float below it truncates the same.
     half = is_signed ? 0.5f : 0.49999997f;
   }

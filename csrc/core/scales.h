@@ -1,8 +1,6 @@
 // How parameters are chosen from a block's range, and what one-byte scales stand for.
 #pragma once
 
-#include <cfloat>
-
 #include "core/arithmetic.h"
 #include "core/dtype.h"
 
@@ -13,12 +11,12 @@ struct Limits;
 
 template <>
 struct Limits<float> {
-  static constexpr float kLargest = FLT_MAX, kSmallest = 0x1p-149f, kBelowOne = 1 - 0x1p-24f;
+  static constexpr float kLargest = __FLT_MAX__, kSmallest = 0x1p-149f, kBelowOne = 1 - 0x1p-24f;
 };
 
 template <>
 struct Limits<double> {
-  static constexpr double kLargest = DBL_MAX, kSmallest = 0x1p-1074, kBelowOne = 1 - 0x1p-53;
+  static constexpr double kLargest = __DBL_MAX__, kSmallest = 0x1p-1074, kBelowOne = 1 - 0x1p-53;
 };
 
 // `scale` is a block's `extent` over its levels. It becomes 1 for zeros, stays above zero, and

@@ -29,7 +29,7 @@ TORCHQ_INLINE BitsOf<V> advance_paths(const TrellisArgs& args, V target,
   TORCHQ_UNROLL
   for (int subset = 0; subset < 4; ++subset) {
     const V x = subset & 2 ? -target : target;
-    V error = V{} + FLT_MAX;
+    V error = V{} + __FLT_MAX__;
     for (int i = subset & 1; i < args.count; i += 2)
       error = lesser(error, magnitude_of(x - args.table[i]));
     errors[subset >> 1][subset & 1] = error * error;

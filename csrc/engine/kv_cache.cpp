@@ -92,7 +92,7 @@ class KvCache::Pool : public std::enable_shared_from_this<Pool> {
       spares_.reserve(sequences);
       if (!spares_.empty()) memory = std::move(spares_.back()), spares_.pop_back();
     }
-    if (!memory.data) memory = allocate_workspace(page_bytes);
+    if (!memory.data) memory = host.allocate_workspace(page_bytes);
     const auto lease = std::make_shared<Lease>(shared_from_this(), std::move(memory));
     return {lease, static_cast<uint8_t*>(lease->memory.data)};
   }

@@ -17,7 +17,7 @@ void add_look_up(Schedule&, const Table&, std::vector<int64_t> rows, int64_t col
 
 // Rounds floats or planes to codes. Without a calibrated Affine, each sample gets the one that
 // `choose_qparams` would give it.
-Value add_rounding(Schedule&, const Value& x, std::optional<Affine> calibrated);
+TORCHQ_EXPORT Value add_rounding(Schedule&, const Value& x, std::optional<Affine> calibrated);
 
 void add_block_rounding(Schedule&, RowSource, const Value& blocks);
 
@@ -30,8 +30,8 @@ void add_float_linear(Schedule&, const FloatLinearJob&);
 void add_mean(Schedule&, const Value& x, float* output);
 
 // x is floats or codes, and `filters` is as LayerKernels::depthwise takes it.
-void add_depthwise(Schedule&, const Value& x, const Window&, const float* filters, const Finishing&,
-                   const Value& output);
+TORCHQ_EXPORT void add_depthwise(Schedule&, const Value& x, const Window&, const float* filters,
+                                 const Finishing&, const Value& output);
 
 // The output has the form of x, and if that is codes, the same Affines.
 void add_max_pool(Schedule&, const Value& x, const Window&, const Value& output);

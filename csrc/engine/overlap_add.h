@@ -22,11 +22,12 @@ struct Terms {
 
 // The sweeps are for depth, height and width. Each moves over the output, so a window starts at
 // `start(input)`. A sample's ranges of pixels must be added in order. The bias may be null.
-void add_overlapping(Schedule&, const Terms&, const std::array<Sweep, 3>& sweeps, const float* bias,
-                     const Value& output);
+TORCHQ_EXPORT void add_overlapping(Schedule&, const Terms&, const std::array<Sweep, 3>& sweeps,
+                                   const float* bias, const Value& output);
 
 // Copies the pixels that a range of terms is for into rows, which is how a floating product takes
 // them.
-void add_transposition(Schedule&, const Value& planes, const Terms& range, float* rows);
+TORCHQ_EXPORT void add_transposition(Schedule&, const Value& planes, const Terms& range,
+                                     float* rows);
 
 }  // namespace torchq::cpu

@@ -39,12 +39,13 @@ TORCHQ_EXPORT void add_packing(Schedule&, const uint8_t* codes, const PackedMatr
 TORCHQ_EXPORT void unpack(const PackedMatrix& packed, uint8_t* codes);
 
 // x is codes, or blocks if the window is a single pixel.
-void add_product(Schedule&, const Value& x, const Window&, const PackedMatrix& weights,
-                 const Finishing&, const Value& output);
+TORCHQ_EXPORT void add_product(Schedule&, const Value& x, const Window&,
+                               const PackedMatrix& weights, const Finishing&, const Value& output);
 // x is codes, or if the window is a single pixel, blocks or floats.
-void add_product(Schedule&, const Value& x, const Window&, const WeightMatrix& weights,
-                 int64_t groups, const Finishing&, const Value& output);
+TORCHQ_EXPORT void add_product(Schedule&, const Value& x, const Window&,
+                               const WeightMatrix& weights, int64_t groups, const Finishing&,
+                               const Value& output);
 // A matrix of any dtype. An epilogue takes the place of the arguments' bias and output.
-void add_product(Schedule&, const LinearArgs&, const std::optional<Epilogue>& = {});
+TORCHQ_EXPORT void add_product(Schedule&, const LinearArgs&, const std::optional<Epilogue>& = {});
 
 }  // namespace torchq::cpu

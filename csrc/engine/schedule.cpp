@@ -85,7 +85,7 @@ class Schedule::Team {
   alignas(64) std::atomic<int64_t> done_{0};
 };
 
-Schedule::Schedule() : threads_(thread_count()) {
+Schedule::Schedule() : threads_(host.thread_count()) {
   stages_.reserve(4);
   buffers_.reserve(4);
 }
@@ -105,7 +105,7 @@ void* Schedule::take(int64_t bytes, bool reuses) {
     if (fits && (!best || buffer.bytes < best->bytes)) best = &buffer;
   }
   if (!best)
-    best = &buffers_.emplace_back(Buffer{allocate_workspace(bytes + kSlack), bytes, false});
+    best = &buffers_.emplace_back(Buffer{host.allocate_workspace(bytes + kSlack), bytes, false});
   best->is_free = false;
   return best->memory.data;
 }
@@ -123,7 +123,7 @@ void Schedule::run() {
   for (const Stage& stage : stages_) threads = std::max(threads, stage.threads);
   threads = std::clamp<int64_t>(work_ / kElementsPerThread, 1, threads);
   if (const int64_t bytes = threads * scratch_bytes_; bytes > scratch_.bytes)
-    scratch_ = {allocate_workspace(bytes), bytes, false};
+    scratch_ = {host.allocate_workspace(bytes), bytes, false};
   run_stages(threads, static_cast<uint8_t*>(scratch_.memory.data));
   stages_.clear();
   work_ = 0;

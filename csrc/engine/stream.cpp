@@ -74,7 +74,7 @@ void Stream::read(std::span<const Reading> readings, float* output) {
   if (first.has_hidden_states()) {
     std::vector<float>& hidden = first.hidden_states_;
     const size_t width = program.channels_of(program.outputs()[0]);
-    hidden.resize(greater(hidden.size(), (first.read_ + ranges[0].count) * width));
+    hidden.resize(greater<size_t>(hidden.size(), (first.read_ + ranges[0].count) * width));
     outputs[0] = &hidden[first.read_ * width];
   }
   Pass(program, first.schedule_, std::span(outputs).last(program.outputs().size()), ranges).run();

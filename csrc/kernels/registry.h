@@ -13,7 +13,7 @@ struct ProductKernels;
 struct LayerKernels;
 
 // The best that the CPU supports, unless TORCHQ_ISA names one. Throws if that one can't run.
-const Kernels& kernels();
+TORCHQ_EXPORT const Kernels& kernels();
 TORCHQ_EXPORT const ProductKernels& product_kernels();
 const LayerKernels& layer_kernels();
 

@@ -1,6 +1,8 @@
 // What this CPU can run.
 #pragma once
 
+#include "core/portability.h"
+
 namespace torchq::cpu {
 
 struct CpuFeatures {
@@ -10,6 +12,6 @@ struct CpuFeatures {
   bool neon_dotprod = false, neon_i8mm = false;
 };
 
-CpuFeatures cpu_features();
+TORCHQ_EXPORT CpuFeatures cpu_features();
 
 }  // namespace torchq::cpu

@@ -1,6 +1,5 @@
 #include "platform/recycling.h"
 
-#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
@@ -11,6 +10,13 @@
 #include <vector>
 
 #include "platform/huge_pages.h"
+
+#ifdef __APPLE__
+#include <malloc/malloc.h>
+#define malloc_usable_size malloc_size
+#else
+#include <malloc.h>
+#endif
 
 namespace torchq::cpu {
 namespace {

@@ -14,8 +14,8 @@ namespace torchq::cpu {
 constexpr size_t kLeastRecycled = 64 << 10;
 
 // Aligns to 64 bytes. Returns null if memory is short, after freeing all that was kept.
-void* allocate_recycled(size_t bytes);
-void recycle(void* data);
+TORCHQ_EXPORT void* allocate_recycled(size_t bytes);
+TORCHQ_EXPORT void recycle(void* data);
 
 // Frees at once what would otherwise be kept for a little longer, and returns how many bytes.
 TORCHQ_EXPORT size_t release_recycled_memory();

@@ -9,6 +9,8 @@
 
 #include <cstddef>
 
+#include "core/portability.h"
+
 namespace torchq::cpu {
 
 struct ResidentBlock {
@@ -17,7 +19,7 @@ struct ResidentBlock {
 };
 
 // Gives no data if memory is short, or if whole pages would waste too much of so few bytes.
-ResidentBlock allocate_resident(size_t bytes);
-void free_resident(const ResidentBlock& block);
+TORCHQ_EXPORT ResidentBlock allocate_resident(size_t bytes);
+TORCHQ_EXPORT void free_resident(const ResidentBlock& block);
 
 }  // namespace torchq::cpu

@@ -18,7 +18,7 @@ void parallel_for(int64_t count, int64_t elements, Body body) {
   const auto trampoline = [](int64_t begin, int64_t end, void* context) {
     (*static_cast<Body*>(context))(begin, end);
   };
-  parallel_region(count, grain, trampoline, &body);
+  host.parallel_region(count, grain, trampoline, &body);
 }
 
 template <class Job>

@@ -107,13 +107,13 @@ def test_it_fits_a_size_and_tests_on_other_windows(source, capsys):
 def test_a_model_that_is_too_large_for_memory_gives_the_same_result(source, capsys, monkeypatch):
     from safetensors.torch import load_file
 
-    from torchq import _memory, _quantize_model
+    from torchq import _memory, _platform, _quantize_model
 
     # A change of dtype makes each weight a copy, and no longer a view of its file.
     options = "--dtype", "bfloat16"
     expected, printed = load_file(quantize("a", *options)), capsys.readouterr().out
     Path("limit").write_text("180000\n")
-    monkeypatch.setattr(_memory, "_CONTAINER_LIMIT", Path("limit"))
+    monkeypatch.setattr(_platform, "_CONTAINER_LIMIT", Path("limit"))
     mapped = []
     monkeypatch.setattr(
         _quantize_model, "check_weight", lambda _, w: mapped.append(_memory.is_mapped(w))

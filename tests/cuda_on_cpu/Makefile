@@ -6,7 +6,8 @@ TORCH := $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')
 TOOLKIT := $(shell nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
 OBJECTS := $(patsubst %,$(OUT)/%.o,$(wildcard csrc/kernels/cuda/*.cu csrc/kernels/cuda/*/*.cu $(HERE)/*.cpp))
 # Everything else comes from the main build.
-REUSED := $(filter-out %/backends.o,$(shell cat build/objects.txt))
+REUSED := $(filter %/ops.o,$(shell cat build/objects.txt))
+NATIVE := $(OUT)/torchq/_native
 FLAGS := -std=c++20 -O1 -fPIC -MMD -MP -ffp-contract=off -fno-strict-aliasing -Icsrc -Icsrc/torch/compat \
   -isystem $(TORCH)/include -isystem $(TOOLKIT)/include
 # A fortified _longjmp refuses to jump to another stack.
@@ -19,8 +20,8 @@ package: $(OBJECTS) $(REUSED)
 	rm -rf $(OUT)/torchq
 	cp -r torchq $(OUT)
 	@echo Linking the emulated library
-	@$(CXX) -shared $^ -o $(OUT)/torchq/libtorchq.so -Wl,-soname,libtorchq.so,--no-undefined \
-	  -L$(TORCH)/lib -lc10 -ltorch_cpu
+	@$(CXX) -shared $^ -o $(NATIVE)/*/libtorchq.so -Wl,-soname,libtorchq.so,--no-undefined \
+	  -L$(NATIVE) -L$(TORCH)/lib -ltorchq_core -lc10 -ltorch_cpu
 
 $(OUT)/%.o: %
 	@mkdir -p $(@D)

@@ -15,9 +15,7 @@ using namespace torchq::cpu;
 
 int threads = 1, allocations = 0;
 
-int torchq::cpu::thread_count() { return threads; }
-
-void torchq::cpu::parallel_region(int64_t count, int64_t, RangeFunction function, void* context) {
+void parallel_region(int64_t count, int64_t, RangeFunction function, void* context) {
   std::vector<std::jthread> team;
   const int64_t size = ceil_div(count, threads);
   for (int64_t begin = 0; begin < count; begin += size)
@@ -25,11 +23,13 @@ void torchq::cpu::parallel_region(int64_t count, int64_t, RangeFunction function
 }
 
 // Fresh memory is full of NaN, or of huge numbers.
-Allocation torchq::cpu::allocate_workspace(size_t bytes) {
+Allocation allocate_workspace(size_t bytes) {
   void* data;
   CHECK(posix_memalign(&data, 64, bytes) == 0);
   return {memset(data, ++allocations % 3 ? 0xff : 0x7f, bytes), {data, free}};
 }
+
+Host torchq::cpu::host = {[] { return threads; }, parallel_region, allocate_workspace};
 
 std::mt19937 random_bits;
 

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from torchq._library import library_path
+import torchq
+
+ROOT = Path(torchq.__file__).parents[1]
 
 FORK_WHILE_ALLOCATING = """
 import ctypes, os, signal, threading
@@ -39,7 +41,7 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 def forks(tmp_path_factory):
     """What became of each case of forking.py, which runs in a process with no threads so far."""
     script, folder = Path(__file__).with_name("forking.py"), tmp_path_factory.mktemp("forks")
-    environment = {**os.environ, "PYTHONPATH": str(library_path().parents[1])}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     environment["OMP_NUM_THREADS"] = "2"
     printed = subprocess.check_output([sys.executable, script, folder], env=environment, text=True)
     return dict(line.split() for line in printed.splitlines())
@@ -65,7 +67,7 @@ def test_a_child_can_build_layers_if_another_thread_was_building_one(tmp_path):
     subprocess.run(["c++", "-shared", "-fPIC", source, "-o", shim], check=True)
     exit_code = subprocess.check_output(
         [sys.executable, "-c", FORK_WHILE_ALLOCATING],
-        cwd=library_path().parents[1],
+        cwd=ROOT,
         env={**os.environ, "LD_PRELOAD": str(shim)},
     )
     assert int(exit_code) == 0
@@ -73,7 +75,9 @@ def test_a_child_can_build_layers_if_another_thread_was_building_one(tmp_path):
 
 def test_no_function_initializes_a_static_under_a_lock():
     """The compiler gives a guard to each function-local static that is not a constant."""
-    symbols = subprocess.check_output(["nm", "--defined-only", library_path()], text=True)
+    libraries = list(ROOT.glob("torchq/_native/**/lib*.so"))
+    assert len(libraries) >= 2
+    symbols = subprocess.check_output(["nm", "--defined-only", *libraries], text=True)
     assert "torchq" in symbols
     # _ZGVZ is the mangled form of "guard variable for a static in the function".
     assert re.findall(r"_ZGVZ+N[KR]*6torchq\w+", symbols) == []

@@ -6,16 +6,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CSRC = ROOT / "csrc"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-TORCH = Path(torch.__file__).parent
-# torch keeps this library inside libc10.
-CPUINFO = [f"-isystem{TORCH}/include", f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10"]
 
 
 def needs(*programs):
@@ -34,7 +30,7 @@ def kernel_objects():
     listing = ROOT / "build" / "objects.txt"
     if not listing.exists():
         return kernel_sources()
-    names = tuple(str(source.relative_to(ROOT).with_suffix(".o")) for source in kernel_sources())
+    names = tuple(str(source.relative_to(CSRC).with_suffix(".o")) for source in kernel_sources())
     return [ROOT / path for path in listing.read_text().splitlines() if path.endswith(names)]
 
 
@@ -58,12 +54,12 @@ def build_attention_check(folder, *more, compiler="c++"):
 
 
 def test_layer_kernels(tmp_path):
-    program = build(tmp_path, "layer_check", *SANITIZERS, *kernel_objects(), *CPUINFO)
+    program = build(tmp_path, "layer_check", *SANITIZERS, *kernel_objects())
     assert subprocess.check_output([program], text=True).split()[-1] == "portable"
 
 
 def test_attention_and_its_cache(tmp_path):
-    program = build_attention_check(tmp_path, *SANITIZERS, *kernel_objects(), *CPUINFO)
+    program = build_attention_check(tmp_path, *SANITIZERS, *kernel_objects())
     assert subprocess.check_output([program, "25"], text=True).split()[-1] == "portable"
 
 
@@ -93,4 +89,4 @@ def test_kernels_on_aarch64(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
 def test_older_processors_get_kernels_that_they_can_run(tmp_path):
     expected = {"core2duo": ["portable"], "Haswell": ["avx2", "portable"]}
-    check_kernels(tmp_path, kernel_objects(), "qemu-x86_64", expected, *CPUINFO)
+    check_kernels(tmp_path, kernel_objects(), "qemu-x86_64", expected)

@@ -11,6 +11,8 @@ from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
+from torchq._platform import reserve_space
+
 PathLike = str | os.PathLike[str]
 DRAFT_PREFIX = ".torchq-"
 
@@ -39,7 +41,7 @@ def replacing_in(folder: PathLike) -> Iterator[Path]:
 def reserve(draft: Path, size: int) -> None:
     """Raises the system's own error now if the draft can't take this many bytes."""
     with draft.open("wb") as file:
-        os.posix_fallocate(file.fileno(), 0, max(size, 1))
+        reserve_space(file, size)
         file.truncate(0)
 
 
@@ -84,7 +86,7 @@ def _move(draft: Path, path: Path, former: os.stat_result) -> None:
             os.chown(draft, former.st_uid, former.st_gid)
     except PermissionError:
         with path.open("r+b") as target, draft.open("rb") as source:
-            os.posix_fallocate(target.fileno(), 0, max(draft.stat().st_size, 1))
+            reserve_space(target, draft.stat().st_size)
             shutil.copyfileobj(source, target)
             target.truncate()
     else:

@@ -43,7 +43,7 @@ struct Tile {
   int columns;
 };
 
-struct Tiling {
+struct TORCHQ_EXPORT Tiling {
   enum class Split { IntoParts, Never };
 
   explicit Tiling(const Layout& layout, Split split = Split::IntoParts);

@@ -33,24 +33,24 @@ class Queue {
 };
 
 // `map` and the two that choose take any packing. The others need `packs_directly`.
-void map(Queue& queue, const Layout& layout, const MapArgs& args);
+TORCHQ_EXPORT void map(Queue& queue, const Layout& layout, const MapArgs& args);
 void quantize(Queue& queue, const Layout& layout, const MapArgs& args);
 void dequantize(Queue& queue, const Layout& layout, const MapArgs& args);
 void quantize_levels(Queue& queue, const Layout& layout, const MapArgs& args);
 void dequantize_levels(Queue& queue, const Layout& layout, const MapArgs& args);
 void quantize_randomly(Queue& queue, const Layout& layout, const MapArgs& args);
 void requantize(Queue& queue, const Layout& layout, const MapArgs& args);
-void choose(Queue& queue, const Layout& layout, const MapArgs& args, bool symmetric);
+TORCHQ_EXPORT void choose(Queue& queue, const Layout& layout, const MapArgs& args, bool symmetric);
 void choose_for_levels(Queue& queue, const Layout& layout, const MapArgs& args);
-void backward(Queue& queue, const Layout& layout, const BackwardArgs& args);
-void pack(Queue& queue, const PackArgs& args);
-void map_range(Queue& queue, const RangeArgs& args);
-void search_clips(Queue& queue, const ClipSearchArgs& args);
-void round_columns(Queue& queue, const ColumnArgs& args);
-void search_trellis(Queue& queue, const TrellisArgs& args);
+TORCHQ_EXPORT void backward(Queue& queue, const Layout& layout, const BackwardArgs& args);
+TORCHQ_EXPORT void pack(Queue& queue, const PackArgs& args);
+TORCHQ_EXPORT void map_range(Queue& queue, const RangeArgs& args);
+TORCHQ_EXPORT void search_clips(Queue& queue, const ClipSearchArgs& args);
+TORCHQ_EXPORT void round_columns(Queue& queue, const ColumnArgs& args);
+TORCHQ_EXPORT void search_trellis(Queue& queue, const TrellisArgs& args);
 
-bool has_linear(Queue& queue, const LinearArgs& args);
-void linear(Queue& queue, const LinearArgs& args);
+TORCHQ_EXPORT bool has_linear(Queue& queue, const LinearArgs& args);
+TORCHQ_EXPORT void linear(Queue& queue, const LinearArgs& args);
 // Its input must also be aligned to 16 bytes.
 bool suits_tensor_cores(const Queue& queue, const LinearArgs& args);
 void linear_on_tensor_cores(Queue& queue, const LinearArgs& args);

@@ -69,7 +69,7 @@ struct BatchScheme {
     extents.append(blocks.extents().begin(), blocks.extents().end());
   }
 
-  operator Scheme() const { return {qtype, std::nullopt, at::IntArrayRef(extents)}; }
+  operator Scheme() const { return {qtype, std::nullopt, extents}; }
 
   std::string_view qtype;
   at::DimVector extents;

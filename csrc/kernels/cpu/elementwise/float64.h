@@ -124,7 +124,8 @@ void scan_wide(const Strip& strip, const Tile& tile, Rows input, double* low, do
       int64_t positive = bit_cast<int64_t>(high[block]);
       uint64_t negative = bit_cast<uint64_t>(low[block]) | uint64_t{1} << 63;
       for (int i = begin; i < end; ++i) {
-        const double value = finite_only && !(magnitude_of(values[i]) <= DBL_MAX) ? 0 : values[i];
+        const double value =
+            finite_only && !(magnitude_of(values[i]) <= __DBL_MAX__) ? 0 : values[i];
         positive = greater(positive, bit_cast<int64_t>(value));
         negative = greater(negative, bit_cast<uint64_t>(value));
       }

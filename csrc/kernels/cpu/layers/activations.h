@@ -41,10 +41,10 @@ TORCHQ_INLINE F log_one_plus(F x) {
 }
 
 TORCHQ_INLINE F logarithm(F x) {
-  const F normal = x < FLT_MIN ? x * 0x1p24f : x;
+  const F normal = x < __FLT_MIN__ ? x * 0x1p24f : x;
   // x = m 2ⁿ, with m within a factor of √2 of 1.
   const I n = I(U(normal) - 0x3f3504f3) >> 23;
-  const F exponent = __builtin_convertvector(n, F) - (x < FLT_MIN ? splat(24.0f) : F{});
+  const F exponent = __builtin_convertvector(n, F) - (x < __FLT_MIN__ ? splat(24.0f) : F{});
   const F finite =
       multiply_add(exponent, splat(0.693147181f), log_one_plus(F(U(normal) - (U(n) << 23)) - 1));
   const F infinity = splat(__builtin_inff());

@@ -15,7 +15,6 @@
 #pragma GCC diagnostic pop
 #endif
 
-#include <cfloat>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>

@@ -22,7 +22,7 @@ from torchq._integrations.transformers.fusing.batching.session import (
     Session,
     Update,
 )
-from torchq._memory import whole_memory
+from torchq._platform import whole_memory
 from torchq._runtime.fused import forward_of
 from torchq._runtime.generation import drawn_seed
 

@@ -14,7 +14,7 @@ from torchq._integrations.transformers.fusing.batching.traits import Traits, cal
 from torchq._integrations.transformers.fusing.calls import Call
 from torchq._integrations.transformers.fusing.decoding import Decoding
 from torchq._library import native
-from torchq._memory import whole_memory
+from torchq._platform import whole_memory
 from torchq._runtime.generation import MOST_DRAFTED, Kind, Processor, drawn_seed
 
 CHUNK_TOKENS, MOST_RUNNING = 256, 32

@@ -38,10 +38,14 @@ def compile_units(units: list[Unit], folder: Path) -> None:
     _write_if_changed(folder / "build.ninja", "\n".join([RULE, *steps]))
     jobs = os.environ.get("MAX_JOBS", "")
     # More compilers than cores would delay the longest units, which decide when the build ends.
-    jobs = jobs if jobs.isdigit() else str(len(os.sched_getaffinity(0)))
+    jobs = jobs if jobs.isdigit() else str(_core_count())
     sys.stdout.flush()
     if subprocess.run([_find_ninja(), "-j", jobs], cwd=folder).returncode != 0:
         sys.exit("torchq failed to compile; the compiler's messages are above")
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _build_step(unit: Unit, folder: Path) -> str:

@@ -1,0 +1,3 @@
+#include "platform/host.h"
+
+torchq::cpu::Host torchq::cpu::host;
