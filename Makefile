@@ -67,11 +67,12 @@ test-newest: PINS = true
 test-oldest test-newest:
 	mkdir -p build/$@
 	git ls-files --cached --others --exclude-standard | tar -c --ignore-failed-read -T - | tar -xC build/$@
-	{ sed 's/[=>].*//' requirements-dev.txt; $(PINS); } > build/$@/requirements-dev.txt
+	{ sed -E 's/^([^;=>]*)[=>][^;]*/\1/' requirements-dev.txt; $(PINS); } > build/$@/requirements-dev.txt
 	$(MAKE) -C build/$@ test PYTHON=.venv/bin/python
 
 docs: $(SETUP)
-	$(PYTHON) -m mkdocs build
+	$(PYTHON) build_support/stage_docs.py
+	$(PYTHON) -m zensical build --clean --strict
 
 # Building is part of it: the compiler's warnings are errors.
 lint: build

@@ -1,18 +1,13 @@
+# Zensical reads this, after build_support/stage_docs.py has gathered the pages.
 site_name: torchq
 site_description: One PyTorch quantizer that trains, runs at the speed of memory, and exports
+docs_dir: build/pages
 site_dir: build/site
 # The pages then link to one another when they are opened from the disk, with no server.
 use_directory_urls: false
-strict: true
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-hooks: [build_support/site_hooks.py]
 
 theme:
-  name: material
+  variant: classic
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
   palette:

@@ -28,14 +28,16 @@ CUDA_ARCHITECTURES = "7.5;8.0;8.9;9.0+PTX"
 
 def cuda_version() -> str | None:
     """Returns the version of CUDA to build the kernels for, if they are wanted."""
-    import torch
-
     choice = os.environ.get("TORCHQ_CUDA", "")
     if choice not in ("", "0", "1"):
         sys.exit(f"TORCHQ_CUDA must be 0 or 1, but is {choice!r}")
+    if choice == "0":
+        return None
+    import torch
+
     has_target = torch.cuda.is_available() or bool(os.environ.get("TORCH_CUDA_ARCH_LIST"))
-    if choice != "1":
-        return torch.version.cuda if not choice and has_target and has_nvcc() else None
+    if not choice:
+        return torch.version.cuda if has_target and has_nvcc() else None
     if torch.version.cuda is None:
         sys.exit(f"TORCHQ_CUDA=1 needs a CUDA build of torch, but found {torch.__version__}")
     if not has_target:

@@ -25,9 +25,12 @@ FROM_TORCH = "libc10*.so", "libtorch_*.so", "libcudart.so.*"
 MOST_BYTES_WITHOUT_CUDA = 40_000_000
 
 
-def run(*arguments: str | Path, **variables: str) -> None:
-    if subprocess.run([sys.executable, "-m", *arguments], env=os.environ | variables).returncode:
-        sys.exit(f"The wheel was not made, since {arguments[0]} failed")
+def run(*arguments: str | Path, is_quiet: bool = False, **variables: str) -> None:
+    """Runs a module. A quiet one's messages are shown only if it fails."""
+    command, errors = [sys.executable, "-m", *arguments], subprocess.PIPE if is_quiet else None
+    result = subprocess.run(command, env=os.environ | variables, stderr=errors, text=True)
+    if result.returncode != 0:
+        sys.exit(f"{result.stderr or ''}The wheel was not made, since {arguments[0]} failed")
 
 
 def unpacked_torch(release: str, cuda: bool) -> Path:
@@ -55,9 +58,13 @@ def main() -> None:
     options = parser.parse_args()
     cuda = os.environ.get("TORCHQ_CUDA") == "1"
     torches = [str(unpacked_torch(release, cuda)) for release in options.torch or RELEASES]
+    print("Compiling, which takes some minutes", flush=True)
     with TemporaryDirectory() as work:
         run(
-            *("build", "--wheel", "--no-isolation", "--quiet", "--outdir", work),
+            *("build", "--wheel", "--no-isolation", "--skip-dependency-check", "--outdir", work),
+            "--quiet",
+            # This gives the CUDA variant a file name of its own.
+            *["-C--global-option=egg_info", "-C--global-option=--tag-build=+cuda"] * cuda,
             TORCHQ_CUDA=str(int(cuda)),
             TORCHQ_TORCHES=shlex.join(torches),
             TORCHQ_PYTHONS=shlex.join(options.python or []),
@@ -66,8 +73,9 @@ def main() -> None:
         if sys.platform == "linux":
             # This fails if a library needs what a manylinux system lacks, and gives the tag.
             excluded = [f"--exclude={pattern}" for pattern in FROM_TORCH]
-            run("auditwheel", "repair", *excluded, "--wheel-dir", Path(work, "repaired"), wheel)
-            [wheel] = Path(work, "repaired").iterdir()
+            repaired = Path(work, "repaired")
+            run("auditwheel", "repair", *excluded, "--wheel-dir", repaired, wheel, is_quiet=True)
+            [wheel] = repaired.iterdir()
         size = wheel.stat().st_size
         if size > MOST_BYTES_WITHOUT_CUDA and not cuda:
             sys.exit(f"{wheel.name} takes {size:,} bytes, and may take {MOST_BYTES_WITHOUT_CUDA:,}")

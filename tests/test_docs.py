@@ -67,6 +67,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_site_s_menu_has_every_page():
+    listed = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    pages = [str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]]
+    assert sorted(listed) == sorted(["index.md", "CHANGELOG.md", *pages])
+
+
 @pytest.mark.parametrize(
     "module",
     ["", ".nn", ".onnx", ".mxnet", ".onnxifi", ".distributed", ".transformers", ".diffusers"],

@@ -114,7 +114,7 @@ def adapter(
     links = [CORE, "c10", "torch_cpu"]
     cuda_links = [CUDA_KERNELS, "c10_cuda", "torch_cuda", "cudart"] if cuda else []
     file = library_file(OPS, tools.platform)
-    linker = tools.linker(file, ["..", "../../../torch/lib"], needs_python=False)
+    linker = tools.linker(file, [".", "..", "../../../torch/lib"], needs_python=False)
     libraries = [Library(folder / file, units, linker, links + cuda_links, link_folders)]
 
     # Without the first, torch's Python headers would declare every one of ATen's ops.
