@@ -8,6 +8,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 endif
 
+# What a new environment is made from, as in: make test-newest BASE_PYTHON=python3.15
+BASE_PYTHON ?= python3
 WORKERS ?= 2
 CLANG ?= clang++
 CLANG_CHECK := -std=c++20 -fsyntax-only -Wall -Wextra -Werror -Icsrc
@@ -32,7 +34,7 @@ CUBINS := $(foreach architecture,$(ARCHITECTURES),$(INSPECTED:%=build/cubins/$(a
   check-clang check-macos compile-cuda cuda-objects cuda-on-cpu inspect-cuda
 
 .venv/installed: requirements-dev.txt
-	python3 -m venv .venv
+	$(BASE_PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
@@ -115,7 +117,7 @@ check-clang: $(SETUP)
 
 # Cross-compiles the torch-free library, which nothing here can run.
 check-macos: $(SETUP)
-	$(PYTHON) -m build_support.cross_compile_macos
+	TORCHQ_WERROR=1 $(PYTHON) -m build_support.cross_compile_macos
 
 # This installs nothing, so without .venv it takes the packages of the Python on the PATH.
 gpu:

@@ -60,7 +60,9 @@ def targets() -> Iterator[tuple[Torch, list[Python]]]:
 class Build(build):
     def run(self) -> None:
         # setuptools would pack whatever an earlier build left there.
-        shutil.rmtree(self.build_lib, ignore_errors=True)
+        if Path(self.build_lib).parent == Path(self.build_base):
+            for package in ("torchq", "torchq_build"):
+                shutil.rmtree(Path(self.build_lib, package), ignore_errors=True)
         super().run()
 
 

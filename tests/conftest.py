@@ -1,7 +1,9 @@
 import gc
 import os
 import re
+import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 
 # Before torch loads. One worker's idle threads would spin on the cores that the other needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -19,6 +21,8 @@ native = torchq._library.native
 # The server needs a newer transformers than the rest does, and so than `make test-oldest` has.
 CAN_SERVE = Version(version("transformers")) >= Version("5.27")
 collect_ignore = [] if CAN_SERVE else ["serving"]
+# ONNX Runtime comes late to each new Python.
+collect_ignore += ["onnx"] if sys.version_info >= (3, 15) and not find_spec("onnxruntime") else []
 
 
 # With TORCHQ_TEST_STRICT=1, as in CI, a test may be skipped only for what can't be installed.

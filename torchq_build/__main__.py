@@ -1,6 +1,7 @@
 """Compiles torchq's adapter for the installed torch. It needs a C++20 compiler."""
 
 import argparse
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from torchq_build.toolchain import Toolchain
 
 def cuda_to_build_for(native: Path) -> str | None:
     """Returns torch's version of CUDA, if the package's CUDA kernels are for that one."""
-    if not (native / library_file(CUDA_KERNELS)).exists():
+    if not (native / library_file(CUDA_KERNELS)).exists() or os.environ.get("TORCHQ_CUDA") == "0":
         return None
     cuda = torch.version.cuda
     suffix = f"-cu{(cuda or '').partition('.')[0]}"

@@ -95,7 +95,9 @@ def cuda_toolkit() -> Path:
     from torch.utils import cpp_extension
 
     if not has_nvcc():
-        sys.exit("torchq: building for CUDA needs nvcc. Put it on the PATH, or set CUDA_HOME")
+        sys.exit(
+            "torchq: CUDA needs nvcc on the PATH or under CUDA_HOME. TORCHQ_CUDA=0 leaves it out"
+        )
     guess = Path(cpp_extension.CUDA_HOME or "")
     if not (guess / "include" / "cuda_runtime.h").exists():
         command = [str(guess / "bin" / "nvcc"), "--dryrun", "-E", "-x", "cu", os.devnull]

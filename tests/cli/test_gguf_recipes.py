@@ -32,9 +32,14 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def saved(name, card=None):
+def saved(name, card=None, has_outliers=False):
     family, changes = MODELS[name]
-    for part in (model := build(family, **changes), byte_tokenizer()):
+    model = build(family, **changes)
+    # A trained model's channels differ in size. Without that, calibration gains only by chance.
+    for key, weight in model.state_dict().items():
+        if has_outliers and key.endswith("norm.weight"):
+            weight *= torch.tensor([2.5] + [0.5] * 15).repeat(len(weight) // 16)
+    for part in (model, byte_tokenizer()):
         part.save_pretrained("tiny-model")
     if card:
         Path("tiny-model/README.md").write_text(card)
@@ -85,7 +90,7 @@ def test_without_calibration_each_tensor_has_the_type_that_llama_cpp_gives_it(
 @pytest.mark.parametrize("mix", ["Q2_K", "Q4_K_M"])
 @torch.no_grad()
 def test_a_calibrated_file_is_no_larger_than_llama_cpps_and_is_closer_to_the_model(mix, tmp_path):
-    model = saved("fused")
+    model = saved("fused", has_outliers=True)
     llama_cpp(
         "quantize", written(model, tmp_path, "float"), theirs := tmp_path / "theirs.gguf", mix, 1
     )

@@ -7,7 +7,6 @@ import venv
 from pathlib import Path
 
 import pytest
-import setuptools
 
 from torchq_build.releases import OLDEST_TORCH, RELEASES
 
@@ -26,8 +25,9 @@ def environment(folder, has_torch=True):
 
 def add_tools(folder):
     folder.mkdir(exist_ok=True)
-    for name in ("setuptools", "_distutils_hack"):
-        (folder / name).symlink_to(Path(setuptools.__file__).parents[1] / name)
+    (folder / "setuptools").mkdir()
+    (folder / "setuptools/__init__.py").touch()
+    (folder / "setuptools/build_meta.py").write_text("def __getattr__(name): return None")
     return folder
 
 

@@ -109,7 +109,7 @@ def test_preparing_and_converting(hook):
 
 
 def test_exporting_to_onnx(tmp_path):
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     model, path = torchq.quantize_model(partly_on_disk(Mixed(), tmp_path)), tmp_path / "model.onnx"
     torchq.onnx.export(model, tokens(), path)

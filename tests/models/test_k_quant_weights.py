@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 
-import onnxruntime
 import pytest
 import torch
 from tiny_models import relative_error
@@ -148,7 +147,7 @@ def test_it_is_saved_fused_and_exported(qtype, tmp_path):
 def test_onnx_gets_a_scale_for_each_block(qtype, target, tmp_path):
     model, x = torchq.quantize_model(*small_model(qtype)), torch.tensor([[3, 19, 0]])
     torchq.onnx.export(model, x, path := tmp_path / "model.onnx", target=target)
-    session = onnxruntime.InferenceSession(path)
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
     (found,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     assert relative_error(torch.tensor(found), model(x)) < 0.02 and model[1].matrix.qtype == qtype
 

@@ -288,7 +288,8 @@ def test_training_keeps_gradients_sparse():
 
 def test_onnx_stores_the_codes(tmp_path):
     import onnx
-    import onnxruntime
+
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     overrides = {"means": FOUR_BITS, "maxima": torchq.Weights("uint8", offsets=True)}
     model, path = torchq.quantize_model(Model(), overrides=overrides).eval(), tmp_path / "bags.onnx"

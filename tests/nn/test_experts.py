@@ -108,7 +108,7 @@ def test_export_and_compile_take_any_routing():
 
 
 def test_onnx_holds_the_decoded_experts():
-    import onnxruntime as runtime
+    runtime = pytest.importorskip("onnxruntime")
 
     layer, call = pair(experts_of(floating("mixtral")))[0], routed(5)
     implementation = layer.config._experts_implementation

@@ -172,7 +172,8 @@ def test_inductor_compiles_a_model(device):
 @pytest.mark.parametrize("recipe", ["int8", "int4"])
 def test_onnx_keeps_the_weights_quantized(recipe, tmp_path):
     import onnx
-    import onnxruntime
+
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     model = nn.Sequential(nn.Embedding(11, 256), nn.Linear(256, 300), nn.Linear(300, 128)).eval()
     torchq.quantize_model(model, recipe)
@@ -241,7 +242,9 @@ def test_bad_arguments_are_named(make, message):
 
 @pytest.mark.parametrize("recipe", ["int8", "int5", "int4", "int2", "nf4", "w4a16", "rot4"])
 @pytest.mark.parametrize(("columns", "given"), [(63, 64), (34, 33)])
-@pytest.mark.parametrize("form", [lambda layer: layer, torch.jit.script], ids=["eager", "scripted"])
+@pytest.mark.parametrize(
+    "form", conversions({"eager": lambda layer: layer, "script": lambda m: torch.jit.script(m)})
+)
 def test_an_input_of_another_width_is_refused_though_it_fits_the_bytes(
     recipe, columns, given, form
 ):

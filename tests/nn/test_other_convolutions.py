@@ -327,7 +327,8 @@ def test_a_prepared_model_scripts():
 @pytest.mark.parametrize(("recipe", "target"), [("int8-static", None), ("int4", "onnxruntime")])
 def test_onnx_stores_the_codes(tmp_path, recipe, target):
     import onnx
-    import onnxruntime
+
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     model, path = quantized(Model(), recipe, example()), tmp_path / "model.onnx"
     torchq.onnx.export(model, example(), path, target, dynamic_shapes=ANY_SIZES)

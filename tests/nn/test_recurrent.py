@@ -255,7 +255,7 @@ def test_compile_with_gradients():
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
 def test_onnx_holds_the_decoded_layer_and_says_so():
-    import onnxruntime as runtime
+    runtime = pytest.importorskip("onnxruntime")
 
     layer, reference = pair(LAYERS["lstm"]().eval(), "int4")
     x = torch.randn(4, 2, 20)

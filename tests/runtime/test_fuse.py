@@ -362,7 +362,7 @@ def test_a_language_model_generates():
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
-        pytest.param(torch.jit.trace, marks=pytest.mark.torchscript),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=pytest.mark.torchscript),
         pytest.param(lambda model, x: torch.jit.script(model), marks=pytest.mark.torchscript),
     ],
     ids=["export", "strict export", "compile", "trace", "script"],

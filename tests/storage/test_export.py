@@ -58,7 +58,7 @@ def test_it_compiles_as_one_graph(device, recipe):
 
 @pytest.mark.parametrize("recipe", ["int8", "int4", "static"])
 def test_onnx_runtime_runs_a_small_file(recipe, tmp_path):
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     model, path = quantized_mixed(recipe, 256), tmp_path / "model.onnx"
     x = torch.randint(10, (100, 7))

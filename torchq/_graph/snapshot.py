@@ -53,7 +53,8 @@ _in_cell = operator.attrgetter("cell_contents")
 @functools.cache
 def is_library(module_name: str) -> bool:
     """Returns whether a module is part of what models are written in, and holds no model's code."""
-    package = module_name.partition(".")[0]
+    # The `__module__` of Cython's own types is a descriptor.
+    package = str(module_name).partition(".")[0]
     return package in ("torch", "torchq", "numpy") or package in sys.stdlib_module_names
 
 

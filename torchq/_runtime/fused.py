@@ -283,7 +283,10 @@ class FusedForward:
 
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
         """Follows a change to the model's hooks, which torch reads before it calls `forward`."""
-        module, mirror = self.module, self.fusion.mirror
+        try:
+            module, mirror = self.module, self.fusion.mirror
+        except AttributeError:  # torch 2.11's compiler sees only a method's attributes here
+            module, mirror = self.__self__, None
         if not torch.compiler.is_compiling() and mirror and mirror.have_hooks_changed(module):
             self.fusion.follow_changes(module)
         return getattr(type(module), CALL_WITH_HOOKS)(module, *args, **kwargs)

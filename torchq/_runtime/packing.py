@@ -59,6 +59,20 @@ class _HeldCodes:
         return was_read or sys.getrefcount(self.codes) > 2 or not is_only_owner(self.codes)
 
 
+class _FreedCodes:
+    """Stands for codes that are not in memory.
+
+    Code that torch 2.11 has compiled reads `codes` without checking that they are still held.
+    """
+
+    def __init__(self, table: "PackedBuffers") -> None:
+        self._table = weakref.proxy(table)
+
+    @property
+    def codes(self) -> Any:
+        return self._table["codes"]
+
+
 class Packer:
     """Packs the matrices of one model, and looks after those that are in memory in both forms."""
 
@@ -91,7 +105,7 @@ class PackedBuffers(dict[str, Any]):
         super().__init__(buffers)
         self._packer = packer
         self._forms: dict[Form, Any] = {}
-        self._held: _HeldCodes | None = None
+        self._held: _HeldCodes | _FreedCodes = _FreedCodes(self)
 
     def pack(self, weights: Any, form: Form) -> Any:
         if form not in self._forms:
@@ -100,7 +114,7 @@ class PackedBuffers(dict[str, Any]):
                 codes = self._hold(self["codes"]).codes
                 super().__setitem__("codes", torch.empty_like(codes, device="meta"))
             self._forms[form] = packed
-        if held := self._held:
+        if isinstance(held := self._held, _HeldCodes):
             held.was_read = False  # The capture's own reads are over.
         return self._forms[form]
 
@@ -111,23 +125,23 @@ class PackedBuffers(dict[str, Any]):
 
     def settle(self) -> bool:
         """Returns whether both forms are still in memory."""
-        if (held := self._held) is None:
+        if not isinstance(held := self._held, _HeldCodes):
             return False
         if not held.is_unchanged():
             self._replace_codes(held.codes)
         elif not held.is_needed():
-            self._held = None
-        return self._held is not None
+            self._held = _FreedCodes(self)
+        return isinstance(self._held, _HeldCodes)
 
     def _replace_codes(self, codes: Tensor | None) -> None:
         super().__setitem__("codes", codes)
-        self._forms, self._held = {}, None
+        self._forms, self._held = {}, _FreedCodes(self)
 
     def __getitem__(self, name: str) -> Any:
         held, forms = self._held, self._forms
         if name != "codes" or not forms:
             return super().__getitem__(name)
-        if held is None:
+        if not isinstance(held, _HeldCodes):
             with DisableTorchFunction(), torch.inference_mode(False):
                 held = self._hold(next(iter(forms.values())).unpack())
         if not torch.compiler.is_dynamo_compiling():  # It would warn of a side effect.
@@ -137,7 +151,7 @@ class PackedBuffers(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name != "codes":
             super().__setitem__(name, value)
-        elif self._held is None or value is not self._held.codes:
+        elif not isinstance(self._held, _HeldCodes) or value is not self._held.codes:
             self._replace_codes(value)
 
     def __delitem__(self, name: str) -> None:

@@ -8,10 +8,10 @@ namespace {
 
 void explain(const c10::OperatorHandle&, torch::jit::Stack*) {
   TORCH_CHECK(false,
-              "torchq: got a CUDA tensor, but torchq was built without CUDA. With nvcc on the PATH "
-              "or under CUDA_HOME, rebuild it from the folder, sdist or git URL that you installed "
-              "it from:\n    TORCHQ_CUDA=1 python -m pip install --force-reinstall --no-deps "
-              "--no-cache-dir SOURCE");
+              "torchq: got a CUDA tensor, but torchq was built without CUDA. Install its +cuda "
+              "wheel. Or, with nvcc on the PATH or under CUDA_HOME, rebuild it from the folder, "
+              "sdist or git URL that you installed it from:\n    TORCHQ_CUDA=1 python -m pip "
+              "install --force-reinstall --no-deps --no-cache-dir SOURCE");
 }
 
 TORCH_LIBRARY_IMPL(torchq, CUDA, m) {

@@ -60,6 +60,22 @@ def test_a_hybrid_that_would_stop_llama_cpp_is_refused(family, changes, tmp_path
         written(build(family, **changes), tmp_path)
 
 
+class RouterTies(torch.overrides.TorchFunctionMode):
+    """Finds the tokens whose experts depend on the last bits of a sum, so have no one answer."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.found = torch.zeros_like(tokens, dtype=torch.bool)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk) and args[0].dim() == 2:
+            scores, last = args[0], result[0].amin(-1, keepdim=True)
+            near = (scores < last) & (last - scores < 1e-4 * scores.std())
+            self.found |= near.any(-1).view_as(self.found)
+        return result
+
+
 def saved(model, folder, tokenizer=None):
     for part in (model, tokenizer or byte_tokenizer()):
         part.save_pretrained(folder / "float")
@@ -78,20 +94,23 @@ def test_the_command_line_quantizes_it_and_the_file_goes_back_unchanged(family, 
     assert "Q5_K" in {each.tensor_type.name for each in gguf.GGUFReader(path).tensors}
     tokens, logits = logits_in_llama_cpp(path, PROMPT)
     model = load(path, cpu_activations=FLOATING)
-    expected = model(tokens).logits
+    with RouterTies(tokens) as ties:
+        expected = model(tokens).logits
     assert error(logits, expected[0, -1]) < 0.08
     before, after = tensors_in(path), tensors_in(written(model, tmp_path, "again"))
     assert before.keys() == after.keys()
     assert all(
         numpy.array_equal(x, after[name]) for name, x in before.items() if x.dtype == "uint8"
     )
-    assert error(fused(model)(tokens).logits, expected) < 0.01
+    assert ties.found.sum() <= 2
+    assert error(fused(model)(tokens).logits[~ties.found], expected[~ties.found]) < 0.01
 
 
 @needs_llama_cpp
 @torch.no_grad()
 def test_a_k_quant_whose_heads_llama_cpp_has_in_turn_keeps_its_super_blocks(tmp_path):
-    source = written(build("qwen3_5", hidden_size=256, linear_num_value_heads=8), tmp_path)
+    sizes = {"hidden_size": 256, "linear_num_value_heads": 8, "initializer_range": 0.03}
+    source = written(build("qwen3_5", **sizes), tmp_path)
     llama_cpp("quantize", source, path := tmp_path / "quantized.gguf", "Q6_K", 1)
     model, (tokens, logits) = load(path), logits_in_llama_cpp(path, PROMPT)
     assert model.model.layers[0].linear_attn.out_proj.matrix.qtype == "q6_k"
