@@ -50,8 +50,8 @@ test-wheel: TORCHES ?= 2.11.0 2.14.1 2.16.0
 test-wheel: $(SETUP)
 	set -e; for release in $(TORCHES); do \
 	  $(PYTHON) -m venv --clear $(WHEEL_VENV); \
-	  $(WHEEL_VENV)/bin/pip install --quiet --no-compile torch==$$release "$$(ls -t dist/*.whl | head -1)[transformers]" \
-	    pytest pytest-xdist peft; \
+	  $(WHEEL_VENV)/bin/pip install --quiet --no-compile torch==$$release "$$(ls -t dist/*.whl | head -1)" \
+	    pytest pytest-xdist transformers peft; \
 	  PATH=$(CURDIR)/$(WHEEL_VENV)/bin PYTHONPATH= $(WHEEL_VENV)/bin/pytest -q -n $(WORKERS) $(WHEEL_TESTS); \
 	done
 

@@ -62,7 +62,7 @@ def main() -> None:
     with TemporaryDirectory() as work:
         run(
             *("build", "--wheel", "--no-isolation", "--skip-dependency-check", "--outdir", work),
-            "--quiet",
+            "-C--global-option=--quiet",
             # This gives the CUDA variant a file name of its own.
             *["-C--global-option=egg_info", "-C--global-option=--tag-build=+cuda"] * cuda,
             TORCHQ_CUDA=str(int(cuda)),
