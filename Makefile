@@ -51,7 +51,7 @@ test-wheel: $(SETUP)
 	set -e; for release in $(TORCHES); do \
 	  $(PYTHON) -m venv --clear $(WHEEL_VENV); \
 	  $(WHEEL_VENV)/bin/pip install --quiet --no-compile torch==$$release "$$(ls -t dist/*.whl | head -1)" \
-	    pytest pytest-xdist transformers peft; \
+	    pytest pytest-xdist transformers peft diffusers onnxscript; \
 	  PATH=$(CURDIR)/$(WHEEL_VENV)/bin PYTHONPATH= $(WHEEL_VENV)/bin/pytest -q -n $(WORKERS) $(WHEEL_TESTS); \
 	done
 
