@@ -8,7 +8,6 @@ For a wheel, TORCHQ_TORCHES lists folders of unpacked releases, and TORCHQ_PYTHO
 import os
 import shutil
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -49,12 +48,17 @@ def pythons() -> list[Python]:
     return [Python.at(program) for program in words_of("TORCHQ_PYTHONS") or [sys.executable]]
 
 
-def targets() -> Iterator[tuple[Torch, list[Python]]]:
+def targets() -> list[tuple[Torch, list[Python]]]:
+    """Pairs each torch to build for with the Pythons that it runs on."""
+    wanted = pythons()
     if not (folders := words_of("TORCHQ_TORCHES")):
-        yield Torch.installed(), pythons()
-    for torch in (Torch.unpacked(Path(folder)) for folder in folders):
-        if served := [python for python in pythons() if python.minor in RELEASES[torch.version]]:
-            yield torch, served
+        return [(Torch.installed(), wanted)]
+    torches = [Torch.unpacked(Path(folder)) for folder in folders]
+    for python in wanted:
+        if not any(python.minor in RELEASES[torch.version] for torch in torches):
+            sys.exit(f"torchq: none of these releases of torch runs on Python 3.{python.minor}")
+    pairs = [(each, [p for p in wanted if p.minor in RELEASES[each.version]]) for each in torches]
+    return [(torch, served) for torch, served in pairs if served]
 
 
 class Build(build):
