@@ -9,7 +9,15 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from torchq_build.layout import CUDA_KERNELS, NATIVE, SOURCES, adapters_in, cache_for, library_file
+from torchq_build.layout import (
+    CUDA_KERNELS,
+    NATIVE,
+    SOURCES,
+    adapters_in,
+    cache_for,
+    cuda_suffix,
+    library_file,
+)
 from torchq_build.libraries import Python, Torch, adapter, build
 from torchq_build.toolchain import Toolchain
 
@@ -19,8 +27,7 @@ def cuda_to_build_for(native: Path) -> str | None:
     if not (native / library_file(CUDA_KERNELS)).exists() or os.environ.get("TORCHQ_CUDA") == "0":
         return None
     cuda = torch.version.cuda
-    suffix = f"-cu{(cuda or '').partition('.')[0]}"
-    if any(name.endswith(suffix) for name in adapters_in(native)):
+    if cuda and any(name.endswith(cuda_suffix(cuda)) for name in adapters_in(native)):
         return cuda
     print(f"torchq's CUDA kernels don't suit torch {torch.__version__}, so they are left out.")
     return None

@@ -38,7 +38,11 @@ def adapter_name(version: str, cuda: str | None = None) -> str:
     """
     release = version.partition("+")[0]
     name = release if release.replace(".", "").isdecimal() else str(version)
-    return f"{name}-cu{cuda.partition('.')[0]}" if cuda else name
+    return name + cuda_suffix(cuda) if cuda else name
+
+
+def cuda_suffix(cuda: str) -> str:
+    return f"-cu{cuda.partition('.')[0]}"
 
 
 def adapters_in(folder: Path) -> dict[str, Path]:

@@ -40,9 +40,6 @@ def checked_destination(out: Path, format: str) -> Iterator[None]:
     made = [path for path in (out.resolve(), *out.resolve().parents) if not path.exists()]
     try:
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
-        # From Python 3.14, `exists` no longer raises for a name that is too long.
-        with suppress(FileNotFoundError):
-            out.stat()
         with (atomic.replacing if is_file else atomic.replacing_in)(out):
             pass
         yield

@@ -55,7 +55,7 @@ def check_is_file(path: Path) -> None:
 
 @contextmanager
 def _drafting(folder: Path) -> Iterator[Path]:
-    beside = folder if folder.exists() else folder.parent
+    beside = folder if _exists(folder) else folder.parent
     with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=beside) as name:
         # Some libraries make their files private. This one shows what the umask allows.
         (usual := Path(name, "usual")).touch()
@@ -71,8 +71,17 @@ def _drafting(folder: Path) -> Iterator[Path]:
             _move(draft, path, (path if path.exists() else usual).stat())
 
 
+def _exists(path: Path) -> bool:
+    """Raises for a name that is too long or out of reach, as `Path.exists` did before 3.14."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def _check_is_writable(path: Path) -> None:
-    if path.exists():
+    if _exists(path):
         check_is_file(path)
         # Root may write to any file, but one that nobody else may write is meant to stay.
         if not (os.access(path, os.W_OK, effective_ids=True) and path.stat().st_mode & 0o222):
