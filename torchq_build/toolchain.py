@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,9 +43,11 @@ class Toolchain:
     def files(self, *patterns: str) -> list[Path]:
         return [path for pattern in patterns for path in sorted(self.csrc.glob(pattern))]
 
-    def compiler(self, *flags: str) -> list[str]:
+    def compiler(self, *flags: str, for_gcc: Sequence[str] = ()) -> list[str]:
         command = [*self.cxx, "-std=c++20", "-O3", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
-        command += ["-Wall", "-Wextra", *["-Werror"] * enabled("TORCHQ_WERROR"), "-g0"]
+        command += ["-g0", *(() if self.is_clang else for_gcc)]
+        # Looking for warnings takes time, and those who only install can't mend them.
+        command += ["-Wall", "-Wextra", "-Werror"] if enabled("TORCHQ_WERROR") else ["-w"]
         command += [f"-I{self.csrc.resolve()}", *flags, *words_of("CXXFLAGS"), *EXACT_ARITHMETIC]
         if enabled("TORCHQ_SANITIZE"):
             command += [SANITIZERS, "-O1", "-g1", "-fno-sanitize-recover=all"]

@@ -168,7 +168,7 @@ struct IntegerFields : Lanes<bits, true>,
 };
 
 // The table's first 16 bytes repeat in each quad. An index is below 16.
-TORCHQ_INLINE Bytes look_up_bytes(Bytes table, Bytes indices) {
+[[maybe_unused]] TORCHQ_INLINE_RARE_CASE Bytes look_up_bytes(Bytes table, Bytes indices) {
 #if defined(TORCHQ_X86) && TORCHQ_VECTOR_BYTES == 64
   return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 #elif defined(TORCHQ_X86)
@@ -176,9 +176,9 @@ TORCHQ_INLINE Bytes look_up_bytes(Bytes table, Bytes indices) {
 #elif defined(TORCHQ_DOTPROD)
   return vqtbl1q_u8(table, indices);
 #else
-  Bytes found;
-  for (int i = 0; i < 16; ++i) found[i] = table[indices[i]];
-  return found;
+  const auto at = [&](int i) TORCHQ_INLINE_LAMBDA { return table[indices[i]]; };
+  return Bytes{at(0), at(1), at(2),  at(3),  at(4),  at(5),  at(6),  at(7),
+               at(8), at(9), at(10), at(11), at(12), at(13), at(14), at(15)};
 #endif
 }
 
