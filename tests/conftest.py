@@ -2,7 +2,6 @@ import gc
 import os
 import re
 import sys
-from importlib.metadata import version
 from importlib.util import find_spec
 
 # Before torch loads. One worker's idle threads would spin on the cores that the other needs.
@@ -12,15 +11,18 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import pytest
 import torch
-from packaging.version import Version
-from support import DEVICES, ISAS, reseed
+from support import DEVICES, ISAS, is_at_least, reseed
 
 import torchq
 
 native = torchq._library.native
 # The server needs a newer transformers than the rest does, and so than `make test-oldest` has.
-CAN_SERVE = Version(version("transformers")) >= Version("5.27")
-collect_ignore = [] if CAN_SERVE else ["serving"]
+collect_ignore = [] if is_at_least("transformers", "5.27") else ["serving"]
+# Python 3.10's is below the floor, and these tests would take some of its wrong results as right.
+if sys.version_info < (3, 11) and find_spec("transformers"):
+    collect_ignore += ["cli", "integrations", "storage/formats"]
+    with pytest.warns(UserWarning, match="please upgrade"):
+        import torchq.transformers
 # ONNX Runtime comes late to each new Python.
 collect_ignore += ["onnx"] if sys.version_info >= (3, 15) and not find_spec("onnxruntime") else []
 

@@ -5,11 +5,14 @@ import math
 import os
 import random
 from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import level_reference
 import pytest
 import reference
 import torch
+from packaging.version import Version
 
 import torchq
 
@@ -26,6 +29,18 @@ SEEDS = range(int(os.environ.get("TORCHQ_TEST_SEEDS", "150")))
 
 _SIZES = [1, 2, 3, 5, 7, 8, 16, 17, 31, 32, 33, 48, 64, 100, 128, 257, 1024, 1100, 4099, 20000]
 _EXTENTS = [-1, -1, 1, 1, 2, 3, 4, 8, 12, 16, 20, 32, 32, 48, 64, 100, 128, 1000, 9001]
+
+
+def is_at_least(package, release):
+    return (
+        bool(find_spec(package)) and Version(version(package)).release >= Version(release).release
+    )
+
+
+def needs(package, release):
+    return pytest.mark.skipif(
+        not is_at_least(package, release), reason=f"needs {package} {release}"
+    )
 
 
 def reseed(seed):

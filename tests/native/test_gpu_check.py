@@ -199,6 +199,8 @@ def test_the_marker_selects_each_kind_of_cuda_test_with_only_torch_installed(too
         Path(f"{name}.py").write_text((ROOT / f"tests/{name}.py").read_text())
     absent = ["xxhash", "transformers", "accelerate", "peft", "gguf", "onnx", "matplotlib"]
     blocking = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    blocking += "import importlib.metadata as m; real = m.version\n"
+    blocking += f"m.version = lambda name: real('absent' if name in {absent} else name)\n"
     Path("conftest.py").write_text(blocking + Path("conftest.py").read_text())
     Path("test_sample.py").write_text(SAMPLE)
     found = tools.Run(print, jobs=1, environment={"PYTHONPATH": str(ROOT)}).collect()

@@ -6,7 +6,7 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from support import assert_same_bits, ops
+from support import assert_same_bits, needs, ops
 from torch import nn
 
 import torchq
@@ -136,6 +136,7 @@ def test_a_qtensor_parameter_stays_small(check, options, optimize):
     assert weight.requires_grad
 
 
+@needs("onnxruntime", "1.24")  # for the greater of two bytes
 def test_qtensors_made_from_inputs(check):
     def function(x):
         qt = torchq.quantize(x, qtype="int3", block_size=4)
@@ -190,6 +191,7 @@ def test_nextafter_is_exact_for_every_16_bit_value(check, dtype):
     check(Function(function), every[~every.isnan()])
 
 
+@needs("onnxruntime", "1.24")
 def test_a_newer_opset(check):
     check(Function(lambda x: [ops.fake_quantize(x, 0.125, 3)]), *batches(), opset_version=23)
 

@@ -7,6 +7,7 @@ import transformers as hf
 from onnx_support import Session
 from onnxscript import opset21
 from random_graphs import FLOATING_INPUT
+from support import needs
 from tiny_networks import quantized
 from torch import nn
 
@@ -121,6 +122,7 @@ def test_a_callers_own_translation_is_kept(tmp_path):
     torch.testing.assert_close(second, (first @ k.mT + bias).sigmoid() @ k)
 
 
+@needs("transformers", "5.23")
 def test_an_eager_model_of_transformers(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = hf.BertConfig(vocab_size=50, num_hidden_layers=2, attn_implementation="eager", **sizes)
