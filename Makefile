@@ -131,8 +131,11 @@ cuda-on-cpu: build
 
 # Needs nvcc, but neither a GPU nor a CUDA build of torch.
 compile-cuda: cuda-objects $(SETUP)
-	nvcc -std=c++20 -Xcompiler=-fsyntax-only,-Wall,-Wextra,-Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -Icsrc \
-	  -isystem $(TORCH_HEADERS) -c csrc/torch/cuda/backend.cpp -o /dev/null
+	printf '#include "%s"\n' $(wildcard csrc/torch/ops/*.cpp csrc/torch/autograd/*.cpp csrc/torch/cpu/*.cpp) \
+	  csrc/torch/cuda/backend.cpp > build/nvcc/ops.cpp
+	nvcc -std=c++20 -Xcompiler=-fsyntax-only,-Wall,-Wextra,-Werror -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -I. -Icsrc \
+	  -isystem csrc/torch/compat -isystem $(TORCH_HEADERS) -isystem $(TORCH_HEADERS)/torch/csrc/api/include \
+	  -c build/nvcc/ops.cpp -o /dev/null
 
 cuda-objects: $(CUDA_OBJECTS)
 
