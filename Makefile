@@ -108,8 +108,10 @@ sanitize: $(SETUP)
 test-clang:
 	$(MAKE) test CC=$(subst clang++,clang,$(CLANG)) CXX=$(CLANG)
 
-# Parses every source with clang's warnings as errors, in a fraction of the time of a build.
+# Parses every source with clang's warnings as errors, in a fraction of the time of a build. Only
+# compiling checks inline assembly, so the smallest file that has some is compiled.
 check-clang: $(SETUP)
+	$(CLANG) -std=c++20 -O1 -Icsrc -c csrc/kernels/cpu/matmul/avxvnni.cpp -o /dev/null
 	$(CLANG) $(CLANG_CHECK) $(wildcard csrc/kernels/*.cpp csrc/kernels/cpu/*.cpp csrc/kernels/cpu/*/*.cpp csrc/platform/*.cpp csrc/engine/*.cpp csrc/generation/*.cpp)
 	printf '#include "%s"\n' $(filter-out %/cuda/backend.cpp,$(wildcard csrc/torch/*/*.cpp)) | \
 	  $(CLANG) $(CLANG_CHECK) -DTORCHQ_HAS_CUDA=false -I. -isystem csrc/torch/compat -isystem $(TORCH_HEADERS) \

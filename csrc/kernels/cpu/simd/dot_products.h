@@ -167,7 +167,8 @@ TORCHQ_INLINE I in_order(I value) {
 }
 
 TORCHQ_INLINE void prefetch_in_order(const uint8_t* address) {
-#ifdef TORCHQ_X86
+  // clang can't print such an operand.
+#if defined(TORCHQ_X86) && !defined(__clang__)
   asm volatile("prefetcht0 %a0" : : "p"(address));
 #else
   __builtin_prefetch(address);
